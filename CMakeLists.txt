@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.20)
+project(maxmargin LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(FLAGS_baseline -DMAXMARGIN_VECTOR_BYTES=16)
+set(FLAGS_avx2 -DMAXMARGIN_VECTOR_BYTES=32 -mavx2 -mfma)
+set(FLAGS_avx512 -DMAXMARGIN_VECTOR_BYTES=64 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  set(INSTRUCTION_SETS baseline avx2 avx512)
+else()
+  set(INSTRUCTION_SETS baseline)
+endif()
+
+function(add_native_module name)
+  nanobind_add_module(${name} NOMINSIZE ${ARGN})
+  target_include_directories(${name} PRIVATE native)
+  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=fast -fno-math-errno)
+  target_link_libraries(${name} PRIVATE Threads::Threads)
+  install(TARGETS ${name} LIBRARY DESTINATION maxmargin/_native)
+endfunction()
+
+add_native_module(cpu native/cpu.cpp)
+
+# One module per instruction set: within a single library the linker would merge inline functions
+# across them, and wide instructions could reach a processor that lacks them.
+foreach(family engine linear)
+  file(GLOB sources CONFIGURE_DEPENDS native/${family}/*.cpp)
+  foreach(set ${INSTRUCTION_SETS})
+    add_native_module(${family}_${set} ${sources})
+    target_compile_options(${family}_${set} PRIVATE ${FLAGS_${set}})
+    target_compile_definitions(${family}_${set} PRIVATE MAXMARGIN_MODULE=${family}_${set})
+  endforeach()
+endforeach()

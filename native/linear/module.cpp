@@ -1,0 +1,3 @@
+#include "common/arrays.hpp"
+
+MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) { static_cast<void>(module); }

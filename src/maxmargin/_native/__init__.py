@@ -1,0 +1,18 @@
+"""Loads the build of the inner loops that suits this processor."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+_VARIABLE = "MAXMARGIN_SIMD"
+
+SUPPORTED: list[str] = import_module(f"{__name__}.cpu").instruction_sets()
+INSTRUCTION_SET = os.environ.get(_VARIABLE, "").strip().lower() or SUPPORTED[0]
+if INSTRUCTION_SET not in SUPPORTED:
+    raise ValueError(
+        f"{_VARIABLE}={INSTRUCTION_SET} is not an instruction set of this processor. "
+        f"Unset it, or set it to one of: {', '.join(SUPPORTED)}."
+    )
+
+engine: Any = import_module(f"{__name__}.engine_{INSTRUCTION_SET}")
+linear: Any = import_module(f"{__name__}.linear_{INSTRUCTION_SET}")

@@ -1,0 +1,1 @@
+"""Where the rows, the coefficients and the gradient live. Private."""

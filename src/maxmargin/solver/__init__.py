@@ -1,0 +1,1 @@
+"""The dual problem, the methods that solve it, and the certificate. Private."""

@@ -1,0 +1,94 @@
+"""The proof that comes with a solution: the KKT violation and the duality gap."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+#: From the best to the worst.
+Status = Literal["optimal", "stationary", "iteration_limit", "time_limit", "stalled"]
+
+#: The relative gap of an optimal solution is at most this many times ``tol``.
+GAP_FACTOR = 10
+
+_MEANING: dict[Status, str] = {
+    "optimal": "the KKT conditions hold and the duality gap is closed, to the tolerance",
+    "stationary": "the KKT conditions hold; the kernel is not known to be valid, so the gap "
+    "proves nothing",
+    "iteration_limit": "stopped by max_iter before the tolerance was met",
+    "time_limit": "stopped by max_time before the tolerance was met",
+    "stalled": "progress ended before the tolerance was met",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Certificate:
+    """How close a fitted model is to the optimum of its training problem.
+
+    Each number is accurate to float64, or is a bound on the safe side.
+
+    Attributes
+    ----------
+    status : {"optimal", "stationary", "iteration_limit", "time_limit", "stalled"}
+        "optimal" means ``kkt_violation <= tol`` and ``relative_gap <= 10 * tol``. "stationary"
+        is the same for a kernel that is not known to be positive semidefinite, where the gap
+        proves nothing. The others say why the solver stopped short of that.
+    kkt_violation : float
+        The largest violation of the optimality conditions, in units of the decision function.
+    primal_objective : float
+        An upper bound on the optimum.
+    dual_objective : float
+        A lower bound on the optimum.
+    parts : tuple of Certificate
+        One for each problem solved: class pairs, in the order of ``intercept_``, or targets.
+        The whole has their worst status and violation, and the sums of their objectives.
+    """
+
+    status: Status
+    kkt_violation: float
+    primal_objective: float
+    dual_objective: float
+    parts: tuple[Certificate, ...] = ()
+
+    @property
+    def duality_gap(self) -> float:
+        """How far the model's objective can be from the optimum: primal minus dual."""
+        return max(self.primal_objective - self.dual_objective, 0.0)
+
+    @property
+    def relative_gap(self) -> float:
+        """The gap over the larger of the two objectives' magnitudes."""
+        gap = self.duality_gap
+        if gap == 0 or math.isinf(gap):
+            return gap
+        return gap / max(abs(self.primal_objective), abs(self.dual_objective))
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Certificate: {self.status} ({_MEANING[self.status]})",
+            f"  KKT violation     {self.kkt_violation:.3g}",
+            f"  primal objective  {self.primal_objective:.10g}",
+            f"  dual objective    {self.dual_objective:.10g}",
+            f"  duality gap       {self.duality_gap:.3g} (relative {self.relative_gap:.2g})",
+        ]
+        if len(self.parts) > 1:
+            alike = sum(part.status == self.status for part in self.parts)
+            lines.append(f"  problems          {len(self.parts)}, of which {alike} {self.status}")
+        return "\n".join(lines)
+
+
+def converged(status: Status) -> bool:
+    return status in ("optimal", "stationary")
+
+
+def combine(parts: Sequence[Certificate]) -> Certificate:
+    """The certificate of independent problems taken together."""
+    return Certificate(
+        status=max((part.status for part in parts), key=get_args(Status).index),
+        kkt_violation=max(part.kkt_violation for part in parts),
+        primal_objective=sum(part.primal_objective for part in parts),
+        dual_objective=sum(part.dual_objective for part in parts),
+        parts=tuple(parts),
+    )
