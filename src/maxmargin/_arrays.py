@@ -1,0 +1,26 @@
+"""Sparse matrices in the one form that the library computes with."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+
+def check_structure(X: Any) -> None:
+    """Refuses indices that point outside the matrix, which SciPy's own loops would follow."""
+    try:
+        if X.format == "coo":
+            sp.coo_array((X.data, X.coords), shape=X.shape)
+        elif X.format in ("csr", "csc", "bsr"):
+            type(X)((X.data, X.indices, X.indptr), shape=X.shape).check_format(full_check=True)
+    except ValueError as error:
+        raise ValueError(f"The sparse matrix is malformed ({error}). Build it again.") from error
+
+
+def canonical_csr(X: Any) -> sp.csr_array:
+    """X in float64, with sorted and unique indices. Copies only what it must change."""
+    csr = sp.csr_array(X, dtype=np.float64)
+    if not csr.has_canonical_format:
+        csr = csr.copy()
+        csr.sum_duplicates()
+    return csr

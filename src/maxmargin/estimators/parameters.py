@@ -1,0 +1,87 @@
+"""What each constructor argument may be. A name means the same on every estimator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class ParameterError(ValueError, TypeError):
+    """An argument has the wrong type or is out of range."""
+
+
+class Rule(NamedTuple):
+    accepts: Callable[[Any], bool]
+    description: str
+
+    def __or__(self, other: Rule) -> Rule:
+        return Rule(
+            lambda value: self.accepts(value) or other.accepts(value),
+            f"{self.description} or {other.description}",
+        )
+
+
+def number(condition: Callable[[Any], bool], description: str) -> Rule:
+    return Rule(lambda value: isinstance(value, Real) and condition(value), description)
+
+
+def integer(condition: Callable[[Any], bool], description: str) -> Rule:
+    return Rule(lambda value: isinstance(value, Integral) and condition(value), description)
+
+
+def one_of(*options: str) -> Rule:
+    return Rule(
+        lambda value: isinstance(value, str) and value in options, ", ".join(map(repr, options))
+    )
+
+
+NONE = Rule(lambda value: value is None, "None")
+BOOLEAN = Rule(lambda value: isinstance(value, bool | np.bool_), "True or False")
+POSITIVE = number(lambda value: 0 < value < math.inf, "a finite number above 0")
+NON_NEGATIVE = number(lambda value: 0 <= value < math.inf, "a finite number of at least 0")
+COUNT = integer(lambda value: value >= 0, "an integer of at least 0")
+POSITIVE_OR_INFINITE = number(lambda value: value > 0, "a number above 0")
+
+RULES: dict[str, Rule] = {
+    "C": POSITIVE_OR_INFINITE,
+    "break_ties": BOOLEAN,
+    "cache_size": POSITIVE,
+    "class_weight": one_of("balanced") | Rule(lambda v: isinstance(v, dict), "a dict") | NONE,
+    "coef0": number(math.isfinite, "a finite number"),
+    "decision_function_shape": one_of("ovr", "ovo"),
+    "degree": COUNT,
+    "epsilon": NON_NEGATIVE,
+    "gamma": one_of("scale", "auto") | NON_NEGATIVE,
+    "kernel": one_of("linear", "poly", "rbf", "sigmoid", "precomputed")
+    | Rule(callable, "a kernel from maxmargin.kernels or a function of two batches"),
+    "max_iter": integer(lambda value: value >= -1, "an integer of at least 0, or -1 for no limit"),
+    "max_time": POSITIVE_OR_INFINITE | NONE,
+    "n_jobs": integer(lambda value: value != 0, "an integer other than 0") | NONE,
+    "nu": number(lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
+    # scikit-learn's default, which arrives with parameters copied from its estimators.
+    "probability": Rule(
+        lambda value: BOOLEAN.accepts(value) or value == "deprecated", BOOLEAN.description
+    ),
+    "random_state": integer(lambda value: 0 <= value < 2**32, "an integer from 0 to 2**32 - 1")
+    | Rule(lambda value: isinstance(value, np.random.RandomState), "a RandomState")
+    | NONE,
+    "shrinking": BOOLEAN,
+    "tol": POSITIVE,
+    "verbose": BOOLEAN | COUNT,
+    "warm_start": BOOLEAN,
+}
+
+
+def check_parameters(estimator: Any, own_rules: Mapping[str, Rule] | None = None) -> None:
+    """Checks each argument against `own_rules` or, failing that, the common rule for its name."""
+    for name, value in vars(estimator).items():
+        rule = (own_rules or {}).get(name) or RULES.get(name)
+        if rule is not None and not rule.accepts(value):
+            raise ParameterError(
+                f"The {name!r} parameter of {type(estimator).__name__} must be "
+                f"{rule.description}. Got {value!r} instead."
+            )

@@ -1,0 +1,135 @@
+"""Turns what users pass as data, labels and weights into arrays that the solver can trust."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
+
+from maxmargin._arrays import canonical_csr, check_structure
+from maxmargin._types import Data, Floats, Indices
+
+
+def check_features(estimator: Any, X: Any, *, reset: bool) -> Data:
+    """X as a finite float64 C array or canonical CSR array. The caller's is never written to.
+
+    With `reset`, records the number and names of the features; otherwise checks them.
+    """
+    if _is_plainly_valid(estimator, X, reset):
+        # scikit-learn's general check would take longer than a small fit or one prediction.
+        if reset:
+            estimator.n_features_in_ = X.shape[1]
+        return np.ascontiguousarray(X, dtype=np.float64)
+    if sp.issparse(X) and X.ndim == 2:
+        check_structure(X)
+        X = X if X.dtype.kind == "c" else canonical_csr(X)
+    X = validate_data(estimator, X, reset=reset, accept_sparse="csr", dtype=np.float64, order="C")
+    return X if sp.issparse(X) else np.require(X, requirements="AE")
+
+
+def _is_plainly_valid(estimator: Any, X: Any, reset: bool) -> bool:
+    if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.char in "fd"):
+        return False
+    if hasattr(estimator, "feature_names_in_") or not X.flags.aligned:
+        return False
+    if not reset and X.shape[1] != estimator.n_features_in_:
+        return False
+    return bool(np.isfinite(X.min()) and np.isfinite(X.max()))
+
+
+def _check_length(y: Any, n_rows: int) -> None:
+    if len(y) != n_rows:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows "
+            f"and y has {len(y)}. Give one target for each row."
+        )
+
+
+def _require_targets(y: Any) -> None:
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+
+
+def check_labels(y: Any, n_rows: int) -> tuple[np.ndarray, Indices]:
+    """The sorted classes, and the number of each row's class."""
+    _require_targets(y)
+    if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU"):
+        y = column_or_1d(y, warn=True)
+        if y.dtype == object and any(label is None or label != label for label in y):
+            raise ValueError("Input y contains NaN or None. Drop the rows that have no label.")
+        y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
+        check_classification_targets(y)
+    _check_length(y, n_rows)
+    classes, labels = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(
+            f"y has only one class ({classes[0]}), and a classifier needs at least two. "
+            "Add rows of another class, or use OneClassSVM to model a single one."
+        )
+    return classes, labels
+
+
+def check_targets(y: Any, n_rows: int, *, several: bool = False) -> Floats:
+    """Finite regression targets: a vector, or with `several` one column for each target."""
+    _require_targets(y)
+    if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype == float and np.isfinite(y).all()):
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        if y.ndim != 1 and not (several and y.shape[1] > 1):
+            y = column_or_1d(y, warn=True)
+    _check_length(y, n_rows)
+    return y
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> Floats:
+    """One finite, non-negative weight for each row."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(n_rows, sample_weight)
+    weights = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, order="C", input_name="sample_weight"
+    )
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, and X has {n_rows} rows. "
+            "Give one weight for each row."
+        )
+    if weights.min() < 0:
+        raise ValueError(
+            f"sample_weight is negative in row {int(weights.argmin())}. "
+            "Use a weight of 0 to leave a row out."
+        )
+    if not weights.any():
+        raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
+    return weights
+
+
+def class_weights(
+    class_weight: dict[Any, float] | str | None, classes: np.ndarray, totals: Floats
+) -> Floats:
+    """The factor on C for each class, given each class's total sample weight."""
+    factors = np.ones(len(classes))
+    present = totals > 0
+    if isinstance(class_weight, dict):
+        labels = classes.tolist()
+        unknown = [label for label in class_weight if label not in labels]
+        # A fold may lack a class, so an unknown key is suspect only beside an unweighted class.
+        if unknown and any(label not in class_weight for label in labels):
+            raise ValueError(
+                f"class_weight names {unknown}, which y does not hold. The classes are {labels}."
+            )
+        factors = np.array([class_weight.get(label, 1.0) for label in labels], dtype=np.float64)
+        if not (np.isfinite(factors).all() and factors.min() >= 0):
+            raise ValueError(f"class_weight must be finite and not negative; got {class_weight}.")
+    elif class_weight == "balanced":
+        factors[present] = totals.sum() / (present.sum() * totals[present])
+    if np.count_nonzero(factors * totals) < 2:
+        raise ValueError(
+            "The weights leave only one class, or none, and a classifier needs at least two. "
+            "Give positive sample and class weights to rows of two classes."
+        )
+    return factors
