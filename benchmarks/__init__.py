@@ -1,0 +1,1 @@
+"""Speed, memory and exactness beside the peers. Run `python -m benchmarks --help`."""
