@@ -8,6 +8,7 @@ r among coefficients that can rise, less the smallest among those that can fall.
 from __future__ import annotations
 
 import math
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ def _classification(
         values[labels == a] = kernel.product(X[labels == a], vectors, weights)
 
     worst = -math.inf
-    for a, b in zip(*np.triu_indices(n_classes, 1), strict=True):
+    for a, b in combinations(range(n_classes), 2):
         rows = np.flatnonzero((labels == a) | (labels == b))
         positive = labels[rows] == a
         pair = rows, np.where(positive, b, a)

@@ -23,6 +23,10 @@ class Data(NamedTuple):
     X_test: Any
     y_test: np.ndarray
 
+    @classmethod
+    def without_test_rows(cls, X: np.ndarray, y: np.ndarray) -> Data:
+        return cls(X, y, X[:0], y[:0])
+
 
 def _as_stored(data: Data) -> Data:
     return data

@@ -1,0 +1,11 @@
+"""The benchmark's sections. Each is a module here with `run(bench, report)`, and a line below."""
+
+SECTIONS = {
+    "suite": "fit and predict on the thirteen workloads, against the fastest peer",
+    "profile": "where a fit's time goes, and the gain from a second core",
+    "small": "small fits against scikit-learn, and the threads inside a grid search",
+    "scale": "all of covtype and Fashion-MNIST, memory, and growth with the rows",
+    "formulations": "ν, one-class, linear and probability models against scikit-learn",
+    "kernels": "the cost of composite and Matérn kernels beside RBF",
+    "tuning": "SVCCV and SVRCV against GridSearchCV",
+}
