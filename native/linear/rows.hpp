@@ -1,0 +1,108 @@
+// The data matrix, dense or CSR, and its products. Each costs time in proportion to the non-zeros.
+#pragma once
+
+#include <algorithm>
+
+#include "common/simd.hpp"
+#include "common/threads.hpp"
+
+namespace maxmargin {
+
+using Column = std::int32_t;
+
+struct Row {
+  const double* values;
+  const Column* columns;  // Null in a dense row; otherwise ascending.
+  Index size;
+
+  template <class Visit>
+  void for_each(Visit&& visit) const {
+    if (columns) {
+      for (Index k = 0; k < size; ++k) visit(Index{columns[k]}, values[k]);
+    } else {
+      for (Index k = 0; k < size; ++k) visit(k, values[k]);
+    }
+  }
+
+  double times(const double* w) const {
+    if (!columns) return dot(values, w, size);
+    double sums[4] = {};
+    Index k = 0;
+    for (; k + 4 <= size; k += 4)
+      for (int lane = 0; lane < 4; ++lane) sums[lane] += values[k + lane] * w[columns[k + lane]];
+    for (; k < size; ++k) sums[0] += values[k] * w[columns[k]];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  void add_to(double* __restrict w, double factor) const {
+    if (factor != 0) for_each([&](Index j, double x) { w[j] += factor * x; });
+  }
+
+  // These two take a w of `width` columns, stored by rows.
+  void times(const double* w, Index width, double* scores) const {
+    if (width == 1) {
+      *scores = times(w);
+    } else {
+      std::fill_n(scores, width, 0.0);
+      for_each([&](Index j, double x) { add_scaled(scores, x, w + j * width, width); });
+    }
+  }
+
+  void add_to(double* w, Index width, const double* factors) const {
+    if (width == 1) {
+      add_to(w, *factors);
+    } else if (std::any_of(factors, factors + width, [](double f) { return f != 0; })) {
+      for_each([&](Index j, double x) { add_scaled(w + j * width, x, factors, width); });
+    }
+  }
+};
+
+struct Rows {
+  const double* values;
+  const Column* columns;  // Null, with `starts`, in a dense matrix.
+  const Index* starts;
+  Index count;
+  Index features;
+
+  Row operator[](Index i) const {
+    if (!starts) return {values + i * features, nullptr, features};
+    return {values + starts[i], columns + starts[i], starts[i + 1] - starts[i]};
+  }
+
+  Index stored() const { return starts ? starts[count] - starts[0] : count * features; }
+
+  // How many parts to cut the rows into, where each part costs `overhead` more operations.
+  Index parts(Index overhead) const {
+    return std::clamp<Index>(stored() / (100'000 + 8 * overhead), 1, 64);
+  }
+
+  // Calls visit(part, i) for each row i.
+  template <class Visit>
+  void in_parts(Index parts, int threads, Visit&& visit) const {
+    parallel_for(parts, threads, [&](Index part) {
+      for (Index i = count * part / parts, end = count * (part + 1) / parts; i < end; ++i)
+        visit(part, i);
+    });
+  }
+
+  // total = Σᵢ term i, where add(i, sum) adds that term. The order does not depend on `threads`.
+  template <class Add>
+  void sum(double* total, Index size, int threads, Add&& add) const {
+    const Index pieces = parts(size), stride = round_up(size, 16);
+    Buffer<double> partial((pieces - 1) * stride, 0.0);
+    std::fill_n(total, size, 0.0);
+    in_parts(pieces, threads,
+             [&](Index part, Index i) { add(i, part ? &partial[(part - 1) * stride] : total); });
+    for (Index part = 1; part < pieces; ++part)
+      add_scaled(total, 1.0, &partial[(part - 1) * stride], size);
+  }
+};
+
+// Adds weight · x xᵀ to the lower triangle of `gram`, for a sparse row x.
+inline void add_outer_product(Row x, double weight, double* __restrict gram, Index features) {
+  if (weight == 0) return;
+  for (Index a = 0; a < x.size; ++a)
+    Row{x.values, x.columns, a + 1}.add_to(gram + x.columns[a] * features, weight * x.values[a]);
+}
+
+}  // namespace maxmargin

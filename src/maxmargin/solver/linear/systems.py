@@ -1,0 +1,77 @@
+"""Solvers for the positive definite systems of Newton's method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from scipy.linalg import cho_solve, lapack
+
+from maxmargin._types import Floats
+from maxmargin.solver.control import Control
+from maxmargin.solver.linear.design import Design, inner
+
+LinearMap: TypeAlias = Callable[[Floats], Floats]
+
+#: The largest system to factorise: one that takes a fraction of a second.
+MAX_DIRECT_SIZE = 2500
+#: A pivot of Cholesky's under this share of its diagonal entry has few digits left.
+_TINY_PIVOT = 1e-13
+#: The most unknowns for which a QR factorisation is worth its time.
+_MAX_QR_SIZE = 500
+
+
+def cholesky(matrix: Floats) -> Floats:
+    """An upper triangular R with RᵀR = matrix, whose diagonal is raised if rounding requires."""
+    diagonal = np.where(matrix.diagonal() > 0, matrix.diagonal(), 1.0)
+    for lift in (0.0, *np.logspace(-15, 0, 6)):
+        root, failed = lapack.dpotrf(matrix + np.diag(lift * diagonal) if lift else matrix)
+        if not failed:
+            return root
+    return np.diag(np.sqrt(diagonal))
+
+
+def inverse_of(root: Floats) -> LinearMap:
+    """Multiplication by (RᵀR)⁻¹."""
+    return lambda b: cho_solve((root, False), b.ravel(), check_finite=False).reshape(b.shape)
+
+
+def normal_root(design: Design, weights: Floats, ridge: Floats, control: Control) -> Floats:
+    """An upper triangular R with RᵀR = diag(ridge) + Xᵀ diag(weights) X."""
+    matrix = design.gram(weights, control) + np.diag(ridge)
+    root = cholesky(matrix)
+    accurate = (root.diagonal() ** 2 >= _TINY_PIVOT * matrix.diagonal()).all()
+    if accurate or len(root) > _MAX_QR_SIZE:
+        return root
+    # Nearly parallel columns, such as timestamps and a constant: QR keeps twice the digits.
+    root = np.diag(np.sqrt(ridge + np.finfo(float).eps ** 2 * matrix.diagonal()))
+    for block in design.weighted_blocks(weights, control):
+        root = np.linalg.qr(np.vstack([block, root]), mode="r")
+    return root
+
+
+def conjugate_gradients(
+    multiply: LinearMap,
+    precondition: LinearMap,
+    b: Floats,
+    reduction: float,
+    max_steps: int,
+    control: Control,
+) -> tuple[Floats, bool]:
+    """Solve A x = b. Returns x, and whether the residual fell by the factor `reduction`."""
+    x, residual = np.zeros_like(b), b.copy()
+    direction = precondition(residual)
+    size = inner(residual, direction)
+    goal = reduction**2 * size
+    for _ in range(max_steps):
+        if not size > goal or control.out_of_time():
+            break
+        image = multiply(direction)
+        length = size / inner(direction, image)
+        x += length * direction
+        residual -= length * image
+        scaled = precondition(residual)
+        size, before = inner(residual, scaled), size
+        direction = scaled + size / before * direction
+    return x, size <= goal
