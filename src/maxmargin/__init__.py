@@ -4,11 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from maxmargin.estimators.linear import LinearSVC as LinearSVC
+    from maxmargin.estimators.linear import l1_min_c as l1_min_c
+    from maxmargin.estimators.linear_regression import LinearSVR as LinearSVR
     from maxmargin.solver.certificate import Certificate as Certificate
 
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {
     "Certificate": "solver.certificate",
+    "LinearSVC": "estimators.linear",
+    "LinearSVR": "estimators.linear_regression",
+    "l1_min_c": "estimators.linear",
 }
 
 __all__ = list(_HOMES)

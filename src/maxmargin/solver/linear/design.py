@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -72,11 +71,6 @@ class Design:
         native.compress(X, constant, starts, values, columns, threads)
         starts = starts.astype(sp.get_index_dtype(maxval=starts[-1]))
         return cls(sp.csr_array((values, columns, starts), shape=(n, d + extra)), threads)
-
-    def on_threads(self, threads: int) -> Design:
-        shared = copy.copy(self)
-        shared.threads = threads
-        return shared
 
     @cached_property
     def squared_row_norms(self) -> Floats:

@@ -10,16 +10,26 @@ from scipy.linalg import cho_solve, lapack
 
 from maxmargin._types import Floats
 from maxmargin.solver.control import Control
-from maxmargin.solver.linear.design import Design, inner
+from maxmargin.solver.linear.design import BLAS_SPEED, Design, inner
 
 LinearMap: TypeAlias = Callable[[Floats], Floats]
 
 #: The largest system to factorise: one that takes a fraction of a second.
-MAX_DIRECT_SIZE = 2500
+_MAX_DIRECT_SIZE = 2500
 #: A pivot of Cholesky's under this share of its diagonal entry has few digits left.
 _TINY_PIVOT = 1e-13
 #: The most unknowns for which a QR factorisation is worth its time.
 _MAX_QR_SIZE = 500
+
+
+def direct_passes(design: Design, width: int = 1) -> float:
+    """The cost of forming and factorising XᵀJX, in passes over X, for a w of `width` columns."""
+    size = design.n_features * width
+    if size > _MAX_DIRECT_SIZE:
+        return np.inf
+    # A small problem's pass costs little more than its calls.
+    pass_work = 2 * design.product_work * width + 20_000
+    return (design.gram_work + size**3 / (6 * BLAS_SPEED) + 4 * size**2) / pass_work
 
 
 def cholesky(matrix: Floats) -> Floats:

@@ -1,0 +1,266 @@
+"""Classification by a hyperplane, in time proportional to the non-zeros of the data."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import ClassifierMixin
+from sklearn.utils import check_array
+from sklearn.utils.validation import check_is_fitted
+
+from maxmargin._arrays import check_structure
+from maxmargin._types import Floats
+from maxmargin.estimators.linear_base import (
+    LINEAR_RULES,
+    LinearMachine,
+    refuse_combination,
+    rows_that_count,
+)
+from maxmargin.estimators.parameters import ParameterError, check_parameters, one_of
+from maxmargin.estimators.running import all_or_nothing, warn_if_short
+from maxmargin.estimators.validation import (
+    check_features,
+    check_labels,
+    check_weights,
+    class_weights,
+)
+from maxmargin.solver.linear.losses import Box, CrammerSinger
+from maxmargin.solver.linear.solve import solve_l1, solve_l2
+
+_RULES = LINEAR_RULES | {
+    "loss": one_of("hinge", "squared_hinge"),
+    "multi_class": one_of("ovr", "crammer_singer"),
+    "penalty": one_of("l1", "l2"),
+}
+
+
+class LinearSVC(ClassifierMixin, LinearMachine):
+    """Linear support vector classification, with a certificate of optimality.
+
+    Minimises ½‖w‖² or ‖w‖₁, plus C times the sum of the losses.
+
+    Parameters
+    ----------
+    penalty : {"l2", "l1"}, default="l2"
+        "l1" sets many coefficients to exactly zero. It needs the squared hinge.
+    loss : {"squared_hinge", "hinge"}, default="squared_hinge"
+        The hinge is max(0, 1 − y f(x)).
+    dual : "auto" or bool, default="auto"
+        Checked as in scikit-learn. The optimum is the same, and the solver picks its own method.
+    tol : float, default=1e-4
+        The largest KKT violation. The relative duality gap is at most ten times this.
+    C : float, default=1.0
+        The cost of the loss. It must be finite.
+    multi_class : {"ovr", "crammer_singer"}, default="ovr"
+        Each class against the rest, or one joint problem. The joint problem ignores `penalty`,
+        `loss` and `dual`.
+    class_weight : dict, "balanced" or None, default=None
+        A factor on C for each class. Against the rest, only the one class's rows are weighted.
+    fit_intercept : bool, default=True
+        Whether to add a constant feature. Its weight is penalised like the others.
+    intercept_scaling : float, default=1
+        The value of that feature. A larger one penalises the intercept less.
+    verbose : int, default=0
+        Whether to show a progress bar.
+    random_state : int, RandomState or None, default=None
+        Seeds the order in which rows are visited. None is a fixed seed.
+    max_iter : int, default=1000
+        The most passes over the data and Newton steps for each problem, or -1 for no limit.
+    max_time : float or None, default=None
+        Seconds after which the fit stops, with a usable model and a warning.
+    n_jobs : int or None, default=None
+        The number of threads. None is every usable core. The model does not depend on it.
+
+    Attributes
+    ----------
+    coef_ : ndarray of shape (1, n_features) for two classes, else (n_classes, n_features)
+    intercept_ : ndarray of shape (1,) or (n_classes,), or 0.0 without `fit_intercept`
+    classes_ : ndarray of shape (n_classes,)
+    certificate_ : Certificate
+        How close the model is to the optimum.
+    n_iter_ : int
+        The most iterations that a problem took.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features,)
+        Only where X had names for its columns.
+    """
+
+    def __init__(
+        self,
+        penalty: str = "l2",
+        loss: str = "squared_hinge",
+        *,
+        dual: bool | str = "auto",
+        tol: float = 1e-4,
+        C: float = 1.0,
+        multi_class: str = "ovr",
+        fit_intercept: bool = True,
+        intercept_scaling: float = 1,
+        class_weight: dict[Any, float] | str | None = None,
+        verbose: int = 0,
+        random_state: Any = None,
+        max_iter: int = 1000,
+        max_time: float | None = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.penalty = penalty
+        self.loss = loss
+        self.dual = dual
+        self.tol = tol
+        self.C = C
+        self.multi_class = multi_class
+        self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.random_state = random_state
+        self.max_iter = max_iter
+        self.max_time = max_time
+        self.n_jobs = n_jobs
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model. If this fails or is interrupted, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+        sample_weight : array-like of shape (n_samples,), optional
+            A weight of k counts as k copies of the row.
+        """
+        self._check_parameters()
+        with all_or_nothing(self):
+            X = check_features(self, X, reset=True)
+            self.classes_, labels = check_labels(y, X.shape[0])
+            weights = check_weights(sample_weight, X.shape[0])
+            factors = class_weights(self.class_weight, self.classes_, np.bincount(labels, weights))
+            weights, X, labels = rows_that_count(weights, X, labels)
+            fit = self._fit_against_rest if self.multi_class == "ovr" else self._fit_jointly
+            advice = fit(X, labels.astype(np.int64), float(self.C) * weights, factors)
+        warn_if_short(self, self.certificate_, advice)
+        return self
+
+    def _check_parameters(self) -> None:
+        check_parameters(self, _RULES)
+        if self.multi_class != "ovr":
+            return
+        arguments = self.penalty, self.loss, self.dual
+        if self.penalty == "l1" and self.loss == "hinge":
+            refuse_combination(*arguments, "The L1 penalty needs loss='squared_hinge'.")
+        if self.dual != "auto" and (self.penalty == "l1" if self.dual else self.loss == "hinge"):
+            refuse_combination(*arguments, "Use dual='auto'.")
+
+    def _fit_against_rest(self, X: Any, labels: Any, cost: Floats, factors: Floats) -> str:
+        binary = len(factors) == 2
+
+        def loss_of(problem: int) -> Box:
+            own = labels == (1 if binary else problem)
+            factor = factors[labels] if binary else np.where(own, factors[problem], 1.0)
+            return Box.hinge(2.0 * own - 1, cost * factor, squared=self.loss == "squared_hinge")
+
+        solve = solve_l1 if self.penalty == "l1" else solve_l2
+        return self._solve(X, solve, loss_of, 1 if binary else len(factors))
+
+    def _fit_jointly(self, X: Any, labels: Any, cost: Floats, factors: Floats) -> str:
+        loss = CrammerSinger(labels, cost * factors[labels], len(factors))
+        advice = self._solve(X, solve_l2, lambda _: loss)
+        if len(factors) == 2:
+            self.coef_ = np.diff(self.coef_, axis=0)
+            self.intercept_ = np.diff(self.intercept_) if self.fit_intercept else 0.0
+        return advice
+
+    def decision_function(self, X: Any) -> Floats:
+        """Each class's score. With two classes, one score that is positive for ``classes_[1]``.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) for two classes, else (n_samples, n_classes)
+        """
+        scores = self._scores(X)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class with the highest score.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+        """
+        scores = self.decision_function(X)
+        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+
+    def sparsify(self) -> Self:
+        """Store `coef_` as a sparse matrix, which saves memory after an L1 fit."""
+        check_is_fitted(self, "coef_")
+        self.coef_ = sp.csr_matrix(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        """Store `coef_` as an array again."""
+        check_is_fitted(self, "coef_")
+        if sp.issparse(self.coef_):
+            self.coef_ = self.coef_.toarray()
+        return self
+
+
+def l1_min_c(
+    X: Any,
+    y: Any,
+    *,
+    loss: str = "squared_hinge",
+    fit_intercept: bool = True,
+    intercept_scaling: float = 1.0,
+) -> float:
+    """The largest C at which an L1-penalised classifier, without weights, is all zeros.
+
+    Parameters
+    ----------
+    X : array-like or sparse matrix of shape (n_samples, n_features)
+    y : array-like of shape (n_samples,)
+    loss : {"squared_hinge", "log"}, default="squared_hinge"
+        That of `LinearSVC`, or that of logistic regression.
+    fit_intercept : bool, default=True
+    intercept_scaling : float, default=1.0
+        Both as they will be given to the classifier.
+
+    Returns
+    -------
+    float
+        Any larger C gives a model that is not empty.
+    """
+    rules = LINEAR_RULES | {"loss": one_of("squared_hinge", "log")}
+    given = {"loss": loss, "fit_intercept": fit_intercept, "intercept_scaling": intercept_scaling}
+    for name, value in given.items():
+        if not rules[name].accepts(value):
+            raise ParameterError(
+                f"The {name!r} parameter of l1_min_c must be {rules[name].description}. "
+                f"Got {value!r} instead."
+            )
+    if sp.issparse(X):
+        check_structure(X)
+    X = check_array(X, accept_sparse="csr", dtype=np.float64)
+    classes, labels = check_labels(y, X.shape[0])
+
+    # Zero is optimal while no weight's gradient there outweighs the penalty's slope of 1.
+    pull = 0.0
+    for label in range(len(classes)):
+        signs = np.where(labels == label, 1.0, -1.0)
+        constant = abs(signs.sum()) * intercept_scaling if fit_intercept else 0.0
+        pull = max(pull, np.abs(signs @ X).max(), constant)
+    if pull == 0:
+        raise ValueError(
+            "Ill-posed l1_min_c: every feature has the same sum in each class as in the rest, so "
+            "the L1 model is empty at any C. Use features that differ between the classes."
+        )
+    slope_at_zero = 2.0 if loss == "squared_hinge" else 0.5
+    return float(1 / (slope_at_zero * pull))

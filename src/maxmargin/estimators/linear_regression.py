@@ -1,0 +1,134 @@
+"""Regression by a hyperplane, in time proportional to the non-zeros of the data."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from sklearn.base import RegressorMixin
+
+from maxmargin._types import Floats
+from maxmargin.estimators.linear_base import (
+    LINEAR_RULES,
+    LinearMachine,
+    refuse_combination,
+    rows_that_count,
+)
+from maxmargin.estimators.parameters import check_parameters, one_of
+from maxmargin.estimators.running import all_or_nothing, warn_if_short
+from maxmargin.estimators.validation import check_features, check_targets, check_weights
+from maxmargin.solver.linear.losses import Box
+from maxmargin.solver.linear.solve import solve_l2
+
+_RULES = LINEAR_RULES | {"loss": one_of("epsilon_insensitive", "squared_epsilon_insensitive")}
+
+
+class LinearSVR(RegressorMixin, LinearMachine):
+    """Linear support vector regression, with a certificate of optimality.
+
+    Minimises ½‖w‖² plus C times the sum of the losses.
+
+    Parameters
+    ----------
+    epsilon : float, default=0.0
+        Errors up to this size cost nothing.
+    loss : {"epsilon_insensitive", "squared_epsilon_insensitive"}, default="epsilon_insensitive"
+        max(0, |y − f(x)| − ε), or its square.
+    dual : "auto" or bool, default="auto"
+        Checked as in scikit-learn. The optimum is the same, and the solver picks its own method.
+    tol : float, default=1e-4
+        The largest KKT violation. The relative duality gap is at most ten times this.
+    C : float, default=1.0
+        The cost of the loss. It must be finite.
+    fit_intercept : bool, default=True
+        Whether to add a constant feature. Its weight is penalised like the others.
+    intercept_scaling : float, default=1
+        The value of that feature. A larger one penalises the intercept less.
+    verbose : int, default=0
+        Whether to show a progress bar.
+    random_state : int, RandomState or None, default=None
+        Seeds the order in which rows are visited. None is a fixed seed.
+    max_iter : int, default=1000
+        The most passes over the data and Newton steps for each problem, or -1 for no limit.
+    max_time : float or None, default=None
+        Seconds after which the fit stops, with a usable model and a warning.
+    n_jobs : int or None, default=None
+        The number of threads. None is every usable core. The model does not depend on it.
+
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_features,)
+    intercept_ : ndarray of shape (1,), or 0.0 without `fit_intercept`
+    certificate_ : Certificate
+        How close the model is to the optimum.
+    n_iter_ : int
+        The most iterations that a problem took.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features,)
+        Only where X had names for its columns.
+    """
+
+    def __init__(
+        self,
+        *,
+        epsilon: float = 0.0,
+        tol: float = 1e-4,
+        C: float = 1.0,
+        loss: str = "epsilon_insensitive",
+        fit_intercept: bool = True,
+        intercept_scaling: float = 1.0,
+        dual: bool | str = "auto",
+        verbose: int = 0,
+        random_state: Any = None,
+        max_iter: int = 1000,
+        max_time: float | None = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.epsilon = epsilon
+        self.tol = tol
+        self.C = C
+        self.loss = loss
+        self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
+        self.dual = dual
+        self.verbose = verbose
+        self.random_state = random_state
+        self.max_iter = max_iter
+        self.max_time = max_time
+        self.n_jobs = n_jobs
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model. If this fails or is interrupted, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+        sample_weight : array-like of shape (n_samples,), optional
+            A weight of k counts as k copies of the row.
+        """
+        check_parameters(self, _RULES)
+        squared = self.loss == "squared_epsilon_insensitive"
+        if not (squared or self.dual):
+            refuse_combination("l2", self.loss, self.dual, "Use dual='auto'.")
+        with all_or_nothing(self):
+            X = check_features(self, X, reset=True)
+            y = check_targets(y, X.shape[0])
+            weights, X, y = rows_that_count(check_weights(sample_weight, X.shape[0]), X, y)
+            loss = Box.tube(y.copy(), float(self.C) * weights, float(self.epsilon), squared=squared)
+            advice = self._solve(X, solve_l2, lambda _: loss)
+            self.coef_ = self.coef_[0]
+        warn_if_short(self, self.certificate_, advice)
+        return self
+
+    def predict(self, X: Any) -> Floats:
+        """The predicted targets.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+        """
+        return self._scores(X)
