@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -73,4 +74,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # Unwind as for Ctrl-C, so that the running contender ends too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

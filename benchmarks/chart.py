@@ -27,7 +27,7 @@ def draw_speed(panels: Mapping[str, Seconds], caption: str, path: Path) -> None:
     for ax, (title, seconds) in zip(axes, panels.items(), strict=True):
         _draw_panel(ax, title, {name: seconds[name] for name in names})
     figure.supxlabel(caption, fontsize=7.5, color=_MUTED)
-    figure.savefig(path)
+    figure.savefig(path, bbox_inches="tight", pad_inches=0.2)
 
 
 def _length(ratio: float) -> float:
