@@ -23,7 +23,7 @@ std::pair<Index, double> sweep(const Rows& rows, Index* active, Index count, std
   for (Index k = 0; k < count; ++k) {
     if (k + 1 < count) {
       const Row next = rows[active[k + 1]];
-      for (Index at = 0; at < min<Index>(next.size, 128); at += 8) {
+      for (Index at = 0; at < min<Index>(next.size, 512); at += 8) {
         __builtin_prefetch(next.values + at);
         if (next.columns) __builtin_prefetch(next.columns + at);
       }
@@ -34,6 +34,9 @@ std::pair<Index, double> sweep(const Rows& rows, Index* active, Index count, std
   }
   return {kept, worst};
 }
+
+// Steps past each coordinate's optimum cancel part of what the rows have in common.
+inline constexpr double kOverRelaxation = 1.25;
 
 // maximise  targetᵀβ − ε‖β‖₁ − ½ Σ ridgeᵢ βᵢ² − ½‖Xᵀβ‖²  over  lower ≤ β ≤ upper.
 struct BoxStep {
@@ -50,7 +53,7 @@ struct BoxStep {
     const double violation = max(up, down);
     if (violation > 0) {
       // An empty row has no curvature, and goes to its bound.
-      const double curvature = max(squared_norms[i] + ridge[i], 1e-300);
+      const double curvature = max((squared_norms[i] + ridge[i]) / kOverRelaxation, 1e-300);
       const double pull = slope + curvature * old;
       const double best = std::copysign(max(abs(pull) - epsilon, 0.0), pull) / curvature;
       beta[i] = min(max(best, lower[i]), upper[i]);

@@ -35,7 +35,10 @@ struct Row {
   }
 
   void add_to(double* __restrict w, double factor) const {
-    if (factor != 0) for_each([&](Index j, double x) { w[j] += factor * x; });
+    if (factor == 0) return;
+    if (!columns) return add_scaled(w, factor, values, size);
+#pragma GCC unroll 4
+    for (Index k = 0; k < size; ++k) w[columns[k]] += factor * values[k];
   }
 
   // These two take a w of `width` columns, stored by rows.

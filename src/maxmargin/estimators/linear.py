@@ -135,7 +135,8 @@ class LinearSVC(ClassifierMixin, LinearMachine):
             X = check_features(self, X, reset=True)
             self.classes_, labels = check_labels(y, X.shape[0])
             weights = check_weights(sample_weight, X.shape[0])
-            factors = class_weights(self.class_weight, self.classes_, np.bincount(labels, weights))
+            totals = np.bincount(labels, weights).astype(float)
+            factors = class_weights(self.class_weight, self.classes_, totals)
             weights, X, labels = rows_that_count(weights, X, labels)
             fit = self._fit_against_rest if self.multi_class == "ovr" else self._fit_jointly
             advice = fit(X, labels.astype(np.int64), float(self.C) * weights, factors)

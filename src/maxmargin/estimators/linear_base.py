@@ -55,7 +55,7 @@ class LinearMachine(BaseEstimator):
         loss_of: Callable[[int], Any],
         problems: int = 1,
     ) -> str:
-        """Set the fitted attributes, with a row of `coef_` a problem. Returns advice for a stall."""
+        """Set the fitted attributes, from each problem in turn. Returns advice for a stall."""
         threads = thread_count(self.n_jobs)
         constant = float(self.intercept_scaling) if self.fit_intercept else 0.0
         random = check_random_state(0 if self.random_state is None else self.random_state)

@@ -12,6 +12,8 @@ from maxmargin.solver.linear.losses import Iterate, Loss
 
 #: The rows set aside come back each time the others' violation has fallen by this factor.
 _RECHECK = 0.03
+#: A row is set aside when it is held by more than this share of the last violation.
+_HOLD = 0.1
 #: A sweep counts as at least this share of a pass, however few rows it visits.
 _LEAST_SHARE = 0.05
 
@@ -39,4 +41,4 @@ def coordinate_descent(
         if not whole and violation <= max(goal / 2, _RECHECK * overall):
             active = np.arange(n)
         else:
-            active, hold = active[:kept], violation
+            active, hold = active[:kept], _HOLD * violation

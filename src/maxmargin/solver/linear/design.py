@@ -72,6 +72,9 @@ class Design:
         starts = starts.astype(sp.get_index_dtype(maxval=starts[-1]))
         return cls(sp.csr_array((values, columns, starts), shape=(n, d + extra)), threads)
 
+    def transposed(self) -> Design:
+        return Design(self.matrix.T.tocsr() if self.sparse else self.matrix.T, self.threads)
+
     @cached_property
     def squared_row_norms(self) -> Floats:
         norms = np.empty(self.n_rows)

@@ -92,7 +92,10 @@ class InteriorPoint:
         return self.beta(pieces)
 
     def beta(self, pieces: Floats) -> Floats:
-        return np.bincount(self.owner, self.sign * pieces, self.design.n_rows)
+        return self._by_row(self.sign * pieces)
+
+    def _by_row(self, values: Floats) -> Floats:
+        return np.asarray(np.bincount(self.owner, values, self.design.n_rows), dtype=float)
 
     def _margins(self, w: Floats) -> Floats:
         return self.sign * self.design.times(w)[self.owner]
@@ -101,7 +104,7 @@ class InteriorPoint:
         return self.design.transposed_times(self.beta(pieces)) - self.shift - self.ridge * w
 
     def _factorise(self, freedom: Floats) -> LinearMap:
-        weights = np.bincount(self.owner, freedom, self.design.n_rows)
+        weights = self._by_row(freedom)
         return inverse_of(normal_root(self.design, weights, self.ridge, self.control))
 
     def _predict_and_correct(self) -> _Point:

@@ -30,6 +30,8 @@ class Iterate(NamedTuple):
     w: Floats
     beta: Floats
     violation: float
+    #: The share of a Newton step that was taken to get here.
+    length: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ class CrammerSinger:
 
 @dataclass(frozen=True)
 class SimplexCurvature:
-    """The J of `CrammerSinger.respond`: in each of `rows`, rate × (I − mean) over the free classes."""
+    """J for `CrammerSinger`: in each of `rows`, rate × (I − mean) over the free classes."""
 
     rows: Indices
     free: np.ndarray

@@ -6,13 +6,16 @@ by a proximal term on β (an augmented Lagrangian), whose centre moves until it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
+from operator import mul
 
 import numpy as np
 
 from maxmargin._types import Floats
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design, inner, largest
+from maxmargin.solver.linear.line_search import line_search, loss_growth
 from maxmargin.solver.linear.losses import BoxCurvature, Curvature, Iterate, Loss
 from maxmargin.solver.linear.systems import (
     cholesky,
@@ -25,8 +28,6 @@ from maxmargin.solver.linear.systems import (
 #: A factorisation that costs at most this many passes is used without trying conjugate gradients.
 _CHEAP_PASSES = 40
 _MAX_CG_STEPS = 1000
-#: A line search ends when the slope has fallen by this factor.
-_FLAT = 0.02
 #: How many steps, or moves of the centre, may achieve nothing before the method gives up.
 _PATIENCE = 8
 _MAX_SHARPNESS = 1e10
@@ -44,18 +45,20 @@ class Newton:
         for iterate, error in self._steps(0.0, 2 * self.loss.cost):
             yield iterate._replace(violation=error)
 
-    def proximal_steps(self, centre: Floats, sharpness: float) -> Iterator[Iterate]:
-        """The loss's corners are rounded over 1 / `sharpness` of the targets' size, at first."""
-        unit = self.loss.cost / (largest(self.loss.target) or 1.0)
-        best, idle = np.inf, 0
+    def proximal_steps(self, centre: Floats) -> Iterator[Iterate]:
+        """The loss's corners are rounded, less and less while that speeds the centre up."""
+        unit = largest(self.loss.target) or 1.0
+        sharpness, best, idle = 1.0, np.inf, 0
         while idle < _PATIENCE:
-            for iterate, error in self._steps(centre, sharpness * unit):
+            # A large C says nothing of β's size where few rows are at their bound.
+            reach = np.minimum(self.loss.cost, 10 * largest(centre) or np.inf)
+            for iterate, error in self._steps(centre, sharpness * reach / unit):
                 yield iterate._replace(violation=max(iterate.violation, error))
                 if error <= 0.1 * iterate.violation:
                     break
             centre = iterate.beta
-            progress = iterate.violation < 0.9 * best or iterate.violation > 1e3 * self._noise()
-            idle = 0 if progress else idle + 1
+            untried = sharpness < _MAX_SHARPNESS and iterate.violation > 1e3 * self._noise()
+            idle = 0 if untried or iterate.violation < 0.9 * best else idle + 1
             if iterate.violation > 0.1 * best:
                 sharpness = min(4 * sharpness, _MAX_SHARPNESS)
             best = min(best, iterate.violation)
@@ -70,7 +73,7 @@ class Newton:
         design, loss = self.design, self.loss
         scores = design.times(self.w)
         beta = loss.respond(scores, centre, rate)
-        first_size, idle = 0.0, 0
+        first_size, least_error, idle = 0.0, np.inf, 0
         while idle < _PATIENCE:
             downhill = design.transposed_times(beta) - self.w
             size = largest(downhill)
@@ -78,36 +81,26 @@ class Newton:
             curvature = loss.curvature(beta, rate)
             step = self._solve(curvature, downhill, np.clip((size / first_size) ** 0.5, 1e-3, 0.1))
             change = design.times(step)
-            slope = self._slope(step, scores, change, beta, centre, rate)
-            length = _line_search(slope, -inner(downhill, step))
+            slope = -inner(downhill, step)
+            length = line_search(
+                slope,
+                partial(mul, inner(step, step)),
+                loss_growth(partial(loss.respond, centre=centre, rate=rate), scores, beta, change),
+            )
             self.w = self.w + length * step
             scores = design.times(self.w)
             before, beta = beta, loss.respond(scores, centre, rate)
 
             error = max(length, 1) * largest(change)
-            idle += error <= 100 * self._noise() or length == 0
+            gained = -length * slope > 1e-15 * abs(inner(beta, loss.target))
+            idle += not ((gained or error < least_error / 2) and error > 100 * self._noise())
+            least_error = min(least_error, error)
             # The response to the scores carries their rounding, which large features magnify in
             # Xᵀβ. Its linear prediction does not, and is the better β once the step is whole.
             dual = loss.repair(before - curvature.times(change)) if length == 1 else beta
             if length == 1 and self.direct:
                 error = min(error, largest((beta - dual).T / np.maximum(rate, 1e-300)))
-            yield Iterate(self.w, dual, loss.violation(scores, dual)), error
-
-    def _slope(
-        self,
-        step: Floats,
-        scores: Floats,
-        change: Floats,
-        beta: Floats,
-        centre: Floats | float,
-        rate: Floats,
-    ) -> Callable[[float], float]:
-        """How much the objective's slope along `step` has grown at a given length."""
-        square = inner(step, step)
-        return lambda length: (
-            length * square
-            - inner(self.loss.respond(scores + length * change, centre, rate) - beta, change)
-        )
+            yield Iterate(self.w, dual, loss.violation(scores, dual), length), error
 
     def _solve(self, curvature: Curvature, b: Floats, reduction: float) -> Floats:
         """(I + XᵀJX)⁻¹ b: iteratively, until that proves dearer than a factorisation."""
@@ -129,27 +122,3 @@ class Newton:
         if isinstance(curvature, BoxCurvature):
             return inverse_of(normal_root(design, curvature.weights, np.ones(b.size), control))(b)
         return inverse_of(cholesky(curvature.gram(design, control) + np.eye(b.size)))(b)
-
-
-def _line_search(growth: Callable[[float], float], first_slope: float) -> float:
-    """Where the slope of a convex function, `first_slope` + growth(length), is about zero."""
-    if not first_slope < 0:
-        return 1.0
-    short, short_slope, long, long_slope = 0.0, first_slope, np.inf, np.inf
-    length, was_short = 1.0, None
-    for _ in range(60):
-        slope = first_slope + growth(length)
-        if abs(slope) <= -_FLAT * first_slope:
-            return length
-        # False position. An end that has stayed twice counts for half (the Illinois rule).
-        share = 0.5 if (slope < 0) == was_short else 1.0
-        was_short = slope < 0
-        if was_short:
-            short, short_slope, long_slope = length, slope, share * long_slope
-        else:
-            long, long_slope, short_slope = length, slope, share * short_slope
-        if np.isinf(long):
-            length *= 2
-        else:
-            length = short + (long - short) * max(short_slope / (short_slope - long_slope), 0.05)
-    return short

@@ -6,25 +6,39 @@ are the features, so the same coordinate descent solves it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._types import Floats
+from maxmargin._types import Floats, Indices
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.descent import coordinate_descent
 from maxmargin.solver.linear.design import Design, inner, largest
+from maxmargin.solver.linear.line_search import Growth, line_search, loss_growth
 from maxmargin.solver.linear.losses import Box, Iterate
-from maxmargin.solver.linear.systems import cholesky, direct_passes, inverse_of
+from maxmargin.solver.linear.systems import (
+    LinearMap,
+    cholesky,
+    conjugate_gradients,
+    direct_passes,
+    inverse_of,
+)
 
 _LEAST_NEWCOMERS = 100
 _MAX_PASSES = 100
 _CHEAP_PASSES = 20
 #: Keeps the model's minimum finite where columns are dependent.
 _DAMPING = 1e-14
+_CG_DAMPING = 1e-10
 _PATIENCE = 10
+_ROUNDS = 3
+
+#: Solves the system of H's rows and columns on a support.
+_SupportSolver: TypeAlias = Callable[[Indices, Floats], Floats]
 
 
 def subgradient_violations(w: Floats, pull: Floats) -> Floats:
@@ -33,18 +47,25 @@ def subgradient_violations(w: Floats, pull: Floats) -> Floats:
 
 
 def proximal_newton(
-    design: Design, loss: Box, control: Control, random: np.random.Generator
+    design: Design, loss: Box, w: Floats, control: Control, random: np.random.Generator
 ) -> Iterator[Iterate]:
-    """Yield the start, w = 0, and then each step, until they make no progress."""
-    w, rate = np.zeros(design.n_features), 2 * loss.cost
+    """Yield the start, and then each step, until they make no progress."""
+    rate, length = 2 * loss.cost, 1.0
+    respond, predicted = partial(loss.respond, centre=0.0, rate=rate), np.zeros_like(rate)
     lowest, best, idle, descent_failed = np.inf, np.inf, 0, False
     while idle < _PATIENCE:
         scores = design.times(w)
-        beta = loss.respond(scores, 0.0, rate)
+        beta = respond(scores)
         pull = design.transposed_times(beta)
         violations = subgradient_violations(w, pull)
         violation, objective = largest(violations), np.abs(w).sum() + loss.value(scores)
-        yield Iterate(w, beta, violation)
+        iterate = Iterate(w, beta, violation, length)
+        if idle:
+            # Large features magnify the scores' rounding in Xᵀβ, but not in its linear prediction.
+            remainder = largest(subgradient_violations(w, design.transposed_times(predicted)))
+            rival = Iterate(w, predicted, max(remainder, loss.violation(scores, predicted)))
+            iterate = rival if rival.violation < violation else iterate
+        yield iterate
         if not violation > 0:
             return
         idle = 0 if violation < 0.9 * best or objective < lowest * (1 - 1e-13) else idle + 1
@@ -61,17 +82,19 @@ def proximal_newton(
             model.solve_directly(part.gram(weights, control))
         else:
             rows = np.flatnonzero(weights)
-            factor = (sp.diags_array(np.sqrt(weights[rows])) @ part.matrix[rows]).T
-            factor = Design(factor.tocsr() if part.sparse else factor)
-            descent_failed |= not model.descend(factor, np.zeros(len(rows)), _MAX_PASSES)
+            scaled = Design(sp.diags_array(np.sqrt(weights[rows])) @ part.matrix[rows])
+            descent_failed |= not model.solve_iteratively(scaled.transposed(), descent_failed)
 
         step = np.zeros_like(w)
         step[chosen] = model.v - model.start
-        w = w + _backtrack(loss, w, step, scores, design.times(step), pull) * step
+        change = design.times(step)
+        length = _step_length(w, step, pull, loss_growth(respond, scores, beta, change))
+        w = w + length * step
+        predicted = loss.repair(beta - weights * (change + part.times(model.lost)))
 
 
 class _Model:
-    """minimise  ‖v‖₁ − pullᵀ(v − start) + ½ (v − start)ᵀ H (v − start),  to the violation `goal`."""
+    """minimise  ‖v‖₁ − pullᵀ(v − start) + ½ (v − start)ᵀ H (v − start),  to within `goal`."""
 
     def __init__(
         self,
@@ -82,12 +105,15 @@ class _Model:
         random: np.random.Generator,
     ) -> None:
         self.start, self.v, self.pull = start, start.copy(), pull
+        #: The part of the last Newton step that was too small for v to hold.
+        self.lost = np.zeros_like(start)
         self.goal, self.control, self.random = goal, control, random
 
-    def descend(self, factor: Design, image: Floats, passes: int) -> bool:
-        """Coordinate descent, for H = F Fᵀ and image = Fᵀ(v − start). True at the goal."""
+    def _descend(self, factor: Design, passes: int) -> bool:
+        """Coordinate descent, for H = F Fᵀ. True at the goal."""
         unbounded = np.full(len(self.v), np.inf)
         dual = Box.tube(self.pull, unbounded, 1.0, squared=False)
+        image = factor.transposed_times(self.v - self.start)
         steps = coordinate_descent(factor, dual, image, self.v, self.goal, self.random)
         return any(
             step.violation <= self.goal or self.control.out_of_time()
@@ -98,47 +124,76 @@ class _Model:
         """Coordinate descent proposes the signs, and Newton's step finds the sizes."""
         hessian[np.diag_indices_from(hessian)] *= 1 + _DAMPING
         factor = Design(cholesky(hessian).T)
-        for _ in range(_PATIENCE):
-            self.descend(factor, factor.transposed_times(self.v - self.start), 5)
-            while not (self._step_on_support(hessian) or self.control.out_of_time()):
-                pass
-            violation = largest(subgradient_violations(self.v, self._pull(hessian)))
-            if violation <= self.goal or self.control.out_of_time():
+
+        def solve(support: Indices, b: Floats) -> Floats:
+            return inverse_of(cholesky(hessian[np.ix_(support, support)]))(b)
+
+        for _ in range(_ROUNDS):
+            self._descend(factor, 5)
+            self._settle(hessian.dot, solve, len(self.v))
+            pull = self.pull - hessian @ (self.v - self.start)
+            if largest(subgradient_violations(self.v, pull)) <= self.goal:
                 return
 
-    def _pull(self, hessian: Floats) -> Floats:
-        return self.pull - hessian @ (self.v - self.start)
+    def solve_iteratively(self, factor: Design, with_newton: bool) -> bool:
+        """The same by conjugate gradients, for H = F Fᵀ. True if coordinate descent sufficed."""
+        if self._descend(factor, _MAX_PASSES):
+            return True
 
-    def _step_on_support(self, hessian: Floats) -> bool:
+        def solve(support: Indices, b: Floats) -> Floats:
+            part = Design(factor.matrix[support], factor.threads)
+            diagonal = np.maximum(part.squared_row_norms, 1e-300)
+            return conjugate_gradients(
+                lambda x: part.times(part.transposed_times(x)) + _CG_DAMPING * diagonal * x,
+                lambda x: x / diagonal,
+                b,
+                0.01,
+                _MAX_PASSES,
+                self.control,
+            )[0]
+
+        if with_newton:
+            self._settle(lambda x: factor.times(factor.transposed_times(x)), solve, _PATIENCE)
+        return False
+
+    def _settle(self, hessian: LinearMap, solve: _SupportSolver, max_steps: int) -> None:
+        for _ in range(max_steps):
+            if self.control.out_of_time() or self._step_on_support(hessian, solve):
+                return
+
+    def _step_on_support(self, hessian: LinearMap, solve: _SupportSolver) -> bool:
         """Go to the minimum for the present signs (True), or set some entries to zero."""
-        support = np.flatnonzero(self.v)
+        v, support = self.v, np.flatnonzero(self.v)
+        self.lost[:] = 0
         if not len(support):
             return True
-        v, block = self.v[support], hessian[np.ix_(support, support)]
-        downhill = self._pull(hessian)[support] - np.sign(v)
-        step = inverse_of(cholesky(block))(downhill)
+        downhill, step = self.pull - hessian(v - self.start) - np.sign(v), np.zeros_like(v)
+        step[support] = solve(support, downhill[support])
         crossing = np.flatnonzero(np.sign(v) * (v + step) < 0)
         if not len(crossing):
-            self.v[support] = v + step
+            self.v = v + step
+            self.lost = step - (self.v - v)
             return True
         # Stopping at the first zero is always downhill. Passing several saves factorisations.
         zero_at = np.full(len(v), np.inf)
         zero_at[crossing] = -v[crossing] / step[crossing]
         lengths = np.sort(zero_at[crossing])[np.unique((len(crossing) - 1) >> np.arange(12))]
         moves = [np.where(zero_at <= length, -v, length * step) for length in lengths]
-        self.v[support] = v + min(moves, key=lambda move: move @ (block @ move / 2 - downhill))
+        self.v = v + min(moves, key=lambda move: inner(move, hessian(move) / 2 - downhill))
         return False
 
 
-def _backtrack(
-    loss: Box, w: Floats, step: Floats, scores: Floats, change: Floats, pull: Floats
-) -> float:
-    """Armijo's rule, with an allowance for the rounding of the objective."""
-    penalty = np.abs(w).sum()
-    objective = (penalty + loss.value(scores)) * (1 + 1e-13)
-    promised = np.abs(w + step).sum() - penalty - inner(pull, step)
-    for length in 0.5 ** np.arange(50):
-        reached = np.abs(w + length * step).sum() + loss.value(scores + length * change)
-        if reached <= objective + 0.01 * length * promised:
-            return float(length)
-    return 0.0
+def _step_length(w: Floats, step: Floats, pull: Floats, growth: Growth) -> float:
+    """At most 1: a whole step puts entries of w at exactly zero."""
+    moving = np.flatnonzero(step)
+    w, step, pull = w[moving], step[moving], pull[moving]
+    first_signs = np.sign(np.where(w == 0, step, w))
+    first_slope = inner(first_signs - pull, step)
+
+    def penalty_growth(length: float) -> float:
+        crossed = first_signs * (w + length * step) < 0
+        return 2 * np.abs(step[crossed]).sum()
+
+    if first_slope + penalty_growth(1.0) + growth(1.0) <= 0:
+        return 1.0
+    return line_search(first_slope, penalty_growth, growth)

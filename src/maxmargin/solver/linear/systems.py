@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
-from scipy.linalg import cho_solve, lapack
+from scipy.linalg import cho_solve, lapack, qr
 
 from maxmargin._types import Floats
 from maxmargin.solver.control import Control
@@ -15,7 +15,7 @@ from maxmargin.solver.linear.design import BLAS_SPEED, Design, inner
 LinearMap: TypeAlias = Callable[[Floats], Floats]
 
 #: The largest system to factorise: one that takes a fraction of a second.
-_MAX_DIRECT_SIZE = 2500
+MAX_DIRECT_SIZE = 2500
 #: A pivot of Cholesky's under this share of its diagonal entry has few digits left.
 _TINY_PIVOT = 1e-13
 #: The most unknowns for which a QR factorisation is worth its time.
@@ -25,7 +25,7 @@ _MAX_QR_SIZE = 500
 def direct_passes(design: Design, width: int = 1) -> float:
     """The cost of forming and factorising XᵀJX, in passes over X, for a w of `width` columns."""
     size = design.n_features * width
-    if size > _MAX_DIRECT_SIZE:
+    if size > MAX_DIRECT_SIZE:
         return np.inf
     # A small problem's pass costs little more than its calls.
     pass_work = 2 * design.product_work * width + 20_000
@@ -57,7 +57,7 @@ def normal_root(design: Design, weights: Floats, ridge: Floats, control: Control
     # Nearly parallel columns, such as timestamps and a constant: QR keeps twice the digits.
     root = np.diag(np.sqrt(ridge + np.finfo(float).eps ** 2 * matrix.diagonal()))
     for block in design.weighted_blocks(weights, control):
-        root = np.linalg.qr(np.vstack([block, root]), mode="r")
+        root = qr(np.vstack([block, root]), mode="r", check_finite=False)[0][: len(root)]
     return root
 
 

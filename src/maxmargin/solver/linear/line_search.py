@@ -1,0 +1,48 @@
+"""A line search on slopes alone, which keep their digits where values no longer differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from maxmargin._types import Floats
+from maxmargin.solver.linear.design import inner
+
+#: How much a term's slope has grown, at a given length along the step.
+Growth: TypeAlias = Callable[[float], float]
+
+#: The search ends when the slope has fallen by this factor.
+_FLAT = 0.02
+
+
+def loss_growth(
+    respond: Callable[[Floats], Floats], scores: Floats, beta: Floats, change: Floats
+) -> Growth:
+    """That of a loss whose gradient is −respond(scores), and −β at the start."""
+    return lambda length: inner(beta - respond(scores + length * change), change)
+
+
+def line_search(first_slope: float, *growths: Growth) -> float:
+    """Where a convex function's slope, `first_slope` plus its terms' growths, is about zero."""
+    if not first_slope < 0:
+        return 1.0
+    short, short_slope, long, long_slope = 0.0, first_slope, np.inf, np.inf
+    length, was_short = 1.0, None
+    for _ in range(60):
+        slope = first_slope + sum(growth(length) for growth in growths)
+        if abs(slope) <= -_FLAT * first_slope:
+            return length
+        # False position. An end that has stayed twice counts for half (the Illinois rule).
+        share = 0.5 if (slope < 0) == was_short else 1.0
+        was_short = slope < 0
+        if was_short:
+            short, short_slope, long_slope = length, slope, share * long_slope
+        else:
+            long, long_slope, short_slope = length, slope, share * short_slope
+        if np.isinf(long):
+            length *= 2
+        else:
+            length = short + (long - short) * max(short_slope / (short_slope - long_slope), 0.05)
+    return short
