@@ -4,13 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from maxmargin.estimators.classification import SVC as SVC
+    from maxmargin.estimators.classification import NuSVC as NuSVC
     from maxmargin.estimators.linear import LinearSVC as LinearSVC
     from maxmargin.estimators.linear import l1_min_c as l1_min_c
     from maxmargin.estimators.linear_regression import LinearSVR as LinearSVR
+    from maxmargin.estimators.novelty import SVDD as SVDD
+    from maxmargin.estimators.novelty import OneClassSVM as OneClassSVM
+    from maxmargin.estimators.regression import SVR as SVR
+    from maxmargin.estimators.regression import NuSVR as NuSVR
+    from maxmargin.estimators.separability import NotSeparableError as NotSeparableError
     from maxmargin.solver.certificate import Certificate as Certificate
 
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {
+    "SVC": "estimators.classification",
+    "NuSVC": "estimators.classification",
+    "SVR": "estimators.regression",
+    "NuSVR": "estimators.regression",
+    "OneClassSVM": "estimators.novelty",
+    "SVDD": "estimators.novelty",
+    "NotSeparableError": "estimators.separability",
     "Certificate": "solver.certificate",
     "LinearSVC": "estimators.linear",
     "LinearSVR": "estimators.linear_regression",

@@ -1,4 +1,4 @@
-"""Sparse matrices in the one form that the library computes with."""
+"""Small helpers for data that may be dense or sparse."""
 
 from typing import Any
 
@@ -24,3 +24,14 @@ def canonical_csr(X: Any) -> sp.csr_array:
         csr = csr.copy()
         csr.sum_duplicates()
     return csr
+
+
+def sample_of(X: Any, count: int) -> Any:
+    """At most `count` rows, spread over X. The irrational stride avoids any period in the rows."""
+    if X.shape[0] <= count:
+        return X
+    return X[np.sort((np.arange(count) * 0.6180339887498949 % 1 * X.shape[0]).astype(np.int64))]
+
+
+def dense(X: Any) -> np.ndarray:
+    return X.toarray() if sp.issparse(X) else np.asarray(X)

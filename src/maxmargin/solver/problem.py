@@ -11,10 +11,13 @@ from maxmargin._types import Floats, Indices
 #:
 #: - "soft": the offset b, where free variables put it.
 #: - "hard": b, midway between the classes. The box is unbounded.
+#: - "hard-tube": b, midway between the largest errors of each sign. The box is unbounded.
 #: - "novelty": b, placed so that only rows at their upper bound score below zero.
 #: - "nu-margin": b ∓ ρ for the two signs. The model is divided by the margin ρ.
 #: - "nu-tube": b ± ε for the two signs.
-Kind = Literal["soft", "hard", "novelty", "nu-margin", "nu-tube"]
+Kind = Literal["soft", "hard", "hard-tube", "novelty", "nu-margin", "nu-tube"]
+SPLIT_KINDS = ("nu-margin", "nu-tube")
+HARD_KINDS = ("hard", "hard-tube")
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class DualProblem:
 
     @property
     def split(self) -> bool:
-        return self.kind in ("nu-margin", "nu-tube")
+        return self.kind in SPLIT_KINDS
 
     def take(self, variables: Indices) -> DualProblem:
         """The problem in these variables alone, in this order."""

@@ -1,0 +1,268 @@
+// Exposes the kernel tiles. What depends on the precision lives in the submodules float32 and
+// float64.
+#include "engine/bindings.hpp"
+#include "engine/preparation.hpp"
+#include "engine/row_cache.hpp"
+
+namespace maxmargin {
+namespace {
+
+using Rare = std::tuple<Indices, Indices, Doubles>;
+using Levels = std::pair<Array<const std::int16_t, 2>, double>;
+
+// A table, with the arrays that it views.
+struct OwnedTable {
+  Table view;
+  Array<const double, 2> dense;
+  Doubles centre, norms;
+  std::optional<Rare> rare;
+  std::optional<Levels> levels;
+
+  OwnedTable(Primitive primitive, Array<const double, 2> dense_part, Doubles centre_row,
+             Doubles squared_norms, std::optional<Rare> rare_part, std::optional<Levels> integers,
+             bool skip_zeros)
+      : dense(dense_part),
+        centre(centre_row),
+        norms(squared_norms),
+        rare(rare_part),
+        levels(integers) {
+    view = {primitive,    Index(dense.shape(0)), Index(dense.shape(1)),
+            dense.data(), centre.data(),         norms.data()};
+    view.skip_zeros = skip_zeros;
+    require(Index(centre.size()) == view.width && Index(norms.size()) == view.size,
+            "the centre or the norms do not match the table");
+    if (rare) {
+      const auto& [starts, columns, values] = *rare;
+      require(Index(starts.size()) == view.size + 1 && columns.size() == values.size() &&
+                  std::ranges::is_sorted(checked(starts, values.size() + 1)),
+              "the rare columns do not match the table");
+      view.rare_starts = starts.data();
+      view.rare_columns = columns.data();
+      view.rare_values = values.data();
+    }
+    if (levels) {
+      require(Index(levels->first.shape(0)) == view.size &&
+                  Index(levels->first.shape(1)) == 2 * view.level_pairs(),
+              "the levels do not match the table");
+      view.levels = levels->first.data();
+      view.quantum = levels->second;
+    }
+  }
+};
+
+struct OwnedRows : Rows {
+  std::vector<OwnedTable> owners;
+
+  OwnedRows(std::vector<OwnedTable> terms,
+            const std::vector<std::tuple<Operation, int, int, double, double>>& program)
+      : owners(std::move(terms)) {
+    require(!owners.empty(), "a kernel needs a term");
+    for (const OwnedTable& owner : owners) {
+      tables.push_back(owner.view);
+      require(owner.view.size == size(), "the terms differ in their number of rows");
+    }
+    for (const auto& [operation, x, y, a, b] : program) {
+      require(0 <= min(x, y) && max(x, y) < registers(), "a step reads an unwritten register");
+      steps.push_back({operation, x, y, a, b});
+    }
+  }
+};
+
+Matrix matrix_of(const Array<const double, 2>& array) {
+  return {array.data(), Index(array.shape(0)), Index(array.shape(1))};
+}
+
+// Both arrays are [column][target], or plain vectors for one column.
+using Output = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+Sums sums_for(const Coefficients<T>& coefficients, Index sources, Index targets, Output& values,
+              Output& mass) {
+  require(coefficients.sources == sources && values.size() == mass.size() &&
+              Index(values.size()) == coefficients.columns * targets,
+          "the coefficients or the outputs have the wrong shape");
+  return {values.data(), mass.data(), targets};
+}
+
+template <class T>
+void bind_tiles(nb::module_ module) {
+  nb::class_<Sources<T>>(module, "Sources")
+      .def(
+          "__init__",
+          [](Sources<T>* self, const OwnedRows& rows, Indices chosen) {
+            new (self) Sources<T>(rows, checked(chosen, rows.size()));
+          },
+          nb::keep_alive<1, 2>(), ReleaseGil());
+
+  nb::class_<Coefficients<T>>(module, "Coefficients")
+      .def("__init__",
+           [](Coefficients<T>* self, Doubles column, Doubles scale) {
+             require(column.size() == scale.size(), "each source needs a scale");
+             new (self) Coefficients<T>(column.size(), 1);
+             for (Index s = 0; s < self->sources; ++s) self->add(s, 0, column(s), scale(s));
+           })
+      .def("__init__", [](Coefficients<T>* self, Indices starts, Indices sources, Doubles values,
+                          Doubles scale) {
+        checked(sources, scale.size());
+        require(starts.size() > 0 && sources.size() == values.size() &&
+                    std::ranges::is_sorted(checked(starts, values.size() + 1)),
+                "the coefficients are not in CSC form");
+        new (self) Coefficients<T>(scale.size(), starts.size() - 1);
+        for (Index column = 0; column < self->columns; ++column)
+          for (Index e = starts(column); e < starts(column + 1); ++e)
+            self->add(sources(e), column, values(e), scale(sources(e)));
+      });
+
+  nb::class_<Targets<T>>(module, "Targets")
+      .def(
+          "__init__",
+          [](Targets<T>* self, const OwnedRows& rows, Indices chosen, double reach, int threads) {
+            const Table& first = rows.tables[0];
+            require(reach == kInfinity || !(first.levels || first.has_rare()),
+                    "only plain dense tiles can be skipped");
+            new (self) Targets<T>(rows, checked(chosen, rows.size()), reach, threads);
+          },
+          nb::keep_alive<1, 2>(), ReleaseGil())
+      .def(
+          "store",
+          [](const Targets<T>& self, const Sources<T>& sources, Array<T, 2> out, int threads) {
+            require(self.rows.matches(sources.rows), "sources and targets are packed differently");
+            require(Index(out.shape(0)) == sources.size() && Index(out.shape(1)) >= self.size,
+                    "the output has the wrong shape");
+            store_rows(sources, self, threads, [&](Index s) { return &out(s, 0); });
+          },
+          "sources"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil())
+      .def(
+          "accumulate",
+          [](const Targets<T>& self, const Sources<T>& sources, const Coefficients<T>& coefficients,
+             Output values, Output mass, int threads) {
+            require(self.rows.matches(sources.rows), "sources and targets are packed differently");
+            const Sums sums = sums_for(coefficients, sources.size(), self.size, values, mass);
+            return accumulate(sources, self, coefficients, sums, threads);
+          },
+          "sources"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(), "threads"_a,
+          ReleaseGil());
+}
+
+template <class T>
+void make_cache(RowCache<T>* self, Array<T, 2>& storage, const Doubles& diagonal, Index batch,
+                typename RowCache<T>::Fill fill) {
+  require(Index(storage.shape(1)) == round_up(diagonal.size(), kRowPadding) && batch > 1,
+          "the cache's rows must be padded, and its batches hold several");
+  new (self) RowCache<T>(storage.data(), storage.shape(0),
+                         {diagonal.data(), diagonal.data() + diagonal.size()}, batch, fill);
+}
+
+template <class T>
+void bind_cache(nb::module_ module) {
+  using Span = std::span<const Index>;
+  nb::class_<RowCache<T>>(module, "RowCache")
+      .def(
+          "__init__",
+          [](RowCache<T>* self, Array<T, 2> storage, Doubles diagonal, Index batch,
+             const Targets<T>& targets, Indices rows, int threads) {
+            checked(rows, targets.rows.size());
+            require(Index(rows.size()) == targets.size && rows.size() == diagonal.size(),
+                    "each target needs a row and a diagonal value");
+            make_cache<T>(self, storage, diagonal, batch, [=, &targets](Span wanted, Span slots) {
+              std::vector<Index> chosen;
+              for (Index variable : wanted) chosen.push_back(rows(variable));
+              store_rows(Sources<T>(targets.rows, chosen), targets, threads,
+                         [&](Index s) { return &storage(slots[s], 0); });
+            });
+          },
+          "storage"_a.noconvert(), "diagonal"_a, "batch"_a, "targets"_a, "rows"_a, "threads"_a,
+          nb::keep_alive<1, 5>())
+      .def(
+          "__init__",
+          [](RowCache<T>* self, Array<T, 2> storage, Doubles diagonal, Index batch,
+             nb::callable fill) {
+            make_cache<T>(self, storage, diagonal, batch, [fill, storage](Span wanted, Span slots) {
+              nb::gil_scoped_acquire gil;
+              fill(to_numpy<Index>({wanted.begin(), wanted.end()}),
+                   to_numpy<Index>({slots.begin(), slots.end()}));
+            });
+          },
+          "storage"_a.noconvert(), "diagonal"_a, "batch"_a, "fill"_a)
+      .def_ro("rows_computed", &RowCache<T>::rows_computed)
+      .def(
+          "accumulate",
+          [](RowCache<T>& self, Indices variables, const Coefficients<T>& coefficients,
+             Output values, Output mass, int threads) {
+            require(Index(variables.size()) <= self.capacity(), "the cache is too small");
+            const Sums sums = sums_for(coefficients, variables.size(), self.size(), values, mass);
+            self.accumulate(checked(variables, self.size()), coefficients, sums, threads);
+          },
+          "variables"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(),
+          "threads"_a, ReleaseGil());
+}
+
+void bind_preparation(nb::module_& module) {
+  module.def("squared_distances", [](Array<const double, 2> dense, Doubles centre, int threads) {
+    require(centre.size() == dense.shape(1), "the centre does not match the table");
+    return to_numpy(
+        without_gil([&] { return squared_distances(matrix_of(dense), centre.data(), threads); }));
+  });
+  module.def(
+      "quantise",
+      [](Array<const double, 2> dense, double quantum, Array<std::int16_t, 2> levels, int threads) {
+        require(levels.shape(0) == dense.shape(0) && dense.shape(1) > 0 &&
+                    Index(levels.shape(1)) == round_up(dense.shape(1), 2),
+                "the levels do not match the table");
+        return quantise(matrix_of(dense), quantum, levels.data(), threads);
+      },
+      "dense"_a, "quantum"_a, "levels"_a.noconvert(), "threads"_a, ReleaseGil());
+  module.def("order_by_locality", [](Array<const double, 2> dense) {
+    std::vector<Index> rows(dense.shape(0));
+    std::iota(rows.begin(), rows.end(), 0);
+    without_gil([&] { order_by_locality(matrix_of(dense), rows.data(), rows.size()); });
+    return to_numpy(std::move(rows));
+  });
+}
+
+}  // namespace
+
+void bind_kernels(nb::module_& module) {
+  module.attr("ROW_PADDING") = kRowPadding;
+  module.attr("FEATURE_RUN") = kFeatureRun;
+  module.attr("BATCH") = kBatch;
+
+  nb::enum_<Primitive>(module, "Primitive")
+      .value("dot", Primitive::kDot)
+      .value("squared_distance", Primitive::kSquaredDistance)
+      .value("expanded_distance", Primitive::kExpandedDistance)
+      .value("manhattan", Primitive::kManhattan)
+      .value("chi_squared", Primitive::kChiSquared)
+      .value("minimum", Primitive::kMinimum);
+  nb::enum_<Operation>(module, "Operation")
+      .value("affine", Operation::kAffine)
+      .value("decay", Operation::kDecay)
+      .value("exp", Operation::kExp)
+      .value("tanh", Operation::kTanh)
+      .value("sqrt", Operation::kSqrt)
+      .value("power", Operation::kPower)
+      .value("real_power", Operation::kRealPower)
+      .value("add", Operation::kAdd)
+      .value("multiply", Operation::kMultiply)
+      .value("ratio", Operation::kRatio);
+
+  nb::class_<OwnedTable>(module, "Table")
+      .def(nb::init<Primitive, Array<const double, 2>, Doubles, Doubles, std::optional<Rare>,
+                    std::optional<Levels>, bool>(),
+           "primitive"_a, "dense"_a, "centre"_a, "norms"_a, "rare"_a.none(), "levels"_a.none(),
+           "skip_zeros"_a);
+  nb::class_<OwnedRows>(module, "Rows")
+      .def(nb::init<std::vector<OwnedTable>,
+                    const std::vector<std::tuple<Operation, int, int, double, double>>&>())
+      .def("diagonal", [](const OwnedRows& rows, Indices chosen) {
+        return to_numpy(rows.diagonal(checked(chosen, rows.size())));
+      });
+
+  bind_preparation(module);
+  bind_tiles<float>(module.def_submodule("float32"));
+  bind_cache<float>(module.def_submodule("float32"));
+  bind_tiles<double>(module.def_submodule("float64"));
+  bind_cache<double>(module.def_submodule("float64"));
+}
+
+}  // namespace maxmargin

@@ -1,0 +1,270 @@
+// Solves the dual problem in the variables of one block, the others being fixed: second-order SMO
+// (Fan, Chen and Lin, 2005), with Newton steps when it is slow.
+#pragma once
+
+#include "engine/newton.hpp"
+#include "engine/row_cache.hpp"
+#include "engine/selection.hpp"
+
+namespace maxmargin {
+
+// The rows of a block's kernel matrix: all given, or from a cache that can hold them all.
+template <class T>
+struct Gram {
+  const T* values = nullptr;
+  Index stride = 0;
+  RowCache<T>* cache = nullptr;
+
+  const T* row(Index i) const { return cache ? cache->row(i) : values + i * stride; }
+  double diagonal(Index i) const { return cache ? cache->diagonal[i] : row(i)[i]; }
+};
+
+struct Goal {
+  double violation;
+  Index max_steps;
+  // A larger |β| shows that the problem is unbounded.
+  double largest_beta;
+  // Whether to end with an exact solve on the free variables.
+  bool polish;
+};
+
+template <class T>
+class BlockSolver {
+ public:
+  Index steps = 0;
+  // The increase in the objective.
+  double gain = 0;
+
+  BlockSolver(const Variables& variables, const Gram<T>& gram)
+      : v_(variables),
+        gram_(gram),
+        padded_(round_up(v_.size, lanes)),
+        residual_(padded_, 0),
+        diagonal_(padded_, 0) {
+    for (int g = 0; g < v_.groups(); ++g) {
+      rise_[g].assign(padded_, -kInfinity);
+      fall_[g].assign(padded_, kInfinity);
+    }
+    // Only differences within a group matter, and small numbers keep more digits in float32.
+    const Selection ends = select(v_, 1, {}, 1);
+    for (Index i = 0; i < v_.size; ++i) {
+      const double middle = (ends.highest_rise[v_.group(i)] + ends.lowest_fall[v_.group(i)]) / 2;
+      residual_[i] = v_.residual[i] - (std::isfinite(middle) ? middle : 0);
+      diagonal_[i] = gram_.diagonal(i);
+      set(i, v_.beta[i]);
+    }
+  }
+
+  void solve(const Goal& goal) {
+    descend(goal);
+    if (!goal.polish || !may_step(goal)) return;
+    if (const auto free = free_variables(); free.size() <= kLargestPolish) {
+      newton(free);
+      descend(goal);
+    }
+  }
+
+ private:
+  static constexpr int lanes = kLanes<T>;
+  static constexpr Index kNewtonInterval = 50, kGroupTurn = 10;
+  static constexpr std::size_t kLargestPolish = 256;
+  static constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
+
+  struct Best {
+    T value;
+    Index index;
+  };
+
+  // The first index that holds the largest value.
+  class ArgMax {
+   public:
+    void offer(Vec<T> values) {
+      where_ = values > best_ ? next_ : where_;
+      best_ = max(values, best_);
+      next_ += lanes;
+    }
+    Best result() const {
+      const T best = max_of(best_);
+      return {best, min_of(best_ == best ? where_ : next_)};
+    }
+
+   private:
+    Vec<T> best_ = splat(T(-kInfinity));
+    Bits<T> next_ = lane_numbers<T>(), where_{};
+  };
+
+  bool may_step(const Goal& goal) const { return steps < goal.max_steps && !diverged_; }
+
+  void descend(const Goal& goal) {
+    Index last_newton = steps;
+    while (may_step(goal)) {
+      const Index before = steps;
+      for (int g = 0; g < v_.groups(); ++g)
+        pair_steps(g, goal, v_.split ? kGroupTurn : kNewtonInterval);
+      if (steps == before) return;
+      const Index waited = steps - last_newton;
+      if (waited < kNewtonInterval || waited < newton_wait_ || !may_step(goal)) continue;
+      // Give Newton steps about as much time as SMO has had since the last one.
+      const auto free = free_variables();
+      const double m = free.size(), step_cycles = 100 + 7.0 * padded_ / lanes;
+      newton_wait_ =
+          (m * m * (m / 24 + 4 + last_pinned_ / 2.0) + m * padded_ / lanes) / step_cycles;
+      if (waited < newton_wait_) continue;
+      newton(free);
+      for (Index i : free) diverged_ |= std::abs(v_.beta[i]) > goal.largest_beta;
+      last_newton = steps;
+    }
+  }
+
+  void pair_steps(int group, const Goal& goal, Index count) {
+    const T* rise = rise_[group].data();
+    const T* fall = fall_[group].data();
+    T* residual = residual_.data();
+    const Index padded = padded_;
+    ArgMax first;
+    for (Index k = 0; k < padded; k += lanes) first.offer(load(residual + k) + load(rise + k));
+    for (Best top = first.result(); count > 0 && may_step(goal); --count) {
+      if (!(top.value > -kInfinity)) return;
+      const Index i = top.index;
+      if (gram_.cache && !gram_.cache->holds(i) && violation(group) <= goal.violation) return;
+      const T* row_i = row(i);
+      const auto [j, excess] = partner(i, row_i, top.value, fall);
+      const T noise = 4 * kEpsilon * (std::abs(top.value) + T(v_.epsilon));
+      if (!(excess > max<double>(goal.violation, noise))) return;
+      const T* row_j = row(j);
+      const T length = move_pair(i, j, top.value - (residual[j] + fall[j]), row_i[j]);
+      if (length == 0) return;
+      diverged_ |= max(std::abs(v_.beta[i]), std::abs(v_.beta[j])) > goal.largest_beta;
+      ++steps;
+      ArgMax next;
+      for (Index k = 0; k < padded; k += lanes) {
+        const Vec<T> r = load(residual + k) - length * (load(row_i + k) - load(row_j + k));
+        store(residual + k, r);
+        next.offer(r + load(rise + k));
+      }
+      top = next.result();
+    }
+  }
+
+  // The variable to lower that gains most together with i, and the group's violation.
+  std::pair<Index, T> partner(Index i, const T* row_i, T rise_i, const T* fall) const {
+    const T own = diagonal_[i];
+    const Vec<T> flattest = splat(least_curvature(own));
+    ArgMax best;
+    Vec<T> widest = splat(T(-kInfinity));
+    for (Index k = 0; k < padded_; k += lanes) {
+      const Vec<T> excess = rise_i - (load(&residual_[k]) + load(fall + k));
+      const Vec<T> curvature = own + load(&diagonal_[k]) - 2 * load(row_i + k);
+      widest = max(excess, widest);
+      best.offer(excess * abs(excess) / max(curvature, flattest));
+    }
+    const Best found = best.result();
+    return {found.index, found.value > 0 ? max_of(widest) : 0};
+  }
+
+  // Duplicate rows and invalid kernels have none or less, and then the step goes to a bound.
+  static T least_curvature(T scale) {
+    return kEpsilon * std::abs(scale) + std::sqrt(std::numeric_limits<T>::min());
+  }
+
+  // Raises β_i and lowers β_j by the same length, and returns it.
+  double move_pair(Index i, Index j, double excess, double cross) {
+    const double curvature =
+        max<double>(double(diagonal_[i]) + diagonal_[j] - 2 * cross, least_curvature(diagonal_[i]));
+    const double old_i = v_.beta[i], old_j = v_.beta[j], top = v_.ceiling(i), bottom = v_.floor(j);
+    const double length = min(excess / curvature, min(top - old_i, old_j - bottom));
+    // Within rounding of a bound is on it: what is left would pose as a support vector.
+    const auto reaches = [&](double room, double from) {
+      return room - length <= 2 * std::numeric_limits<double>::epsilon() * std::abs(from);
+    };
+    set(i, reaches(top - old_i, old_i) ? top : old_i + length);
+    set(j, reaches(old_j - bottom, old_j) ? bottom : old_j - length);
+    if (v_.beta[i] == old_i && v_.beta[j] == old_j) return 0;
+    gain += length * (excess - length * curvature / 2);
+    return length;
+  }
+
+  void newton(const std::vector<Index>& free) {
+    if (free.size() < 2) return;
+    if (gram_.cache) gram_.cache->fetch(free);
+    std::vector<const T*> rows;
+    std::vector<double> slope;
+    for (Index i : free) {
+      rows.push_back(gram_.row(i));
+      slope.push_back(double(residual_[i]) + rise_[v_.group(i)][i]);
+    }
+    const NewtonStep step(v_, free, std::span<const T* const>(rows), slope, 32 + free.size() / 4);
+    last_pinned_ = step.pinned_count;
+    ++steps;
+
+    // Rounding or an invalid kernel can spoil the step, so it must prove its worth.
+    Buffer<double> change(v_.size, 0);
+    for (std::size_t a = 0; a < free.size(); ++a)
+      add_scaled(change.data(), step.beta[a] - v_.beta[free[a]], rows[a], v_.size);
+    double improvement = 0;
+    for (std::size_t a = 0; a < free.size(); ++a)
+      improvement += (step.beta[a] - v_.beta[free[a]]) * (slope[a] - change[free[a]] / 2);
+    if (!(improvement > 0)) return;
+    gain += improvement;
+    for (Index i = 0; i < v_.size; ++i) residual_[i] -= change[i];
+    for (std::size_t a = 0; a < free.size(); ++a) set(free[a], step.beta[a]);
+  }
+
+  std::vector<Index> free_variables() const {
+    std::vector<Index> free;
+    for (Index i = 0; i < v_.size; ++i)
+      if (v_.is_free(i)) free.push_back(i);
+    return free;
+  }
+
+  void set(Index i, double beta) {
+    v_.beta[i] = beta;
+    rise_[v_.group(i)][i] = rise_offset(beta, v_.upper[i], v_.epsilon);
+    fall_[v_.group(i)][i] = fall_offset(beta, v_.lower[i], v_.epsilon);
+  }
+
+  std::pair<T, T> ends(int group) const {
+    Vec<T> high = splat(T(-kInfinity)), low = splat(T(kInfinity));
+    for (Index k = 0; k < padded_; k += lanes) {
+      high = max(load(&residual_[k]) + load(&rise_[group][k]), high);
+      low = min(load(&residual_[k]) + load(&fall_[group][k]), low);
+    }
+    return {max_of(high), min_of(low)};
+  }
+
+  T violation(int group) const {
+    const auto [high, low] = ends(group);
+    return high - low;
+  }
+
+  // A tile computes several rows as fast as one, so a miss brings the likeliest next ones along.
+  const T* row(Index i) {
+    if (gram_.cache && !gram_.cache->holds(i)) {
+      const int g = v_.group(i);
+      const auto [high, low] = ends(g);
+      Leaders likeliest(gram_.cache->batch - 1);
+      likeliest.threshold = (high - low) / 4;
+      for (Index k = 0; k < v_.size; ++k) {
+        const T urge = max(residual_[k] + rise_[g][k] - low, high - residual_[k] - fall_[g][k]);
+        if (urge > likeliest.threshold && k != i && !gram_.cache->holds(k))
+          likeliest.offer(urge, k);
+      }
+      std::vector<Index> wanted{i};
+      for (const auto& entry : likeliest.ranked()) wanted.push_back(entry.second);
+      gram_.cache->fetch(wanted);
+    }
+    return gram_.row(i);
+  }
+
+  const Variables v_;
+  const Gram<T> gram_;
+  const Index padded_;
+  Buffer<T> residual_, diagonal_;
+  // For each group, the offsets from the residual; infinite outside the group.
+  std::array<Buffer<T>, 2> rise_, fall_;
+  double newton_wait_ = 0;
+  Index last_pinned_ = 0;
+  bool diverged_ = false;
+};
+
+}  // namespace maxmargin

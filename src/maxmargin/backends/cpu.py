@@ -1,0 +1,219 @@
+"""The back end that keeps a problem in this process, and runs the native loops on it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from maxmargin._native import engine
+from maxmargin._types import Floats, Indices
+from maxmargin.backends.policy import Policy
+from maxmargin.backends.products import Context, Product
+from maxmargin.backends.verification import Verifier, net_by_row
+from maxmargin.kernels.tiles import KernelRows, Tiles, overflow
+from maxmargin.solver.backend import Block, Extremes, Survey, Totals
+from maxmargin.solver.control import Control
+from maxmargin.solver.problem import DualProblem
+
+
+class CpuBackend:
+    """Implements `solver.backend.Backend`. Make one with `CpuBackend.load`."""
+
+    def __init__(
+        self, problem: DualProblem, residual: Floats, context: Context, policy: Policy, tiles: Tiles
+    ) -> None:
+        """`residual` is that of the problem's start."""
+        self.problem, self.residual, self.beta = problem, residual, problem.start.copy()
+        self.kind, self.epsilon, self.size = problem.kind, problem.epsilon, problem.size
+        self.block_sizes = policy.block_sizes(self.size, context.kernel)
+        self.largest_diagonal = math.nan
+        self.largest_target = float(np.abs(problem.target).max())
+        self.profile = context.profile
+        #: Where the variables stand in the problem that they were taken from, if not in order.
+        self.positions: Indices | None = None
+        self._context, self._policy = context, policy
+        self._error = np.zeros(self.size)
+        self._verifier: Verifier | None = None
+        self._next_restriction = 0
+        self._variables = engine.Variables(
+            self.residual, self.beta, problem.lower, problem.upper, self.epsilon, problem.split
+        )
+        self._use(tiles)
+
+    @classmethod
+    def load(
+        cls,
+        problem: DualProblem,
+        kernel: KernelRows,
+        policy: Policy,
+        control: Control,
+        threads: int,
+    ) -> CpuBackend:
+        context, order = Context(kernel, control, threads), None
+        largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max())
+        tiles = policy.tiles(problem, kernel, largest_diagonal)
+        if (
+            not policy.is_one_block(problem.size, kernel)
+            and (rank := kernel.locality()) is not None
+        ):
+            order = np.argsort(rank[problem.rows], kind="stable")
+            problem, context.skip = problem.take(order), True
+        backend = cls(problem, problem.target.copy(), context, policy, tiles)
+        backend.positions, backend.largest_diagonal = order, largest_diagonal
+        if problem.start.any():
+            backend._apply_start()
+        return backend
+
+    def variant(self, problem: DualProblem) -> CpuBackend:
+        """A problem on the same rows, which shares the packed data and the cached kernel rows.
+
+        Only the difference of its start from the present β costs kernel values. The two back
+        ends must not be at work at the same time.
+        """
+        if self.positions is not None:
+            problem = problem.take(self.positions)
+        residual = self.residual + (problem.target - self.problem.target)
+        other = CpuBackend(problem, residual, self._context, self._policy, self._product.tiles)
+        other.positions, other.largest_diagonal = self.positions, self.largest_diagonal
+        other.beta[:], other._error[:], other._product = (
+            self.beta,
+            self._settle_error(),
+            self._product,
+        )
+        changed = np.flatnonzero(problem.start != self.beta)
+        other.update(changed, problem.start[changed])
+        return other
+
+    def in_given_order(self, values: Floats) -> Floats:
+        """`beta` or `residual`, in the order of the problem that was loaded."""
+        if self.positions is None:
+            return values
+        ordered = np.empty_like(values)
+        ordered[self.positions] = values
+        return ordered
+
+    def _use(self, tiles: Tiles) -> None:
+        self.precise = tiles.dtype is np.float64
+        cached_rows = self._policy.cached_rows(self.size, self._context.kernel, tiles)
+        self._product = Product(self._context, tiles, self.problem.rows, cached_rows)
+
+    def _apply_start(self) -> None:
+        """Goes in interleaved passes, so that what is done when time runs out is a fair sample."""
+        started = time.perf_counter()
+        sources, amounts = net_by_row(self.problem, self.beta)
+        passes = -(-len(sources) // self._context.sources_per_call(self.size))
+        for done in range(1, passes + 1):
+            self._product.subtract(
+                self.residual, sources[done - 1 :: passes], amounts[done - 1 :: passes]
+            )
+            if done < passes and self._context.control.out_of_time():
+                self.residual += (passes / done - 1) * (self.residual - self.problem.target)
+                self._error += (1 + passes / done) * self.largest_diagonal * np.abs(amounts).sum()
+                break
+        self.profile.charge("kernel", started)
+
+    def survey(self, size: int, kept: Indices) -> Survey:
+        started = time.perf_counter()
+        whole = size >= self.size
+        found, rise, fall = self._variables.select(
+            1 if whole else size, kept, self._context.threads
+        )
+        self.profile.charge("selection", started)
+        return Survey(np.arange(self.size) if whole else found, rise, fall)
+
+    def block(self, variables: Indices) -> Block:
+        problem, product = self.problem, self._product
+        if len(variables) == product.cached_rows == self.size:
+            return Block(
+                product.cache, self.residual, self.beta.copy(), problem.lower, problem.upper
+            )
+        started = time.perf_counter()
+        gram = product.tiles.gram(problem.rows[variables], self._context.threads)
+        self.profile.kernel_values += len(variables) ** 2
+        self.profile.charge("kernel", started)
+        columns = (self.residual, self.beta, problem.lower, problem.upper)
+        return Block(gram, *(column[variables] for column in columns))
+
+    def update(self, variables: Indices, beta: Floats) -> None:
+        started = time.perf_counter()
+        self._product.subtract_own(self.residual, variables, beta - self.beta[variables])
+        self.beta[variables] = beta
+        self.profile.charge("kernel", started)
+
+    def restrict(self, survey: Survey) -> CpuBackend | None:
+        if self.block_sizes[0] >= self.size or self.profile.rounds < self._next_restriction:
+            return None
+        started = time.perf_counter()
+        self._next_restriction = self.profile.rounds + 2
+        active = self._variables.contenders(survey.lowest_fall, survey.highest_rise)
+        part = None
+        if self._policy.should_shrink(self.size, len(active), self._product.cached_rows):
+            tiles = self._product.tiles
+            self._settle_error()
+            if self._product.cached_rows:
+                self._use(tiles)  # the part needs the cache's memory
+            problem = replace(self.problem.take(active), start=self.beta[active])
+            part = CpuBackend(problem, self.residual[active], self._context, self._policy, tiles)
+            part.positions = active
+        self.profile.charge("selection", started)
+        return part
+
+    def absorb(self, part: CpuBackend) -> None:
+        started = time.perf_counter()
+        active = part.positions
+        self.beta[active], self.residual[active] = part.beta, part.residual
+        self._error[active] += part._settle_error()
+        rest = np.delete(np.arange(self.size), active)
+        product = Product(self._context, self._product.tiles, self.problem.rows[rest])
+        residual = self.residual[rest]
+        product.subtract(residual, *net_by_row(part.problem, part.beta - part.problem.start))
+        self.residual[rest] = residual
+        self._error[rest] += product.take_error()
+        self._next_restriction = 0
+        self.profile.charge("kernel", started)
+
+    def _settle_error(self) -> Floats:
+        self._error += self._product.take_error()
+        return self._error
+
+    def verify(self, *, everything: bool = False) -> None:
+        started = time.perf_counter()
+        error = self._settle_error()
+        verifier = self._verifier = self._verifier or Verifier(self._context, self.problem)
+        verifier.begin(self.beta, from_scratch=self.precise)
+        # The objective needs every support vector. Any other row matters only if its error
+        # could carry it among the extremes.
+        support = np.arange(self.size) if everything else np.flatnonzero(self.beta)
+        verifier.check(support, self.residual, error)
+        _, rise, fall = self._variables.select(1, support[:0], 1)
+        doubtful = self._variables.contenders(np.minimum(rise, fall), np.maximum(rise, fall), error)
+        verifier.check(doubtful, self.residual, error)
+        self.profile.charge("check", started)
+
+    def use_float64(self) -> None:
+        self._settle_error()
+        self._use(self._context.kernel.float64())
+        self.verify(everything=True)
+
+    def inflate(self, factor: float) -> bool:
+        beta, problem = factor * self.beta, self.problem
+        if (beta > problem.upper).any() or (beta < problem.lower).any():
+            return False
+        self.beta[:] = beta
+        self.residual[:] = problem.target - factor * (problem.target - self.residual)
+        self._settle_error()[:] *= factor
+        return True
+
+    def extremes(self) -> list[Extremes]:
+        error = self._settle_error()
+        if not math.isfinite(self.residual.sum()):
+            raise overflow()
+        groups = range(1 + self.problem.split)
+        return [Extremes(*self._variables.extremes(error, group)) for group in groups]
+
+    def totals(self, offsets: Sequence[float]) -> Totals:
+        return Totals(*self._variables.totals(self.problem.target, self._error, offsets))

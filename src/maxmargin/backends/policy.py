@@ -1,0 +1,58 @@
+"""The CPU back end's choices. They follow from the problem alone, never from the thread count."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from maxmargin.kernels.tiles import KernelRows, Tiles
+from maxmargin.solver.problem import DualProblem
+
+#: Problems up to this size are one block, whose kernel rows are computed as SMO asks for them.
+ONE_BLOCK = 2048
+#: A larger problem's blocks start at the first size, and grow while most of their variables move.
+BLOCK_SIZES = (128, 512)
+#: From this cost of a kernel value, reading it from memory is clearly faster than computing it.
+_WORTH_CACHING = 100
+#: Beyond this |β| × K, float32 cannot tell the variables near the margin apart.
+_FLOAT32_REACH = 3e4
+
+
+@dataclass(frozen=True)
+class Policy:
+    cache_bytes: float
+
+    def is_one_block(self, size: int, kernel: KernelRows) -> bool:
+        # One native call may compute the whole matrix, and Ctrl-C waits for it.
+        return size <= ONE_BLOCK and (size * size * kernel.cost <= 1e10 or size <= BLOCK_SIZES[0])
+
+    def block_sizes(self, size: int, kernel: KernelRows) -> tuple[int, int]:
+        return (size, size) if self.is_one_block(size, kernel) else BLOCK_SIZES
+
+    def tiles(self, problem: DualProblem, kernel: KernelRows, largest_diagonal: float) -> Tiles:
+        """The precision in which to start."""
+        if self.is_one_block(problem.size, kernel):
+            return kernel.float64()
+        bound = max(problem.upper.max(), -problem.lower.min())
+        target = np.abs(problem.target).max() + problem.epsilon
+        moderate = 1e-9 < bound * largest_diagonal < _FLOAT32_REACH and 1e-9 < bound < 1e9 > target
+        return (moderate and kernel.float32()) or kernel.float64()
+
+    def cached_rows(self, size: int, kernel: KernelRows, tiles: Tiles) -> int:
+        if self.is_one_block(size, kernel):
+            return size
+        if kernel.keeps_w or kernel.cost < _WORTH_CACHING:
+            return 0
+        rows = int(min(self.cache_bytes / (size * np.dtype(tiles.dtype).itemsize), size))
+        return rows if rows >= BLOCK_SIZES[0] else 0
+
+    def cache_need(self, size: int, kernel: KernelRows) -> float:
+        """The bytes of `cache_bytes` that a problem of this size may take."""
+        if self.is_one_block(size, kernel) or kernel.keeps_w or kernel.cost < _WORTH_CACHING:
+            return 0.0
+        return min(self.cache_bytes, size * size * (4.0 if kernel.float32() else 8.0))
+
+    def should_shrink(self, size: int, active: int, cached_rows: int) -> bool:
+        # Shrinking empties the cache, so it is no gain while the active rows fit there.
+        return 2 * active < size and (cached_rows == 0 or active > 4 * cached_rows)

@@ -1,0 +1,89 @@
+"""Products of one set of rows' kernel matrix with changes of β, and their rounding errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from maxmargin._lazy import lazy
+from maxmargin._types import Floats, Indices
+from maxmargin.kernels.tiles import WORK_PER_CALL, KernelRows, Tiles, native_coefficients
+from maxmargin.solver.control import Control
+from maxmargin.solver.profile import Profile
+
+
+class Context:
+    """What the parts of one solve share."""
+
+    def __init__(self, kernel: KernelRows, control: Control, threads: int) -> None:
+        self.kernel, self.control, self.threads = kernel, control, threads
+        self.profile = Profile()
+        self.skip = False
+
+    def sources_per_call(self, targets: int) -> int:
+        if self.kernel.keeps_w:
+            return 1 << 16
+        return int(np.clip(WORK_PER_CALL / (self.kernel.cost * max(targets, 1)), 24, 4096))
+
+
+class Product:
+    """Subtracts K(rows, sources) × change from residuals, and keeps track of the error."""
+
+    def __init__(self, context: Context, tiles: Tiles, rows: Indices, cached_rows: int = 0) -> None:
+        self.context, self.tiles, self.rows, self.cached_rows = context, tiles, rows, cached_rows
+        self._mass, self._floor = np.zeros(len(rows)), 0.0
+        self._counted = 0
+
+    @lazy
+    def _targets(self) -> Any:
+        skip = self.context.skip and not self.cached_rows
+        return self.tiles.targets(self.rows, self.context.threads, skip=skip)
+
+    @lazy
+    def cache(self) -> Any:
+        return self._targets.cache(self.cached_rows, self.context.kernel.diagonal()[self.rows])
+
+    def subtract(self, residual: Floats, sources: Indices, change: Floats) -> None:
+        """`sources` are any rows of the data."""
+        for part in self._calls(len(sources), self.context.sources_per_call(len(self.rows))):
+            self.subtract_packed(
+                residual,
+                self.tiles.sources(sources[part]),
+                self.tiles.coefficients(sources[part], -change[part]),
+                float(np.abs(change[part]).sum()),
+            )
+
+    def subtract_packed(self, residual: Floats, sources: Any, negated: Any, l1: float) -> None:
+        """The sources may be other tiles' that these go alongside. `l1` is ‖change‖₁."""
+        computed = self._targets.accumulate(sources, negated, residual, self._mass)
+        self.context.profile.kernel_values += computed
+        self._floor += l1 * (self.tiles.rounding.floor + self._targets.skipped)
+
+    def subtract_own(self, residual: Floats, positions: Indices, change: Floats) -> None:
+        """The sources are among `rows`, so their kernel rows can come from the cache."""
+        if not self.cached_rows or self.context.kernel.keeps_w:
+            return self.subtract(residual, self.rows[positions], change)
+        most = min(self.cached_rows, self.context.sources_per_call(len(self.rows)))
+        for part in self._calls(len(positions), most):
+            negated = native_coefficients(self.tiles, self.rows[positions[part]], -change[part])
+            self.cache.accumulate(
+                positions[part], negated, residual, self._mass, self.context.threads
+            )
+        if self.tiles.rounding.floor:
+            self._floor += self.tiles.rounding.floor * float(np.abs(change).sum())
+        computed = self.cache.rows_computed
+        self.context.profile.kernel_values += (computed - self._counted) * len(self.rows)
+        self._counted = computed
+
+    def take_error(self) -> Floats:
+        """The error that the products have added to each residual since the last call."""
+        error = self.tiles.rounding.scale[self.rows] * self._mass + self._floor
+        self._mass[:], self._floor = 0.0, 0.0
+        return error
+
+    def _calls(self, count: int, step: int) -> Iterator[slice]:
+        for start in range(0, count, step):
+            self.context.control.out_of_time()
+            yield slice(start, start + step)

@@ -1,0 +1,71 @@
+"""Recomputes residuals in float64."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+
+from maxmargin._types import Floats, Indices
+from maxmargin.backends.products import Context, Product
+from maxmargin.solver.problem import DualProblem
+
+#: Rows checked at a time: few enough to bound their memory, and to stop soon after `max_time`.
+_ROWS_AT_ONCE, _WORK_AT_ONCE = 1 << 15, 2e10
+#: How long a check may go on once the time is up, in seconds.
+_GRACE = 0.1
+
+
+class Verifier:
+    """Remembers its last results, so that a second check needs only the changes of β."""
+
+    def __init__(self, context: Context, problem: DualProblem) -> None:
+        self._context, self._problem = context, problem
+        self._beta = np.zeros(problem.size)
+        self._known = np.zeros(problem.size, dtype=bool)
+        self._residual, self._error = np.empty(problem.size), np.empty(problem.size)
+        self._started = 0.0
+
+    def begin(self, beta: Floats, *, from_scratch: bool) -> None:
+        """Starts a check of this β."""
+        self._change = beta - self._beta
+        self._beta = beta.copy()
+        self._known_before = self._known & (not from_scratch)
+        self._known = np.zeros_like(self._known)
+        self._started = time.monotonic()
+
+    def check(self, variables: Indices, residual: Floats, error: Floats) -> None:
+        """Overwrites the residuals and errors of these variables, as far as time allows."""
+        variables = variables[~self._known[variables]]
+        fresh = variables[~self._known_before[variables]]
+        self._residual[fresh], self._error[fresh] = self._problem.target[fresh], 0.0
+        self._subtract(fresh, self._beta)
+        self._subtract(variables[self._known_before[variables]], self._change)
+        done = variables[self._known[variables]]
+        residual[done], error[done] = self._residual[done], self._error[done]
+
+    def _subtract(self, variables: Indices, change: Floats) -> None:
+        context, rows = self._context, self._problem.rows
+        sources, amounts = net_by_row(self._problem, change)
+        work = 1 if context.kernel.keeps_w else context.kernel.cost * max(len(sources), 1)
+        step = int(np.clip(_WORK_AT_ONCE / work, 1024, _ROWS_AT_ONCE))
+        for start in range(0, len(variables), step):
+            if context.control.out_of_time() and time.monotonic() > self._started + _GRACE:
+                return
+            part = variables[start : start + step]
+            product = Product(context, context.kernel.float64(), rows[part])
+            values = self._residual[part]
+            product.subtract(values, sources, amounts)
+            self._residual[part] = values
+            self._error[part] += product.take_error()
+            self._known[part] = True
+
+
+def net_by_row(problem: DualProblem, amounts: Floats) -> tuple[Indices, Floats]:
+    """The rows whose variables' amounts do not sum to zero, and those sums."""
+    rows = problem.rows
+    if problem.kind == "nu-tube":
+        rows, row_of = np.unique(rows, return_inverse=True)
+        amounts = np.bincount(row_of, amounts)
+    nonzero = np.flatnonzero(amounts)
+    return rows[nonzero], amounts[nonzero]

@@ -1,0 +1,285 @@
+"""Kernel classifiers: one problem for each pair of classes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
+
+from maxmargin._types import Floats, Indices
+from maxmargin.backends.cpu import CpuBackend
+from maxmargin.estimators import calibration
+from maxmargin.estimators.docstrings import documented
+from maxmargin.estimators.kernel_machine import KernelMachine
+from maxmargin.estimators.running import thread_count
+from maxmargin.estimators.training import Afterwards, Fit, Trainer
+from maxmargin.estimators.validation import check_labels, class_weights
+from maxmargin.model import probability, voting
+from maxmargin.solver import formulations
+from maxmargin.solver.problem import DualProblem
+
+
+def _gives_probabilities(estimator: Any) -> bool:
+    if isinstance(estimator.probability, str) or not estimator.probability:
+        raise AttributeError("predict_proba is not available when probability=False")
+    return True
+
+
+class KernelClassifier(ClassifierMixin, KernelMachine):
+    class_weight: Any
+    probability: bool
+    random_state: Any
+    break_ties: bool
+    decision_function_shape: str
+
+    @abstractmethod
+    def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem: ...
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on X of shape (n_samples, n_features) and labels y of shape (n_samples,).
+
+        A sample weight of k gives the model of that row repeated k times.
+        """
+        return self._fit(X, y, sample_weight)
+
+    def _check_y(self, y: Any, weight: Floats) -> tuple[Indices, Floats]:
+        classes, labels = check_labels(y, len(weight))
+        totals = np.bincount(labels, weight)
+        factors = class_weights(self.class_weight, classes, totals)
+        # A class without weight is a class without rows.
+        present = factors * totals > 0
+        self.classes_, self.class_weight_ = classes[present], factors[present]
+        return (np.cumsum(present) - 1)[labels], weight * factors[labels]
+
+    def _train(self, trainer: Trainer, y: Indices, weight: Floats) -> list[Fit]:
+        members = [np.flatnonzero((y == c) & (weight > 0)) for c in range(len(self.classes_))]
+
+        def problem(first: int, second: int) -> DualProblem:
+            rows = np.concatenate([members[first], members[second]])
+            positive = second if len(members) == 2 else first
+            return self._problem(rows, np.where(y[rows] == positive, 1.0, -1.0), weight[rows])
+
+        pairs = list(zip(*voting.pairs(len(members)), strict=True))
+        calibrated = hasattr(self, "predict_proba")
+        fits = trainer.solve_all(
+            [partial(problem, *pair) for pair in pairs],
+            [len(members[first]) + len(members[second]) for first, second in pairs],
+            self._calibrator(trainer, y, weight) if calibrated else None,
+        )
+        self.probA_ = -np.array([fit.slope for fit in fits if calibrated])
+        self.probB_ = np.zeros_like(self.probA_)
+        return fits
+
+    def _calibrator(self, trainer: Trainer, y: Indices, weight: Floats) -> Afterwards:
+        folds = calibration.assign_folds(y, weight, check_random_state(self.random_state))
+
+        def calibrate(problem: DualProblem, backend: CpuBackend, fit: Fit) -> None:
+            rows = problem.rows
+            scores = calibration.held_out_scores(
+                problem, backend, fit, folds[rows], trainer.control
+            )
+            fit.slope = calibration.sigmoid_slope(scores, problem.upper > 0, weight[rows])
+
+        return calibrate
+
+    def _layout(self, y: Indices, fits: Sequence[Fit]) -> tuple[Indices, Floats, Indices]:
+        n_classes = len(self.classes_)
+        rows, counts = np.concatenate([fit.rows for fit in fits]), [len(fit.rows) for fit in fits]
+        support = np.flatnonzero(np.bincount(rows))
+        support = support[np.argsort(y[support], kind="stable")]
+        place = np.empty(len(y), dtype=np.intp)
+        place[support] = np.arange(len(support))
+        first, second = voting.pairs(n_classes)
+        other = np.repeat(first + second, counts) - y[rows]
+        dual_coef = np.zeros((n_classes - 1, len(support)))
+        dual_coef[other - (other > y[rows]), place[rows]] = np.concatenate(
+            [fit.coefficients for fit in fits]
+        )
+        return support, dual_coef, np.bincount(y[support], minlength=n_classes)
+
+    def _columns(self, dual_coef: Floats, n_support: Indices) -> sp.csc_array:
+        return voting.pair_coefficients(dual_coef, n_support)
+
+    def decision_function(self, X: Any) -> Floats:
+        """The scores of X, accurate to float64.
+
+        Returns
+        -------
+        ndarray
+            With two classes, of shape (n_samples,), and positive for ``classes_[1]``. With more,
+            (n_samples, n_classes) for "ovr", or one column for each pair for "ovo", positive for
+            the first of the pair.
+        """
+        X = self._check_X(X, reset=False)
+        n_classes, threads = len(self.classes_), thread_count(self.n_jobs)
+        if n_classes == 2 or self.decision_function_shape == "ovo":
+            scores = self._model.scores(X, threads)
+            return scores[:, 0] if n_classes == 2 else scores
+        result = np.empty((X.shape[0], n_classes))
+        for part, batch in self._model.batches(X):
+            result[part] = voting.one_against_rest(self._model.scores(batch, threads), n_classes)
+        return result
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class of each row of X, of shape (n_samples,)."""
+        X = self._check_X(X, reset=False)
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
+        n_classes, threads = len(self.classes_), thread_count(self.n_jobs)
+        return self.classes_[
+            voting.classify(self._model, X, n_classes, threads, break_ties=self.break_ties)
+        ]
+
+    @available_if(_gives_probabilities)
+    def predict_proba(self, X: Any) -> Floats:
+        """Probabilities of shape (n_samples, n_classes). The likeliest is what `predict` gives."""
+        X = self._check_X(X, reset=False)
+        if not len(self.probA_):
+            raise NotFittedError(
+                "predict_proba is not available when fitted with probability=False"
+            )
+        n_classes = len(self.classes_)
+        result = np.empty((X.shape[0], n_classes))
+        for part, batch in self._model.batches(X, outputs=2 * n_classes**2):
+            result[part] = self._probabilities(self._model.scores(batch, thread_count(self.n_jobs)))
+        return result
+
+    def _probabilities(self, scores: Floats) -> Floats:
+        n_classes = len(self.classes_)
+        coupled = probability.class_probabilities(scores, self.probA_, self.probB_, n_classes)
+        return probability.put_first(
+            coupled, voting.winners(scores, n_classes, break_ties=self.break_ties)
+        )
+
+    @available_if(_gives_probabilities)
+    def predict_log_proba(self, X: Any) -> Floats:
+        """The logarithm of `predict_proba`."""
+        return np.log(self.predict_proba(X))
+
+
+@documented
+class SVC(KernelClassifier):
+    """Support vector classification, solved exactly and certified.
+
+    Examples
+    --------
+    >>> from maxmargin import SVC
+    >>> model = SVC().fit([[0, 0], [1, 1]], ["no", "yes"])
+    >>> model.certificate_.status
+    'optimal'
+    """
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        class_weight: dict[Any, float] | str | None = None,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        max_time: float | None = None,
+    ) -> None:
+        self.C = C
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.shrinking = shrinking
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.max_time = max_time
+
+    def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem:
+        return formulations.classification(rows, sign, weight, float(self.C))
+
+
+@documented
+class NuSVC(KernelClassifier):
+    """Support vector classification in which ν takes the place of C.
+
+    At most a share ν of the rows, by weight, lie inside the margin, and at least that share are
+    support vectors.
+    """
+
+    def __init__(
+        self,
+        *,
+        nu: float = 0.5,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        class_weight: dict[Any, float] | str | None = None,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        max_time: float | None = None,
+    ) -> None:
+        self.nu = nu
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.shrinking = shrinking
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.max_time = max_time
+
+    def _check_y(self, y: Any, weight: Floats) -> tuple[Indices, Floats]:
+        labels, weight = super()._check_y(y, weight)
+        totals = np.bincount(labels[weight > 0], weight[weight > 0])
+        largest = formulations.largest_nu(totals.min(), totals.max())
+        if self.nu > largest * (1 + 1e-15):
+            # Rounded down, so that the number shown is itself feasible.
+            unit = 10.0 ** (np.floor(np.log10(largest)) - 5)
+            raise ValueError(
+                f"The specified nu is infeasible: with classes of weight {totals.min():g} and "
+                f"{totals.max():g}, the largest feasible nu is {np.floor(largest / unit + 1e-10) * unit:.6g}. "
+                "Lower nu, or use class_weight='balanced'."
+            )
+        return labels, weight
+
+    def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem:
+        return formulations.nu_classification(rows, sign, weight, float(self.nu))

@@ -1,0 +1,88 @@
+"""The descriptions of the arguments and attributes that kernel estimators share, written once."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from typing import TypeVar
+
+from sklearn.base import ClassifierMixin, OutlierMixin
+
+Estimator = TypeVar("Estimator", bound=type)
+
+_PARAMETERS = {
+    "C": ("float", "The price of a unit of slack. ``float('inf')`` is the hard margin."),
+    "nu": ("float", "In (0, 1]. Bounds the share of margin errors from above."),
+    "epsilon": ("float", "The half-width of the tube within which errors cost nothing."),
+    "kernel": (
+        "{'linear', 'poly', 'rbf', 'sigmoid', 'precomputed'}, Kernel or callable",
+        "A callable takes two batches of samples and returns the matrix between them.",
+    ),
+    "degree": ("int", "The degree of the 'poly' kernel."),
+    "gamma": (
+        "{'scale', 'auto'} or float",
+        "The coefficient of 'rbf', 'poly' and 'sigmoid'. 'auto' is 1 / n_features, and 'scale' "
+        "divides that by the variance of X.",
+    ),
+    "coef0": ("float", "The constant of 'poly' and 'sigmoid'."),
+    "shrinking": ("bool", "Whether to set aside the rows that are far from the margin."),
+    "probability": ("bool", "Whether to calibrate `predict_proba`. It changes no prediction."),
+    "tol": ("float", "The largest KKT violation, and a tenth of the largest relative gap."),
+    "cache_size": ("float", "Megabytes for kernel rows, used where they are costly to compute."),
+    "class_weight": ("dict or 'balanced'", "A factor on the weight of each class's rows."),
+    "verbose": ("bool", "Whether to show a progress bar."),
+    "max_iter": ("int", "The most pair updates and Newton steps for each problem, or -1."),
+    "decision_function_shape": ("{'ovr', 'ovo'}", "A score for each class, or for each pair."),
+    "break_ties": ("bool", "Whether tied votes go by confidence, and not to the first class."),
+    "random_state": ("int or RandomState", "Shuffles the folds that calibrate probabilities."),
+    "n_jobs": (
+        "int",
+        "Threads. None is every usable core, capped by ``OMP_NUM_THREADS``. The model is the "
+        "same, bit for bit, for any number.",
+    ),
+    "max_time": ("float", "Seconds after which the fit returns the model that it has."),
+}
+
+_ATTRIBUTES = {
+    "certificate_": ("Certificate", "How close the model is to the optimum."),
+    "support_": ("ndarray of shape (n_SV,)", "The support vectors' row numbers."),
+    "support_vectors_": ("ndarray of shape (n_SV, n_features)", "Sparse if X was."),
+    "n_support_": ("ndarray", "The number of support vectors, for each class if there are any."),
+    "dual_coef_": (
+        "ndarray of shape (n_outputs, n_SV)",
+        "The signed multipliers. A classifier has n_classes - 1 rows, as in scikit-learn.",
+    ),
+    "intercept_": ("ndarray", "The offset of each class pair or target."),
+    "n_iter_": ("int or ndarray", "The iterations for each class pair or target."),
+    "fit_status_": ("int", "0 if the fit converged, otherwise 1."),
+    "shape_fit_": ("tuple", "The shape of the training data."),
+}
+_OF_CLASSIFIERS = {
+    "classes_": ("ndarray of shape (n_classes,)", "The labels that have weight, sorted."),
+    "class_weight_": ("ndarray of shape (n_classes,)", "The factor on each class's weight."),
+}
+_OF_DETECTORS = {"offset_": ("ndarray of shape (1,)", "`score_samples` less `decision_function`.")}
+
+
+def documented(estimator: Estimator) -> Estimator:
+    """Inserts the sections Parameters and Attributes into the class's docstring."""
+    parameters = {
+        name: (f"{_PARAMETERS[name][0]}, default={parameter.default!r}", _PARAMETERS[name][1])
+        for name, parameter in inspect.signature(estimator).parameters.items()
+    }
+    attributes = dict(_ATTRIBUTES)
+    if issubclass(estimator, ClassifierMixin):
+        attributes |= _OF_CLASSIFIERS
+    if issubclass(estimator, OutlierMixin):
+        attributes |= _OF_DETECTORS
+    summary, heading, examples = inspect.cleandoc(estimator.__doc__ or "").partition("Examples\n")
+    sections = [_section("Parameters", parameters), _section("Attributes", attributes)]
+    estimator.__doc__ = "\n\n".join([summary.strip(), *sections, heading + examples]).strip()
+    return estimator
+
+
+def _section(title: str, entries: dict[str, tuple[str, str]]) -> str:
+    lines = [title, "-" * len(title)]
+    for name, (kind, text) in entries.items():
+        lines += [f"{name} : {kind}", textwrap.indent(textwrap.fill(text, 84), "    ")]
+    return "\n".join(lines)

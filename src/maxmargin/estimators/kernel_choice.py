@@ -1,0 +1,73 @@
+"""From scikit-learn's `kernel`, `gamma`, `degree` and `coef0` to a kernel as a value."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import clone
+
+from maxmargin._native import engine
+from maxmargin._types import Data, Floats
+from maxmargin.kernels import RBF, FromFunction, Kernel, Linear, Polynomial, Sigmoid
+from maxmargin.kernels.precomputed import Precomputed
+
+_WITH_GAMMA = ("poly", "rbf", "sigmoid")
+
+
+def resolve_gamma(estimator: Any, X: Data, weight: Floats, threads: int) -> float:
+    if not isinstance(estimator.gamma, str):
+        return float(estimator.gamma)
+    if estimator.kernel not in _WITH_GAMMA:
+        return 0.0
+    if estimator.gamma == "auto":
+        return float(1 / X.shape[1])
+    return scaled_gamma(weighted_variance(X, weight, threads), X.shape[1])
+
+
+def scaled_gamma(variance: float, n_features: int) -> float:
+    gamma = 1 / (n_features * variance) if variance else 1.0
+    if not 0 < gamma < math.inf:
+        raise ValueError(
+            "The features' variance is outside the range of float64, so gamma='scale' has no "
+            "value. Scale the features, for example with sklearn.preprocessing.MaxAbsScaler."
+        )
+    return gamma
+
+
+def weighted_variance(X: Data, weight: Floats, threads: int) -> float:
+    """The variance of all entries of X, a row of weight k counting k times."""
+    width = X.shape[1]
+    share = weight / weight.sum() / width
+    with np.errstate(over="ignore", invalid="ignore"):
+        if sp.issparse(X):
+            stored = np.diff(X.indptr)
+            each = np.repeat(share, stored)
+            mean = (each * X.data).sum()
+            variance = (each * (X.data - mean) ** 2).sum() + (
+                share * (width - stored)
+            ).sum() * mean**2
+        else:
+            mean = (share * np.einsum("ij->i", X)).sum()
+            variance = (share * engine.squared_distances(X, np.full(width, mean), threads)).sum()
+        # Constant data must not turn the rounding of its mean into a variance.
+        return 0.0 if math.sqrt(variance) <= 2e-15 * abs(mean) < math.inf else float(variance)
+
+
+def resolve_kernel(estimator: Any, gamma: float) -> Kernel:
+    match estimator.kernel:
+        case Kernel():
+            return clone(estimator.kernel)  # a later set_params must not reach the fitted model
+        case "linear":
+            return Linear()
+        case "poly":
+            return Polynomial(int(estimator.degree), gamma, float(estimator.coef0))
+        case "rbf":
+            return RBF(gamma)
+        case "sigmoid":
+            return Sigmoid(gamma, float(estimator.coef0))
+        case "precomputed":
+            return Precomputed()
+    return FromFunction(estimator.kernel)

@@ -1,0 +1,178 @@
+"""What all kernel estimators share: input, the course of a fit, and the fitted attributes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn import get_config
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from maxmargin._arrays import dense, sample_of
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.estimators.kernel_choice import resolve_gamma, resolve_kernel
+from maxmargin.estimators.parameters import check_parameters
+from maxmargin.estimators.running import all_or_nothing, controlled, thread_count, warn_if_short
+from maxmargin.estimators.training import Fit, Trainer
+from maxmargin.estimators.validation import check_features, check_weights
+from maxmargin.kernels import Kernel, Linear
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.model.expansion import Expansion
+from maxmargin.solver import profile
+from maxmargin.solver.certificate import combine, converged
+
+
+class KernelMachine(BaseEstimator, ABC):
+    kernel: Any
+    n_jobs: int | None
+    #: Whether Σβ = 0.
+    _balanced = True
+
+    @abstractmethod
+    def _check_y(self, y: Any, weight: Floats) -> tuple[Any, Floats]:
+        """The targets as `_train` takes them, and the rows' weights in the loss."""
+
+    @abstractmethod
+    def _train(self, trainer: Trainer, y: Any, weight: Floats) -> list[Fit]:
+        """Solves the dual problems on the rows of positive weight."""
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        check_parameters(self)
+        with all_or_nothing(self), controlled(self) as control:
+            X = self._check_X(X, reset=True)
+            sample_weight = check_weights(sample_weight, X.shape[0])
+            y, weight = self._check_y(y, sample_weight)
+            _check_bounds(getattr(self, "C", 1.0), weight)
+            threads = thread_count(self.n_jobs)
+            if not weight.all() and self.kernel != "precomputed":
+                # Rows without weight keep their numbers, but their values must affect nothing.
+                X = X[np.where(weight > 0, np.arange(len(weight)), weight.argmax())]
+                sample_weight = np.where(weight > 0, sample_weight, 0.0)
+            self._gamma = resolve_gamma(self, X, sample_weight, threads)
+            kernel = resolve_kernel(self, self._gamma)
+            trainer = Trainer(self, kernel, X, control, threads, balanced=self._balanced)
+            self._record(trainer, X, y, self._train(trainer, y, weight))
+        if self.fit_status_:
+            warn_if_short(self, self.certificate_, _scale_advice(self, X))
+        return self
+
+    def _check_X(self, X: Any, *, reset: bool) -> Data:
+        if not reset and not hasattr(self, "_model"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        kernel = resolve_kernel(self, gamma=1.0) if reset else self._model.kernel
+        if kernel._takes_objects(X):
+            return kernel._samples(X)
+        if isinstance(kernel, Precomputed):
+            return self._check_precomputed(X, reset)
+        return check_features(self, X, reset=reset)
+
+    def _check_precomputed(self, X: Any, reset: bool) -> Floats:
+        if sp.issparse(X):
+            raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
+        X = check_features(self, X, reset=reset)
+        if reset and X.shape[0] != X.shape[1]:
+            raise ValueError(
+                f"Precomputed matrix must be a square matrix, and this one is {X.shape[0]}x"
+                f"{X.shape[1]}. Pass the kernel's values between all pairs of training rows."
+            )
+        return X
+
+    def _layout(self, y: Any, fits: Sequence[Fit]) -> tuple[Indices, Floats, Indices]:
+        """`support_`, `dual_coef_` and `n_support_`."""
+        support = np.unique(np.concatenate([fit.rows for fit in fits]))
+        dual_coef = np.zeros((len(fits), len(support)))
+        for row, fit in zip(dual_coef, fits, strict=True):
+            row[np.searchsorted(support, fit.rows)] = fit.coefficients
+        return support, dual_coef, np.array([len(support)])
+
+    def _columns(self, dual_coef: Floats, n_support: Indices) -> sp.csc_array:
+        """`dual_coef_` with one column for each output."""
+        return sp.csc_array(dual_coef.T)
+
+    def _record(self, trainer: Trainer, X: Data, y: Any, fits: Sequence[Fit]) -> None:
+        support, dual_coef, n_support = self._layout(y, fits)
+        vectors = support if isinstance(trainer.kernel, Precomputed) else X[support]
+        offsets = np.array([fit.offset for fit in fits])
+        self._adopt(trainer.kernel, support, vectors, dual_coef, n_support, offsets)
+        if trainer.origin is not None:
+            offsets -= trainer.origin @ self._model.w
+        self.shape_fit_ = X.shape
+        self.certificate_ = combine([fit.solution.certificate for fit in fits])
+        self.fit_status_ = int(not converged(self.certificate_.status))
+        iterations = np.array([fit.solution.iterations for fit in fits])
+        self.n_iter_ = (
+            iterations if len(fits) > 1 or hasattr(self, "classes_") else int(iterations[0])
+        )
+        self._profile = profile.total(fit.profile for fit in fits)
+
+    def _adopt(
+        self,
+        kernel: Kernel,
+        support: Indices,
+        vectors: Data,
+        dual_coef: Floats,
+        n_support: Indices,
+        offsets: Floats,
+    ) -> None:
+        """Becomes the model with these parts, in the layout of the fitted attributes."""
+        self._model = Expansion(kernel, vectors, self._columns(dual_coef, n_support), offsets)
+        self.support_, self.n_support_ = support.astype(np.int32), n_support.astype(np.int32)
+        self.intercept_ = offsets
+        self.dual_coef_ = _as_sparse(dual_coef) if sp.issparse(vectors) else dual_coef
+        if self.kernel == "precomputed" or not isinstance(self.kernel, str | Kernel):
+            vectors = np.empty((0, 0))
+        self.support_vectors_ = _as_sparse(vectors) if sp.issparse(vectors) else vectors
+
+    def _scores(self, X: Any) -> Floats:
+        X = self._check_X(X, reset=False)
+        return self._model.scores(X, thread_count(self.n_jobs))
+
+    @property
+    def coef_(self) -> Any:
+        """The weights w of the features, of shape (n_outputs, n_features). Linear kernel only."""
+        if not isinstance(self._model.kernel, Linear):
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        w = self._model.w.T.copy()
+        coef = _as_sparse(w) if sp.issparse(self.support_vectors_) else dense(w)
+        # Writing to it would not change the model.
+        (coef.data if sp.issparse(coef) else coef).flags.writeable = False
+        return coef
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.sparse = self.kernel != "precomputed"
+        return tags
+
+
+def _as_sparse(matrix: Any) -> Any:
+    wants_arrays = get_config().get("sparse_interface") == "sparray"
+    return sp.csr_array(matrix) if wants_arrays else sp.csr_matrix(matrix)
+
+
+def _check_bounds(C: float, weight: Floats) -> None:
+    low, high = float(weight.min(where=weight > 0, initial=np.inf)), float(weight.max())
+    if np.inf > C and not (float(C) * low > 1e-150 and float(C) * high < 1e150):
+        raise ValueError(
+            f"C times the weights runs from {C * low:g} to {C * high:g}, and must lie between "
+            "1e-150 and 1e150. Rescale them; for a hard margin use C=float('inf')."
+        )
+
+
+def _scale_advice(estimator: Any, X: Data) -> str:
+    """Names the features whose size is what float64 cannot resolve, if there are such."""
+    if X.ndim != 2 or estimator.kernel == "precomputed" or X.shape[1] > 1 << 24:
+        return ""
+    sizes = dense(abs(sample_of(X, 1024)).max(axis=0)).ravel()
+    large = np.argsort(-sizes)[: min(np.count_nonzero(sizes >= max(30, sizes.max() / 100)), 5)]
+    if not len(large):
+        return ""
+    names = getattr(estimator, "feature_names_in_", None)
+    listed = ", ".join(
+        f"{at if names is None else repr(names[at])} (up to {sizes[at]:.3g})" for at in large
+    )
+    return f"The cause is the scale of feature {listed}. Standardise the features, or lower C."

@@ -1,0 +1,123 @@
+"""Novelty detection: a region that holds all but a share ν of the training rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import OutlierMixin
+
+from maxmargin._types import Floats
+from maxmargin.estimators.docstrings import documented
+from maxmargin.estimators.kernel_machine import KernelMachine
+from maxmargin.estimators.running import thread_count
+from maxmargin.estimators.training import Fit, Trainer
+from maxmargin.solver import formulations
+
+
+class NoveltyDetector(OutlierMixin, KernelMachine):
+    _balanced = False
+    offset_: Floats
+
+    def __init__(
+        self,
+        *,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        tol: float = 1e-3,
+        nu: float = 0.5,
+        shrinking: bool = True,
+        cache_size: float = 200,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        n_jobs: int | None = None,
+        max_time: float | None = None,
+    ) -> None:
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.tol = tol
+        self.nu = nu
+        self.shrinking = shrinking
+        self.cache_size = cache_size
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.n_jobs = n_jobs
+        self.max_time = max_time
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Train on X of shape (n_samples, n_features). y is ignored.
+
+        A sample weight of k gives the model of that row repeated k times.
+        """
+        return self._fit(X, None, sample_weight)
+
+    def _check_y(self, y: Any, weight: Floats) -> tuple[None, Floats]:
+        return None, weight
+
+    def decision_function(self, X: Any) -> Floats:
+        """Scores of shape (n_samples,): negative outside the region."""
+        return self._scores(X)[:, 0]
+
+    def score_samples(self, X: Any) -> Floats:
+        """``decision_function(X) + offset_``. The lower, the more unusual."""
+        return self.decision_function(X) + self.offset_
+
+    def predict(self, X: Any) -> np.ndarray:
+        """1 for each row inside the region and −1 for each outside, of shape (n_samples,)."""
+        return np.where(self.decision_function(X) >= 0, 1, -1)
+
+
+@documented
+class OneClassSVM(NoveltyDetector):
+    """Novelty detection by the hyperplane that parts the rows from the origin in feature space.
+
+    At most a share ν of the training rows, by weight, are outliers.
+    """
+
+    def _train(self, trainer: Trainer, y: None, weight: Floats) -> list[Fit]:
+        rows = np.flatnonzero(weight)
+        problem = formulations.one_class(rows, weight[rows], float(self.nu))
+        (fit,) = trainer.solve_all([lambda: problem], [len(rows)])
+        self.offset_ = np.array([-fit.offset])
+        return [fit]
+
+
+@documented
+class SVDD(NoveltyDetector):
+    """Novelty detection by the smallest sphere in feature space around all but a share ν of the rows.
+
+    The centre is Σ ``dual_coef_`` φ(``support_vectors_``), and the radius is ``radius_``.
+    `score_samples` is minus the squared distance from the centre, and `decision_function` adds
+    the squared radius. The certificate is in the scale of `OneClassSVM`, where the coefficients
+    sum to ν times the total weight.
+    """
+
+    def _train(self, trainer: Trainer, y: None, weight: Floats) -> list[Fit]:
+        if self.kernel == "precomputed":
+            raise ValueError(
+                "SVDD needs K(x, x) for new rows, which a precomputed kernel does not give. "
+                "Pass the kernel as a function, or use OneClassSVM."
+            )
+        rows = np.flatnonzero(weight)
+        diagonal = trainer.rows.diagonal()[rows]
+        problem = formulations.enclosing_sphere(rows, weight[rows], float(self.nu), diagonal)
+        (fit,) = trainer.solve_all([lambda: problem], [len(rows)])
+        total = self.nu * weight.sum()
+        fit.coefficients, fit.offset = fit.coefficients / total, 2 * fit.offset / total
+        squared_radius = fit.offset + fit.solution.primal.squared_norm / total**2
+        self.radius_ = math.sqrt(max(squared_radius, 0.0))
+        self.offset_ = np.array([-squared_radius])
+        return [fit]
+
+    def decision_function(self, X: Any) -> Floats:
+        """The squared radius less each row's squared distance from the centre."""
+        X, threads = self._check_X(X, reset=False), thread_count(self.n_jobs)
+        scores = 2 * self._model.scores(X, threads)[:, 0] - self.intercept_
+        for part, batch in self._model.batches(X):
+            scores[part] -= self._model.kernel._bind(batch, threads, exact=False).diagonal()
+        return scores

@@ -1,0 +1,145 @@
+"""Solves an estimator's dual problems on one packed data set."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from maxmargin._arrays import dense
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.backends.cpu import CpuBackend
+from maxmargin.backends.policy import Policy
+from maxmargin.backends.verification import net_by_row
+from maxmargin.estimators.running import side_by_side
+from maxmargin.estimators.separability import refuse_if_inseparable
+from maxmargin.kernels import Kernel, Linear
+from maxmargin.kernels.batch_tiles import BatchRows
+from maxmargin.kernels.linear_tiles import LinearRows, centred
+from maxmargin.kernels.tiles import KernelRows
+from maxmargin.solver.control import Control
+from maxmargin.solver.decomposition import Solution, solve
+from maxmargin.solver.linear.interior_point import interior_point_start
+from maxmargin.solver.problem import HARD_KINDS, DualProblem
+from maxmargin.solver.profile import Profile
+from maxmargin.solver.starts import starting_near
+
+#: Under this many multiply-adds in all, starting threads costs more than it saves.
+_WORTH_LANES = 2e7
+
+
+@dataclass
+class Fit:
+    """The function Σ coefficients[j] K(x[rows[j]], ·) + offset, and how it was found."""
+
+    rows: Indices
+    coefficients: Floats
+    offset: float
+    solution: Solution
+    profile: Profile
+    #: The slope of its sigmoid, if probabilities were asked for.
+    slope: float = math.nan
+
+
+#: Called with each problem, its solved back end and its fit, while the kernel rows are at hand.
+Afterwards = Callable[[DualProblem, CpuBackend, Fit], None]
+
+
+class Trainer:
+    def __init__(
+        self,
+        estimator: Any,
+        kernel: Kernel,
+        X: Data,
+        control: Control,
+        threads: int,
+        *,
+        balanced: bool,
+    ) -> None:
+        """`balanced` says that Σβ = 0, so that a linear kernel may move its origin."""
+        self.kernel, self.control, self.threads = kernel, control, threads
+        self.policy = Policy(cache_bytes=estimator.cache_size * 2**20)
+        self.shrinking = bool(estimator.shrinking)
+        #: Subtracted from the rows. The offsets of fits are for the data so moved.
+        self.origin: Floats | None = None
+        self.rows: KernelRows
+        if isinstance(kernel, Linear):
+            if balanced:
+                X, self.origin = centred(X)
+            self.rows = LinearRows(X, threads)
+        else:
+            self.rows = kernel._bind(X, threads)
+
+    def solve_all(
+        self,
+        problems: Sequence[Callable[[], DualProblem]],
+        sizes: Sequence[int],
+        afterwards: Afterwards | None = None,
+    ) -> list[Fit]:
+        """Solves problems side by side, the largest first. Each is built only when it is due."""
+        lanes = self.lanes(sizes)
+
+        def work(at: int) -> Fit:
+            problem = problems[at]()
+            backend = self.load(problem, max(self.threads // lanes, 1))
+            fit = self.solve(backend)
+            if afterwards is not None:
+                afterwards(problem, backend, fit)
+            return fit
+
+        order = sorted(range(len(sizes)), key=lambda at: -sizes[at])
+        fits = dict(zip(order, side_by_side(work, order, lanes, self.control), strict=True))
+        return [fits[at] for at in range(len(sizes))]
+
+    def lanes(self, sizes: Sequence[int]) -> int:
+        """How many problems to solve at once. Their caches must share `cache_size`."""
+        small = sum(size * size for size in sizes) * self.rows.cost < _WORTH_LANES
+        # A user's function may not be safe to call from several threads.
+        if len(sizes) == 1 or small or isinstance(self.rows, BatchRows):
+            return 1
+        need = self.policy.cache_need(max(sizes), self.rows)
+        return min(
+            self.threads, len(sizes), int(self.policy.cache_bytes // need) if need else self.threads
+        )
+
+    def load(self, problem: DualProblem, threads: int) -> CpuBackend:
+        if isinstance(self.rows, LinearRows) and self._suits_interior_point(problem, self.rows):
+            guess = interior_point_start(dense(self.rows.X), problem, self.control)
+            problem = starting_near(problem, guess)
+        return CpuBackend.load(problem, self.rows, self.policy, self.control, threads)
+
+    def _suits_interior_point(self, problem: DualProblem, rows: LinearRows) -> bool:
+        """Few features, and so ill-conditioned that blocks would take many rounds."""
+        if problem.kind in HARD_KINDS or self.policy.is_one_block(problem.size, rows):
+            return False
+        count, width = rows.X.shape
+        few_features = width <= 512 and count * width <= max(8 * rows.X.size, 1 << 24)
+        stiffness = np.mean((problem.upper - problem.lower) * rows.diagonal()[problem.rows])
+        # Its steps are not pair updates, so they could not be counted against max_iter.
+        return few_features and stiffness > width and self.control.max_iter > 10 * problem.size
+
+    def solve(self, backend: CpuBackend) -> Fit:
+        solution = solve(
+            backend, self.control, valid_kernel=self.kernel.is_valid, shrinking=self.shrinking
+        )
+        rows, beta = net_by_row(backend.problem, backend.beta)
+        if backend.kind in HARD_KINDS:
+            linear = self.rows.X if isinstance(self.rows, LinearRows) else None
+            refuse_if_inseparable(solution.certificate, backend.problem, backend.beta, linear)
+        margin = _usable_margin(solution)
+        return Fit(rows, beta / margin, solution.primal.offset / margin, solution, backend.profile)
+
+
+def _usable_margin(solution: Solution) -> float:
+    """What the model is divided by: 1, except in ν-classification."""
+    if solution.primal.violation < math.inf:
+        return solution.primal.margin
+    if solution.certificate.status == "stalled" and solution.primal.margin != 1:
+        raise ValueError(
+            "nu is too small for these classes: they overlap so much that no margin exists, and "
+            "the optimum is the zero function. Raise nu, or use a more flexible kernel."
+        )
+    return 1.0

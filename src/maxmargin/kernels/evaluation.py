@@ -1,0 +1,75 @@
+"""Chooses how an expression is evaluated on data."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from maxmargin._types import Data, Floats
+from maxmargin.kernels.batch_tiles import BatchRows, call_checked
+from maxmargin.kernels.expression import Expression, Program, Step, Term, mapped
+from maxmargin.kernels.native_tiles import NativeRows
+from maxmargin.kernels.tiles import KernelRows, overflow
+
+
+def bind(expression: Expression, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
+    """The kernel on the rows of X. Without `exact`, any other samples can go alongside."""
+    program = Program(expression)
+    if program.is_native:
+        return NativeRows(program, X, threads, exact=exact)
+    return BatchRows(partial(matrix, expression, threads=threads), X)
+
+
+def matrix(expression: Expression, A: Data, B: Data, threads: int = 1) -> Floats:
+    """K(A, B) in float64: native tiles for each part that allows them, NumPy for the rest."""
+    if Program(expression).is_native:
+        values = _native_matrix(expression, A, B, threads)
+    elif isinstance(expression, Term):
+        assert callable(expression.primitive)
+        values = call_checked(
+            expression.primitive, mapped(A, expression.maps), mapped(B, expression.maps)
+        )
+    else:
+        operands = [matrix(operand, A, B, threads) for operand in expression.operands]
+        with np.errstate(all="ignore"):
+            values = run_step(np, expression, operands[0], operands[-1])
+    if not np.isfinite(values).all():
+        raise overflow()
+    return values
+
+
+def _native_matrix(expression: Expression, A: Data, B: Data, threads: int) -> Floats:
+    left = bind(expression, A, threads, exact=False).float64()
+    right = left if B is A else left.alongside(B, threads)
+    assert right is not None
+    values = np.empty((A.shape[0], B.shape[0]))
+    targets = right.targets(np.arange(B.shape[0]), threads)
+    for start in range(0, A.shape[0], 512):
+        rows = np.arange(start, min(start + 512, A.shape[0]))
+        targets.store(left.sources(rows), values[start : start + 512])
+    return values
+
+
+def run_step(xp: Any, step: Step, x: Any, y: Any) -> Any:
+    """One step of a program on whole arrays of the namespace `xp`."""
+    match step.operation:
+        case "affine":
+            return step.a * x + step.b
+        case "decay":
+            return xp.exp(step.a * x)
+        case "exp":
+            return xp.exp(x)
+        case "tanh":
+            return xp.tanh(x)
+        case "sqrt":
+            return xp.sqrt(xp.clip(x, 0, None))
+        case "power" | "real_power":
+            return x**step.a
+        case "add":
+            return x + y
+        case "multiply":
+            return x * y
+        case "ratio":
+            return xp.where(y == 0, 1.0, x / y)

@@ -1,0 +1,163 @@
+"""Arranges the features of one pairwise term in the way that makes its tiles cheapest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._arrays import canonical_csr, sample_of
+from maxmargin._lazy import lazy
+from maxmargin._native import engine
+from maxmargin._types import Data, Floats, Indices
+
+#: Dense columns may take this many cells for each non-zero of the data: 3 times its memory.
+_CELLS_PER_NONZERO = 4.5
+#: Below this many cells all columns are dense, so that small sparse and dense fits are identical.
+_SMALL = 1 << 17
+#: In a rarer column, visiting the pairs of non-zeros costs less than a vector pass.
+_FREQUENT = 0.04
+#: Below this share of non-zeros it pays to pass over the zeros of the dense part.
+_SPARSE = 0.65
+#: Passing over zeros jumps about a panel, which must then stay near the first cache.
+_WIDEST_SKIPPING = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How features are stored. Samples that are to meet in a tile must share it."""
+
+    #: The columns kept dense, or None for all.
+    frequent: Indices | None
+    #: Subtracted from the dense columns.
+    centre: Floats
+    skip_zeros: bool
+    #: If not 0, the data are expected to be small whole multiples of this.
+    quantum: float
+
+
+@dataclass
+class Features:
+    layout: Layout
+    dense: Floats
+    #: The other columns, as CSR starts, columns and values.
+    rare: tuple[Indices, Indices, Floats] | None
+    #: Squared distances from the centre.
+    norms: Floats
+    #: The data in units of the quantum, where they are whole and their products fit 32 bits.
+    levels: np.ndarray | None
+
+    @lazy
+    def largest_norm(self) -> float:
+        return float(self.norms.max(initial=0.0))
+
+    @lazy
+    def longest_rare_row(self) -> int:
+        return 0 if self.rare is None else int(np.diff(self.rare[0]).max(initial=0))
+
+    @property
+    def cost(self) -> float:
+        """About how many multiply-adds a value of the term takes."""
+        width = self.dense.shape[1]
+        overlaps = 0 if self.rare is None else len(self.rare[1]) / max(len(self.norms), 1)
+        return overlaps + (
+            width / 2 if self.levels is not None or self.layout.skip_zeros else width
+        )
+
+    def table(self, primitive: str, exact: bool) -> Any:
+        products = primitive in ("dot", "expanded_distance")
+        return engine.Table(
+            engine.Primitive[primitive],
+            self.dense,
+            self.layout.centre,
+            self.norms,
+            self.rare,
+            (self.levels, self.layout.quantum) if exact else None,
+            self.layout.skip_zeros and products,
+        )
+
+
+def arrange(X: Data, primitive: str, threads: int) -> Features:
+    """The features of X in a layout chosen for them."""
+    frequent = _frequent_columns(X) if sp.issparse(X) else None
+    dense, rare = _split(X, frequent)
+    sample = sample_of(dense, 256)
+    # Distances ignore the origin, and centring saves digits. It would fill a sparse column.
+    centred = 2 * np.count_nonzero(sample, axis=0) > len(sample)
+    centred &= primitive == "squared_distance"
+    filled = np.count_nonzero((sample != 0) | centred) / max(sample.size, 1)
+    narrow = dense.shape[1] <= _WIDEST_SKIPPING
+    layout = Layout(
+        frequent,
+        centre=np.where(centred, sample.sum(axis=0) / max(len(sample), 1), 0.0),
+        skip_zeros=bool(filled < (_SPARSE if narrow else _SPARSE / 2)),
+        quantum=0.0,
+    )
+    products = primitive in ("dot", "squared_distance")
+    if products and rare is None and dense.shape[1] >= 32 and filled > 0.4:
+        whole = Layout(frequent, np.zeros(dense.shape[1]), False, _quantum(sample))
+        if whole.quantum and (exact := _measure(whole, dense, rare, threads)).levels is not None:
+            return exact
+    return _measure(layout, dense, rare, threads)
+
+
+def arrange_like(X: Data, layout: Layout, threads: int, *, exact: bool) -> Features:
+    dense, rare = _split(X, layout.frequent)
+    return _measure(layout if exact else replace(layout, quantum=0.0), dense, rare, threads)
+
+
+def _frequent_columns(X: Data) -> Indices | None:
+    rows, width = X.shape
+    cells = _CELLS_PER_NONZERO * X.nnz
+    if rows * width <= max(cells, _SMALL):
+        return None
+    columns, counts = np.unique(X.indices, return_counts=True)
+    most = min(int(cells / rows), np.count_nonzero(counts >= _FREQUENT * rows))
+    return np.sort(columns[np.argsort(-counts, kind="stable")[:most]])
+
+
+def _split(X: Data, frequent: Indices | None) -> tuple[Floats, Any]:
+    if frequent is None:
+        return np.ascontiguousarray(X.toarray() if sp.issparse(X) else X, dtype=np.float64), None
+    X = canonical_csr(X)
+    # By search and not by a table, since hashed features can number 2⁶² columns.
+    place = np.searchsorted(frequent, X.indices)
+    is_dense = np.append(frequent, -1)[place] == X.indices
+    dense = np.zeros((X.shape[0], len(frequent)))
+    row = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
+    dense[row[is_dense], place[is_dense]] = X.data[is_dense]
+    is_rare = ~is_dense
+    starts = np.append(0, np.cumsum(is_rare))[X.indptr]
+    return dense, (starts, X.indices[is_rare].astype(np.int64), X.data[is_rare])
+
+
+def _quantum(sample: Floats) -> float:
+    """The step of the grid on which the values seem to lie, such as 1/255 for pixels, or 0."""
+    values = np.unique(np.abs(sample_of(sample, 16)))
+    step = np.diff(values, prepend=0.0)
+    step = step[step > 0].min(initial=np.inf)
+    return (
+        float(values[-1] / round(values[-1] / step)) if step <= values[-1] < 2**15 * step else 0.0
+    )
+
+
+def _measure(layout: Layout, dense: Floats, rare: Any, threads: int) -> Features:
+    norms = engine.squared_distances(dense, layout.centre, threads)
+    if rare is not None:
+        starts, _, values = rare
+        row = np.repeat(np.arange(len(norms)), np.diff(starts))
+        with np.errstate(over="ignore"):
+            norms += np.bincount(row, values * values, len(norms))
+    features = Features(layout, dense, rare, norms, None)
+    if not features.largest_norm < 1e300:
+        raise ValueError(
+            "The features are so large that the kernel overflows float64, or are not finite. "
+            "Scale them, for example with sklearn.preprocessing.MaxAbsScaler."
+        )
+    if 0 < 4 * features.largest_norm < 2**31 * layout.quantum**2 and layout.quantum > 1e-15:
+        levels = np.empty((len(dense), dense.shape[1] + dense.shape[1] % 2), dtype=np.int16)
+        if engine.quantise(dense, layout.quantum, levels, threads):
+            features.levels = levels
+    return features

@@ -1,0 +1,85 @@
+"""The plain dot product. A product with its matrix goes through w, and costs only the non-zeros."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._arrays import sample_of
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels import tiles
+from maxmargin.kernels.expression import Program, Term
+from maxmargin.kernels.native_tiles import NativeRows
+from maxmargin.kernels.rounding import FLOAT64, Rounding
+
+
+def centred(X: Data) -> tuple[Data, Floats]:
+    """X with its mostly non-zero columns centred, and the centre that was subtracted."""
+    sample = sample_of(X, 256)
+    count = sample.shape[0]
+    centre = np.where(2 * (sample != 0).sum(axis=0) > count, sample.sum(axis=0) / count, 0.0)
+    if not centre.any():
+        return X, centre
+    if sp.issparse(X):
+        return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(centre[None]), centre
+    return X - centre, centre
+
+
+class LinearRows(tiles.KernelRows, tiles.Tiles):
+    keeps_w = True
+    dtype = np.float64
+
+    def __init__(self, X: Data, threads: int) -> None:
+        #: The same kernel value by value, for blocks.
+        self.pairwise = NativeRows(Program(Term("dot")), X, threads)
+        self.size, self.cost = self.pairwise.size, self.pairwise.cost
+        mostly_zero = not sp.issparse(X) and np.mean(sample_of(X, 256) != 0) < 0.25
+        self.X = sp.csr_array(X) if mostly_zero else X
+        self.rounding = Rounding(np.sqrt(self.diagonal()) * math.sqrt(FLOAT64))
+
+    def diagonal(self) -> Floats:
+        return self.pairwise.diagonal()
+
+    def float64(self) -> tiles.Tiles:
+        return self
+
+    def gram(self, rows: Indices, threads: int) -> Floats:
+        return self.pairwise.float64().gram(rows, threads)
+
+    def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
+        return _Targets(self, rows, threads)
+
+    def sources(self, rows: Indices) -> Any:
+        return self.X[rows]
+
+    def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
+        return values, abs(values).T @ self.rounding.scale[rows]
+
+    def alongside(self, X: Data, threads: int) -> tiles.Tiles:
+        return LinearRows(X, threads)
+
+
+class _Targets(tiles.Targets):
+    def __init__(self, owner: LinearRows, rows: Indices, threads: int) -> None:
+        self._owner, self._rows, self._threads = owner, rows, threads
+        everything = len(rows) == owner.size and np.array_equal(rows, np.arange(owner.size))
+        self._X = owner.X if everything else owner.X[rows]
+
+    def store(self, sources: Any, out: Floats) -> None:
+        product = sources @ self._X.T
+        out[:, : len(self._rows)] = product.toarray() if sp.issparse(product) else product
+
+    def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
+        columns, size = coefficients
+        w = sources.T @ columns
+        values += (self._X @ (w.toarray() if sp.issparse(w) else w)).T
+        # |⟨x, y⟩| may be small by cancellation, so the rounding goes by ‖x‖ ‖y‖, in the scales.
+        mass += np.asarray(size)[..., None]
+        return len(self._rows)
+
+    def cache(self, capacity: int, diagonal: Floats) -> Any:
+        plain = self._owner.pairwise.float64()
+        return plain.targets(self._rows, self._threads).cache(capacity, diagonal)

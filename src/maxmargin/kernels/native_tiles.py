@@ -1,0 +1,175 @@
+"""Tiles of a kernel that lowers wholly to the native primitives."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from maxmargin._arrays import sample_of
+from maxmargin._lazy import lazy
+from maxmargin._native import engine
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels import rounding as bounds
+from maxmargin.kernels import tiles
+from maxmargin.kernels.expression import Program, mapped
+from maxmargin.kernels.features import Features, arrange, arrange_like
+from maxmargin.kernels.rounding import Rounding
+
+#: Gaussian values below these may be skipped. They are under the rounding of a value near 1.
+_NEGLIGIBLE = {np.float32: 2.0**-27, np.float64: 2.0**-53}
+#: In float64, the expanded distance may lose this many units of rounding to cancellation.
+_CANCELLATION = 1000
+
+
+class NativeRows(tiles.KernelRows):
+    def __init__(self, program: Program, X: Data, threads: int, *, exact: bool = True) -> None:
+        """With `exact`, small integers are multiplied as such, which changes the last bits."""
+        self.program = program
+        self.features = [
+            arrange(mapped(X, term.maps), str(term.primitive), threads) for term in program.terms
+        ]
+        self.size = len(self.features[0].norms)
+        self.cost = sum(features.cost for features in self.features) + 8 + 8 * len(program.steps)
+        self._exact = exact
+
+    @lazy
+    def _float64(self) -> NativeTiles:
+        return NativeTiles(self.program, self.features, self.features, np.float64, self._exact)
+
+    @lazy
+    def _float32(self) -> NativeTiles | None:
+        single = NativeTiles(self.program, self.features, self.features, np.float32, self._exact)
+        typical = float(np.median(np.abs(sample_of(self._diagonal, 256))))
+        return single if single.rounding.floor <= 0.02 * typical else None
+
+    @lazy
+    def _diagonal(self) -> Floats:
+        values = self._float64.native.diagonal(np.arange(self.size))
+        if not np.abs(values).max(initial=0.0) < 1e290:
+            raise tiles.overflow()
+        return values
+
+    @lazy
+    def _locality(self) -> Indices | None:
+        features = self.features[0]
+        if self.program.gaussian_rate is None or self.size < 4096:
+            return None
+        if features.rare is not None or features.levels is not None:
+            return None
+        rows = sample_of(np.arange(self.size), 128)
+        if np.median(self._float64.gram(rows, 1)) > _NEGLIGIBLE[np.float32]:
+            return None
+        rank = np.empty(self.size, dtype=np.int64)
+        rank[engine.order_by_locality(features.dense)] = np.arange(self.size)
+        return rank
+
+    def diagonal(self) -> Floats:
+        return self._diagonal
+
+    def float64(self) -> tiles.Tiles:
+        return self._float64
+
+    def float32(self) -> tiles.Tiles | None:
+        return self._float32
+
+    def locality(self) -> Indices | None:
+        return self._locality
+
+
+class NativeTiles(tiles.Tiles):
+    def __init__(
+        self,
+        program: Program,
+        features: list[Features],
+        reference: list[Features],
+        dtype: Any,
+        exact: bool,
+    ) -> None:
+        """`reference` is the features of the sources. It alone decides the arithmetic."""
+        self.program, self.features, self.reference = program, features, reference
+        self.dtype, self.exact = dtype, exact
+        self._types = tiles.native_types(dtype)
+        self._forms = [self._form(at) for at in range(len(features))]
+        self.native = engine.Rows(
+            [own.table(*form) for own, form in zip(features, self._forms, strict=True)],
+            [
+                (
+                    engine.Operation[step.operation],
+                    program.register(step.operands[0]),
+                    program.register(step.operands[-1]),
+                    step.a,
+                    step.b,
+                )
+                for step in program.steps
+            ],
+        )
+        self.rounding = self._rounding()
+
+    def _form(self, at: int) -> tuple[str, bool]:
+        """A term's native primitive, and whether it runs in integers."""
+        term, reference = self.program.terms[at], self.reference[at]
+        exact = self.exact and reference.levels is not None
+        if term.primitive != "squared_distance":
+            return str(term.primitive), exact
+        rate = self.program.gaussian_rate
+        if self.dtype is np.float64:
+            expand = rate is not None and rate * reference.largest_norm <= _CANCELLATION
+        else:  # a square root would magnify the cancellation near zero
+            expand = all(step.operation != "sqrt" for step in self.program.steps)
+        return "expanded_distance" if expand else "squared_distance", exact
+
+    def _rounding(self) -> Rounding:
+        size, single = len(self.features[0].norms), self.dtype is np.float32
+        rate, (form, exact) = self.program.gaussian_rate, self._forms[0]
+        if rate is not None and (single or (form == "expanded_distance" and not exact)):
+            sharp = bounds.gaussian_rounding(
+                rate, self.features[0], self.reference[0], single=single, exact=exact
+            )
+            return sharp or Rounding(np.zeros(size), math.inf)
+        if not single:
+            return bounds.float64_noise(size)
+        sides = list(zip(self.features, self.reference, strict=True))
+        return Rounding(np.zeros(size), bounds.float32_error(self.program, sides))
+
+    def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
+        return _Targets(self, rows, threads, skip)
+
+    def sources(self, rows: Indices) -> Any:
+        return self._types.Sources(self.native, rows)
+
+    def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
+        return tiles.native_coefficients(self, rows, values)
+
+    def alongside(self, X: Data, threads: int) -> tiles.Tiles | None:
+        features = []
+        for term, own, (_, exact) in zip(
+            self.program.terms, self.features, self._forms, strict=True
+        ):
+            features.append(arrange_like(mapped(X, term.maps), own.layout, threads, exact=exact))
+            if exact and features[-1].levels is None:
+                return None
+        other = NativeTiles(self.program, features, self.reference, self.dtype, self.exact)
+        return other if other.rounding.floor < math.inf else None
+
+
+class _Targets(tiles.Targets):
+    def __init__(self, owner: NativeTiles, rows: Indices, threads: int, skip: bool) -> None:
+        self._dtype, self._rows, self._threads = owner.dtype, rows, threads
+        self._types = tiles.native_types(owner.dtype)
+        reach, rate = math.inf, owner.program.gaussian_rate
+        if skip and rate:
+            reach = -math.log(_NEGLIGIBLE[owner.dtype]) / rate
+            self.skipped = 2 * _NEGLIGIBLE[owner.dtype]  # the distance to a box is rounded too
+        self._native = self._types.Targets(owner.native, rows, reach, threads)
+
+    def store(self, sources: Any, out: Floats) -> None:
+        self._native.store(sources, out, self._threads)
+
+    def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
+        return self._native.accumulate(sources, coefficients, values, mass, self._threads)
+
+    def cache(self, capacity: int, diagonal: Floats) -> Any:
+        storage = tiles.padded_rows(capacity, len(self._rows), self._dtype)
+        return self._types.RowCache(storage, diagonal, 6, self._native, self._rows, self._threads)

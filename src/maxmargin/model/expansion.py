@@ -1,0 +1,128 @@
+"""A kernel machine's functions: sums over its support vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._arrays import dense
+from maxmargin._types import Data, Floats
+from maxmargin.kernels import Kernel, Linear
+from maxmargin.kernels.linear_tiles import centred
+from maxmargin.kernels.tiles import WORK_PER_CALL, KernelRows, Tiles, overflow
+
+#: Numbers held at once for a batch of new samples: its features, and its scores.
+_CELLS_PER_BATCH = 1 << 22
+#: Below this many multiply-adds, a first pass in float32 saves less than it costs.
+_WORTH_FLOAT32 = 2e7
+
+
+@dataclass
+class Expansion:
+    """Output c at x is  Σⱼ coefficients[j, c] K(support_vectors[j], x) + offsets[c]."""
+
+    kernel: Kernel
+    support_vectors: Data
+    coefficients: sp.csc_array
+    offsets: Floats
+    #: The support vectors packed for the tiles, on first use.
+    _packed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_packed": {}}
+
+    @property
+    def w(self) -> Any:
+        """For the linear kernel, the weights of the features, with one column for each output."""
+        if "w" not in self._packed:
+            self._packed["w"] = weights_of(self.support_vectors, self.coefficients)
+        return self._packed["w"]
+
+    def batches(self, X: Data, outputs: int = 0) -> Iterator[tuple[slice, Data]]:
+        """X in parts small enough for bounded memory, if each row takes `outputs` numbers."""
+        count = X.shape[0]
+        if count == 1:
+            yield slice(None), X
+            return
+        width = 4 * X.nnz // count if sp.issparse(X) else X[:1].size
+        step = _CELLS_PER_BATCH // (width + max(outputs, len(self.offsets)) + 8)
+        work = (width + 32) * max(self.support_vectors.shape[0], 1)
+        if not isinstance(self.kernel, Linear):
+            step = min(step, max(int(3 * WORK_PER_CALL / work), 512))
+        step = max(step, 1)
+        for start in range(0, count, step):
+            yield slice(start, start + step), X if step >= count else X[start : start + step]
+
+    def scores(self, X: Data, threads: int) -> Floats:
+        """Shape (len(X), outputs), in float64. A row's scores do not depend on the other rows."""
+        scores = np.empty((X.shape[0], len(self.offsets)))
+        for part, batch in self.batches(X):
+            if self.support_vectors.shape[0] == 0:
+                scores[part] = 0.0
+            elif isinstance(self.kernel, Linear):
+                scores[part] = _row_by_row_product(batch, self.w)
+            else:
+                own = self._rows(threads, exact=False).float64()
+                scores[part] = self._sums(own, own.alongside(batch, threads), batch, threads)[0].T
+        scores += self.offsets
+        if not np.isfinite(scores).all():
+            raise overflow()
+        return scores
+
+    def rough_scores(self, batch: Data, threads: int) -> tuple[Floats, Floats] | None:
+        """Scores in float32 and bounds on their errors, both of shape (outputs, len(batch)).
+
+        None where float32 cannot be vouched for, or would not pay.
+        """
+        count, size = batch.shape[0], self.support_vectors.shape[0]
+        if isinstance(self.kernel, Linear) or count < 32 or size == 0:
+            return None
+        for exact in (True, False):
+            rows = self._rows(threads, exact=exact)
+            if count * size * rows.cost < _WORTH_FLOAT32 or (own := rows.float32()) is None:
+                return None
+            if (other := own.alongside(batch, threads)) is not None:
+                values, error = self._sums(own, other, batch, threads)
+                values += self.offsets[:, None]
+                error *= other.rounding.scale
+                error += other.rounding.floor * abs(self.coefficients).sum(axis=0)[:, None]
+                return values, error
+        return None
+
+    def _rows(self, threads: int, *, exact: bool) -> KernelRows:
+        if exact not in self._packed:
+            self._packed[exact] = self.kernel._bind(self.support_vectors, threads, exact=exact)
+        return self._packed[exact]
+
+    def _sums(self, own: Tiles, other: Any, batch: Data, threads: int) -> tuple[Floats, Floats]:
+        if own not in self._packed:
+            everyone = np.arange(self.support_vectors.shape[0])
+            self._packed[own] = own.sources(everyone), own.coefficients(everyone, self.coefficients)
+        values, mass = np.zeros((2, len(self.offsets), batch.shape[0]))
+        other.targets(np.arange(batch.shape[0]), threads).accumulate(
+            *self._packed[own], values, mass
+        )
+        return values, mass
+
+
+def weights_of(support_vectors: Data, coefficients: Any) -> Any:
+    """Σⱼ coefficients[j] xⱼ, accurate even when the features are far from zero."""
+    if support_vectors.shape[0] == 0:
+        return np.zeros((support_vectors.shape[1], coefficients.shape[1]))
+    around, centre = centred(support_vectors)
+    w = (coefficients.T @ around).T
+    # A sum that should be zero is only rounding, which a distant centre would magnify.
+    sums = coefficients.sum(axis=0)
+    sums = np.where(np.abs(sums) > 1e-9 * abs(coefficients).sum(axis=0), sums, 0.0)
+    return dense(w) + np.outer(centre, sums) if sums.any() else w
+
+
+def _row_by_row_product(X: Data, w: Any) -> Floats:
+    if sp.issparse(X) or sp.issparse(w):
+        return dense(X @ w)
+    # BLAS would round a row differently according to its place in the batch.
+    return np.einsum("ik,ck->ic", X, np.ascontiguousarray(w.T))

@@ -1,0 +1,51 @@
+"""Class probabilities from the scores of class pairs."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import expit
+
+from maxmargin._types import Floats, Indices
+from maxmargin.model.voting import pairs
+
+#: No pair is ever certain, which keeps the coupling well posed and every logarithm finite.
+_LEAST = 1e-7
+
+
+def class_probabilities(scores: Floats, slopes: Floats, shifts: Floats, n_classes: int) -> Floats:
+    """In LIBSVM's convention: a pair's first class has 1 / (1 + exp(slope × score + shift)),
+    where the score favours the first class, for two classes too."""
+    towards_first = -scores if n_classes == 2 else scores
+    exponent = slopes * towards_first + shifts
+    first, second = (np.clip(expit(z), _LEAST, 1 - _LEAST) for z in (-exponent, exponent))
+    return np.hstack([first, second]) if n_classes == 2 else _couple(first, second, n_classes)
+
+
+def _couple(first: Floats, second: Floats, k: int) -> Floats:
+    """The p with Σp = 1 that minimises Σ (rⱼᵢ pᵢ − rᵢⱼ pⱼ)² (Wu, Lin and Weng, 2004)."""
+    i, j = pairs(k)
+    beats = np.zeros((len(first), k, k))
+    beats[:, i, j], beats[:, j, i] = first, second
+    quadratic = -beats * beats.transpose(0, 2, 1)
+    quadratic[:, np.arange(k), np.arange(k)] = (beats**2).sum(axis=1)
+    # Adding (Σp)² moves no constrained minimum, and makes the matrix definite.
+    p = np.linalg.solve(quadratic + 1.0, np.ones((len(first), k, 1)))[..., 0]
+    p = np.maximum(p / p.sum(axis=1, keepdims=True), _LEAST**2)
+    return p / p.sum(axis=1, keepdims=True)
+
+
+def put_first(probabilities: Floats, chosen: Indices) -> Floats:
+    """The nearest probabilities, in Euclidean distance, in which each row's chosen class leads."""
+    rows = np.flatnonzero(probabilities.argmax(axis=1) != chosen)
+    p, at = probabilities[rows], (np.arange(len(rows)), chosen[rows])
+    own = p[at]
+    p[at] = np.inf
+    rivals = -np.sort(-p, axis=1)
+    rivals[:, 0] = own
+    # The chosen class shares one level with the rivals above it: the highest such average.
+    level = (np.cumsum(rivals, axis=1) / np.arange(1, p.shape[1] + 1)).max(axis=1)
+    p = np.minimum(p, level[:, None])
+    p[at] += 1e-12
+    result = probabilities.copy()
+    result[rows] = p / p.sum(axis=1, keepdims=True)
+    return result

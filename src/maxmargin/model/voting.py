@@ -1,0 +1,99 @@
+"""From the scores of class pairs to classes.
+
+Pairs are in the order (0, 1), (0, 2), …, (1, 2), …, and a positive score favours the first of
+the pair. With two classes it favours the second, as scikit-learn has it.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.model.expansion import Expansion
+
+
+@functools.lru_cache(maxsize=16)
+def pairs(n_classes: int) -> tuple[Indices, Indices]:
+    first, second = np.triu_indices(n_classes, 1)
+    return first, second
+
+
+@functools.lru_cache(maxsize=16)
+def _incidence(n_classes: int) -> tuple[sp.csr_array, sp.csr_array]:
+    """Classes by pairs: 1 where the class is the pair's first, and where it is its second."""
+    first, second = pairs(n_classes)
+    ones, columns, shape = (
+        np.ones(len(first), np.float32),
+        np.arange(len(first)),
+        (n_classes, len(first)),
+    )
+    return sp.csr_array((ones, (first, columns)), shape), sp.csr_array(
+        (ones, (second, columns)), shape
+    )
+
+
+def _tally(for_first: np.ndarray, for_second: np.ndarray, n_classes: int) -> Floats:
+    """Sums by class what each pair gives. Pairs, and classes, are along the first axis."""
+    first, second = _incidence(n_classes)
+    return first @ for_first + second @ for_second
+
+
+def winners(scores: Floats, n_classes: int, *, break_ties: bool) -> Indices:
+    """The class with the most votes. A tie goes to the first, or with `break_ties` by confidence."""
+    if n_classes == 2:
+        return (scores[:, 0] >= 0).astype(np.intp)
+    if break_ties:
+        return one_against_rest(scores, n_classes).argmax(axis=1)
+    won = scores.T > 0
+    return _tally(won, ~won, n_classes).argmax(axis=0)
+
+
+def one_against_rest(scores: Floats, n_classes: int) -> Floats:
+    """Each class's votes, plus its summed scores squashed into (−⅓, ⅓) to order equal votes."""
+    won = scores.T >= 0
+    confidence = _tally(scores.T, -scores.T, n_classes)
+    return (_tally(won, ~won, n_classes) + confidence / (3 * (np.abs(confidence) + 1))).T
+
+
+def classify(
+    model: Expansion, X: Data, n_classes: int, threads: int, *, break_ties: bool
+) -> Indices:
+    """The `winners` of the float64 scores, which are computed only where float32 leaves doubt."""
+    result = np.empty(X.shape[0], dtype=np.intp)
+    for part, batch in model.batches(X):
+        rough = model.rough_scores(batch, threads)
+        if rough is None:
+            result[part] = winners(model.scores(batch, threads), n_classes, break_ties=break_ties)
+            continue
+        result[part], certain = _certain_winners(*rough, n_classes)
+        if len(doubtful := np.flatnonzero(~certain)):
+            exact = model.scores(batch[doubtful], threads)
+            result[part][doubtful] = winners(exact, n_classes, break_ties=break_ties)
+    return result
+
+
+def _certain_winners(scores: Floats, error: Floats, n_classes: int) -> tuple[Indices, np.ndarray]:
+    won, lost = scores > error, scores < -error
+    if n_classes == 2:
+        return won[0].astype(np.intp), (won | lost)[0]
+    least = _tally(won, lost, n_classes)
+    most = n_classes - 1 - _tally(lost, won, n_classes)
+    best = least.argmax(axis=0)
+    return best, (most >= least.max(axis=0)).sum(axis=0) == 1
+
+
+def pair_coefficients(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
+    """One column for each pair, from LIBSVM's layout: a row for each *other* class."""
+    ends = np.append(0, np.cumsum(n_support))
+    other, vector = np.nonzero(dual_coef)
+    values = dual_coef[other, vector]
+    own = np.searchsorted(ends, vector, side="right") - 1
+    other = other + (other >= own)
+    low, high, k = np.minimum(own, other), np.maximum(own, other), len(n_support)
+    column = low * (2 * k - low - 1) // 2 + high - low - 1
+    order = np.lexsort((vector, column))
+    starts = np.searchsorted(column[order], np.arange(k * (k - 1) // 2 + 1))
+    return sp.csc_array((values[order], vector[order], starts), (ends[-1], len(starts) - 1))

@@ -1,0 +1,112 @@
+"""What the solver needs of a back end, which owns everything of length n.
+
+Throughout, the residual is r = target − Kβ. Raising βᵢ gains its `rise`, rᵢ − ε sign(βᵢ), per
+unit, and lowering it loses its `fall`; at a bound, one of the two does not exist. β is optimal
+when no rise exceeds a fall of the same group. There is one group, or two in a split problem.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+from maxmargin._types import Floats, Indices
+from maxmargin.solver.problem import Kind
+from maxmargin.solver.profile import Profile
+
+
+class Survey(NamedTuple):
+    """The worst violators, and each group's extremes."""
+
+    variables: Indices
+    highest_rise: Sequence[float]
+    lowest_fall: Sequence[float]
+
+    @property
+    def violation(self) -> float:
+        rise, fall = self.highest_rise, self.lowest_fall
+        return max(rise[0] - fall[0], rise[1] - fall[1], 0.0)
+
+
+class Block(NamedTuple):
+    """The problem in a few variables. The solver overwrites `beta`, so that is a copy."""
+
+    #: K among the variables: a matrix with padded rows, or a native cache that computes them.
+    gram: Any
+    residual: Floats
+    beta: Floats
+    lower: Floats
+    upper: Floats
+
+
+class Extremes(NamedTuple):
+    """Of one group, each widened by the residuals' errors."""
+
+    highest_rise: float
+    lowest_fall: float
+    #: The same, among the variables that have no bound in that direction.
+    highest_unbounded_rise: float
+    lowest_unbounded_fall: float
+    #: Of the variables strictly inside their bounds: the sum of their rises, and their number.
+    free_sum: float
+    free_count: float
+    #: The largest error among them.
+    free_error: float
+
+
+class Totals(NamedTuple):
+    """Sums over all variables, at given offsets."""
+
+    #: targetᵀβ − ε‖β‖₁
+    linear: float
+    #: βᵀKβ, which is ‖w‖², and a bound on its error.
+    quadratic: float
+    quadratic_error: float
+    #: Primal less dual, and how much larger the residuals' errors could make it.
+    gap: float
+    gap_error: float
+    #: ‖β‖₁
+    l1: float
+
+
+class Backend(Protocol):
+    kind: Kind
+    epsilon: float
+    #: The number of variables.
+    size: int
+    #: The sizes of block that suit this back end. If the least is `size`, there is one block.
+    block_sizes: tuple[int, int]
+    #: The largest |K(x, x)| and |target|.
+    largest_diagonal: float
+    largest_target: float
+    #: Whether updates are computed in float64.
+    precise: bool
+    profile: Profile
+
+    def survey(self, size: int, kept: Indices) -> Survey:
+        """About `size` variables: those of `kept`, and the worst violators of each direction."""
+
+    def block(self, variables: Indices) -> Block: ...
+
+    def update(self, variables: Indices, beta: Floats) -> None:
+        """Sets these variables, and brings every residual up to date."""
+
+    def restrict(self, survey: Survey) -> Self | None:
+        """The problem in the variables that can still form a violating pair, if they are few."""
+
+    def absorb(self, part: Self) -> None:
+        """Takes back what `restrict` gave, and brings the other residuals up to date."""
+
+    def verify(self) -> None:
+        """Recomputes in float64 the residuals on which the certificate could depend."""
+
+    def use_float64(self) -> None: ...
+
+    def inflate(self, factor: float) -> bool:
+        """Multiplies β by a factor, unless that would leave the box."""
+
+    def extremes(self) -> list[Extremes]:
+        """One for each group."""
+
+    def totals(self, offsets: Sequence[float]) -> Totals:
+        """With `offsets` as the multipliers of the two groups' sums."""

@@ -1,0 +1,214 @@
+"""Solves the dual problem a block at a time.
+
+A round takes the worst violators, solves the problem in those variables alone, and updates every
+residual with the ones that moved. Once few variables are near violation, the same method runs on
+those alone. When the violation looks small enough it is verified in float64; if it was not, the
+descent goes on from the verified residuals, and in float64 if it must.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from maxmargin._native import engine
+from maxmargin._types import Indices
+from maxmargin.solver.backend import Backend, Survey
+from maxmargin.solver.certificate import Certificate, Status
+from maxmargin.solver.control import Control
+from maxmargin.solver.duality import Assessment, assess
+from maxmargin.solver.problem import HARD_KINDS, SPLIT_KINDS
+
+#: A block is solved to this share of its first violation: the rest of β is still far off.
+_BLOCK_SHARE = 0.15
+#: A shrunken problem is solved to this share, before the variables left out are looked at again.
+_SHRUNKEN_SHARE = 0.1
+#: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
+_BLOCK_WORK = 10**8
+_NONE: Indices = np.empty(0, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """What the solver found. β itself stays with the back end."""
+
+    primal: Assessment
+    certificate: Certificate
+    iterations: int
+
+
+def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: bool) -> Solution:
+    descent = _Descent(control, shrinking, _largest_beta(backend))
+    tol = control.tol
+    # A little under tol, so that the verified violation does not miss it by a rounding.
+    goal = 0.9 * tol * _violation_unit(backend)
+    best, status = math.inf, None
+    while True:
+        stuck = not descent.run(backend, goal)
+        state = assess(backend, tol) if backend.precise else None
+        if state is None or not state.meets(tol):
+            backend.verify()
+            state = assess(backend, tol)
+        if state.gap_excess(tol) > 1 and state.violation <= tol:
+            state = _clear_the_margin(backend, state, tol)
+        shortfall = max(state.violation / tol, state.gap_excess(tol))
+        if state.meets(tol):
+            status = "optimal" if valid_kernel else "stationary"
+        elif (status := descent.limit) is None and (stuck or not shortfall < 0.7 * best):
+            status = _change_course(backend, state, stuck)
+        if status is not None:
+            control.report(descent.iterations, state.violation)
+            return Solution(state, state.certificate(status), descent.iterations)
+        best = min(best, shortfall)
+        goal = _next_goal(backend, state, goal, tol)
+
+
+def approximate(backend: Backend, control: Control, violation: float) -> None:
+    """Descends to about this violation, with no proof."""
+    _Descent(control, True, _largest_beta(backend)).run(backend, violation)
+
+
+def _violation_unit(backend: Backend) -> float:
+    """A first guess at what the violation will be divided by."""
+    return max(assess(backend, 0.0).margin, 0.0) if backend.kind == "nu-margin" else 1.0
+
+
+def _largest_beta(backend: Backend) -> float:
+    """The size of β at which its rounding swamps the target."""
+    if backend.kind not in HARD_KINDS:
+        return math.inf
+    return 1e14 * backend.largest_target / max(backend.largest_diagonal, 1e-100)
+
+
+def _follow_the_ray(backend: Backend, largest_beta: float) -> bool:
+    """Scales β to the best point on its ray. Returns False once it is too large to go on.
+
+    Where the hard margin has no solution, β then grows geometrically and not step by step.
+    """
+    totals = backend.totals((0.0, 0.0))
+    if 0 < 2 * totals.quadratic < totals.linear:
+        backend.inflate(min(totals.linear / totals.quadratic, 1e3))
+    return totals.l1 <= largest_beta
+
+
+def _next_goal(backend: Backend, state: Assessment, goal: float, tol: float) -> float:
+    reached = backend.survey(1, _NONE).violation
+    if state.violation == math.inf:  # no margin yet
+        return min(goal, reached) / 10
+    if state.violation > tol:
+        return min(goal, (0.9 * tol - min(state.noise, 0.8 * tol)) * state.margin)
+    # The gap shrinks about as the violation does.
+    return min(goal, reached * max(0.5 / state.gap_excess(tol), 1e-3))
+
+
+def _change_course(backend: Backend, state: Assessment, stuck: bool) -> Status | None:
+    if not backend.precise:
+        backend.use_float64()
+        return None
+    return "stalled" if stuck or state.violation <= 4 * state.noise else None
+
+
+def _clear_the_margin(backend: Backend, state: Assessment, tol: float) -> Assessment:
+    """With separable classes and a huge C, the gap is C times the rounding of the rows on the
+    margin. Stretching the model by that rounding moves them all clear, and closes it."""
+    stretch = 4 * state.violation
+    if backend.kind == "soft" and 0 < stretch <= tol / 4 and backend.inflate(1 + stretch):
+        return assess(backend, tol, offsets=[state.offset * (1 + stretch)])
+    return state
+
+
+class _Descent:
+    """Lowers the violation, as far as the back end's residuals tell it."""
+
+    def __init__(self, control: Control, shrinking: bool, largest_beta: float) -> None:
+        self.control, self.shrinking, self.largest_beta = control, shrinking, largest_beta
+        self.iterations = 0
+        self.limit: Status | None = None
+        #: The objective's increase so far.
+        self.gain = 0.0
+
+    def run(self, backend: Backend, goal: float) -> bool:
+        """Returns whether the violation reached `goal`."""
+        size, largest = backend.block_sizes
+        kept, watch = _NONE, _StallWatch(backend)
+        while True:
+            survey = backend.survey(size, kept)
+            self.control.report(self.iterations, survey.violation)
+            if survey.violation <= goal:
+                return True
+            self.limit = self.control.limit_reached(self.iterations)
+            if self.limit or watch.has_stalled(survey.violation, self.gain):
+                return False
+            if self.shrinking and (part := backend.restrict(survey)) is not None:
+                reached = self.run(part, max(goal, _SHRUNKEN_SHARE * survey.violation))
+                backend.absorb(part)
+                if not reached:
+                    return False
+                continue
+            moved, free = self._round(backend, survey, goal)
+            if moved == 0:
+                return False
+            size = min(max(size, 2 * moved), largest)
+            kept = free[: size // 2]
+
+    def _round(self, backend: Backend, survey: Survey, goal: float) -> tuple[int, Indices]:
+        """Returns how many variables moved, and the free ones, those that moved most first."""
+        block = backend.block(survey.variables)
+        size, before = len(block.beta), block.beta.copy()
+        whole = size == backend.size
+        started = time.perf_counter()
+        steps, gain = engine.Variables(
+            block.residual,
+            block.beta,
+            block.lower,
+            block.upper,
+            backend.epsilon,
+            backend.kind in SPLIT_KINDS,
+        ).solve(
+            block.gram,
+            engine.Goal(
+                violation=0.95 * goal
+                if whole
+                else max(0.95 * goal, _BLOCK_SHARE * survey.violation),
+                max_steps=int(
+                    min(self.control.max_iter - self.iterations, _BLOCK_WORK // (size + 64))
+                ),
+                largest_beta=self.largest_beta,
+                polish=whole and backend.precise,
+            ),
+        )
+        backend.profile.charge("block solver", started)
+        backend.profile.rounds += 1
+        self.iterations += steps
+        self.gain += gain
+
+        moved = np.flatnonzero(block.beta != before)
+        backend.update(survey.variables[moved], block.beta[moved])
+        if backend.kind in HARD_KINDS and not _follow_the_ray(backend, self.largest_beta):
+            return 0, _NONE
+        if whole:
+            return len(moved), _NONE
+        free = np.flatnonzero(
+            (block.beta > block.lower) & (block.beta < block.upper) & (block.beta != 0)
+        )
+        by_movement = np.argsort(-np.abs(block.beta - before)[free], kind="stable")
+        return len(moved), survey.variables[free[by_movement]]
+
+
+class _StallWatch:
+    """Tells rounds that make progress from rounds that only shuffle rounding errors."""
+
+    def __init__(self, backend: Backend) -> None:
+        sweep = backend.size // backend.block_sizes[1]
+        self._patience = 3 if backend.block_sizes[0] >= backend.size else 30 + 10 * sweep
+        self._negligible = 1e-12 if backend.precise else 1e-7
+        self._violation, self._gain, self._waited = math.inf, 0.0, 0
+
+    def has_stalled(self, violation: float, gain: float) -> bool:
+        self._waited += 1
+        if violation < 0.9 * self._violation or gain - self._gain > self._negligible * gain:
+            self._violation, self._gain, self._waited = min(violation, self._violation), gain, 0
+        return self._waited > self._patience

@@ -1,0 +1,109 @@
+"""Reads the primal solution from β, and measures how far both are from the optimum.
+
+Any feasible β bounds the optimum from below by  D = targetᵀβ − ε‖β‖₁ − ½‖w‖²,  and the model
+(w, b) that it defines bounds it from above. Their difference is a sum with one term for each
+variable, none negative, and each is zero exactly when that variable meets its KKT condition.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from maxmargin.solver.backend import Backend, Extremes, Totals
+from maxmargin.solver.certificate import GAP_FACTOR, Certificate, Status
+from maxmargin.solver.problem import HARD_KINDS
+
+_ROUNDOFF = 2.0**-52
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The model is (Σ βᵢ K(xᵢ, ·) + offset) / margin."""
+
+    offset: float
+    #: ρ for ν-classification, otherwise 1.
+    margin: float
+    #: The half-width of the tube: ε, which ν-regression finds for itself.
+    tube: float
+    #: In the units of the model, so after the division by `margin`.
+    violation: float
+    #: How much of the violation is the residuals' own error, in the same units.
+    noise: float
+    primal: float
+    dual: float
+    #: How much of the gap is the rounding of its own sums.
+    gap_noise: float
+    squared_norm: float
+
+    def gap_excess(self, tol: float) -> float:
+        """The gap, over the largest that counts as closed."""
+        gap = self.primal - self.dual
+        if not 0 < gap < math.inf:
+            return 0.0 if gap <= 0 else math.inf
+        return gap / (GAP_FACTOR * tol * max(abs(self.primal), abs(self.dual)))
+
+    def meets(self, tol: float) -> bool:
+        closed = self.gap_excess(tol) <= 1 or self.primal - self.dual <= self.gap_noise
+        return self.violation <= tol and closed
+
+    def certificate(self, status: Status) -> Certificate:
+        return Certificate(status, self.violation, self.primal, self.dual)
+
+
+def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> Assessment:
+    """`offsets` are the multipliers of the groups' sums. By default, the ones that β implies."""
+    groups = backend.extremes()
+    if offsets is None:
+        offsets = [_multiplier(group, backend) for group in groups]
+    totals = backend.totals((offsets[0], offsets[-1]))
+    middle, half_spread = (offsets[0] + offsets[-1]) / 2, (offsets[0] - offsets[-1]) / 2
+    margin = -half_spread if backend.kind == "nu-margin" else 1.0
+    violation = max(max(group.highest_rise - group.lowest_fall for group in groups), 0.0)
+    noise = 2 * max(group.free_error for group in groups)
+
+    dual = totals.linear - totals.quadratic / 2
+    dual_error = totals.quadratic_error / 2
+    if backend.kind in HARD_KINDS:
+        primal, gap_noise = _hard_primal(backend, groups[0], totals, middle, tol), 0.0
+    else:
+        primal = dual + dual_error + totals.gap + totals.gap_error
+        gap_noise = 2 * (totals.quadratic_error + totals.gap_error) if backend.precise else 0.0
+    return Assessment(
+        offset=middle,
+        margin=margin,
+        tube=half_spread if backend.kind == "nu-tube" else backend.epsilon,
+        violation=violation / margin if margin > noise else math.inf,
+        noise=noise / margin if margin > noise else math.inf,
+        primal=primal,
+        dual=dual - dual_error,
+        gap_noise=gap_noise + 8 * _ROUNDOFF * totals.l1 * backend.largest_target,
+        squared_norm=max(totals.quadratic, 0.0),
+    )
+
+
+def _multiplier(group: Extremes, backend: Backend) -> float:
+    """A value between the group's highest rise and lowest fall, as the KKT conditions ask."""
+    rise, fall = group.highest_rise, group.lowest_fall
+    if backend.kind in HARD_KINDS:
+        return (group.highest_unbounded_rise + group.lowest_unbounded_fall) / 2
+    if backend.kind == "novelty":
+        # Clear of the rounding of a later prediction, so that no free row turns out an outlier.
+        top = rise if math.isfinite(rise) else fall
+        return top + 4 * group.free_error + 1e-12 * abs(top)
+    if group.free_count:
+        return group.free_sum / group.free_count
+    finite = [end for end in (rise, fall) if math.isfinite(end)]
+    return sum(finite) / len(finite) if finite else 0.0
+
+
+def _hard_primal(
+    backend: Backend, group: Extremes, totals: Totals, offset: float, tol: float
+) -> float:
+    """½‖w‖² of a point that meets every constraint, or infinity if β gives none."""
+    half_norm = (totals.quadratic + totals.quadratic_error) / 2
+    overshoot = max(group.highest_unbounded_rise - offset, offset - group.lowest_unbounded_fall)
+    if backend.kind == "hard-tube":
+        return half_norm if overshoot <= tol else math.inf
+    # (w, b) over the least yf(x) separates with a margin of 1.
+    return half_norm / (1 - overshoot) ** 2 if overshoot < 1 else math.inf

@@ -1,0 +1,64 @@
+"""Each support vector machine as an instance of the one dual problem.
+
+`rows` are the samples' row numbers, `sign` is their class as ±1, and `weight` is positive.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from maxmargin._types import Floats, Indices
+from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.starts import fill
+
+
+def classification(rows: Indices, sign: Floats, weight: Floats, C: float) -> DualProblem:
+    """β = yα, with 0 ≤ α ≤ C × weight."""
+    bound = C * weight
+    lower, upper = np.where(sign > 0, 0.0, -bound), np.where(sign > 0, bound, 0.0)
+    kind = "hard" if math.inf == C else "soft"
+    return DualProblem(rows, sign, lower, upper, np.zeros(len(rows)), kind=kind)
+
+
+def regression(rows: Indices, y: Floats, weight: Floats, C: float, epsilon: float) -> DualProblem:
+    """β = α − α*, of which at most one is not zero."""
+    kind = "hard-tube" if math.inf == C else "soft"
+    return DualProblem(rows, y, -C * weight, C * weight, np.zeros(len(rows)), epsilon, kind)
+
+
+def largest_nu(positive_weight: float, negative_weight: float) -> float:
+    """Each class must be able to hold half of ν × the total weight."""
+    return 2 * min(positive_weight, negative_weight) / (positive_weight + negative_weight)
+
+
+def nu_classification(rows: Indices, sign: Floats, weight: Floats, nu: float) -> DualProblem:
+    """0 ≤ α ≤ weight, and each class's α sums to half of ν × the total weight."""
+    box = classification(rows, sign, weight, 1.0)
+    half = nu * weight.sum() / 2
+    start = fill(box.upper, half) - fill(-box.lower, half)
+    return replace(box, target=np.zeros(len(rows)), start=start, kind="nu-margin")
+
+
+def nu_regression(rows: Indices, y: Floats, weight: Floats, C: float, nu: float) -> DualProblem:
+    """α and −α* are separate variables, and each sums to half of C ν × the total weight.
+
+    They start equal, so that the start is the zero function.
+    """
+    bound, zero = C * weight, np.zeros(len(rows))
+    alpha = fill(bound, nu * bound.sum() / 2)
+    lower, upper, start = np.r_[zero, -bound], np.r_[bound, zero], np.r_[alpha, -alpha]
+    return DualProblem(np.tile(rows, 2), np.tile(y, 2), lower, upper, start, kind="nu-tube")
+
+
+def one_class(rows: Indices, weight: Floats, nu: float) -> DualProblem:
+    """0 ≤ β ≤ weight, summing to ν × the total weight."""
+    zero = np.zeros(len(rows))
+    return DualProblem(rows, zero, zero, weight, fill(weight, nu * weight.sum()), kind="novelty")
+
+
+def enclosing_sphere(rows: Indices, weight: Floats, nu: float, diagonal: Floats) -> DualProblem:
+    """The centre is Σ βᵢ φ(xᵢ) / Σ β, in the scale of the one-class problem."""
+    return replace(one_class(rows, weight, nu), target=nu * weight.sum() * diagonal / 2)

@@ -1,0 +1,43 @@
+"""Feasible points from which to start."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from maxmargin._types import Floats
+from maxmargin.solver.problem import DualProblem
+
+
+def starting_near(problem: DualProblem, guess: Floats) -> DualProblem:
+    """The same problem, started from a feasible point that differs from `guess` in few places."""
+    beta = np.clip(guess, problem.lower, problem.upper)
+    positive = problem.upper > 0
+    for group in (positive, ~positive) if problem.split else (True,):
+        # Shrinking towards zero keeps β sparse, so grow only if that is not enough.
+        for low, high in (
+            (np.minimum(beta, 0), np.maximum(beta, 0)),
+            (problem.lower, problem.upper),
+        ):
+            lack = np.sum(problem.start - beta, where=group)
+            if abs(lack) <= 1e-15 * np.abs(beta).sum():
+                break
+            end = np.where(group, high if lack > 0 else low, beta)
+            room = np.abs(end - beta)
+            share = fill(np.minimum(room, 2 * abs(lack)), abs(lack))
+            beta = np.where(share >= room, end, beta + np.sign(lack) * share)
+    return replace(problem, start=beta)
+
+
+def fill(bound: Floats, total: float) -> Floats:
+    """Shares out `total` by filling variables to their bounds, in an order that is scattered so
+    that sorted data starts as well as shuffled data."""
+    order = np.argsort(np.arange(len(bound)) * 0.6180339887498949 % 1)
+    left = total - (np.cumsum(bound[order]) - bound[order])
+    # A remainder that is only the rounding of the sum would pose as a support vector.
+    slack = 4 * np.finfo(float).eps * total
+    share = np.where(left >= bound[order] - slack, bound[order], np.where(left > slack, left, 0.0))
+    filled = np.empty_like(share)
+    filled[order] = share
+    return filled
