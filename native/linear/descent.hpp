@@ -67,7 +67,8 @@ struct BoxStep {
 inline void project_on_simplex(double* point, Index classes, Index label, double cost) {
   // β = min(bound, point + shift). The shift only grows as entries reach their bounds.
   const auto bound = [&](Index m) { return m == label ? cost : 0.0; };
-  double shift = -kInfinity;
+  // No entry can end under −cost, which gives a first shift.
+  double shift = -cost - *std::min_element(point, point + classes);
   for (Index before = classes + 1;;) {
     Index free = 0;
     double total = 0;
@@ -86,7 +87,7 @@ inline void project_on_simplex(double* point, Index classes, Index label, double
     if (m != label) others -= point[m] = min(point[m] + shift, 0.0);
   const bool capped = others > 0 && (others > cost || point[label] + shift >= cost);
   if (capped)
-    for (Index m = 0; m < classes; ++m) point[m] = point[m] / others * cost;
+    for (Index m = 0; m < classes; ++m) point[m] *= cost / others;
   point[label] = capped ? cost : others;
 }
 

@@ -73,7 +73,9 @@ def proximal_newton(
 
         support, outside = np.flatnonzero(w), np.flatnonzero((w == 0) & (violations > 0))
         ranked = outside[np.argsort(-violations[outside], kind="stable")]
-        chosen = np.union1d(support, ranked[: max(_LEAST_NEWCOMERS, len(support))])
+        # Where steps are blocked, most newcomers would only have to leave again.
+        newcomers = max(_LEAST_NEWCOMERS, len(support)) // (1 if length > 0.9 else 8)
+        chosen = np.union1d(support, ranked[:newcomers])
         part = design if len(chosen) == len(w) else Design(design.matrix[:, chosen], design.threads)
         weights = loss.curvature(beta, rate).weights
         model = _Model(w[chosen], pull[chosen], 0.1 * violation, control, random)
