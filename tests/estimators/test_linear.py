@@ -143,3 +143,10 @@ def test_l1_min_c_refuses_bad_input():
         l1_min_c([[0], [0]], [0, 1])
     with pytest.raises(ValueError, match="'loss' parameter"):
         l1_min_c([[0], [1]], [0, 1], loss="hinge")
+
+
+def test_row_order_does_not_choose_among_equal_l1_optima():
+    X = np.repeat([[1.0, 3], [2, 1], [3, 3], [4, 1]], 4, axis=0)
+    y, order = X[:, 1] > 2, np.random.default_rng(0).permutation(16)
+    fits = [LinearSVC(penalty="l1", tol=1e-12).fit(X[rows], y[rows]) for rows in (order, ...)]
+    np.testing.assert_allclose(fits[0].coef_, fits[1].coef_, atol=1e-7)

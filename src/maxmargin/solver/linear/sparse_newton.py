@@ -31,8 +31,9 @@ from maxmargin.solver.linear.systems import (
 _LEAST_NEWCOMERS = 100
 _MAX_PASSES = 100
 _CHEAP_PASSES = 20
-#: Keeps the model's minimum finite where columns are dependent.
-_DAMPING = 1e-14
+#: Raising H's diagonal keeps rounding from moving w where columns are dependent. The share
+#: falls from the first of these whenever it holds a step back.
+_FIRST_DAMPING, _LEAST_DAMPING = 1e-6, 1e-14
 _CG_DAMPING = 1e-10
 _PATIENCE = 10
 _ROUNDS = 3
@@ -50,7 +51,7 @@ def proximal_newton(
     design: Design, loss: Box, w: Floats, control: Control, random: np.random.Generator
 ) -> Iterator[Iterate]:
     """Yield the start, and then each step, until they make no progress."""
-    rate, length = 2 * loss.cost, 1.0
+    rate, length, damping = 2 * loss.cost, 1.0, _FIRST_DAMPING
     respond, predicted = partial(loss.respond, centre=0.0, rate=rate), np.zeros_like(rate)
     lowest, best, idle, descent_failed = np.inf, np.inf, 0, False
     while idle < _PATIENCE:
@@ -81,7 +82,11 @@ def proximal_newton(
         model = _Model(w[chosen], pull[chosen], 0.1 * violation, control, random)
         passes = direct_passes(part)
         if passes <= _CHEAP_PASSES or (descent_failed and np.isfinite(passes)):
-            model.solve_directly(part.gram(weights, control))
+            hessian = part.gram(weights, control)
+            brake = damping * hessian.diagonal()
+            model.solve_directly(hessian + np.diag(brake))
+            if largest(brake * (model.v - model.start)) > model.goal:
+                damping = max(damping / 1e4, _LEAST_DAMPING)
         else:
             rows = np.flatnonzero(weights)
             scaled = Design(sp.diags_array(np.sqrt(weights[rows])) @ part.matrix[rows])
@@ -124,7 +129,6 @@ class _Model:
 
     def solve_directly(self, hessian: Floats) -> None:
         """Coordinate descent proposes the signs, and Newton's step finds the sizes."""
-        hessian[np.diag_indices_from(hessian)] *= 1 + _DAMPING
         factor = Design(cholesky(hessian).T)
 
         def solve(support: Indices, b: Floats) -> Floats:
