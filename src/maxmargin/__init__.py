@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from maxmargin.estimators.approximation import Nystroem as Nystroem
+    from maxmargin.estimators.approximation import RandomFourierFeatures as RandomFourierFeatures
+    from maxmargin.estimators.certification import certify as certify
     from maxmargin.estimators.classification import SVC as SVC
     from maxmargin.estimators.classification import NuSVC as NuSVC
     from maxmargin.estimators.linear import LinearSVC as LinearSVC
@@ -11,13 +14,38 @@ if TYPE_CHECKING:
     from maxmargin.estimators.linear_regression import LinearSVR as LinearSVR
     from maxmargin.estimators.novelty import SVDD as SVDD
     from maxmargin.estimators.novelty import OneClassSVM as OneClassSVM
+    from maxmargin.estimators.path import regularization_path as regularization_path
     from maxmargin.estimators.regression import SVR as SVR
     from maxmargin.estimators.regression import NuSVR as NuSVR
     from maxmargin.estimators.separability import NotSeparableError as NotSeparableError
+    from maxmargin.estimators.tuning import SVCCV as SVCCV
+    from maxmargin.estimators.tuning import SVRCV as SVRCV
+    from maxmargin.io.libsvm_model import from_libsvm as from_libsvm
+    from maxmargin.io.libsvm_model import to_libsvm as to_libsvm
+    from maxmargin.io.onnx_model import to_onnx as to_onnx
+    from maxmargin.io.saving import load as load
+    from maxmargin.io.saving import save as save
+    from maxmargin.io.sklearn_model import from_sklearn as from_sklearn
+    from maxmargin.io.sklearn_model import to_sklearn as to_sklearn
+    from maxmargin.kernels import check_kernel as check_kernel
     from maxmargin.solver.certificate import Certificate as Certificate
 
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {
+    "SVCCV": "estimators.tuning",
+    "SVRCV": "estimators.tuning",
+    "regularization_path": "estimators.path",
+    "certify": "estimators.certification",
+    "RandomFourierFeatures": "estimators.approximation",
+    "Nystroem": "estimators.approximation",
+    "check_kernel": "kernels",
+    "save": "io.saving",
+    "load": "io.saving",
+    "to_libsvm": "io.libsvm_model",
+    "from_libsvm": "io.libsvm_model",
+    "to_sklearn": "io.sklearn_model",
+    "from_sklearn": "io.sklearn_model",
+    "to_onnx": "io.onnx_model",
     "SVC": "estimators.classification",
     "NuSVC": "estimators.classification",
     "SVR": "estimators.regression",

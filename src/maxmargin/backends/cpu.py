@@ -21,7 +21,7 @@ from maxmargin.solver.problem import DualProblem
 
 
 class CpuBackend:
-    """Implements `solver.backend.Backend`. Make one with `CpuBackend.load`."""
+    """Implements `solver.backend.LocalBackend`. Make one with `CpuBackend.load`."""
 
     def __init__(
         self, problem: DualProblem, residual: Floats, context: Context, policy: Policy, tiles: Tiles
@@ -35,6 +35,8 @@ class CpuBackend:
         self.profile = context.profile
         #: Where the variables stand in the problem that they were taken from, if not in order.
         self.positions: Indices | None = None
+        self.given_problem = problem
+        self._parent: CpuBackend | None = None
         self._context, self._policy = context, policy
         self._error = np.zeros(self.size)
         self._verifier: Verifier | None = None
@@ -53,7 +55,7 @@ class CpuBackend:
         control: Control,
         threads: int,
     ) -> CpuBackend:
-        context, order = Context(kernel, control, threads), None
+        context, order, given = Context(kernel, control, threads), None, problem
         largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max())
         tiles = policy.tiles(problem, kernel, largest_diagonal)
         if (
@@ -64,16 +66,13 @@ class CpuBackend:
             problem, context.skip = problem.take(order), True
         backend = cls(problem, problem.target.copy(), context, policy, tiles)
         backend.positions, backend.largest_diagonal = order, largest_diagonal
+        backend.given_problem = given
         if problem.start.any():
             backend._apply_start()
         return backend
 
     def variant(self, problem: DualProblem) -> CpuBackend:
-        """A problem on the same rows, which shares the packed data and the cached kernel rows.
-
-        Only the difference of its start from the present β costs kernel values. The two back
-        ends must not be at work at the same time.
-        """
+        given = problem
         if self.positions is not None:
             problem = problem.take(self.positions)
         residual = self.residual + (problem.target - self.problem.target)
@@ -84,14 +83,27 @@ class CpuBackend:
             self._settle_error(),
             self._product,
         )
+        other.given_problem = given
         changed = np.flatnonzero(problem.start != self.beta)
         other.update(changed, problem.start[changed])
         return other
 
-    def in_given_order(self, values: Floats) -> Floats:
-        """`beta` or `residual`, in the order of the problem that was loaded."""
+    def coefficients(self) -> Floats:
+        return self._whole(self.beta)
+
+    def _whole(self, beta: Floats) -> Floats:
+        if self._parent is None:
+            return self._in_given_order(beta)
+        outer = self._parent.beta.copy()
+        outer[self.positions] = beta
+        return self._parent._whole(outer)
+
+    def residuals(self) -> Floats:
+        return self._in_given_order(self.residual)
+
+    def _in_given_order(self, values: Floats) -> Floats:
         if self.positions is None:
-            return values
+            return values.copy()
         ordered = np.empty_like(values)
         ordered[self.positions] = values
         return ordered
@@ -158,7 +170,7 @@ class CpuBackend:
                 self._use(tiles)  # the part needs the cache's memory
             problem = replace(self.problem.take(active), start=self.beta[active])
             part = CpuBackend(problem, self.residual[active], self._context, self._policy, tiles)
-            part.positions = active
+            part.positions, part._parent = active, self
         self.profile.charge("selection", started)
         return part
 

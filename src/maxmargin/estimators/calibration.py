@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import expit
 
 from maxmargin._types import Floats, Indices
-from maxmargin.backends.cpu import CpuBackend
 from maxmargin.estimators.training import Fit
+from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control
 from maxmargin.solver.decomposition import approximate
 from maxmargin.solver.duality import assess
@@ -30,22 +30,21 @@ def assign_folds(labels: Indices, weight: Floats, random: np.random.RandomState)
 
 
 def held_out_scores(
-    problem: DualProblem, backend: CpuBackend, fit: Fit, folds: Indices, control: Control
+    problem: DualProblem, backend: LocalBackend, fit: Fit, folds: Indices, control: Control
 ) -> Floats:
     """Each row's score under the model of the other folds, started from the full solution.
 
     A held-out row stays in the problem with β pinned to zero, so its score is in its residual.
     """
-    sign, margin = np.where(problem.upper > 0, 1.0, -1.0), fit.solution.primal.margin
-    beta = backend.in_given_order(backend.beta)
+    sign, margin = np.where(problem.upper > 0, 1.0, -1.0), fit.margin
+    beta = backend.coefficients()
     if problem.kind == "nu-margin":  # the same model as a soft margin, which any fold can meet
-        margin = margin if margin > 0 else 1.0
         beta = beta / margin
         problem = DualProblem(
             problem.rows, sign, problem.lower / margin, problem.upper / margin, beta
         )
         backend = backend.variant(problem)
-    scores = sign - backend.in_given_order(backend.residual) + fit.offset
+    scores = sign - backend.residuals() + fit.offset
     for fold in range(FOLDS):
         held = folds == fold
         remaining = sign[~held]
@@ -55,7 +54,7 @@ def held_out_scores(
         part = backend.variant(starting_near(replace(problem, lower=lower, upper=upper), beta))
         approximate(part, control, _FOLD_VIOLATION)
         offset = assess(part, control.tol).offset
-        scores[held] = sign[held] - part.in_given_order(part.residual)[held] + offset
+        scores[held] = sign[held] - part.residuals()[held] + offset
     return scores
 
 

@@ -15,15 +15,15 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
 from maxmargin._types import Floats, Indices
-from maxmargin.backends.cpu import CpuBackend
 from maxmargin.estimators import calibration
 from maxmargin.estimators.docstrings import documented
-from maxmargin.estimators.kernel_machine import KernelMachine
+from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.training import Afterwards, Fit, Trainer
 from maxmargin.estimators.validation import check_labels, class_weights
 from maxmargin.model import probability, voting
 from maxmargin.solver import formulations
+from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.problem import DualProblem
 
 
@@ -52,12 +52,16 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
 
     def _check_y(self, y: Any, weight: Floats) -> tuple[Indices, Floats]:
         classes, labels = check_labels(y, len(weight))
-        totals = np.bincount(labels, weight)
+        numbers, factors = self._weigh_classes(classes, np.bincount(labels, weight))
+        return numbers[labels], weight * factors[labels]
+
+    def _weigh_classes(self, classes: np.ndarray, totals: Floats) -> tuple[Indices, Floats]:
+        """Settles `classes_` from each label's total weight. Gives each its number and factor."""
         factors = class_weights(self.class_weight, classes, totals)
         # A class without weight is a class without rows.
         present = factors * totals > 0
         self.classes_, self.class_weight_ = classes[present], factors[present]
-        return (np.cumsum(present) - 1)[labels], weight * factors[labels]
+        return np.cumsum(present) - 1, factors
 
     def _train(self, trainer: Trainer, y: Indices, weight: Floats) -> list[Fit]:
         members = [np.flatnonzero((y == c) & (weight > 0)) for c in range(len(self.classes_))]
@@ -81,7 +85,7 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
     def _calibrator(self, trainer: Trainer, y: Indices, weight: Floats) -> Afterwards:
         folds = calibration.assign_folds(y, weight, check_random_state(self.random_state))
 
-        def calibrate(problem: DualProblem, backend: CpuBackend, fit: Fit) -> None:
+        def calibrate(problem: DualProblem, backend: LocalBackend, fit: Fit) -> None:
             rows = problem.rows
             scores = calibration.held_out_scores(
                 problem, backend, fit, folds[rows], trainer.control
@@ -108,6 +112,7 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
     def _columns(self, dual_coef: Floats, n_support: Indices) -> sp.csc_array:
         return voting.pair_coefficients(dual_coef, n_support)
 
+    @lazy_on_collections
     def decision_function(self, X: Any) -> Floats:
         """The scores of X, accurate to float64.
 
@@ -118,38 +123,40 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
             (n_samples, n_classes) for "ovr", or one column for each pair for "ovo", positive for
             the first of the pair.
         """
-        X = self._check_X(X, reset=False)
+        X, model = self._check_X(X, reset=False), self._evaluator()
         n_classes, threads = len(self.classes_), thread_count(self.n_jobs)
         if n_classes == 2 or self.decision_function_shape == "ovo":
-            scores = self._model.scores(X, threads)
+            scores = model.scores(X, threads)
             return scores[:, 0] if n_classes == 2 else scores
         result = np.empty((X.shape[0], n_classes))
-        for part, batch in self._model.batches(X):
-            result[part] = voting.one_against_rest(self._model.scores(batch, threads), n_classes)
+        for part, batch in model.batches(X):
+            result[part] = voting.one_against_rest(model.scores(batch, threads), n_classes)
         return result
 
+    @lazy_on_collections
     def predict(self, X: Any) -> np.ndarray:
         """The class of each row of X, of shape (n_samples,)."""
-        X = self._check_X(X, reset=False)
+        X, model = self._check_X(X, reset=False), self._evaluator()
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         n_classes, threads = len(self.classes_), thread_count(self.n_jobs)
         return self.classes_[
-            voting.classify(self._model, X, n_classes, threads, break_ties=self.break_ties)
+            voting.classify(model, X, n_classes, threads, break_ties=self.break_ties)
         ]
 
     @available_if(_gives_probabilities)
+    @lazy_on_collections
     def predict_proba(self, X: Any) -> Floats:
         """Probabilities of shape (n_samples, n_classes). The likeliest is what `predict` gives."""
-        X = self._check_X(X, reset=False)
+        X, model = self._check_X(X, reset=False), self._evaluator()
         if not len(self.probA_):
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False"
             )
         n_classes = len(self.classes_)
         result = np.empty((X.shape[0], n_classes))
-        for part, batch in self._model.batches(X, outputs=2 * n_classes**2):
-            result[part] = self._probabilities(self._model.scores(batch, thread_count(self.n_jobs)))
+        for part, batch in model.batches(X, outputs=2 * n_classes**2):
+            result[part] = self._probabilities(model.scores(batch, thread_count(self.n_jobs)))
         return result
 
     def _probabilities(self, scores: Floats) -> Floats:
@@ -160,6 +167,7 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
         )
 
     @available_if(_gives_probabilities)
+    @lazy_on_collections
     def predict_log_proba(self, X: Any) -> Floats:
         """The logarithm of `predict_proba`."""
         return np.log(self.predict_proba(X))
@@ -197,6 +205,10 @@ class SVC(KernelClassifier):
         random_state: Any = None,
         n_jobs: int | None = None,
         max_time: float | None = None,
+        warm_start: bool = False,
+        device: str = "cpu",
+        checkpoint: Any = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self.C = C
         self.kernel = kernel
@@ -215,6 +227,10 @@ class SVC(KernelClassifier):
         self.random_state = random_state
         self.n_jobs = n_jobs
         self.max_time = max_time
+        self.warm_start = warm_start
+        self.device = device
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval
 
     def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem:
         return formulations.classification(rows, sign, weight, float(self.C))
@@ -248,6 +264,10 @@ class NuSVC(KernelClassifier):
         random_state: Any = None,
         n_jobs: int | None = None,
         max_time: float | None = None,
+        warm_start: bool = False,
+        device: str = "cpu",
+        checkpoint: Any = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self.nu = nu
         self.kernel = kernel
@@ -266,10 +286,14 @@ class NuSVC(KernelClassifier):
         self.random_state = random_state
         self.n_jobs = n_jobs
         self.max_time = max_time
+        self.warm_start = warm_start
+        self.device = device
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval
 
-    def _check_y(self, y: Any, weight: Floats) -> tuple[Indices, Floats]:
-        labels, weight = super()._check_y(y, weight)
-        totals = np.bincount(labels[weight > 0], weight[weight > 0])
+    def _weigh_classes(self, classes: np.ndarray, totals: Floats) -> tuple[Indices, Floats]:
+        numbers, factors = super()._weigh_classes(classes, totals)
+        totals = (factors * totals)[factors * totals > 0]
         largest = formulations.largest_nu(totals.min(), totals.max())
         if self.nu > largest * (1 + 1e-15):
             # Rounded down, so that the number shown is itself feasible.
@@ -279,7 +303,7 @@ class NuSVC(KernelClassifier):
                 f"{totals.max():g}, the largest feasible nu is {np.floor(largest / unit + 1e-10) * unit:.6g}. "
                 "Lower nu, or use class_weight='balanced'."
             )
-        return labels, weight
+        return numbers, factors
 
     def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem:
         return formulations.nu_classification(rows, sign, weight, float(self.nu))

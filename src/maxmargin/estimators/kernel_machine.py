@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -14,23 +16,54 @@ from sklearn.exceptions import NotFittedError
 
 from maxmargin._arrays import dense, sample_of
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.estimators.insight import Insight
 from maxmargin.estimators.kernel_choice import resolve_gamma, resolve_kernel
 from maxmargin.estimators.parameters import check_parameters
 from maxmargin.estimators.running import all_or_nothing, controlled, thread_count, warn_if_short
-from maxmargin.estimators.training import Fit, Trainer
-from maxmargin.estimators.validation import check_features, check_weights
+from maxmargin.estimators.training import Fit, Observer, Trainer
+from maxmargin.estimators.validation import (
+    check_bounds,
+    check_features,
+    check_weights,
+    is_collection,
+    on_host,
+)
+from maxmargin.estimators.warm_start import WarmStart
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.model.expansion import Expansion
 from maxmargin.solver import profile
 from maxmargin.solver.certificate import combine, converged
+from maxmargin.solver.control import Control
 
 
-class KernelMachine(BaseEstimator, ABC):
+def lazy_on_collections(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Makes a method of X give a Dask collection for a Dask collection."""
+
+    @functools.wraps(method)
+    def dispatch(self: Any, X: Any) -> Any:
+        if not is_collection(X):
+            return method(self, X)
+        from maxmargin.estimators.cluster import map_rows
+
+        return map_rows(self, method.__name__, X)
+
+    return dispatch
+
+
+class KernelMachine(Insight, BaseEstimator, ABC):
     kernel: Any
+    device: str
+    warm_start: bool
+    checkpoint: Any
     n_jobs: int | None
     #: Whether Σβ = 0.
     _balanced = True
+    #: A multiplier's bound is its row's weight times its output's price: C, or what ν implies.
+    _support_weight: Floats
+    _prices: Floats
+    #: The half-width of each output's tube.
+    _tubes: Floats
 
     @abstractmethod
     def _check_y(self, y: Any, weight: Floats) -> tuple[Any, Floats]:
@@ -40,29 +73,73 @@ class KernelMachine(BaseEstimator, ABC):
     def _train(self, trainer: Trainer, y: Any, weight: Floats) -> list[Fit]:
         """Solves the dual problems on the rows of positive weight."""
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> Self:
+    def _finish(self, fits: Sequence[Fit], total_weight: float) -> None:
+        """Turns the solver's functions into this estimator's, where they differ."""
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, observer: Observer | None = None) -> Self:
         check_parameters(self)
         with all_or_nothing(self), controlled(self) as control:
-            X = self._check_X(X, reset=True)
-            sample_weight = check_weights(sample_weight, X.shape[0])
-            y, weight = self._check_y(y, sample_weight)
-            _check_bounds(getattr(self, "C", 1.0), weight)
-            threads = thread_count(self.n_jobs)
-            if not weight.all() and self.kernel != "precomputed":
-                # Rows without weight keep their numbers, but their values must affect nothing.
-                X = X[np.where(weight > 0, np.arange(len(weight)), weight.argmax())]
-                sample_weight = np.where(weight > 0, sample_weight, 0.0)
-            self._gamma = resolve_gamma(self, X, sample_weight, threads)
-            kernel = resolve_kernel(self, self._gamma)
-            trainer = Trainer(self, kernel, X, control, threads, balanced=self._balanced)
-            self._record(trainer, X, y, self._train(trainer, y, weight))
+            if is_collection(X):
+                from maxmargin.estimators.cluster import fit_on_cluster
+
+                X = fit_on_cluster(self, X, y, sample_weight, control)
+            else:
+                X = self._fit_here(X, y, sample_weight, control, observer)
         if self.fit_status_:
             warn_if_short(self, self.certificate_, _scale_advice(self, X))
         return self
 
+    def _fit_here(
+        self, X: Any, y: Any, sample_weight: Any, control: Control, observer: Observer | None
+    ) -> Data:
+        previous = WarmStart.of(self) if self.warm_start else None
+        X, y, weight, trainer = self._prepare(X, y, sample_weight, control)
+        trainer.observers = [each for each in (previous, observer) if each is not None]
+        with ExitStack() as stack:
+            if self.checkpoint is not None:
+                from maxmargin.estimators.checkpoint import checkpointing
+
+                trainer.observers.append(stack.enter_context(checkpointing(self, X, y, weight)))
+            fits = self._train(trainer, y, weight)
+        self._finish(fits, weight.sum())
+        self._record(trainer.kernel, trainer.origin, X, y, weight, fits)
+        return X
+
+    def _prepare(
+        self, X: Any, y: Any, sample_weight: Any, control: Control
+    ) -> tuple[Data, Any, Floats, Trainer]:
+        """Checks the input. Gives X, y and the weights as `_train` takes them, and a trainer."""
+        X = self._check_X(X, reset=True)
+        sample_weight = check_weights(on_host(sample_weight), X.shape[0])
+        y, weight = self._check_y(on_host(y), sample_weight)
+        check_bounds(getattr(self, "C", 1.0), weight)
+        threads = thread_count(self.n_jobs)
+        if not weight.all() and self.kernel != "precomputed":
+            # Rows without weight keep their numbers, but their values must affect nothing.
+            X = X[np.where(weight > 0, np.arange(len(weight)), weight.argmax())]
+            sample_weight = np.where(weight > 0, sample_weight, 0.0)
+        self._gamma = resolve_gamma(self, X, sample_weight, threads)
+        return X, y, weight, self._trainer(resolve_kernel(self, self._gamma), X, control, threads)
+
+    def _trainer(self, kernel: Kernel, X: Data, control: Control, threads: int) -> Trainer:
+        if self.device == "cpu":
+            return Trainer(self, kernel, X, control, threads, balanced=self._balanced)
+        from maxmargin.estimators.device import DeviceTrainer
+
+        return DeviceTrainer(self, kernel, X, control, threads, balanced=self._balanced)
+
+    def _evaluator(self) -> Expansion:
+        """The model, on the device that predicts."""
+        if self.device == "cpu":
+            return self._model
+        from maxmargin.estimators.device import on_device
+
+        return on_device(self._model, str(self.device))
+
     def _check_X(self, X: Any, *, reset: bool) -> Data:
         if not reset and not hasattr(self, "_model"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        X = on_host(X)
         kernel = resolve_kernel(self, gamma=1.0) if reset else self._model.kernel
         if kernel._takes_objects(X):
             return kernel._samples(X)
@@ -93,13 +170,25 @@ class KernelMachine(BaseEstimator, ABC):
         """`dual_coef_` with one column for each output."""
         return sp.csc_array(dual_coef.T)
 
-    def _record(self, trainer: Trainer, X: Data, y: Any, fits: Sequence[Fit]) -> None:
+    def _record(
+        self,
+        kernel: Kernel,
+        origin: Floats | None,
+        X: Data,
+        y: Any,
+        weight: Floats,
+        fits: Sequence[Fit],
+    ) -> None:
+        """Sets the fitted attributes. `origin` is the trainer's."""
         support, dual_coef, n_support = self._layout(y, fits)
-        vectors = support if isinstance(trainer.kernel, Precomputed) else X[support]
+        vectors = support if isinstance(kernel, Precomputed) else X[support]
         offsets = np.array([fit.offset for fit in fits])
-        self._adopt(trainer.kernel, support, vectors, dual_coef, n_support, offsets)
-        if trainer.origin is not None:
-            offsets -= trainer.origin @ self._model.w
+        self._adopt(kernel, support, vectors, dual_coef, n_support, offsets)
+        if origin is not None:
+            offsets -= origin @ self._model.w
+        self._support_weight = weight[support]
+        self._prices = np.array([getattr(self, "C", 1.0) / fit.margin for fit in fits])
+        self._tubes = np.array([fit.solution.primal.tube for fit in fits])
         self.shape_fit_ = X.shape
         self.certificate_ = combine([fit.solution.certificate for fit in fits])
         self.fit_status_ = int(not converged(self.certificate_.status))
@@ -129,7 +218,7 @@ class KernelMachine(BaseEstimator, ABC):
 
     def _scores(self, X: Any) -> Floats:
         X = self._check_X(X, reset=False)
-        return self._model.scores(X, thread_count(self.n_jobs))
+        return self._evaluator().scores(X, thread_count(self.n_jobs))
 
     @property
     def coef_(self) -> Any:
@@ -152,15 +241,6 @@ class KernelMachine(BaseEstimator, ABC):
 def _as_sparse(matrix: Any) -> Any:
     wants_arrays = get_config().get("sparse_interface") == "sparray"
     return sp.csr_array(matrix) if wants_arrays else sp.csr_matrix(matrix)
-
-
-def _check_bounds(C: float, weight: Floats) -> None:
-    low, high = float(weight.min(where=weight > 0, initial=np.inf)), float(weight.max())
-    if np.inf > C and not (float(C) * low > 1e-150 and float(C) * high < 1e150):
-        raise ValueError(
-            f"C times the weights runs from {C * low:g} to {C * high:g}, and must lie between "
-            "1e-150 and 1e150. Rescale them; for a hard margin use C=float('inf')."
-        )
 
 
 def _scale_advice(estimator: Any, X: Data) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.base import OutlierMixin
 
 from maxmargin._types import Floats
 from maxmargin.estimators.docstrings import documented
-from maxmargin.estimators.kernel_machine import KernelMachine
+from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.solver import formulations
@@ -35,6 +36,10 @@ class NoveltyDetector(OutlierMixin, KernelMachine):
         max_iter: int = -1,
         n_jobs: int | None = None,
         max_time: float | None = None,
+        warm_start: bool = False,
+        device: str = "cpu",
+        checkpoint: Any = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self.kernel = kernel
         self.degree = degree
@@ -48,6 +53,10 @@ class NoveltyDetector(OutlierMixin, KernelMachine):
         self.max_iter = max_iter
         self.n_jobs = n_jobs
         self.max_time = max_time
+        self.warm_start = warm_start
+        self.device = device
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train on X of shape (n_samples, n_features). y is ignored.
@@ -59,14 +68,17 @@ class NoveltyDetector(OutlierMixin, KernelMachine):
     def _check_y(self, y: Any, weight: Floats) -> tuple[None, Floats]:
         return None, weight
 
+    @lazy_on_collections
     def decision_function(self, X: Any) -> Floats:
         """Scores of shape (n_samples,): negative outside the region."""
         return self._scores(X)[:, 0]
 
+    @lazy_on_collections
     def score_samples(self, X: Any) -> Floats:
         """``decision_function(X) + offset_``. The lower, the more unusual."""
         return self.decision_function(X) + self.offset_
 
+    @lazy_on_collections
     def predict(self, X: Any) -> np.ndarray:
         """1 for each row inside the region and −1 for each outside, of shape (n_samples,)."""
         return np.where(self.decision_function(X) >= 0, 1, -1)
@@ -82,14 +94,15 @@ class OneClassSVM(NoveltyDetector):
     def _train(self, trainer: Trainer, y: None, weight: Floats) -> list[Fit]:
         rows = np.flatnonzero(weight)
         problem = formulations.one_class(rows, weight[rows], float(self.nu))
-        (fit,) = trainer.solve_all([lambda: problem], [len(rows)])
-        self.offset_ = np.array([-fit.offset])
-        return [fit]
+        return trainer.solve_all([lambda: problem], [len(rows)])
+
+    def _finish(self, fits: Sequence[Fit], total_weight: float) -> None:
+        self.offset_ = np.array([-fits[0].offset])
 
 
 @documented
 class SVDD(NoveltyDetector):
-    """Novelty detection by the smallest sphere in feature space around all but a share ν of the rows.
+    """Novelty detection by the smallest sphere, in feature space, that leaves out a share ν.
 
     The centre is Σ ``dual_coef_`` φ(``support_vectors_``), and the radius is ``radius_``.
     `score_samples` is minus the squared distance from the centre, and `decision_function` adds
@@ -106,18 +119,21 @@ class SVDD(NoveltyDetector):
         rows = np.flatnonzero(weight)
         diagonal = trainer.rows.diagonal()[rows]
         problem = formulations.enclosing_sphere(rows, weight[rows], float(self.nu), diagonal)
-        (fit,) = trainer.solve_all([lambda: problem], [len(rows)])
-        total = self.nu * weight.sum()
+        return trainer.solve_all([lambda: problem], [len(rows)])
+
+    def _finish(self, fits: Sequence[Fit], total_weight: float) -> None:
+        fit, total = fits[0], self.nu * total_weight
         fit.coefficients, fit.offset = fit.coefficients / total, 2 * fit.offset / total
         squared_radius = fit.offset + fit.solution.primal.squared_norm / total**2
         self.radius_ = math.sqrt(max(squared_radius, 0.0))
         self.offset_ = np.array([-squared_radius])
-        return [fit]
 
+    @lazy_on_collections
     def decision_function(self, X: Any) -> Floats:
         """The squared radius less each row's squared distance from the centre."""
-        X, threads = self._check_X(X, reset=False), thread_count(self.n_jobs)
-        scores = 2 * self._model.scores(X, threads)[:, 0] - self.intercept_
-        for part, batch in self._model.batches(X):
+        X, model = self._check_X(X, reset=False), self._evaluator()
+        threads = thread_count(self.n_jobs)
+        scores = 2 * model.scores(X, threads)[:, 0] - self.intercept_
+        for part, batch in model.batches(X):
             scores[part] -= self._model.kernel._bind(batch, threads, exact=False).diagonal()
         return scores

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -50,10 +52,16 @@ RULES: dict[str, Rule] = {
     "C": POSITIVE_OR_INFINITE,
     "break_ties": BOOLEAN,
     "cache_size": POSITIVE,
+    "checkpoint": Rule(lambda value: isinstance(value, str | os.PathLike), "a path") | NONE,
+    "checkpoint_interval": NON_NEGATIVE,
     "class_weight": one_of("balanced") | Rule(lambda v: isinstance(v, dict), "a dict") | NONE,
     "coef0": number(math.isfinite, "a finite number"),
     "decision_function_shape": one_of("ovr", "ovo"),
     "degree": COUNT,
+    "device": Rule(
+        lambda value: bool(re.fullmatch(r"cpu|torch-cpu|cuda(:\d+)?", str(value))),
+        "'cpu', 'cuda', 'cuda:N' or 'torch-cpu'",
+    ),
     "epsilon": NON_NEGATIVE,
     "gamma": one_of("scale", "auto") | NON_NEGATIVE,
     "kernel": one_of("linear", "poly", "rbf", "sigmoid", "precomputed")

@@ -12,7 +12,7 @@ from sklearn.base import RegressorMixin
 
 from maxmargin._types import Floats, Indices
 from maxmargin.estimators.docstrings import documented
-from maxmargin.estimators.kernel_machine import KernelMachine
+from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.estimators.validation import check_targets
 from maxmargin.solver import formulations
@@ -49,6 +49,7 @@ class KernelRegressor(RegressorMixin, KernelMachine):
             fit.offset += middle
         return fits
 
+    @lazy_on_collections
     def predict(self, X: Any) -> Floats:
         """The predictions for X, of shape (n_samples,) or (n_samples, n_targets)."""
         scores = self._scores(X)
@@ -80,6 +81,10 @@ class SVR(KernelRegressor):
         max_iter: int = -1,
         n_jobs: int | None = None,
         max_time: float | None = None,
+        warm_start: bool = False,
+        device: str = "cpu",
+        checkpoint: Any = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self.kernel = kernel
         self.degree = degree
@@ -94,6 +99,10 @@ class SVR(KernelRegressor):
         self.max_iter = max_iter
         self.n_jobs = n_jobs
         self.max_time = max_time
+        self.warm_start = warm_start
+        self.device = device
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval
 
     def _problem(self, rows: Indices, y: Floats, weight: Floats) -> DualProblem:
         return formulations.regression(rows, y, weight, float(self.C), float(self.epsilon))
@@ -123,6 +132,10 @@ class NuSVR(KernelRegressor):
         max_iter: int = -1,
         n_jobs: int | None = None,
         max_time: float | None = None,
+        warm_start: bool = False,
+        device: str = "cpu",
+        checkpoint: Any = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self.nu = nu
         self.C = C
@@ -137,6 +150,10 @@ class NuSVR(KernelRegressor):
         self.max_iter = max_iter
         self.n_jobs = n_jobs
         self.max_time = max_time
+        self.warm_start = warm_start
+        self.device = device
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval
 
     def _problem(self, rows: Indices, y: Floats, weight: Floats) -> DualProblem:
         if math.isinf(self.C):

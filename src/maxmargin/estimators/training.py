@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.batch_tiles import BatchRows
 from maxmargin.kernels.linear_tiles import LinearRows, centred
 from maxmargin.kernels.tiles import KernelRows
-from maxmargin.solver.control import Control
+from maxmargin.solver.backend import LocalBackend
+from maxmargin.solver.control import Control, Round
 from maxmargin.solver.decomposition import Solution, solve
 from maxmargin.solver.linear.interior_point import interior_point_start
 from maxmargin.solver.problem import HARD_KINDS, DualProblem
@@ -38,14 +39,35 @@ class Fit:
     rows: Indices
     coefficients: Floats
     offset: float
+    #: What β was divided by: 1, except in ν-classification.
+    margin: float
     solution: Solution
     profile: Profile
     #: The slope of its sigmoid, if probabilities were asked for.
     slope: float = math.nan
 
+    @classmethod
+    def of(cls, solution: Solution, rows: Indices, beta: Floats, profile: Profile) -> Fit:
+        margin = _usable_margin(solution)
+        return cls(rows, beta / margin, solution.primal.offset / margin, margin, solution, profile)
+
 
 #: Called with each problem, its solved back end and its fit, while the kernel rows are at hand.
-Afterwards = Callable[[DualProblem, CpuBackend, Fit], None]
+Afterwards = Callable[[DualProblem, LocalBackend, Fit], None]
+
+
+class Observer:
+    """Follows an estimator's problems, which it knows by their numbers, from any thread."""
+
+    #: At most this many solver steps pass between two calls of `after_round`.
+    steps_per_round: float = math.inf
+
+    def start(self, number: int, problem: DualProblem) -> Floats | None:
+        """A guess at β, which need not be feasible. A later observer's guess prevails."""
+        return None
+
+    def after_round(self, number: int, state: Round) -> None:
+        """Also called once the problem is solved."""
 
 
 class Trainer:
@@ -63,6 +85,7 @@ class Trainer:
         self.kernel, self.control, self.threads = kernel, control, threads
         self.policy = Policy(cache_bytes=estimator.cache_size * 2**20)
         self.shrinking = bool(estimator.shrinking)
+        self.observers: list[Observer] = []
         #: Subtracted from the rows. The offsets of fits are for the data so moved.
         self.origin: Floats | None = None
         self.rows: KernelRows
@@ -84,8 +107,8 @@ class Trainer:
 
         def work(at: int) -> Fit:
             problem = problems[at]()
-            backend = self.load(problem, max(self.threads // lanes, 1))
-            fit = self.solve(backend)
+            backend = self.load(self._started(at, problem), max(self.threads // lanes, 1))
+            fit = self.solve(backend, self._observed(at))
             if afterwards is not None:
                 afterwards(problem, backend, fit)
             return fit
@@ -93,6 +116,24 @@ class Trainer:
         order = sorted(range(len(sizes)), key=lambda at: -sizes[at])
         fits = dict(zip(order, side_by_side(work, order, lanes, self.control), strict=True))
         return [fits[at] for at in range(len(sizes))]
+
+    def _started(self, number: int, problem: DualProblem) -> DualProblem:
+        for observer in reversed(self.observers):
+            if (guess := observer.start(number, problem)) is not None:
+                return starting_near(problem, guess)
+        return self.cold_start(problem)
+
+    def _observed(self, number: int) -> Control:
+        if not self.observers:
+            return self.control
+
+        def callback(state: Round) -> None:
+            self.control.report(*state)
+            for observer in self.observers:
+                observer.after_round(number, state)
+
+        steps = min(observer.steps_per_round for observer in self.observers)
+        return replace(self.control, callback=callback, steps_per_round=steps)
 
     def lanes(self, sizes: Sequence[int]) -> int:
         """How many problems to solve at once. Their caches must share `cache_size`."""
@@ -105,11 +146,14 @@ class Trainer:
             self.threads, len(sizes), int(self.policy.cache_bytes // need) if need else self.threads
         )
 
-    def load(self, problem: DualProblem, threads: int) -> CpuBackend:
+    def load(self, problem: DualProblem, threads: int) -> LocalBackend:
+        return CpuBackend.load(problem, self.rows, self.policy, self.control, threads)
+
+    def cold_start(self, problem: DualProblem) -> DualProblem:
         if isinstance(self.rows, LinearRows) and self._suits_interior_point(problem, self.rows):
             guess = interior_point_start(dense(self.rows.X), problem, self.control)
-            problem = starting_near(problem, guess)
-        return CpuBackend.load(problem, self.rows, self.policy, self.control, threads)
+            return starting_near(problem, guess)
+        return problem
 
     def _suits_interior_point(self, problem: DualProblem, rows: LinearRows) -> bool:
         """Few features, and so ill-conditioned that blocks would take many rounds."""
@@ -121,20 +165,17 @@ class Trainer:
         # Its steps are not pair updates, so they could not be counted against max_iter.
         return few_features and stiffness > width and self.control.max_iter > 10 * problem.size
 
-    def solve(self, backend: CpuBackend) -> Fit:
-        solution = solve(
-            backend, self.control, valid_kernel=self.kernel.is_valid, shrinking=self.shrinking
-        )
-        rows, beta = net_by_row(backend.problem, backend.beta)
-        if backend.kind in HARD_KINDS:
+    def solve(self, backend: LocalBackend, control: Control) -> Fit:
+        valid = self.kernel.is_valid
+        solution = solve(backend, control, valid_kernel=valid, shrinking=self.shrinking)
+        problem, beta = backend.given_problem, backend.coefficients()
+        if problem.kind in HARD_KINDS:
             linear = self.rows.X if isinstance(self.rows, LinearRows) else None
-            refuse_if_inseparable(solution.certificate, backend.problem, backend.beta, linear)
-        margin = _usable_margin(solution)
-        return Fit(rows, beta / margin, solution.primal.offset / margin, solution, backend.profile)
+            refuse_if_inseparable(solution.certificate, problem, beta, linear)
+        return Fit.of(solution, *net_by_row(problem, beta), backend.profile)
 
 
 def _usable_margin(solution: Solution) -> float:
-    """What the model is divided by: 1, except in ν-classification."""
     if solution.primal.violation < math.inf:
         return solution.primal.margin
     if solution.certificate.status == "stalled" and solution.primal.margin != 1:

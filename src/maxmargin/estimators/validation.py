@@ -133,3 +133,25 @@ def class_weights(
             "Give positive sample and class weights to rows of two classes."
         )
     return factors
+
+
+def check_bounds(C: float, weight: Floats) -> None:
+    low, high = float(weight.min(where=weight > 0, initial=np.inf)), float(weight.max())
+    if np.inf > C and not (float(C) * low > 1e-150 and float(C) * high < 1e150):
+        raise ValueError(
+            f"C times the weights runs from {C * low:g} to {C * high:g}, and must lie between "
+            "1e-150 and 1e150. Rescale them; for a hard margin use C=float('inf')."
+        )
+
+
+def on_host(values: Any) -> Any:
+    """A PyTorch tensor as a NumPy array, and anything else as it is."""
+    if not type(values).__module__.startswith("torch"):
+        return values
+    tensor = values.detach().cpu().to_dense()
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+
+
+def is_collection(values: Any) -> bool:
+    """Whether this is a Dask array or data frame."""
+    return hasattr(type(values), "__dask_graph__")

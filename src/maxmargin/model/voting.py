@@ -42,7 +42,7 @@ def _tally(for_first: np.ndarray, for_second: np.ndarray, n_classes: int) -> Flo
 
 
 def winners(scores: Floats, n_classes: int, *, break_ties: bool) -> Indices:
-    """The class with the most votes. A tie goes to the first, or with `break_ties` by confidence."""
+    """The class with the most votes. Ties go to the first, or with `break_ties` by confidence."""
     if n_classes == 2:
         return (scores[:, 0] >= 0).astype(np.intp)
     if break_ties:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 from maxmargin._types import Floats, Indices
-from maxmargin.solver.problem import Kind
+from maxmargin.solver.problem import DualProblem, Kind
 from maxmargin.solver.profile import Profile
 
 
@@ -110,3 +110,22 @@ class Backend(Protocol):
 
     def totals(self, offsets: Sequence[float]) -> Totals:
         """With `offsets` as the multipliers of the two groups' sums."""
+
+
+class LocalBackend(Backend, Protocol):
+    """A back end whose problem this process holds. Arrays are in the order of that problem."""
+
+    given_problem: DualProblem
+
+    def coefficients(self) -> Floats:
+        """β. Of a restricted back end, the β of the whole problem."""
+
+    def residuals(self) -> Floats:
+        """As accurate as the descent has kept them, and in float64 where verified."""
+
+    def variant(self, problem: DualProblem) -> Self:
+        """A problem on the same rows, which shares the packed data and the cached kernel rows.
+
+        Only the difference of its start from the present β costs kernel values. The two back
+        ends must not be at work at the same time.
+        """

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maxmargin.solver.certificate import Status
 
@@ -17,6 +17,8 @@ class Round(NamedTuple):
 
     iterations: int
     violation: float
+    #: The back end at work, which is a restricted one while the problem is shrunken.
+    backend: Any = None
 
 
 class Cancelled(Exception):
@@ -33,6 +35,7 @@ class Control:
     #: On the clock of `time.monotonic`.
     deadline: float = math.inf
     callback: Callable[[Round], None] | None = None
+    steps_per_round: float = math.inf
     #: Only the main thread sees Ctrl-C. It passes it on through this.
     cancelled: threading.Event = field(default_factory=threading.Event)
 
@@ -47,6 +50,6 @@ class Control:
             return "time_limit"
         return "iteration_limit" if iterations >= self.max_iter else None
 
-    def report(self, iterations: int, violation: float) -> None:
+    def report(self, iterations: int, violation: float, backend: Any = None) -> None:
         if self.callback is not None:
-            self.callback(Round(iterations, violation))
+            self.callback(Round(iterations, violation, backend))

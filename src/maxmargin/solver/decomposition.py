@@ -60,7 +60,7 @@ def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: 
         elif (status := descent.limit) is None and (stuck or not shortfall < 0.7 * best):
             status = _change_course(backend, state, stuck)
         if status is not None:
-            control.report(descent.iterations, state.violation)
+            control.report(descent.iterations, state.violation, backend)
             return Solution(state, state.certificate(status), descent.iterations)
         best = min(best, shortfall)
         goal = _next_goal(backend, state, goal, tol)
@@ -136,7 +136,7 @@ class _Descent:
         kept, watch = _NONE, _StallWatch(backend)
         while True:
             survey = backend.survey(size, kept)
-            self.control.report(self.iterations, survey.violation)
+            self.control.report(self.iterations, survey.violation, backend)
             if survey.violation <= goal:
                 return True
             self.limit = self.control.limit_reached(self.iterations)
@@ -174,7 +174,11 @@ class _Descent:
                 if whole
                 else max(0.95 * goal, _BLOCK_SHARE * survey.violation),
                 max_steps=int(
-                    min(self.control.max_iter - self.iterations, _BLOCK_WORK // (size + 64))
+                    min(
+                        self.control.max_iter - self.iterations,
+                        self.control.steps_per_round,
+                        _BLOCK_WORK // (size + 64),
+                    )
                 ),
                 largest_beta=self.largest_beta,
                 polish=whole and backend.precise,

@@ -1,0 +1,5 @@
+"""What a fitted kernel machine can tell of itself."""
+
+
+class Insight:
+    pass
