@@ -1,0 +1,1 @@
+"""Files in and out. Private: the top package exports what is public."""

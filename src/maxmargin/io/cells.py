@@ -1,0 +1,92 @@
+"""What one cell means: a number in either notation, a missing value, or text."""
+
+import re
+import unicodedata
+from typing import TypeAlias
+
+#: Text without stray spaces, or a number that the file itself stored as one.
+Cell: TypeAlias = str | float
+
+MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
+#: Missing among numbers, but possibly a category among words. Compared without case.
+MISSING_NUMBER = frozenset(
+    {"-", "--", "–", "—", ".", "none", "na", "n/a", "n.a.", "nan", "null", "\\n"}
+)
+#: A number as a program writes it, without backtracking.
+PLAIN_NUMBER = r"[+-]?+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][+-]?+[0-9]++)?+"
+
+_LONGEST_NUMBER = 400
+_SPACES = " \u00a0\u202f\u2009"
+_FULL_WIDTH = re.compile("[０-９]")
+_CURRENCY = re.compile(r"^([+-]?)[$€£¥₹]\s*|\s*[$€£¥₹]$")
+
+
+def _number_pattern(mark: str, other: str) -> re.Pattern[str]:
+    thousands = rf"[1-9][0-9]{{0,2}}(?:[{other}'’{_SPACES}][0-9]{{3}})+"
+    lakhs = rf"[1-9][0-9]?(?:[{other}][0-9]{{2}})+[{other}][0-9]{{3}}"
+    digits = rf"(?:(?:[0-9]+|{thousands}|{lakhs})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
+    return re.compile(rf"[+-]?{digits}(?:[eE][+-]?[0-9]+)?")
+
+
+_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_TO_PLAIN = {
+    ".": str.maketrans("", "", f",'’{_SPACES}"),
+    ",": str.maketrans(",", ".", f".'’{_SPACES}"),
+}
+
+
+def parse_number(cell: Cell, mark: str) -> float | None:
+    """The value of `cell` under the decimal mark `mark`, or None if it is not a number.
+
+    Thousands separators, a currency sign, a percent sign and accountants' minus signs are read
+    as a spreadsheet reads them.
+    """
+    if not isinstance(cell, str):
+        return cell
+    if cell.isascii() and cell.isdigit():
+        return float(cell)
+    if len(cell) > _LONGEST_NUMBER:
+        return None
+    text = unicodedata.normalize("NFKC", cell) if _FULL_WIDTH.search(cell) else cell
+    text = text.replace("−", "-").replace("–", "-")
+    if text.startswith("(") and text.endswith(")"):
+        text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
+    is_percentage = text.endswith("%")
+    text = text[:-1].rstrip() if is_percentage else _CURRENCY.sub(r"\1", text, count=1)
+    if not _PATTERNS[mark].fullmatch(text):
+        return float(text) if text.lower() in ("inf", "+inf", "-inf", "infinity") else None
+    plain = text.translate(_TO_PLAIN[mark])
+    if is_percentage:
+        # Shifting the exponent rounds once, so that 12.3% is exactly 0.123.
+        digits, _, exponent = plain.lower().partition("e")
+        plain = f"{digits}e{int(exponent or 0) - 2}"
+    return float(plain)
+
+
+def looks_numeric(cell: Cell) -> bool:
+    """Whether `cell` is a number under either decimal mark."""
+    return parse_number(cell, ".") is not None or parse_number(cell, ",") is not None
+
+
+def as_text(cell: Cell) -> str:
+    """`cell` as its owner would type it."""
+    return cell if isinstance(cell, str) else repr(cell).removesuffix(".0")
+
+
+def fold(text: str) -> str:
+    """`text` without the differences that people overlook: case, spacing, Unicode forms."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("’", "'").split())
+
+
+def quote(cell: Cell) -> str:
+    """`cell` for a message: short, on one line, and with control characters escaped."""
+    text = as_text(cell)
+    return repr(text if len(text) <= 40 else text[:37] + "...")
+
+
+def quote_some(cells: list[str], most: int = 5) -> str:
+    """The first few of `cells`, for a message."""
+    rest = f" and {len(cells) - most:,} more" if len(cells) > most else ""
+    return ", ".join(map(quote, cells[:most])) + rest

@@ -1,0 +1,54 @@
+"""What a user can say to settle an ambiguous table. Each field is a flag of the same name."""
+
+from dataclasses import dataclass
+
+FORMATS = ("csv", "tsv", "parquet", "xlsx", "libsvm")
+TASKS = ("classification", "regression")
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """How to read a table. None leaves the choice to the file's contents."""
+
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    #: Counted from 1; 0 means that there is no header, and columns are named "1", "2", ...
+    header_line: int | None = None
+    footer_rows: int | None = None
+    pad_short_rows: bool = False
+    sheet: str | None = None
+    #: Further spellings of a missing value.
+    missing: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise ValueError(f"--format must be one of {', '.join(FORMATS)}, not {self.format!r}")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"--decimal must be '.' or ',', not {self.decimal!r}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ValueError(f"--delimiter must be one character, not {self.delimiter!r}")
+        if min(self.header_line or 0, self.footer_rows or 0) < 0:
+            raise ValueError("--header-line and --footer-rows cannot be negative")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"--encoding {self.encoding!r} is not a known encoding") from None
+
+
+@dataclass(frozen=True)
+class EncodingOptions:
+    """How to turn a table into a matrix. Columns not named here are judged by their contents."""
+
+    #: None for novelty detection.
+    target: str | None = None
+    task: str | None = None
+    numeric: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    scale: bool = True
+
+    def __post_init__(self) -> None:
+        if self.task not in (None, *TASKS):
+            raise ValueError(f"--task must be {' or '.join(TASKS)}, not {self.task!r}")

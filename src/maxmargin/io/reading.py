@@ -1,0 +1,95 @@
+"""Reading a table in any format, whole or in chunks."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from maxmargin.io import cells
+from maxmargin.io.atomic import File
+from maxmargin.io.binary_tables import parquet_rows, workbook_rows
+from maxmargin.io.delimited import delimited_rows
+from maxmargin.io.layout import Row, split_header
+from maxmargin.io.libsvm_data import is_libsvm, join_chunks, parse_libsvm
+from maxmargin.io.options import TableOptions
+from maxmargin.io.streams import open_input, text_lines
+from maxmargin.io.table import Origin, Table
+
+LIBSVM_TARGET = "label"
+_HEAD_LINES = 100
+_HEAD_CHARACTERS = 1 << 22
+
+
+def read_table(source: File, options: TableOptions | None = None) -> Table:
+    """Read a whole table from a path, an open binary file, or "-" for standard input."""
+    (table,) = stream_table(source, options, chunk_cells=None)
+    return table
+
+
+def stream_table(
+    source: File, options: TableOptions | None = None, chunk_cells: int | None = 1 << 17
+) -> Iterator[Table]:
+    """Read a table in chunks of about `chunk_cells` cells, which share one `Origin`."""
+    options = options or TableOptions()
+    with open_input(source) as opened:
+        is_text = opened.kind == "text"
+        if options.format not in (None, *(("csv", "tsv", "libsvm") if is_text else [opened.kind])):
+            raise ValueError(f"{opened.name} holds {opened.kind}, not --format {options.format}")
+        origin = Origin(
+            opened.name,
+            unit="line" if is_text else "row",
+            missing=cells.MISSING.union(map(str.strip, options.missing)),
+            decimal=options.decimal,
+        )
+        if opened.kind == "parquet":
+            names, rows = parquet_rows(opened)
+        elif opened.kind == "xlsx":
+            sheet = workbook_rows(opened, options.sheet, origin.notes)
+            names, rows = split_header(sheet, origin, options)
+        else:
+            lines = text_lines(opened, options.encoding, origin.notes)
+            head = _head(lines)
+            delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
+            is_open = options.format is None and delimiter is None
+            if options.format == "libsvm" or (is_open and is_libsvm(head)):
+                yield from _libsvm_tables(chain(head, lines), origin, whole=chunk_cells is None)
+                return
+            grid = delimited_rows(head, lines, origin, delimiter)
+            names, rows = split_header(grid, origin, options)
+        yield from _chunks(names, rows, origin, chunk_cells)
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head = []
+    size = 0
+    for line in lines:
+        head.append(line)
+        size += len(line)
+        if len(head) == _HEAD_LINES or size > _HEAD_CHARACTERS:
+            break
+    return head
+
+
+def _libsvm_tables(lines: Iterable[str], origin: Origin, whole: bool) -> Iterator[Table]:
+    origin.decimal = "."
+    chunks = parse_libsvm(lines, origin.name)
+    for data in [join_chunks(list(chunks))] if whole else chunks:
+        yield Table(origin, [LIBSVM_TARGET], [data.spellings], data.lines, data.features)
+
+
+def _chunks(
+    names: list[str], rows: Iterable[Row], origin: Origin, chunk_cells: int | None
+) -> Iterator[Table]:
+    def table(batch: list[Row]) -> Table:
+        lines, records = zip(*batch, strict=True)
+        chunk = Table(origin, names, list(zip(*records, strict=True)), lines)
+        chunk.settle_decimal_mark()
+        return chunk
+
+    batch: list[Row] = []
+    for row in rows:
+        if chunk_cells is not None and len(batch) * len(names) >= chunk_cells:
+            yield table(batch)
+            batch = []
+        batch.append(row)
+    if not batch:
+        raise ValueError(f"{origin.name} has a header but no rows of data")
+    yield table(batch)
