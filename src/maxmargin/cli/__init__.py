@@ -1,0 +1,1 @@
+"""The `maxmargin` command: parse, call the library, print."""

@@ -1,0 +1,93 @@
+"""The entry point: choose a command, run it, and turn any failure into one line."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+import maxmargin
+from maxmargin.cli.console import Parser, UsageError, tell
+
+#: Command "a-b" is the module `maxmargin.cli.a_b`, imported only when chosen. It defines
+#: `add_arguments(parser)` and `run(arguments)`, and imports the library inside `run`, so that
+#: its help appears at once. Its docstring heads that help.
+COMMANDS = {
+    "svm-scale": "scale LIBSVM data to an interval, as LIBSVM's svm-scale does",
+}
+
+FAILURE, BAD_USAGE = 1, 2
+# As a shell reports death by SIGINT and by SIGPIPE.
+INTERRUPTED, BROKEN_PIPE = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: tell("warning", message)
+            try:
+                _dispatch(list(sys.argv[1:] if argv is None else argv))
+            finally:
+                _flush_output()
+    except KeyboardInterrupt:
+        tell("error", "interrupted")
+        return INTERRUPTED
+    except BrokenPipeError:
+        return BROKEN_PIPE
+    except UsageError as error:
+        tell("error", error)
+        return BAD_USAGE
+    except Exception as error:
+        if os.environ.get("MAXMARGIN_TRACEBACK"):
+            raise
+        tell("error", _explain(error))
+        return FAILURE
+    return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    if argv and argv[0] in COMMANDS:
+        command = import_module(f"maxmargin.cli.{argv[0].replace('-', '_')}")
+        parser = Parser(f"maxmargin {argv[0]}", command.__doc__ or "")
+        command.add_arguments(parser)
+        command.run(parser.parse_args(argv[1:]))
+        return
+    listing = "".join(f"  {name:<13}{summary}\n" for name, summary in COMMANDS.items())
+    parser = Parser(
+        "maxmargin",
+        f"{maxmargin.__doc__}\n\ncommands:\n{listing}",
+        epilog="'maxmargin COMMAND --help' describes a command.",
+    )
+    parser.usage = "maxmargin COMMAND [options]"
+    parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    arguments = parser.parse_args(argv[:1])
+    if arguments.version:
+        print(f"maxmargin {maxmargin.__version__}")
+    else:
+        problem = f"{arguments.command!r} is not a command" if argv else "name a command"
+        parser.error(f"{problem}; choose from {', '.join(COMMANDS)}")
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python flushes again on exit, and would report the same failure in its own words.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}".strip()
+    if isinstance(error, ValueError | TypeError | ImportError | OSError):
+        return str(error)
+    return f"unexpected {type(error).__name__}: {error} (MAXMARGIN_TRACEBACK=1 shows where)"
