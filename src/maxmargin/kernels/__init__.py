@@ -1,7 +1,51 @@
-"""Kernels as values."""
+"""Kernels as values: they combine, compare, know whether they are valid, and can be checked."""
 
+from maxmargin.kernels.algebra import (
+    Exp,
+    Normalized,
+    OnColumns,
+    Power,
+    Product,
+    Scaled,
+    Shifted,
+    Sum,
+)
 from maxmargin.kernels.base import Kernel
 from maxmargin.kernels.custom import FromFunction
-from maxmargin.kernels.standard import RBF, Linear, Polynomial, Sigmoid
+from maxmargin.kernels.standard import (
+    ChiSquared,
+    Intersection,
+    Linear,
+    Polynomial,
+    Sigmoid,
+    Tanimoto,
+)
+from maxmargin.kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic
+from maxmargin.kernels.strings import Spectrum, Subsequence, WeightedDegree
 
-__all__ = ["RBF", "FromFunction", "Kernel", "Linear", "Polynomial", "Sigmoid"]
+__all__ = [
+    "RBF",
+    "ChiSquared",
+    "Exp",
+    "FromFunction",
+    "Intersection",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Matern",
+    "Normalized",
+    "OnColumns",
+    "Periodic",
+    "Polynomial",
+    "Power",
+    "Product",
+    "RationalQuadratic",
+    "Scaled",
+    "Shifted",
+    "Sigmoid",
+    "Spectrum",
+    "Subsequence",
+    "Sum",
+    "Tanimoto",
+    "WeightedDegree",
+]

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterable, Mapping, Set, Sized
+from importlib import import_module
+from numbers import Integral, Real
+from typing import Any, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array
+from sklearn.utils import check_array, check_random_state, check_scalar
 
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import evaluation
 from maxmargin.kernels.expression import Expression
+from maxmargin.kernels.measures import Measure
 from maxmargin.kernels.tiles import KernelRows
 
 
 class Kernel(BaseEstimator, ABC):
-    """A similarity K(x, x′) between samples, as a value with parameters."""
+    """A similarity K(x, x′) between samples, as a value with parameters.
+
+    Kernels combine as ``k1 + k2``, ``k1 * k2``, ``k ** n``, and ``c * k`` or ``k + c`` for a
+    number c ≥ 0. Each of these is valid if its parts are.
+    """
 
     @abstractmethod
     def _lower(self) -> Expression:
@@ -32,11 +40,95 @@ class Kernel(BaseEstimator, ABC):
         """The Gram matrix K(X, Y), of shape (len(X), len(Y)). Y defaults to X."""
         X = self._samples(X)
         Y = X if Y is None else self._samples(Y)
+        if X.ndim != Y.ndim:
+            raise ValueError("Only one of X and Y is a table of numbers. Give both in one form.")
         if X.shape[1:] != Y.shape[1:]:
             raise ValueError(
                 f"X has {X.shape[1]} features and Y has {Y.shape[1]}. Give both the same columns."
             )
         return evaluation.matrix(self._lower(), X, Y)
+
+    def sample_frequencies(self, n_draws: int, n_features: int, random_state: Any = None) -> Floats:
+        """Draws from the spectral measure of a translation-invariant kernel.
+
+        By Bochner's theorem, K(x, x′) is K(x, x) times the mean of cos⟨ω, x − x′⟩ over such ω.
+
+        Parameters
+        ----------
+        n_draws : int
+        n_features : int
+            The number of columns of the data that the kernel is to act on.
+        random_state : int, RandomState or None, default=None
+
+        Returns
+        -------
+        ndarray of shape (n_draws, n_features)
+        """
+        check_scalar(n_draws, "n_draws", Integral, min_val=0)
+        check_scalar(n_features, "n_features", Integral, min_val=1)
+        self._lower()
+        return self._measure(n_features).draw(n_draws, check_random_state(random_state))
+
+    def spectral_density(self, frequencies: Any) -> Floats:
+        """The density p with K(x, x′) = ∫ p(ω) cos⟨ω, x − x′⟩ dω, where it is known.
+
+        Parameters
+        ----------
+        frequencies : array-like of shape (n, n_features), or (n,) for one feature
+
+        Returns
+        -------
+        ndarray of shape (n,)
+        """
+        omega = check_array(frequencies, ensure_2d=False, dtype=float, input_name="frequencies")
+        omega = omega.reshape(len(omega), -1)
+        self._lower()
+        measure = self._measure(omega.shape[1])
+        if measure.density is None:
+            raise ValueError(
+                f"The spectral measure of {self!r} has no density in closed form. "
+                "Draw from it with sample_frequencies."
+            )
+        return measure.mass * measure.density(omega)
+
+    def __add__(self, other: Kernel | float) -> Kernel:
+        return _combine("Sum" if isinstance(other, Kernel) else "Shifted", self, other)
+
+    def __mul__(self, other: Kernel | float) -> Kernel:
+        return _combine("Product" if isinstance(other, Kernel) else "Scaled", self, other)
+
+    def __radd__(self, other: float) -> Kernel:
+        # The built-in sum starts from 0.
+        return self if isinstance(other, int) and other == 0 else self + other
+
+    def __rmul__(self, other: float) -> Kernel:
+        return self * other
+
+    def __pow__(self, exponent: int) -> Kernel:
+        return _combine("Power", self, exponent)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        return type(self) is type(other) and self._value() == other._value()
+
+    def __hash__(self) -> int:
+        # Parameters can be set later, and a hash must never change.
+        return hash(type(self))
+
+    def _value(self) -> list[Any]:
+        """The parameters, with every kind of sequence as a list."""
+        return [
+            np.asarray(value).tolist() if isinstance(value, np.ndarray | tuple | range) else value
+            for value in self.get_params(deep=False).values()
+        ]
+
+    def _measure(self, n_features: int) -> Measure:
+        """The spectral measure. `_lower` has checked the parameters."""
+        raise ValueError(
+            f"{self!r} is not known to depend on x − x′ alone, so it has no spectral measure and "
+            "no random Fourier features. Nystroem approximates any valid kernel."
+        )
 
     def _takes_objects(self, X: Any) -> bool:
         """Whether X is to be read as a sequence of strings or other objects, and not as numbers."""
@@ -44,7 +136,12 @@ class Kernel(BaseEstimator, ABC):
 
     def _samples(self, X: Any) -> Data:
         if self._takes_objects(X):
-            return np.fromiter(X, dtype=object)
+            return as_objects(X)
+        if _holds_text(X):
+            raise TypeError(
+                f"{self!r} takes a table of numbers, and was given strings. Encode them, or use "
+                "a kernel on strings: Spectrum, WeightedDegree or Subsequence."
+            )
         if hasattr(X, "nnz"):
             check_structure(X)
             X = canonical_csr(X)
@@ -52,3 +149,40 @@ class Kernel(BaseEstimator, ABC):
 
     def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
         return evaluation.bind(self._lower(), X, threads, exact=exact)
+
+
+def as_objects(X: Any) -> Data:
+    """A sequence of samples of any type as a one-dimensional array."""
+    # An iterator would be used up by a first look, and a set has no order to match the labels.
+    if isinstance(X, str | bytes | Set | Mapping) or not isinstance(X, Sized):
+        raise TypeError(
+            f"Expected a sequence of samples, and got one {type(X).__name__}. "
+            "Pass a list, even for a single sample."
+        )
+    if len(getattr(X, "shape", (0,))) != 1:
+        raise ValueError(
+            f"Expected a sequence of samples, and got a table of shape {np.shape(X)}. "
+            "Pass the one column that holds them."
+        )
+    if not len(X):
+        raise ValueError("Found 0 samples. At least one is required.")
+    return np.fromiter(cast(Iterable[Any], X), dtype=object)
+
+
+def _holds_text(X: Any) -> bool:
+    """Strings of digits count too: NumPy would read them as numbers without a word."""
+    if hasattr(X, "nnz"):
+        return False
+    cells = np.asarray(X)
+    if cells.dtype == object:
+        return any(isinstance(cell, str | bytes) for cell in cells.flat)
+    return cells.dtype.kind in "SUT"
+
+
+def _combine(name: str, kernel: Kernel, other: Any) -> Any:
+    if not isinstance(other, Kernel | Real):
+        return NotImplemented
+    # The algebra's classes derive from Kernel, so they cannot be imported before it.
+    combined = getattr(import_module("maxmargin.kernels.algebra"), name)(kernel, other)
+    combined._lower()
+    return combined

@@ -9,7 +9,7 @@ import numpy as np
 
 from maxmargin._types import Data, Floats
 from maxmargin.kernels.batch_tiles import BatchRows, call_checked
-from maxmargin.kernels.expression import Expression, Program, Step, Term, mapped
+from maxmargin.kernels.expression import Expression, Program, Step, Term, ThreadedFunction, mapped
 from maxmargin.kernels.native_tiles import NativeRows
 from maxmargin.kernels.tiles import KernelRows, overflow
 
@@ -27,10 +27,11 @@ def matrix(expression: Expression, A: Data, B: Data, threads: int = 1) -> Floats
     if Program(expression).is_native:
         values = _native_matrix(expression, A, B, threads)
     elif isinstance(expression, Term):
-        assert callable(expression.primitive)
-        values = call_checked(
-            expression.primitive, mapped(A, expression.maps), mapped(B, expression.maps)
-        )
+        function = expression.primitive
+        assert callable(function)
+        if isinstance(function, ThreadedFunction):
+            function = partial(function, threads=threads)
+        values = call_checked(function, mapped(A, expression.maps), mapped(B, expression.maps))
     else:
         operands = [matrix(operand, A, B, threads) for operand in expression.operands]
         with np.errstate(all="ignore"):
@@ -38,6 +39,20 @@ def matrix(expression: Expression, A: Data, B: Data, threads: int = 1) -> Floats
     if not np.isfinite(values).all():
         raise overflow()
     return values
+
+
+def diagonal(expression: Expression, X: Data) -> Floats:
+    """K(x, x) for each sample, with as few other values as the terms allow."""
+    if Program(expression).is_native:
+        return bind(expression, X, 1, exact=False).diagonal()
+    if isinstance(expression, Step):
+        operands = [diagonal(operand, X) for operand in expression.operands]
+        with np.errstate(all="ignore"):
+            return run_step(np, expression, operands[0], operands[-1])
+    if isinstance(expression.primitive, ThreadedFunction):
+        return expression.primitive.diagonal(mapped(X, expression.maps))
+    batches = (X[start : start + 32] for start in range(0, X.shape[0], 32))
+    return np.concatenate([matrix(expression, A, A).diagonal() for A in batches])
 
 
 def _native_matrix(expression: Expression, A: Data, B: Data, threads: int) -> Floats:

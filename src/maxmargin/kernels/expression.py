@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -18,6 +19,16 @@ Operation = Literal[
 FeatureMap = Callable[[Data], Data]
 #: Gives the matrix of values between two batches of samples.
 BatchFunction = Callable[[Data, Data], Floats]
+
+
+class ThreadedFunction(ABC):
+    """A function of two batches that shares its work among threads and knows its diagonal."""
+
+    @abstractmethod
+    def __call__(self, A: Data, B: Data, threads: int = 1) -> Floats: ...
+
+    @abstractmethod
+    def diagonal(self, X: Data) -> Floats: ...
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,14 @@ def affine(x: Expression, scale: float, shift: float = 0.0) -> Step:
 def decay(distance: Expression, rate: float) -> Step:
     """exp(−rate × distance), for a rate and a distance that are not negative."""
     return Step("decay", (distance,), -float(rate))
+
+
+def add(x: Expression, y: Expression) -> Step:
+    return Step("add", (x, y))
+
+
+def multiply(x: Expression, y: Expression) -> Step:
+    return Step("multiply", (x, y))
 
 
 def after_map(expression: Expression, feature_map: FeatureMap) -> Expression:

@@ -1,9 +1,13 @@
-"""The four kernels that every SVM library has."""
+"""Kernels made of dot products, and those for counts and histograms."""
 
 from __future__ import annotations
 
+import scipy.sparse as sp
+
+from maxmargin._types import Data
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.expression import Expression, Step, Term, affine, decay
+from maxmargin.kernels.expression import Expression, Step, Term, add, affine, decay
+from maxmargin.kernels.parameters import finite, non_negative, whole
 
 
 class Linear(Kernel):
@@ -16,7 +20,14 @@ class Linear(Kernel):
 
 
 class Polynomial(Kernel):
-    """(gamma ⟨x, x′⟩ + coef0) ** degree. Valid when ``coef0 >= 0``."""
+    """(gamma ⟨x, x′⟩ + coef0) ** degree. Valid when ``coef0 >= 0``.
+
+    Parameters
+    ----------
+    degree : int, default=3
+    gamma : float, default=1.0
+    coef0 : float, default=1.0
+    """
 
     def __init__(self, degree: int = 3, gamma: float = 1.0, coef0: float = 1.0) -> None:
         self.degree = degree
@@ -25,26 +36,20 @@ class Polynomial(Kernel):
 
     @property
     def is_valid(self) -> bool:
-        return bool(self.coef0 >= 0)
+        return finite(self, "coef0") >= 0
 
     def _lower(self) -> Expression:
-        return Step("power", (affine(Term("dot"), self.gamma, self.coef0),), float(self.degree))
-
-
-class RBF(Kernel):
-    """exp(−gamma ‖x − x′‖²), the Gaussian kernel."""
-
-    is_valid = True
-
-    def __init__(self, gamma: float = 1.0) -> None:
-        self.gamma = gamma
-
-    def _lower(self) -> Expression:
-        return decay(Term("squared_distance"), self.gamma)
+        return Step("power", (_affine_dot(self),), float(whole(self, "degree", 0)))
 
 
 class Sigmoid(Kernel):
-    """tanh(gamma ⟨x, x′⟩ + coef0). Not valid in general."""
+    """tanh(gamma ⟨x, x′⟩ + coef0). Not valid in general.
+
+    Parameters
+    ----------
+    gamma : float, default=1.0
+    coef0 : float, default=0.0
+    """
 
     is_valid = False
 
@@ -53,4 +58,57 @@ class Sigmoid(Kernel):
         self.coef0 = coef0
 
     def _lower(self) -> Expression:
-        return Step("tanh", (affine(Term("dot"), self.gamma, self.coef0),))
+        return Step("tanh", (_affine_dot(self),))
+
+
+class Tanimoto(Kernel):
+    """⟨x, x′⟩ / (‖x‖² + ‖x′‖² − ⟨x, x′⟩), and 1 between two rows of zeros.
+
+    On binary features this is the Jaccard index.
+    """
+
+    is_valid = True
+
+    def _lower(self) -> Expression:
+        return Step("ratio", (Term("dot"), add(Term("dot"), Term("squared_distance"))))
+
+
+class ChiSquared(Kernel):
+    """exp(−gamma Σₖ (xₖ − x′ₖ)² / (xₖ + x′ₖ)), for features that are not negative.
+
+    Parameters
+    ----------
+    gamma : float, default=1.0
+    """
+
+    is_valid = True
+
+    def __init__(self, gamma: float = 1.0) -> None:
+        self.gamma = gamma
+
+    def _lower(self) -> Expression:
+        return decay(Term("chi_squared", (_refuse_negative,)), non_negative(self, "gamma"))
+
+
+class Intersection(Kernel):
+    """Σₖ min(xₖ, x′ₖ), for features that are not negative."""
+
+    is_valid = True
+
+    def _lower(self) -> Expression:
+        return Term("minimum", (_refuse_negative,))
+
+
+def _affine_dot(kernel: Polynomial | Sigmoid) -> Expression:
+    return affine(Term("dot"), non_negative(kernel, "gamma"), finite(kernel, "coef0"))
+
+
+def _refuse_negative(X: Data) -> Data:
+    least = (X.data if sp.issparse(X) else X).min(initial=0.0)
+    if least < 0:
+        raise ValueError(
+            f"Negative values in data (down to {least:g}): ChiSquared and Intersection are for "
+            "counts and histograms. Use sklearn.preprocessing.MinMaxScaler(clip=True), or "
+            "another kernel."
+        )
+    return X

@@ -1,0 +1,163 @@
+"""Spectral measures. By Bochner's theorem a valid h(x − x′) is the Fourier transform of one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.random import RandomState
+from scipy.special import gammaln, kve
+
+from maxmargin._types import Floats, Indices
+
+
+@dataclass(frozen=True)
+class Measure:
+    """h(δ) = mass × the mean of cos⟨ω, δ⟩ over a distribution of frequencies ω."""
+
+    #: Gives so many frequencies, one a row.
+    draw: Callable[[int, RandomState], Floats]
+    #: Of the distribution, if it has one in closed form.
+    density: Callable[[Floats], Floats] | None = None
+    mass: float = 1.0
+    #: The arguments of `stable`, if it made this distribution. Products stay in that family.
+    family: tuple[Literal[1, 2], float, int] | None = None
+
+
+def constant(value: float, width: int) -> Measure:
+    return Measure(lambda count, _: np.zeros((count, width)), mass=value)
+
+
+def stable(index: Literal[1, 2], gamma: float, width: int) -> Measure:
+    """Of exp(−gamma Σ |δₖ| ** index): Cauchy frequencies for index 1, and normal ones for 2."""
+    if gamma == 0:
+        return constant(1.0, width)
+
+    def draw(count: int, random: RandomState) -> Floats:
+        if index == 1:
+            return gamma * random.standard_cauchy((count, width))
+        return math.sqrt(2 * gamma) * random.standard_normal((count, width))
+
+    def density(omega: Floats) -> Floats:
+        if index == 1:
+            logs = -np.log1p((omega / gamma) ** 2) - math.log(math.pi * gamma)
+        else:
+            logs = -(omega**2) / (4 * gamma) - math.log(4 * math.pi * gamma) / 2
+        return np.exp(logs.sum(axis=1))
+
+    return Measure(draw, density, family=(index, gamma, width))
+
+
+def student(nu: float, length: float, width: int) -> Measure:
+    """Of the Matérn kernel: Student's t with 2ν degrees of freedom."""
+
+    def draw(count: int, random: RandomState) -> Floats:
+        # For a tiny ν the draw can underflow to zero.
+        spread = np.maximum(random.gamma(nu, 1 / nu, (count, 1)), 1e-100)
+        return random.standard_normal((count, width)) / (length * np.sqrt(spread))
+
+    def density(omega: Floats) -> Floats:
+        rate, power = length**2 / (2 * nu), nu + width / 2
+        peak = gammaln(power) - gammaln(nu) + width / 2 * math.log(rate / math.pi)
+        return np.exp(peak - power * np.log1p(rate * (omega**2).sum(axis=1)))
+
+    return Measure(draw, density)
+
+
+def variance_gamma(alpha: float, length: float, width: int) -> Measure:
+    """Of the rational quadratic kernel: normal, with a variance that is gamma-distributed."""
+    rate, order = alpha * length**2, alpha - width / 2
+
+    def draw(count: int, random: RandomState) -> Floats:
+        variance = random.gamma(alpha, 1 / rate, (count, 1))
+        return np.sqrt(variance) * random.standard_normal((count, width))
+
+    def density(omega: Floats) -> Floats:
+        z = np.sqrt(2 * rate * (omega**2).sum(axis=1))
+        with np.errstate(all="ignore"):
+            logs = math.log(2) + order * np.log(z / 2) + np.log(kve(order, z)) - z
+        logs[z == 0] = gammaln(order) if order > 0 else np.inf
+        if not np.isfinite(logs[z > 0]).all():
+            raise ValueError(
+                "The Bessel function in this density is outside the range of float64. "
+                "Lower alpha, or use RBF, which is the limit of a large alpha."
+            )
+        return np.exp(logs - gammaln(alpha) + width / 2 * math.log(rate / (2 * math.pi)))
+
+    return Measure(draw, density)
+
+
+def harmonics(length: float, period: float, width: int) -> Measure:
+    """Of the periodic kernel. A harmonic's number is the difference of two Poisson counts."""
+
+    def draw(count: int, random: RandomState) -> Floats:
+        up, down = random.poisson(0.5 / length**2, (2, count, width))
+        return 2 * math.pi / period * (up - down)
+
+    return Measure(draw)
+
+
+def mixture(first: Measure, second: Measure) -> Measure:
+    """Of a sum of kernels."""
+    if first.mass == 0 or second.mass == 0:
+        return first if second.mass == 0 else second
+    mass = first.mass + second.mass
+    share = first.mass / mass
+
+    def draw(count: int, random: RandomState) -> Floats:
+        is_first = random.random_sample((count, 1)) < share
+        return np.where(is_first, first.draw(count, random), second.draw(count, random))
+
+    p, q = first.density, second.density
+    if p is None or q is None:
+        return Measure(draw, mass=mass)
+    return Measure(draw, lambda omega: share * p(omega) + (1 - share) * q(omega), mass)
+
+
+def convolution(first: Measure, second: Measure) -> Measure:
+    """Of a product of kernels: the frequencies add."""
+    mass = first.mass * second.mass
+    if first.family and second.family and first.family[0] == second.family[0]:
+        index, gamma, width = first.family
+        return replace(stable(index, gamma + second.family[1], width), mass=mass)
+    return Measure(
+        lambda count, random: first.draw(count, random) + second.draw(count, random), mass=mass
+    )
+
+
+def power(measure: Measure, exponent: int, width: int) -> Measure:
+    if exponent == 0:
+        return constant(1.0, width)
+    if exponent == 1:
+        return measure
+    half = power(measure, exponent // 2, width)
+    square = convolution(half, half)
+    return convolution(square, measure) if exponent % 2 else square
+
+
+def exponential(measure: Measure, width: int) -> Measure:
+    """Of exp(K) = Σ Kⁿ / n!: the sum of a Poisson number of frequencies."""
+    if measure.mass > 700:
+        raise ValueError("The exponential of this kernel overflows float64. Scale the kernel down.")
+
+    def draw(count: int, random: RandomState) -> Floats:
+        terms, total = random.poisson(measure.mass, count), np.zeros((count, width))
+        for done in range(terms.max(initial=0)):
+            total[terms > done] += measure.draw(int((terms > done).sum()), random)
+        return total
+
+    return Measure(draw, mass=math.exp(measure.mass))
+
+
+def embedded(measure: Measure, columns: Sequence[int] | Indices, width: int) -> Measure:
+    """Of a kernel on some of the columns: the frequency is zero along the others."""
+
+    def draw(count: int, random: RandomState) -> Floats:
+        total = np.zeros((count, width))
+        np.add.at(total.T, np.asarray(columns), measure.draw(count, random).T)
+        return total
+
+    return Measure(draw, mass=measure.mass)

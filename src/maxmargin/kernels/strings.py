@@ -1,0 +1,172 @@
+"""Kernels on strings. A character is a Unicode code point, and case matters."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._native import engine
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels.base import Kernel, as_objects
+from maxmargin.kernels.expression import Expression, Term, ThreadedFunction
+from maxmargin.kernels.parameters import number, whole
+
+#: Substrings are hashed to this many columns, so two given ones collide with a chance of 2⁻⁶².
+_COLUMNS = 1 << 62
+#: Cells of the dynamic program in one native call: few enough that Ctrl-C is seen promptly.
+_CELLS_PER_CALL = 1e9
+
+
+class _OnStrings(Kernel):
+    is_valid = True
+
+    def _takes_objects(self, X: Any) -> bool:
+        return True
+
+    def _samples(self, X: Any) -> Data:
+        samples = as_objects(X)
+        for row, sample in enumerate(samples):
+            if not isinstance(sample, str):
+                raise TypeError(
+                    f"{type(self).__name__} takes strings, and sample {row} is of type "
+                    f"{type(sample).__name__}. Pass a list of str, with no missing values."
+                )
+        return samples
+
+
+class Spectrum(_OnStrings):
+    """The number of pairs of equal substrings of length k, one from each string.
+
+    Parameters
+    ----------
+    k : int, default=3
+    """
+
+    def __init__(self, k: int = 3) -> None:
+        self.k = k
+
+    def _lower(self) -> Expression:
+        return Term("dot", (_SubstringCounts(whole(self, "k", 1)),))
+
+
+class WeightedDegree(_OnStrings):
+    """Counts the substrings that two aligned strings have at the same position.
+
+    One of length k ≤ degree counts 2 (degree − k + 1) / (degree (degree + 1)). Positions are
+    counted from the start, and the strings may differ in length.
+
+    Parameters
+    ----------
+    degree : int, default=3
+    """
+
+    def __init__(self, degree: int = 3) -> None:
+        self.degree = degree
+
+    def _lower(self) -> Expression:
+        return Term("dot", (_PlacedSubstrings(whole(self, "degree", 1)),))
+
+
+class Subsequence(_OnStrings):
+    """Sums over the pairs of equal subsequences of length k, which may have gaps.
+
+    A pair counts decay ** (the characters spanned in one string + those in the other). One value
+    takes time in proportion to k times the product of the two lengths.
+
+    Parameters
+    ----------
+    k : int, default=3
+    decay : float, default=0.5
+        Above 0 and at most 1. The smaller it is, the more a gap costs.
+    """
+
+    def __init__(self, k: int = 3, decay: float = 0.5) -> None:
+        self.k = k
+        self.decay = decay
+
+    def _lower(self) -> Expression:
+        decay = number(self, "decay", lambda x: 0 < x <= 1, "above 0 and at most 1")
+        return Term(_GappedMatches(whole(self, "k", 1), decay))
+
+
+class _Text(NamedTuple):
+    """Strings end to end: their code points, where each begins, and where the last ends."""
+
+    codes: Indices
+    starts: Indices
+
+    @classmethod
+    def of(cls, strings: Data) -> _Text:
+        codes = np.frombuffer("".join(strings).encode("utf-32-le", "surrogatepass"), dtype="<u4")
+        return cls(codes.astype(np.uint32), np.cumsum([0, *map(len, strings)], dtype=np.int64))
+
+    def substrings(self, longest: int, *, placed: bool) -> Iterator[tuple[Indices, Indices]]:
+        """For each length from 1, every substring's row and its hash, with its place or without."""
+        row = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
+        at = np.arange(len(row))
+        state = _mix((at - self.starts[row] if placed else np.zeros(len(at))).astype(np.uint64))
+        for _ in range(longest):
+            inside = at < self.starts[row + 1]
+            row, at = row[inside], at[inside]
+            state = _mix(state[inside] ^ self.codes[at])
+            yield row, (state % _COLUMNS).astype(np.int64)
+            if not len(row):
+                return
+            at += 1
+
+
+def _mix(state: Indices) -> Indices:
+    """SplitMix64's bijection, in which every bit of the input reaches every bit of the output."""
+    state = state + np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> 27)) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> 31)
+
+
+@dataclass(frozen=True)
+class _SubstringCounts:
+    length: int
+
+    def __call__(self, X: Data) -> Data:
+        ((row, column),) = deque(_Text.of(X).substrings(self.length, placed=False), maxlen=1)
+        return sp.csr_array((np.ones(len(row)), (row, column)), shape=(len(X), _COLUMNS))
+
+
+@dataclass(frozen=True)
+class _PlacedSubstrings:
+    degree: int
+
+    def __call__(self, X: Data) -> Data:
+        rows, columns = zip(*_Text.of(X).substrings(self.degree, placed=True), strict=True)
+        weights = (self.degree - np.arange(len(rows))) / math.comb(self.degree + 1, 2)
+        values = np.repeat(np.sqrt(weights), [len(row) for row in rows])
+        places = np.concatenate(rows), np.concatenate(columns)
+        return sp.csr_array((values, places), shape=(len(X), _COLUMNS))
+
+
+@dataclass(frozen=True)
+class _GappedMatches(ThreadedFunction):
+    length: int
+    decay: float
+
+    def __call__(self, A: Data, B: Data, threads: int = 1) -> Floats:
+        right = _Text.of(B)
+        cells = self.length * max(map(len, A)) * len(right.codes)
+        step = max(int(_CELLS_PER_CALL / (cells + 1)), 1)
+        values = np.empty((len(A), len(B)))
+        for start in range(0, len(A), step):
+            part = slice(start, start + step)
+            left = _Text.of(A[part])
+            engine.subsequences(*left, *right, self.length, self.decay, values[part], threads)
+        return values
+
+    def diagonal(self, X: Data) -> Floats:
+        values = np.empty(len(X))
+        engine.own_subsequences(*_Text.of(X), self.length, self.decay, values)
+        return values
