@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 from numpy.testing import assert_allclose
 
-from maxmargin.io.atomic import atomic_write
+from maxmargin._atomic import atomic_write
 from maxmargin.io.reading import read_table
 from maxmargin.io.writing import write_table
 

@@ -26,8 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     import numpy as np
 
+    from maxmargin._atomic import atomic_write
     from maxmargin.io import libsvm_scaling
-    from maxmargin.io.atomic import atomic_write
     from maxmargin.io.libsvm_data import read_libsvm
 
     limits = (arguments.lower, arguments.upper)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from maxmargin._atomic import File
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.io import limits
-from maxmargin.io.atomic import File
 from maxmargin.io.cells import PLAIN_NUMBER, quote
 from maxmargin.io.streams import open_input, text_lines
 

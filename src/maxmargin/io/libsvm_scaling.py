@@ -8,9 +8,9 @@ from typing import TypeAlias
 import numpy as np
 from scipy import sparse
 
+from maxmargin._atomic import File
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.io import limits
-from maxmargin.io.atomic import File
 from maxmargin.io.cells import quote
 from maxmargin.io.libsvm_data import LibsvmData, select_features, used_indices
 from maxmargin.io.streams import open_input, text_lines

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from maxmargin._atomic import File
 from maxmargin.io import cells
-from maxmargin.io.atomic import File
 from maxmargin.io.binary_tables import parquet_rows, workbook_rows
 from maxmargin.io.delimited import delimited_rows
 from maxmargin.io.layout import Row, split_header

@@ -16,8 +16,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from maxmargin._atomic import File
 from maxmargin.io import limits
-from maxmargin.io.atomic import File
 
 _HEAD_BYTES = 4096
 _MAX_LAYERS = 3

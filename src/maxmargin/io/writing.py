@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from maxmargin._atomic import File, atomic_write
 from maxmargin._extras import import_extra
-from maxmargin.io.atomic import File, atomic_write
 from maxmargin.io.binary_tables import MAX_SHEET_ROWS
 from maxmargin.io.cells import quote
 
