@@ -1,0 +1,90 @@
+"""A PyTorch device: its memory, and the only way for numbers to reach it or leave it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+#: A GPU's tile must be large enough to hide its launches; a CPU's should stay near its caches.
+_LARGEST_TILE = {"cuda": 1 << 26, "cpu": 1 << 19}
+SMALLEST_TILE = 1 << 16
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        """`name` is "torch-cpu", "cuda" or "cuda:N"."""
+        self.name = name
+        self.place = torch.device("cpu") if name == "torch-cpu" else _gpu(name)
+
+    def put(self, values: Any, dtype: type = np.float64) -> Tensor:
+        """A copy on the device."""
+        host = torch.from_numpy(np.array(values, dtype, order="C"))
+        # CUDA has read pageable memory by the time it returns, so there is no need to wait.
+        return host.to(self.place, non_blocking=True)
+
+    def get(self, tensor: Tensor) -> np.ndarray:
+        """A copy on the host. Waits for the work that it depends on."""
+        return tensor.to("cpu", copy=True).numpy()
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=self.place)
+
+    def arange(self, count: int) -> Tensor:
+        return torch.arange(count, dtype=torch.int64, device=self.place)
+
+    def wait(self) -> None:
+        """Lets the queued work finish, so that the clock tells how long it took."""
+        if self.place.type == "cuda":
+            torch.cuda.current_stream(self.place).synchronize()
+
+    def free_bytes(self) -> float:
+        if self.place.type == "cpu":
+            known = hasattr(os, "sysconf")
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 if known else 2**32
+        # PyTorch keeps what it has freed, and the driver counts that as taken.
+        kept = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
+        return 0.9 * (torch.cuda.mem_get_info(self.place)[0] + kept)
+
+    def spare_bytes(self, needed: float, purpose: str) -> float:
+        """What would be left after `needed` bytes. Raises if they are not there."""
+        free = self.free_bytes()
+        if needed > free:
+            raise ValueError(
+                f"The data does not fit on device={self.name!r}: {purpose} would take "
+                f"{needed / 2**20:,.0f} MB, and {free / 2**20:,.0f} MB are free. "
+                "Use device='cpu', or fewer rows or features."
+            )
+        return free - needed
+
+    def tile_cells(self, budget: float, tiles: int) -> int:
+        """The size of a tile, if so many must fit in `budget` bytes.
+
+        It is a power of two, so that the order of summation seldom changes with the free memory.
+        """
+        affordable = max(int(budget / (8 * tiles)), SMALLEST_TILE)
+        return min(1 << (affordable.bit_length() - 1), _LARGEST_TILE[self.place.type])
+
+
+def _gpu(name: str) -> torch.device:
+    if not torch.cuda.is_available():
+        cause = (
+            "finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES"
+            if torch.backends.cuda.is_built()
+            else "was built without CUDA. Install a CUDA build of torch"
+        )
+        raise ValueError(
+            f"device={name!r} needs a GPU, and torch {torch.__version__} {cause} "
+            "(pip install 'maxmargin[gpu]' on a machine that has one), or use device='cpu'."
+        )
+    _, _, number = name.partition(":")
+    index, count = int(number or torch.cuda.current_device()), torch.cuda.device_count()
+    if index >= count:
+        raise ValueError(
+            f"device={name!r} does not exist: torch finds {count} GPU(s). "
+            f"Use 'cuda', or a number up to 'cuda:{count - 1}'."
+        )
+    return torch.device("cuda", index)
