@@ -11,7 +11,7 @@ from maxmargin.kernels.algebra import (
     Sum,
 )
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.custom import FromFunction
+from maxmargin.kernels.custom import FromDifference, FromFeatures, FromFunction
 from maxmargin.kernels.standard import (
     ChiSquared,
     Intersection,
@@ -22,11 +22,14 @@ from maxmargin.kernels.standard import (
 )
 from maxmargin.kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic
 from maxmargin.kernels.strings import Spectrum, Subsequence, WeightedDegree
+from maxmargin.kernels.validity import check_kernel
 
 __all__ = [
     "RBF",
     "ChiSquared",
     "Exp",
+    "FromDifference",
+    "FromFeatures",
     "FromFunction",
     "Intersection",
     "Kernel",
@@ -48,4 +51,5 @@ __all__ = [
     "Sum",
     "Tanimoto",
     "WeightedDegree",
+    "check_kernel",
 ]

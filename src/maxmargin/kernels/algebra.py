@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from inspect import signature
 from numbers import Integral
 from typing import Any
 
@@ -48,6 +49,10 @@ class _Composite(Kernel):
         for part in self._parts():
             X = part._samples(X)
         return X
+
+    def __repr__(self) -> str:
+        arguments = (repr(getattr(self, name)) for name in signature(type(self)).parameters)
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
 
 class _Pair(_Composite):
@@ -205,7 +210,7 @@ class OnColumns(_Composite):
         self.columns = columns
 
     def _selection(self) -> _Selection:
-        wanted = "a list of column positions, such as [0, 2] or df.columns.get_indexer(names)"
+        wanted = "a list of column positions, such as [0, df.columns.get_loc(name)]"
         return _Selection(tuple(map(int, checked(self, "columns", _are_positions, wanted))))
 
     def _lower(self) -> Expression:

@@ -2,39 +2,187 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
+from maxmargin._arrays import canonical_csr, check_structure, dense
+from maxmargin._types import Data, Floats
+from maxmargin.kernels import fourier
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.expression import BatchFunction, Expression, Term
+from maxmargin.kernels.expression import BatchFunction, Expression, FeatureMap, Term
+from maxmargin.kernels.measures import Measure
+from maxmargin.kernels.parameters import checked
+
+#: The most numbers handed to a function of the differences at once.
+_DIFFERENCES_PER_CALL = 1 << 18
 
 
-class FromFunction(Kernel):
-    """A kernel given by a function of two batches of samples.
+class FromFeatures(Kernel):
+    """⟨φ(x), φ(x′)⟩ for your feature map φ. Always valid, and run in the native tiles.
 
     Parameters
     ----------
     function : callable
-        ``function(A, B)`` returns the matrix of shape (len(A), len(B)). It is called on tiles,
-        never on all the data at once.
-    valid : bool, default=False
-        Your word that the kernel is positive semidefinite, which lets a fit be "optimal".
+        ``function(X)`` returns a dense or sparse matrix with a row for each sample. A row must
+        depend on its own sample alone. The samples may be rows of numbers, or any objects.
     """
 
-    def __init__(self, function: BatchFunction, valid: bool = False) -> None:
-        self.function = function
-        self.valid = valid
+    is_valid = True
 
-    @property
-    def is_valid(self) -> bool:
-        return bool(self.valid)
+    def __init__(self, function: FeatureMap) -> None:
+        self.function = function
 
     def _takes_objects(self, X: Any) -> bool:
         return not _is_numeric_table(X)
 
     def _lower(self) -> Expression:
-        return Term(self.function)
+        return Term("dot", (_CheckedMap(_function_of(self)),))
+
+
+class _Vouched(Kernel):
+    """A function that is valid on the user's word alone."""
+
+    def __init__(self, function: Callable[..., Any], valid: bool = False) -> None:
+        self.function = function
+        self.valid = valid
+
+    @property
+    def is_valid(self) -> bool:
+        return bool(
+            checked(self, "valid", lambda x: isinstance(x, bool | np.bool_), "True or False")
+        )
+
+
+class FromDifference(_Vouched):
+    """h(x − x′) for your even function h.
+
+    Parameters
+    ----------
+    function : callable
+        ``function(D)`` takes differences of shape (n, n_features), and returns shape (n,). A
+        function of one variable may instead return the shape of D, and is then multiplied over
+        the features. ``check_kernel(kernel)`` tests such a function without any data.
+    valid : bool, default=False
+        Your word that the kernel is positive semidefinite, which lets a fit be "optimal".
+    """
+
+    def _lower(self) -> Expression:
+        return Term(_OfDifferences(_function_of(self)))
+
+    def _profile(self, t: Floats) -> Floats:
+        """h on one feature."""
+        return self(t[:, None], np.zeros((1, 1)))[:, 0]
+
+    def _measure(self, n_features: int) -> Measure:
+        if n_features > 1 and np.ndim(self.function(np.zeros((2, n_features)))) != 2:
+            raise ValueError(
+                "Only a function of one variable has its Fourier transform taken. Write h "
+                "elementwise, or use Nystroem, which approximates any valid kernel."
+            )
+        return fourier.tabulated(self._profile, n_features)
+
+
+class FromFunction(_Vouched):
+    """A kernel given by a function of two batches of samples.
+
+    Parameters
+    ----------
+    function : callable
+        ``function(A, B)`` returns the matrix of shape (len(A), len(B)). A fit calls it on tiles,
+        never on all the data at once. The samples may be rows of numbers, or any objects.
+    valid : bool, default=False
+        Your word that the kernel is positive semidefinite, which lets a fit be "optimal".
+    """
+
+    function: BatchFunction
+
+    def _takes_objects(self, X: Any) -> bool:
+        return not _is_numeric_table(X)
+
+    def _lower(self) -> Expression:
+        return Term(_function_of(self))
+
+
+@dataclass(frozen=True)
+class _CheckedMap:
+    function: FeatureMap
+
+    def __call__(self, X: Data) -> Data:
+        features = self._features(X)
+        # A map that is fitted to its batch would give a model that predicts nonsense in silence.
+        if X.shape[0] > 1 and not _alike(self._features(X[-1:]), features[-1:]):
+            raise ValueError(
+                "The feature map gives a sample other features alone than in a batch. Fit any "
+                "scaler or vocabulary beforehand, and let the map only transform."
+            )
+        return features
+
+    def _features(self, X: Data) -> Data:
+        features = self.function(X)
+        if sp.issparse(features):
+            check_structure(features)
+        else:
+            features = np.asarray(features)
+        if features.ndim != 2 or features.shape[0] != X.shape[0] or not _is_real(features):
+            raise ValueError(
+                f"The feature map returned {features.dtype} values of shape {features.shape} for "
+                f"{X.shape[0]} samples. It must return a real matrix with a row for each sample."
+            )
+        features = canonical_csr(features) if sp.issparse(features) else features.astype(float)
+        if not np.isfinite(_stored(features)).all():
+            raise ValueError("The feature map returned NaN or infinity. Keep its values finite.")
+        return features
+
+
+@dataclass(frozen=True)
+class _OfDifferences:
+    function: Callable[[Floats], Any]
+
+    def __call__(self, A: Data, B: Data) -> Floats:
+        values = np.empty((A.shape[0], B.shape[0]))
+        pairs = max(_DIFFERENCES_PER_CALL // A.shape[1], 1)
+        for left in range(0, B.shape[0], pairs):
+            across = dense(B[left : left + pairs])
+            height = pairs // len(across)
+            for top in range(0, A.shape[0], height):
+                differences = dense(A[top : top + height])[:, None] - across
+                tile = self._values(differences.reshape(-1, A.shape[1]))
+                values[top : top + height, left : left + pairs] = tile.reshape(-1, len(across))
+        return values
+
+    def _values(self, differences: Floats) -> Floats:
+        values = np.asarray(self.function(differences))
+        if values.shape not in (differences.shape, differences.shape[:1]) or not _is_real(values):
+            raise ValueError(
+                f"h returned {values.dtype} values of shape {values.shape} for differences of "
+                f"shape {differences.shape}. It must return a real number for each row, or for "
+                "each entry."
+            )
+        return values.reshape(len(differences), -1).prod(axis=1, dtype=float)
+
+
+def _function_of(kernel: Kernel) -> Any:
+    return checked(kernel, "function", callable, "callable")
+
+
+def _is_real(values: Data) -> bool:
+    return values.dtype.kind in "biuf"
+
+
+def _stored(matrix: Data) -> Floats:
+    return matrix.data if sp.issparse(matrix) else matrix
+
+
+def _alike(a: Data, b: Data) -> bool:
+    """Equal, but for what a map computed in low precision may do."""
+    if a.shape != b.shape:
+        return False
+    gap, size = (np.abs(_stored(each)).max(initial=0.0) for each in (a - b, b))
+    return bool(gap <= 1e-2 * size + 1e-12)
 
 
 def _is_numeric_table(X: Any) -> bool:
@@ -44,4 +192,4 @@ def _is_numeric_table(X: Any) -> bool:
         array = np.asarray(X)
     except ValueError:  # ragged
         return False
-    return array.ndim == 0 or array.size == 0 or (array.ndim == 2 and array.dtype.kind in "biuf")
+    return array.ndim == 0 or array.size == 0 or (array.ndim == 2 and _is_real(array))

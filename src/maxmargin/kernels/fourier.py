@@ -1,0 +1,80 @@
+"""The Fourier transform of a user's even function h of one variable, taken numerically."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import RandomState
+from scipy import fft
+
+from maxmargin._types import Floats
+from maxmargin.kernels.measures import Measure
+
+#: Gives h at each of a vector of differences.
+Profile = Callable[[Floats], Floats]
+
+#: Below this share of h(0), h counts as having died away.
+_TAIL = 1e-4
+#: The table covers this many times the reach of h. Its bins then blur h by under `_TAIL`.
+_PADDING = 64
+_TABLE = 1 << 19
+
+
+def worst_wave(h: Profile, size: int) -> tuple[Floats, float]:
+    """A grid of `size` points, and the frequency at which the transform of h on it is lowest.
+
+    For a tapered wave cⱼ = wⱼ exp(iω tⱼ) of unit norm, c*Kc is the transform at ω of h times the
+    taper's autocorrelation. So a negative value is no artefact of the grid: it is a witness.
+    The width of h is unknown, and so spacings from 2⁻²⁰ to 2¹⁰ are tried.
+    """
+    taper = np.hanning(size + 2)[1:-1]
+    window = np.correlate(taper, taper, "full")[size - 1 :] / (taper @ taper)
+    # Powers of two make every difference on a grid exact.
+    grids = 2.0 ** np.arange(-20, 11)[:, None] * np.arange(size)
+    values = h(grids.ravel()).reshape(grids.shape)
+    transforms = fft.dct(values * window, type=1, n=4 * size + 1)
+    lowest = transforms.min(axis=1) / np.abs(transforms).max(axis=1).clip(1e-300)
+    at = lowest.argmin()
+    return grids[at], float(math.pi * transforms[at].argmin() / (4 * size * grids[at, 1]))
+
+
+def tabulated(h: Profile, width: int) -> Measure:
+    """The spectral measure of the product of h over `width` features."""
+    peak = float(h(np.zeros(1))[0])
+    if peak <= 0:
+        raise ValueError(f"h(0) is {peak:g}, and a valid kernel has its positive peak there.")
+    reach = _reach(h, peak)
+    t = np.linspace(0, _PADDING * reach, _TABLE + 1)
+    step = math.pi / t[-1]
+    # The probability of the bin at each frequency from 0 up, and equally of its mirror image.
+    bins = fft.dct(h(t), type=1) / (2 * _TABLE * peak)
+
+    def draw(count: int, random: RandomState) -> Floats:
+        if bins[bins < 0].sum() < -1e-3:
+            raise ValueError(
+                "The Fourier transform of h is negative in places, so the kernel is not valid "
+                "and has no measure to draw from. check_kernel gives a witness."
+            )
+        both_ways = np.concatenate([bins[:0:-1], bins]).clip(0)
+        chosen = random.choice(len(both_ways), (count, width), p=both_ways / both_ways.sum())
+        return step * (chosen - _TABLE + random.uniform(-0.5, 0.5, chosen.shape))
+
+    def density(omega: Floats) -> Floats:
+        along = np.interp(np.abs(omega) / step, np.arange(len(bins)), bins / step, right=0.0)
+        return along.prod(axis=1)
+
+    return Measure(draw, density, peak**width)
+
+
+def _reach(h: Profile, peak: float) -> float:
+    t = np.geomspace(1e-9, 1e9, 4096)
+    alive = np.flatnonzero(np.abs(h(t)) > _TAIL * peak)
+    wide = np.flatnonzero(np.abs(h(t) - peak) > peak / 2)
+    if not len(alive) or not len(wide) or t[alive[-1]] > min(1e8, 1000 * t[wide[0]]):
+        raise ValueError(
+            "h does not die away fast enough for its Fourier transform to be tabulated. "
+            "Nystroem approximates any valid kernel."
+        )
+    return float(t[alive[-1] + 1])
