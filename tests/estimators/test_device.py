@@ -105,6 +105,28 @@ def test_a_warm_start_from_the_optimum_has_little_left_to_do(device):
 
 
 @on_each_device
+@pytest.mark.parametrize(("search", "count"), [("SVCCV", 2200), ("SVRCV", 200)])
+def test_a_search_scores_its_grid_as_the_native_one_does(search, count, device):
+    model = getattr(maxmargin, search)(Cs=[0.5, 4], gammas=[0.3], cv=2)
+    ours, native = fit_both(model, device, *two_classes(count))
+    means = [each.cv_results_["mean_test_score"] for each in (ours, native)]
+    np.testing.assert_allclose(*means, atol=2e-3)
+    assert_same_optimum(ours, native)
+
+
+@on_each_device
+def test_a_checkpoint_resumes(device, tmp_path):
+    X, y = two_classes(2400)
+    cold = SVC(device=device).fit(X, y)
+    steps = int(cold.n_iter_.sum())
+    model = SVC(device=device, checkpoint=tmp_path / "fit", max_iter=3 * steps // 4)
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        model.fit(X, y)
+    assert model.set_params(max_iter=-1).fit(X, y).n_iter_.sum() < 3 * steps // 4
+    assert_same_optimum(model, cold)
+
+
+@on_each_device
 def test_a_start_that_time_cuts_short_claims_no_more_than_is_true(device, monkeypatch):
     monkeypatch.setattr("maxmargin.backends.device.backend._WORK_AT_ONCE", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr("maxmargin.backends.device.backend._GRACE", -1)

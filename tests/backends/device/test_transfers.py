@@ -87,7 +87,7 @@ def test_a_round_moves_a_block_whatever_the_number_of_rows(estimator, params, de
 
 
 @needs_cuda
-def test_cuda_waits_only_where_a_result_is_fetched(monkeypatch):
+def test_cuda_waits_only_at_the_transfers(monkeypatch):
     class Strict(Observer):
         rounds = 0
 
@@ -95,14 +95,18 @@ def test_cuda_waits_only_where_a_result_is_fetched(monkeypatch):
             self.rounds += 1
             torch.cuda.set_sync_debug_mode("error" if self.rounds < 3 else "default")
 
-    def get(self, tensor, fetch=Device.get):
-        mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("default")
-        values = fetch(self, tensor)
-        torch.cuda.set_sync_debug_mode(mode)
-        return values
+    def allowed(transfer):
+        def call(*arguments):
+            mode = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode("default")
+            values = transfer(*arguments)
+            torch.cuda.set_sync_debug_mode(mode)
+            return values
 
-    monkeypatch.setattr(Device, "get", get)
+        return call
+
+    for name in ("get", "put"):
+        monkeypatch.setattr(Device, name, allowed(getattr(Device, name)))
     strict = Strict()
     try:
         SVC(device="cuda", shrinking=False)._fit(*two_classes(20_000), None, strict)

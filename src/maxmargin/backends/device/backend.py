@@ -71,6 +71,7 @@ class DeviceBackend:
         control: Control,
         largest_diagonal: float,
     ) -> DeviceBackend:
+        kernel.plan_memory()  # a search keeps other kernels and problems on the same device
         device = kernel.device
         target, lower, upper, beta = device.put(_columns(problem))
         state = Variables(

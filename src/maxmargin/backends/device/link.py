@@ -21,10 +21,8 @@ class Device:
         self.place = torch.device("cpu") if name == "torch-cpu" else _gpu(name)
 
     def put(self, values: Any, dtype: type = np.float64) -> Tensor:
-        """A copy on the device."""
-        host = torch.from_numpy(np.array(values, dtype, order="C"))
-        # CUDA has read pageable memory by the time it returns, so there is no need to wait.
-        return host.to(self.place, non_blocking=True)
+        """A copy on the device. A round sends only just after a `get`, with no work to wait for."""
+        return torch.from_numpy(np.array(values, dtype, order="C")).to(self.place)
 
     def get(self, tensor: Tensor) -> np.ndarray:
         """A copy on the host. Waits for the work that it depends on."""

@@ -41,11 +41,8 @@ class DeviceRows:
         ]
         self.size = features[0].shape[0]
         self.width = sum(layout.width for layout in self._layouts)
-        tiles = len(program.terms) + len(program.steps) + _SCRATCH_TILES
-        #: The memory left once a solve has the least that it needs. Tiles take up to half of it.
-        self.spare_bytes = self._spare_bytes(tiles, any(map(sp.issparse, features)))
-        #: The size of a tile.
-        self.cells = device.tile_cells(self.spare_bytes / 2, tiles)
+        self._sparse = any(map(sp.issparse, features))
+        self.plan_memory(sent=False)
         self._tables = [
             layout.upload(own, device) for layout, own in zip(self._layouts, features, strict=True)
         ]
@@ -58,13 +55,19 @@ class DeviceRows:
         if self.is_linear:
             self._lengths = torch.linalg.vector_norm(self._tables[0], dim=1)
 
-    def _spare_bytes(self, tiles: int, sparse: bool) -> float:
+    def plan_memory(self, *, sent: bool = True) -> None:
+        """Sizes the tiles to the memory that is free now. Raises if a solve would not fit."""
+        tiles = len(self.program.terms) + len(self.program.steps) + _SCRATCH_TILES
         block = min(self.size, LARGEST_BLOCK)
-        cells = self.size * (self.width + _CELLS_PER_ROW) + block * (4 * self.width + 2 * block)
+        cells = self.size * (_CELLS_PER_ROW if sent else _CELLS_PER_ROW + self.width)
+        cells += block * (4 * self.width + 2 * block) + tiles * SMALLEST_TILE
         purpose = f"{self.size:,} rows of {self.width:,} columns"
-        if sparse:
+        if self._sparse:
             purpose += ", sparse here but dense there,"
-        return self.device.spare_bytes(8 * (cells + tiles * SMALLEST_TILE), purpose)
+        #: What is left once a solve has the least that it needs. Tiles take up to half of it.
+        self.spare_bytes = self.device.spare_bytes(8 * cells, purpose)
+        #: The size of a tile.
+        self.cells = self.device.tile_cells(self.spare_bytes / 2, tiles)
 
     def _form(self, at: int) -> str:
         """How a term is computed. Only under exp(−rate ×) is cancellation known to be harmless."""

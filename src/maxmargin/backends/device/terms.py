@@ -97,7 +97,7 @@ def pairwise(primitive: str, sources: Tensor, targets: Tensor, cells: int) -> Te
             return torch.cdist(sources[:, :-2], targets[:, :-2], 2.0, by_differences).square_()
         case "manhattan":
             return torch.cdist(sources, targets, 1.0)
-    summand = {"chi_squared": _chi_squared, "minimum": torch.minimum}[primitive]
+    summand = _SUMMANDS[primitive]
     total = sources.new_zeros((len(sources), len(targets)))
     step = max(cells // total.numel(), 1)
     for x, y in zip(sources.T.split(step), targets.T.contiguous().split(step), strict=True):
@@ -108,3 +108,9 @@ def pairwise(primitive: str, sources: Tensor, targets: Tensor, cells: int) -> Te
 def _chi_squared(x: Tensor, y: Tensor) -> Tensor:
     total = x + y
     return (x - y).square_().div_(total).masked_fill_(total <= 0, 0.0)
+
+
+_SUMMANDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "chi_squared": _chi_squared,
+    "minimum": torch.minimum,
+}
