@@ -97,6 +97,7 @@ def test_a_users_function_is_transformed_numerically():
         (RBF() + mk.Linear(), "no spectral measure"),
         (FromDifference(lambda t: abs(t) < 1), "negative in places"),
         (FromDifference(np.cos), "die away"),
+        (FromDifference(lambda t: np.exp(-abs(t - 1))), "not symmetric"),
         (FromDifference(lambda D: np.exp(-(D**2).sum(axis=1))), "one variable"),
         (RBF(-1), "'gamma'"),
         ("rbf", "'kernel'"),

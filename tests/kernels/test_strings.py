@@ -62,6 +62,12 @@ def test_subsequences_do_not_depend_on_the_threads():
     assert_array_equal(*(evaluation.matrix(expression, words, words, n) for n in (1, 3)))
 
 
+def test_a_score_does_not_depend_on_the_batch():
+    model = SVC(kernel=Normalized(Spectrum(2) + WeightedDegree())).fit(WORDS, np.arange(23) % 2)
+    alone = [model.decision_function([word])[0] for word in WORDS]
+    assert_array_equal(model.decision_function(WORDS), alone)
+
+
 @pytest.mark.parametrize("form", [list, pd.Series, np.array, lambda X: np.array(X, dtype=object)])
 def test_a_model_finds_a_motif_in_any_kind_of_sequence(form):
     random = np.random.default_rng(0)
@@ -105,7 +111,8 @@ def test_bad_parameters_are_refused(kernel):
 
 @pytest.mark.parametrize(
     ("name", "kernel", "accuracy"),
-    [("splice", WeightedDegree(3), 0.95), ("sms_spam", Normalized(Spectrum(3)), 0.98)],
+    # The degree was chosen by cross-validation on the training rows.
+    [("splice", WeightedDegree(5), 0.95), ("sms_spam", Normalized(Spectrum(3)), 0.98)],
 )
 def test_real_sequences_are_classified_from_raw_strings(name, kernel, accuracy):
     if not DATA.is_dir():

@@ -268,12 +268,11 @@ class _InverseNorm:
 
 
 def _unit_rows(X: Data) -> Data:
+    factor = _InverseNorm(Term("dot"))(X)
     if not sp.issparse(X):
-        return X * _inverse_root(np.einsum("ik,ik->i", X, X))[:, None]
-    row = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
-    with np.errstate(over="ignore"):
-        factor = _inverse_root(np.bincount(row, X.data**2, X.shape[0]))
-    return sp.csr_array((X.data * factor[row], X.indices, X.indptr), shape=X.shape)
+        return X * factor
+    values = X.data * np.repeat(factor, np.diff(X.indptr))
+    return sp.csr_array((values, X.indices, X.indptr), shape=X.shape)
 
 
 def _inverse_root(squares: Floats) -> Floats:

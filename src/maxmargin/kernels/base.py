@@ -159,9 +159,9 @@ def as_objects(X: Any) -> Data:
             f"Expected a sequence of samples, and got one {type(X).__name__}. "
             "Pass a list, even for a single sample."
         )
-    if len(getattr(X, "shape", (0,))) != 1:
+    if len(shape := getattr(X, "shape", (0,))) != 1:
         raise ValueError(
-            f"Expected a sequence of samples, and got a table of shape {np.shape(X)}. "
+            f"Expected a sequence of samples, and got a table of shape {shape}. "
             "Pass the one column that holds them."
         )
     if not len(X):

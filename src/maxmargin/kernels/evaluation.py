@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from maxmargin._types import Data, Floats
 from maxmargin.kernels.batch_tiles import BatchRows, call_checked
@@ -42,17 +43,30 @@ def matrix(expression: Expression, A: Data, B: Data, threads: int = 1) -> Floats
 
 
 def diagonal(expression: Expression, X: Data) -> Floats:
-    """K(x, x) for each sample, with as few other values as the terms allow."""
-    if Program(expression).is_native:
-        return bind(expression, X, 1, exact=False).diagonal()
+    """K(x, x) for each sample. Not by the tiles, whose layout rounds it according to the batch."""
     if isinstance(expression, Step):
         operands = [diagonal(operand, X) for operand in expression.operands]
         with np.errstate(all="ignore"):
             return run_step(np, expression, operands[0], operands[-1])
-    if isinstance(expression.primitive, ThreadedFunction):
-        return expression.primitive.diagonal(mapped(X, expression.maps))
+    match expression.primitive:
+        case "dot":
+            return _row_sums(mapped(X, expression.maps), power=2)
+        case "minimum":
+            return _row_sums(mapped(X, expression.maps), power=1)
+        case "squared_distance" | "manhattan" | "chi_squared":
+            return np.zeros(X.shape[0])
+        case ThreadedFunction() as function:
+            return function.diagonal(mapped(X, expression.maps))
     batches = (X[start : start + 32] for start in range(0, X.shape[0], 32))
     return np.concatenate([matrix(expression, A, A).diagonal() for A in batches])
+
+
+def _row_sums(X: Data, power: int) -> Floats:
+    with np.errstate(over="ignore"):
+        if not sp.issparse(X):
+            return np.power(X, power, order="C").sum(axis=1)
+        row = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
+        return np.bincount(row, X.data**power, X.shape[0]).astype(float)
 
 
 def _native_matrix(expression: Expression, A: Data, B: Data, threads: int) -> Floats:

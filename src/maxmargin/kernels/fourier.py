@@ -47,6 +47,9 @@ def tabulated(h: Profile, width: int) -> Measure:
         raise ValueError(f"h(0) is {peak:g}, and a valid kernel has its positive peak there.")
     reach = _reach(h, peak)
     t = np.linspace(0, _PADDING * reach, _TABLE + 1)
+    near = t[: _TABLE // _PADDING]
+    if np.abs(h(near) - h(-near)).max() > _TAIL * peak:
+        raise ValueError("h(t) differs from h(−t), so the kernel is not symmetric. Make h even.")
     step = math.pi / t[-1]
     # The probability of the bin at each frequency from 0 up, and equally of its mirror image.
     bins = fft.dct(h(t), type=1) / (2 * _TABLE * peak)
