@@ -1,0 +1,67 @@
+"""A score, split among the support vectors that make it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.model.expansion import Expansion
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """For each row, ``score = contribution.sum(axis=1) + rest + offset``.
+
+    Attributes
+    ----------
+    support : ndarray of shape (n_samples, top)
+        The training rows that contribute most, by magnitude and largest first.
+    contribution : ndarray of shape (n_samples, top)
+        Each one's coefficient times its kernel value.
+    rest : ndarray of shape (n_samples,)
+        The sum over all other support vectors.
+    offset : ndarray of shape (n_samples,)
+        The part of the score that no support vector gives.
+    output : ndarray of shape (n_samples,)
+        The class pair or target that is explained, as a position in ``intercept_``.
+    """
+
+    support: Indices
+    contribution: Floats
+    rest: Floats
+    offset: Floats
+    output: Indices
+
+    @property
+    def score(self) -> Floats:
+        """The decision value or prediction, of shape (n_samples,)."""
+        return self.contribution.sum(axis=1) + self.rest + self.offset
+
+
+def explain(model: Expansion, support: Indices, X: Data, output: Indices, top: int) -> Explanation:
+    """Row i of X in the model's output ``output[i]``. `support` names the support vectors."""
+    columns = model.coefficients
+    # Only an output's own support vectors can be named, and each row must name as many.
+    top = min(top, int(np.diff(columns.indptr)[output].min()))
+    named, largest = np.zeros((len(output), top), support.dtype), np.zeros((len(output), top))
+    rest = np.zeros(len(output))
+    for column in np.unique(output):
+        own = slice(*columns.indptr[column : column + 2])
+        vectors, rows = columns.indices[own], np.flatnonzero(output == column)
+        if not len(vectors):
+            continue
+        for part, batch in model.batches(X[rows], outputs=3 * len(vectors)):
+            terms = _kernel_values(model, batch, vectors) * columns.data[own]
+            order = np.argsort(-np.abs(terms), axis=1, kind="stable")
+            terms, at = np.take_along_axis(terms, order, axis=1), rows[part]
+            named[at], largest[at] = support[vectors[order[:, :top]]], terms[:, :top]
+            rest[at] = terms[:, top:].sum(axis=1)
+    return Explanation(named, largest, rest, model.offsets[output], output)
+
+
+def _kernel_values(model: Expansion, X: Data, vectors: Indices) -> Floats:
+    chosen = model.support_vectors[vectors]
+    return X[:, chosen] if isinstance(model.kernel, Precomputed) else model.kernel(X, chosen)

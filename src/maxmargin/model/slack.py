@@ -1,0 +1,57 @@
+"""Where rows lie relative to a model's margin, tube or region."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from maxmargin._types import Floats
+
+#: The roles of a row that meets its constraint with room to spare, exactly, and not at all.
+CLASS_ROLES = ("outside", "on", "inside")
+TUBE_ROLES = ("in tube", "on", "beyond tube")
+REGION_ROLES = ("inlier", "on", "outlier")
+
+
+@dataclass(frozen=True)
+class SlackReport:
+    """How each row meets its constraint in the primal problem.
+
+    Each array has shape (n_samples,). With several targets it is (n_samples, n_targets), and with
+    many classes (n_samples, n_classes - 1): each row against the other classes, in their order.
+
+    Attributes
+    ----------
+    margin : ndarray
+        y f(x) for a classifier, which should reach 1. For regression ε − |y − f(x)|, and for
+        novelty detection the decision function, which should reach 0.
+    slack : ndarray
+        ξ, by how much `margin` falls short of that.
+    role : ndarray of str
+        "on" within the model's ``tol`` of the limit. Otherwise "outside" the margin, "inside" it
+        or "misclassified"; "in tube" or "beyond tube"; "inlier" or "outlier".
+    penalty : ndarray
+        The row's term in the primal objective: C × weight × ξ. NaN if C is not known.
+    """
+
+    margin: Floats
+    slack: Floats
+    role: np.ndarray
+    penalty: Floats
+
+
+def report(
+    margin: Floats, roles: tuple[str, str, str], cost: Floats, tol: float | Floats
+) -> SlackReport:
+    """`margin` and `cost` have one row for each sample, and one column for each constraint."""
+    spare = margin - 1 if roles is CLASS_ROLES else margin
+    slack = np.maximum(-spare, 0.0)
+    role = np.select([spare > tol, spare >= -tol], roles[:2], roles[2])
+    if roles is CLASS_ROLES:
+        role = np.where(margin < 0, "misclassified", role)
+    # A hard margin is met to the tolerance, and then costs nothing.
+    charged = slack > np.where(np.isinf(cost), tol, 0.0)
+    penalty = np.where(charged, cost, 0.0) * slack
+    arrays = margin, slack, role, penalty
+    return SlackReport(*(each[:, 0] if margin.shape[1] == 1 else each for each in arrays))
