@@ -1,0 +1,19 @@
+"""Figures of models, fits and kernels. Each function takes `ax`, and returns the axes it drew on.
+
+They need matplotlib: ``pip install 'maxmargin[plots]'``.
+"""
+
+from maxmargin.plots.convergence import plot_convergence
+from maxmargin.plots.models import plot_boundary, plot_margins, plot_tube
+from maxmargin.plots.spectrum import plot_spectrum
+from maxmargin.plots.tuning import plot_grid_scores, plot_path
+
+__all__ = [
+    "plot_boundary",
+    "plot_convergence",
+    "plot_grid_scores",
+    "plot_margins",
+    "plot_path",
+    "plot_spectrum",
+    "plot_tube",
+]

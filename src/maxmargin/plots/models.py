@@ -1,0 +1,209 @@
+"""A fitted model against its data: the boundary, the tube, and the rows' margins."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier, is_outlier_detector, is_regressor
+from sklearn.pipeline import Pipeline
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
+from sklearn.utils.validation import check_is_fitted
+
+from maxmargin._arrays import dense
+from maxmargin._types import Floats
+from maxmargin.estimators.insight import Insight, check_output
+from maxmargin.plots.canvas import axes_or_new, plain
+
+_GRID = 250
+_ROLE_COLOURS = {
+    "misclassified": "C3",
+    **dict.fromkeys(("inside", "beyond tube", "outlier"), "C1"),
+    "on": "0.2",
+    **dict.fromkeys(("outside", "in tube", "inlier"), "C0"),
+}
+
+
+def plot_boundary(model: Any, X: Any, y: Any = None, *, ax: Any = None) -> Any:
+    """The decision regions in the plane, with the margins dashed and the support vectors ringed.
+
+    Margins are drawn for two classes only, since more classes have a margin for each pair.
+
+    Parameters
+    ----------
+    model : fitted classifier or novelty detector, or a pipeline that ends in one
+    X : array-like or sparse matrix of shape (n_samples, 2)
+        The rows to show. For a pipeline, the training rows.
+    y : array-like of shape (n_samples,), optional
+        Their labels, which colour them.
+    ax : matplotlib.axes.Axes, optional
+    """
+    model, machine = _unwrap(model)
+    if not (is_classifier(machine) or is_outlier_detector(machine)):
+        raise TypeError("plot_boundary needs a classifier or novelty detector. Use plot_tube.")
+    points = _points(X, 2, "plot_boundary draws a plane")
+    across, up = np.meshgrid(*map(_span, points.T))
+    grid = _like(X, np.column_stack([across.ravel(), up.ravel()]))
+    classes = getattr(machine, "classes_", ())
+    colours = [f"C{at}" for at in range(len(classes))]
+
+    ax = axes_or_new(ax)
+    if len(classes) > 2:
+        predicted = model.predict(grid).reshape(up.shape)
+        for label, colour in zip(classes, colours, strict=True):
+            region = (predicted == label).astype(float)
+            ax.contourf(across, up, region, [0.5, 2], colors=[colour], alpha=0.13)
+            ax.contour(across, up, region, [0.5], colors="k", linewidths=0.8)
+    else:
+        scores = model.decision_function(grid).reshape(up.shape)
+        reach = np.abs(scores).max() + 1
+        ax.contourf(
+            across, up, scores, [-reach, 0, reach], colors=colours or ["w", "C0"], alpha=0.13
+        )
+        ax.contour(across, up, scores, [0], colors="k", linewidths=1.5)
+        if colours:
+            ax.contour(across, up, scores, [-1, 1], colors="k", linewidths=0.8, linestyles="--")
+
+    if y is None or not colours:
+        ax.scatter(*points.T, s=12, color="0.35", label="rows")
+    else:
+        check_consistent_length(points, y := column_or_1d(y))
+        if len(unknown := y[~np.isin(y, classes)]):
+            raise ValueError(f"y holds {unknown[0]}, and the model's classes are {classes}.")
+        for label, colour in zip(classes, colours, strict=True):
+            # A legend leaves out any label that starts with an underscore.
+            ax.scatter(*points[y == label].T, s=12, color=colour, label=f" {plain(label)}")
+    if isinstance(model, Pipeline):
+        _ring(ax, points[_support(machine, len(points))])
+    elif hasattr(machine, "support_"):
+        vectors = dense(machine.support_vectors_)
+        _ring(ax, vectors if vectors.size else points[_support(machine, len(points))])
+    names = getattr(X, "columns", ("x₁", "x₂"))
+    ax.set(xlabel=plain(names[0]), ylabel=plain(names[1]))
+    ax.legend(fontsize="small")
+    return ax
+
+
+def plot_tube(model: Any, X: Any, y: Any, *, output: int | None = None, ax: Any = None) -> Any:
+    """A regression on one feature, with its tube shaded and the support vectors ringed.
+
+    Parameters
+    ----------
+    model : fitted SVR, NuSVR or LinearSVR, or a pipeline that ends in one
+    X : array-like or sparse matrix of shape (n_samples, 1)
+    y : array-like of shape (n_samples,) or (n_samples, n_targets)
+        The training data.
+    output : int, optional
+        Which target, if there are several.
+    ax : matplotlib.axes.Axes, optional
+    """
+    model, machine = _unwrap(model)
+    if not is_regressor(machine):
+        raise TypeError("plot_tube needs a regression model. Use plot_boundary.")
+    x = _points(X, 1, "plot_tube draws a curve")[:, 0]
+    check_consistent_length(x, y)
+    grid = _span(x)
+    curves = model.predict(_like(X, grid[:, None])).reshape(len(grid), -1)
+    output = check_output(output, curves.shape[1])
+    curve, target = curves[:, output], np.asarray(y, dtype=float).reshape(len(x), -1)[:, output]
+    tube = np.ravel(machine.epsilon_ if isinstance(machine, Insight) else machine.epsilon)[output]
+
+    ax = axes_or_new(ax)
+    ax.fill_between(grid, curve - tube, curve + tube, alpha=0.2, label=f"tube, ε = {tube:.3g}")
+    ax.plot(grid, curve, color="k", label="prediction")
+    ax.scatter(x, target, s=12, color="C0")
+    if len(support := _support(machine, len(x))):
+        support = support[dense(machine.dual_coef_)[output] != 0]
+        _ring(ax, np.column_stack([x, target])[support])
+    ax.set(xlabel=plain(getattr(X, "columns", "x")[0]), ylabel="y", xlim=grid[[0, -1]])
+    ax.legend(fontsize="small")
+    return ax
+
+
+def plot_margins(
+    model: Any, X: Any, y: Any = None, sample_weight: Any = None, *, ax: Any = None
+) -> Any:
+    """A histogram of the margins in `slack_report`, coloured by role.
+
+    With many classes or several targets, each row counts once, with its smallest margin.
+
+    Parameters
+    ----------
+    model : fitted kernel estimator, or a pipeline that ends in one
+    X : array-like or sparse matrix of shape (n_samples, n_features)
+    y : array-like of shape (n_samples,) or (n_samples, n_targets)
+    sample_weight : array-like of shape (n_samples,), optional
+    ax : matplotlib.axes.Axes, optional
+    """
+    model, machine = _unwrap(model)
+    if not isinstance(machine, Insight):
+        raise TypeError("plot_margins needs a kernel estimator of maxmargin, such as SVC.")
+    if isinstance(model, Pipeline) and len(model) > 1:
+        X = model[:-1].transform(X)
+    report = machine.slack_report(X, y, sample_weight)
+    margins = report.margin.reshape(len(report.margin), -1)
+    worst = np.arange(len(margins)), margins.argmin(axis=1)
+    margin, role = margins[worst], report.role.reshape(margins.shape)[worst]
+    weight = np.broadcast_to(1.0 if sample_weight is None else sample_weight, margin.shape)
+    limit = float(is_classifier(machine))
+
+    # The rows on the limit get the middle of a bin, so that rounding cannot split them.
+    width = (np.ptp(np.r_[margin, limit]) or 1.0) / 40
+    steps = np.rint((margin - limit) / width)
+    edges = limit + width * (np.arange(steps.min(), steps.max() + 2) - 0.5)
+    roles = [name for name in _ROLE_COLOURS if (role == name).any()]
+    ax = axes_or_new(ax)
+    ax.hist(
+        [margin[role == name] for name in roles],
+        edges,
+        weights=[weight[role == name] for name in roles],
+        color=[_ROLE_COLOURS[name] for name in roles],
+        label=roles,
+        stacked=True,
+    )
+    ax.axvline(limit, color="k", linewidth=0.8, linestyle="--")
+    quantity = "y f(x)" if limit else "ε − |y − f(x)|" if is_regressor(machine) else "f(x)"
+    ax.set(xlabel=f"margin, {quantity}", ylabel="rows" if sample_weight is None else "weight")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def _unwrap(model: Any) -> tuple[Any, Any]:
+    """The model, or the best of a search, and the SVM in which it ends."""
+    model = getattr(model, "best_estimator_", model)
+    machine = model[-1] if isinstance(model, Pipeline) else model
+    check_is_fitted(machine)
+    return model, getattr(machine, "best_estimator_", machine)
+
+
+def _points(X: Any, width: int, purpose: str) -> Floats:
+    points = check_array(X, accept_sparse="csr", dtype=np.float64)
+    if points.shape[1] != width:
+        raise ValueError(
+            f"{purpose}, so X must have {width} feature(s), and it has {points.shape[1]}. "
+            "plot_margins takes any number."
+        )
+    return dense(points)
+
+
+def _span(values: Floats) -> Floats:
+    padding = 0.08 * np.ptp(values) or 1.0
+    return np.linspace(values.min() - padding, values.max() + padding, _GRID)
+
+
+def _like(X: Any, grid: Floats) -> Any:
+    """The grid under X's column names, if it has any, since the model will check them."""
+    names = getattr(X, "columns", None)
+    return grid if names is None else type(X)(dict(zip(names, grid.T, strict=True)))
+
+
+def _support(machine: Any, n_rows: int) -> np.ndarray:
+    """The support vectors' row numbers, unless these rows cannot be the training rows."""
+    is_training = getattr(machine, "shape_fit_", (None,))[0] == n_rows
+    return machine.support_ if is_training else np.empty(0, dtype=np.intp)
+
+
+def _ring(ax: Any, points: Floats) -> None:
+    if len(points):
+        style = {"s": 48, "facecolors": "none", "edgecolors": "0.15", "linewidths": 0.6}
+        ax.scatter(*points.T, label="support vectors", **style)
