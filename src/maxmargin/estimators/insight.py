@@ -132,6 +132,7 @@ class Insight:
         scores = self._model.scores(X, thread_count(self.n_jobs))
         weight = check_weights(on_host(sample_weight), len(scores))[:, None]
         prices, tol = self._prices, self.tol
+        margin: Floats
         if is_classifier(self):
             labels = self._class_numbers(y, len(scores))
             pair, sign = _contests(labels, len(self.classes_))
