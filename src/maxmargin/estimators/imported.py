@@ -58,8 +58,8 @@ class ImportedClassifier(KernelClassifier):
 
     def _adopt(self, *parts: Any, **named: Any) -> None:
         super()._adopt(*parts, **named)
-        vars(self).pop("_conventions", None)
-        vars(self).pop("_ballot", None)
+        if self._conventions is not None:
+            del self._conventions, self._ballot
 
     @lazy_on_collections
     def predict(self, X: Any) -> np.ndarray:
@@ -75,7 +75,8 @@ class ImportedClassifier(KernelClassifier):
             return super()._probabilities(scores)
         order, n_classes = self._conventions.order, len(self.classes_)
         places, signs = reordered_pairs(order)
-        exponent = self.probA_ * (-scores if n_classes == 2 else scores) + self.probB_
+        with np.errstate(over="ignore"):
+            exponent = self.probA_ * (-scores if n_classes == 2 else scores) + self.probB_
         first = expit(-signs * exponent[:, places]).clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
         if n_classes == 2 and not self._conventions.couples_two_classes:
             return np.hstack([first, 1 - first])[:, np.argsort(order)]
@@ -124,7 +125,7 @@ def adopt_foreign(
     model._support_weight = np.full(len(support), np.nan)
     model._prices, model._tubes = np.full((2, len(offsets)), np.nan)
     n_iter = np.zeros(len(offsets), dtype=int) if isinstance(model, KernelClassifier) else 0
-    vars(model).update(
+    model.__dict__.update(
         _gamma=gamma,
         n_features_in_=shape[1],
         shape_fit_=shape,

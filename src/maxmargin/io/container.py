@@ -13,6 +13,7 @@ import struct
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -36,13 +37,13 @@ def write_container(file: File, manifest: dict[str, Any], arrays: Sequence[np.nd
     if len(text) > MAX_MANIFEST_BYTES:
         raise ValueError(f"The model holds more text than the limit of {MAX_MANIFEST_BYTES:,} B.")
     header = _HEADER.pack(MAGIC, VERSION, len(text), sum(array.nbytes for array in arrays))
-    bodies = (
+    bodies: Iterator[Any] = (
         array.ravel(entry["order"]).view(np.uint8).data
         for array, entry in zip(arrays, entries, strict=True)
     )
     checksum = hashlib.sha256()
     with atomic_write(file) as stream:
-        for piece in (header, text, *bodies):
+        for piece in chain((header, text), bodies):
             checksum.update(piece)
             _write_all(stream, piece)
         _write_all(stream, checksum.digest())

@@ -5,12 +5,15 @@ from typing import Any
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin.estimators.classification import SVC, NuSVC
+from maxmargin.estimators.imported import ImportedNuSVC, ImportedOneClassSVM, ImportedSVC
 from maxmargin.estimators.novelty import OneClassSVM
 from maxmargin.estimators.regression import SVR, NuSVR
 from maxmargin.io.table_model import TableModel
 from maxmargin.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid
 from maxmargin.kernels.precomputed import Precomputed
 
+#: What a foreign model becomes, in the order of LIBSVM's flag -s.
+IMPORTED_TYPES = (ImportedSVC, ImportedNuSVC, ImportedOneClassSVM, SVR, NuSVR)
 _KERNEL_NAMES = {
     Linear: "linear",
     Polynomial: "poly",

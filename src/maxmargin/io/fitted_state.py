@@ -15,22 +15,24 @@ from maxmargin.estimators.imported import Conventions, ImportedClassifier
 from maxmargin.estimators.linear import LinearSVC
 from maxmargin.estimators.novelty import SVDD, NoveltyDetector
 from maxmargin.io.fields import Fields, require
-from maxmargin.kernels import Kernel
+from maxmargin.kernels import Kernel, Normalized, OnColumns
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.solver.certificate import Certificate, Status, converged
 
 State = dict[str, Any]
+#: Each level doubles the work of evaluating the kernel.
+_MAX_NORMALISED = 8
 _NUMBERS = ("kkt_violation", "primal_objective", "dual_objective")
 
 
-def describe_features(model: Any) -> State:
+def _describe_features(model: Any) -> State:
     return {
         "n_features": getattr(model, "n_features_in_", None),
         "feature_names": getattr(model, "feature_names_in_", None),
     }
 
 
-def restore_features(model: Any, fields: Fields) -> None:
+def _restore_features(model: Any, fields: Fields) -> None:
     if "n_features" in fields:
         model.n_features_in_ = fields.count("n_features", least=1)
         if "feature_names" in fields:
@@ -61,25 +63,37 @@ def _certificate_in(fields: Fields) -> Certificate | None:
     return _restore_certificate(fields.take("certificate")) if "certificate" in fields else None
 
 
-def restore_samples(model: Any, fields: Fields, name: str, kernel: Kernel, n: int | None) -> Data:
+def _restore_samples(model: Any, fields: Fields, name: str, kernel: Kernel, n: int | None) -> Data:
     """The `n` samples in the field `name`, which `kernel` must be able to take."""
     if hasattr(model, "n_features_in_"):
         samples = fields.matrix(name, n, model.n_features_in_)
         samples = samples if sp.issparse(samples) else np.ascontiguousarray(samples)
     else:
         samples = fields.texts(name, n)
-    kernel._lower()
-    if samples.shape[0]:
-        is_text = samples.ndim == 1
-        require(kernel._takes_objects(samples) == is_text, f"{name!r} do not suit the kernel")
-        kernel(samples[:1])  # Only use shows whether, say, its columns exist.
+    _check_kernel(kernel, getattr(model, "n_features_in_", None))
     return samples
+
+
+def _check_kernel(kernel: Kernel, width: int | None, normalised: int = 0) -> None:
+    """Whether each part suits samples with `width` features, or strings for None."""
+    kernel._lower()
+    parts = [part for part in kernel.get_params(deep=False).values() if isinstance(part, Kernel)]
+    if isinstance(kernel, OnColumns):
+        require(width, "OnColumns does not take strings")
+        width = len(kernel._selection().within(width or 0))
+    normalised += isinstance(kernel, Normalized)
+    require(normalised <= _MAX_NORMALISED, f"Normalized is nested over {_MAX_NORMALISED} deep")
+    for part in parts:
+        _check_kernel(part, width, normalised)
+    if not parts:
+        takes_strings = kernel._takes_objects(np.zeros((1, 1)))
+        require(takes_strings == (width is None), "the kernel does not suit the samples")
 
 
 def describe_machine(model: Any) -> State:
     expansion = model._model
     is_precomputed = isinstance(expansion.kernel, Precomputed)
-    state = {
+    state = _describe_features(model) | {
         "kernel": None if is_precomputed else expansion.kernel,
         "gamma": model._gamma,
         "n_samples": model.shape_fit_[0],
@@ -110,6 +124,7 @@ def describe_machine(model: Any) -> State:
 
 
 def restore_machine(model: Any, fields: Fields) -> None:
+    _restore_features(model, fields)
     n_samples = fields.count("n_samples")
     support = fields.indices("support", None, min(n_samples, 2**31))
     offsets = fields.floats("intercept", None)
@@ -135,7 +150,7 @@ def restore_machine(model: Any, fields: Fields) -> None:
 
     if "kernel" in fields:
         kernel = fields.take("kernel", Kernel)
-        vectors = restore_samples(model, fields, "support_vectors", kernel, size)
+        vectors = _restore_samples(model, fields, "support_vectors", kernel, size)
     else:
         require(width == n_samples, "a precomputed kernel needs one feature for each sample")
         require(not isinstance(model, SVDD), "SVDD has no precomputed kernel")
@@ -168,7 +183,7 @@ def _restore_classes(model: Any, fields: Fields, size: int, n_pairs: int) -> np.
 
 
 def describe_linear(model: Any) -> State:
-    return {
+    return _describe_features(model) | {
         "classes": getattr(model, "classes_", None),
         "coef": model.coef_,
         "intercept": model.intercept_ if np.ndim(model.intercept_) else None,
@@ -178,6 +193,7 @@ def describe_linear(model: Any) -> State:
 
 
 def restore_linear(model: Any, fields: Fields) -> None:
+    _restore_features(model, fields)
     if isinstance(model, LinearSVC):
         model.classes_ = fields.classes()
         n_outputs = 1 if len(model.classes_) == 2 else len(model.classes_)
@@ -188,3 +204,41 @@ def restore_linear(model: Any, fields: Fields) -> None:
     model.intercept_ = fields.floats("intercept", n_outputs) if "intercept" in fields else 0.0
     model.n_iter_ = fields.count("iterations")
     model.certificate_ = _certificate_in(fields)
+
+
+def describe_waves(model: Any) -> State:
+    return _describe_features(model) | {
+        "kernel": model.kernel_,
+        "frequencies": model.frequencies_,
+        "phases": model.phases_,
+        "amplitude": model.amplitude_,
+    }
+
+
+def restore_waves(model: Any, fields: Fields) -> None:
+    _restore_features(model, fields)
+    model.kernel_ = fields.take("kernel", Kernel)
+    _check_kernel(model.kernel_, model.n_features_in_)
+    model.phases_ = fields.floats("phases", None)
+    model._n_features_out = size = len(model.phases_)
+    model.frequencies_ = fields.floats("frequencies", size, model.n_features_in_)
+    model.amplitude_ = fields.number("amplitude")
+
+
+def describe_projection(model: Any) -> State:
+    return _describe_features(model) | {
+        "kernel": model.kernel_,
+        "components": model.components_,
+        "component_indices": model.component_indices_,
+        "normalization": model.normalization_,
+    }
+
+
+def restore_projection(model: Any, fields: Fields) -> None:
+    _restore_features(model, fields)
+    model.kernel_ = fields.take("kernel", Kernel)
+    model.component_indices_ = fields.indices("component_indices", None, 2**63 - 1)
+    model._n_features_out = size = len(model.component_indices_)
+    require(size, "there are no components")
+    model.components_ = _restore_samples(model, fields, "components", model.kernel_, size)
+    model.normalization_ = fields.floats("normalization", size, size)

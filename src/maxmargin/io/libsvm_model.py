@@ -12,21 +12,15 @@ from maxmargin._atomic import File
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.estimators.imported import (
     Conventions,
-    ImportedNuSVC,
-    ImportedOneClassSVM,
-    ImportedSVC,
     adopt_foreign,
     reordered_pairs,
 )
-from maxmargin.estimators.regression import SVR, NuSVR
 from maxmargin.io import limits
-from maxmargin.io.exchange import five_types, standard_kernel, unwrapped
+from maxmargin.io.exchange import IMPORTED_TYPES, five_types, standard_kernel, unwrapped
 from maxmargin.io.libsvm_data import LibsvmData, precomputed_kernel, select_features, used_indices
 from maxmargin.io.libsvm_text import SVM_TYPES, LibsvmModel, read_libsvm_model, write_libsvm_model
 
-_ESTIMATORS = dict(
-    zip(SVM_TYPES, (ImportedSVC, ImportedNuSVC, ImportedOneClassSVM, SVR, NuSVR), strict=True)
-)
+_ESTIMATORS = dict(zip(SVM_TYPES, IMPORTED_TYPES, strict=True))
 
 
 def to_libsvm(model: Any, file: File) -> None:

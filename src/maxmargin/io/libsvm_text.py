@@ -102,17 +102,19 @@ class _Header:
         self.name, self.length = name, 0
         self._entries: dict[str, tuple[int, list[str]]] = {}
         for self.length, line in enumerate(lines, 1):
-            key, *words = line.split() or [None]
+            if not line.strip():
+                continue
+            key, *words = line.split()
             if key == "SV" and not words:
                 return
             if key == "solver_type":
                 raise ValueError(f"{name} is a LIBLINEAR model, and not a LIBSVM model")
-            if key is not None and (key not in _KEYS or key in self._entries):
+            if key not in _KEYS or key in self._entries:
                 raise ValueError(
                     f"{name}, line {self.length}: {quote(key)} does not belong here in the header "
                     "of a LIBSVM model"
                 )
-            self._entries[key or ""] = self.length, words
+            self._entries[key] = self.length, words
         raise ValueError(f"{name} is truncated, or is not a LIBSVM model: it has no line 'SV'")
 
     def __contains__(self, key: str) -> bool:

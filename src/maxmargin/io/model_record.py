@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from sklearn.utils.validation import check_is_fitted
 
+from maxmargin.estimators.approximation import Nystroem, RandomFourierFeatures
 from maxmargin.estimators.classification import SVC, NuSVC
 from maxmargin.estimators.imported import (
     ImportedNuSVC,
@@ -16,8 +17,9 @@ from maxmargin.estimators.imported import (
 from maxmargin.estimators.linear import LinearSVC
 from maxmargin.estimators.linear_regression import LinearSVR
 from maxmargin.estimators.novelty import SVDD, OneClassSVM
-from maxmargin.estimators.parameters import check_parameters
+from maxmargin.estimators.parameters import NONE, RULES, check_parameters
 from maxmargin.estimators.regression import SVR, NuSVR
+from maxmargin.estimators.tuning import SVCCV, SVRCV
 from maxmargin.io import fitted_state, values
 from maxmargin.io.fields import Fields, require
 from maxmargin.io.fitted_state import State
@@ -28,11 +30,38 @@ class _Family(NamedTuple):
     restore: Callable[[Any, Fields], None]
 
 
+def _describe_search(model: Any) -> State:
+    return {
+        "best_estimator": describe(model.best_estimator_),
+        "best_params": model.best_params_,
+        "best_score": model.best_score_,
+        "best_index": model.best_index_,
+        "results": model.cv_results_,
+        "n_splits": model.n_splits_,
+    }
+
+
+def _restore_search(model: Any, fields: Fields) -> None:
+    model.best_estimator_ = restore(fields.take("best_estimator"))
+    require(type(model.best_estimator_) is model._base, "'best_estimator' has the wrong type")
+    promised, kept = (hasattr(each, "predict_proba") for each in (model, model.best_estimator_))
+    require(kept or not promised, "'probability' is set, and the best estimator has none")
+    model.best_params_ = fields.take("best_params", dict)
+    model.best_score_ = fields.take("best_score", float)
+    model.best_index_, model.n_splits_ = fields.count("best_index"), fields.count("n_splits")
+    model.cv_results_ = fields.take("results", dict)
+    lengths = set(map(len, model.cv_results_.values()))
+    require(len(lengths) == 1 and model.best_index_ < min(lengths), "'results' is not a table")
+
+
 _MACHINE = _Family(fitted_state.describe_machine, fitted_state.restore_machine)
 _LINEAR = _Family(fitted_state.describe_linear, fitted_state.restore_linear)
 _FAMILIES: dict[type, _Family] = {
     **dict.fromkeys((SVC, NuSVC, SVR, NuSVR, OneClassSVM, SVDD), _MACHINE),
     **dict.fromkeys((LinearSVC, LinearSVR), _LINEAR),
+    **dict.fromkeys((SVCCV, SVRCV), _Family(_describe_search, _restore_search)),
+    RandomFourierFeatures: _Family(fitted_state.describe_waves, fitted_state.restore_waves),
+    Nystroem: _Family(fitted_state.describe_projection, fitted_state.restore_projection),
 }
 _BY_NAME = {kind.__name__: kind for kind in _FAMILIES}
 _IMPORTED: dict[type, type] = {
@@ -42,6 +71,8 @@ _IMPORTED: dict[type, type] = {
 }
 _PLAIN = {imported: plain for plain, imported in _IMPORTED.items()}
 
+_KERNEL_OR_NONE = {"kernel": RULES["kernel"] | NONE}
+_OWN_RULES: dict[type, Any] = dict.fromkeys((RandomFourierFeatures, Nystroem), _KERNEL_OR_NONE)
 #: These describe the machine that trained, and a loaded model must not reach for them.
 _LOCAL = ("device", "checkpoint")
 #: These steer only a new fit, so one that is not plain data can be left at its default.
@@ -57,7 +88,7 @@ def describe(model: Any) -> State:
             "pipeline one by one."
         )
     check_is_fitted(model)
-    state = fitted_state.describe_features(model) | _FAMILIES[kind].describe(model)
+    state = _FAMILIES[kind].describe(model)
     return {
         "estimator": kind.__name__,
         "imported": is_imported(model),
@@ -89,8 +120,7 @@ def restore(record: Any) -> Any:
         is_known = parameter in inspect.signature(kind).parameters and parameter not in _LOCAL
         require(is_known, f"the parameter {parameter!r:.40} is unknown to this version")
     model = (_IMPORTED.get(kind, kind) if imported else kind)(**parameters)
-    check_parameters(model)
-    fitted_state.restore_features(model, fields)
+    check_parameters(model, _OWN_RULES.get(kind))
     _FAMILIES[kind].restore(model, fields)
     fields.finish()
     require(is_imported(model) == imported, "only an imported model lacks a certificate")

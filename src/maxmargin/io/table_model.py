@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.base import is_classifier, is_regressor
 from sklearn.utils import check_array
+from sklearn.utils.metaestimators import available_if
 
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._types import Data, Floats
@@ -55,10 +56,12 @@ class TableModel:
         predictions, target = self.estimator.predict(self._features(X)), self._encoding.target
         return predictions if target is None else target.decode(predictions)
 
+    @available_if(lambda self: hasattr(self.estimator, "predict_proba"))
     def predict_proba(self, X: Any) -> Floats:
         """Probabilities of shape (n_samples, n_classes), in the order of `classes_`."""
         return self.estimator.predict_proba(self._features(X))
 
+    @available_if(lambda self: hasattr(self.estimator, "decision_function"))
     def decision_function(self, X: Any) -> Floats:
         """The estimator's scores."""
         return self.estimator.decision_function(self._features(X))

@@ -40,8 +40,8 @@ def encode(value: Any, arrays: list[np.ndarray], depth: int = 0) -> Any:
             return {"tuple": list(map(inner, value))}
         case dict():
             return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
-        case slice() | range():
-            return {type(value).__name__: list(map(inner, (value.start, value.stop, value.step)))}
+        case range():
+            return list(value)
         case np.ndarray() if value.dtype.kind in "OT" and value.ndim == 1:
             return {"objects": list(map(inner, value))}
         case np.ndarray():
@@ -87,10 +87,6 @@ def decode(data: Any, arrays: Sequence[np.ndarray]) -> Any:
                 return tuple(map(inner, items))
             case {"dict": list(items)}:
                 return {inner(key): inner(item) for key, item in items}
-            case {"slice": [start, stop, step]}:
-                return slice(inner(start), inner(stop), inner(step))
-            case {"range": [int(start), int(stop), int(step)]} if abs(stop - start) < 1 << 24:
-                return range(start, stop, step)
             case {"objects": list(items)}:
                 return np.fromiter(map(inner, items), dtype=object)
             case {"array": int(number)} if number in unused:

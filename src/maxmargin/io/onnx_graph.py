@@ -1,0 +1,154 @@
+"""Builds an ONNX graph from ordinary arithmetic, so that a formula reads as it does in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from maxmargin._arrays import dense
+from maxmargin._extras import import_extra
+
+_OPSETS = {"": 17, "ai.onnx.ml": 3}
+_IR_VERSION = 8
+#: A protocol buffer ends at 2 GiB, and the nodes need some of that.
+MAX_BYTES = 2**31 - 2**24
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    return lambda own, other: own.graph.op(name, *((other, own) if reflected else (own, other)))
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value in the graph. A Python number that meets it is float64."""
+
+    graph: Graph
+    name: str
+
+    __array_ufunc__ = None  # Makes NumPy leave `array + tensor` to this class.
+    __add__ = __radd__ = _operator("Add")
+    __mul__ = __rmul__ = _operator("Mul")
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+    __matmul__, __pow__ = _operator("MatMul"), _operator("Pow")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __eq__ = _operator("Equal")  # type: ignore[assignment]
+
+    def sum(self, axis: int, *, keepdims: bool = True) -> Tensor:
+        return self.graph.op("ReduceSum", self, np.array([axis]), keepdims=int(keepdims))
+
+    def argmax(self) -> Tensor:
+        return self.graph.op("ArgMax", self, axis=1, keepdims=0)
+
+    def take(self, positions: Any, axis: int) -> Tensor:
+        return self.graph.op("Gather", self, np.array(positions, dtype=np.int64), axis=axis)
+
+    def new_axis(self, axis: int) -> Tensor:
+        return self.graph.op("Unsqueeze", self, np.array([axis]))
+
+    def astype(self, dtype: Any) -> Tensor:
+        return self.graph.op("Cast", self, to=self.graph.element_type(dtype))
+
+
+class Graph:
+    """Has the few functions of NumPy's namespace that a kernel's program calls."""
+
+    def __init__(self, reserved: Sequence[str] = ()) -> None:
+        self._onnx = import_extra("onnx", extra="onnx", purpose="Export to ONNX")
+        self._names = set(reserved)
+        self._numbers = count()
+        self._size = 0
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+
+    def element_type(self, dtype: Any) -> int:
+        return int(self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def _new(self, name: str = "") -> Tensor:
+        name = name or f"t{next(self._numbers)}"
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return Tensor(self, name)
+
+    def _info(self, name: str, dtype: Any, shape: Sequence[Any] | None) -> Any:
+        return self._onnx.helper.make_tensor_value_info(name, self.element_type(dtype), shape)
+
+    def input(self, name: str, dtype: Any, *width: int) -> Tensor:
+        self._names.add(name)
+        self._inputs.append(self._info(name, dtype, ["n_samples", *width]))
+        return Tensor(self, name)
+
+    def output(self, name: str, value: Tensor, dtype: Any, *width: int) -> None:
+        name = self._new(name).name
+        self._nodes.append(self._onnx.helper.make_node("Identity", [value.name], [name]))
+        self._outputs.append(self._info(name, dtype, ["n_samples", *width]))
+
+    def check_room(self, shape: Sequence[int]) -> None:
+        if self._size + 8 * math.prod(shape) > MAX_BYTES:
+            raise ValueError(
+                f"ONNX needs a dense array of shape {tuple(shape)} for this model, which passes "
+                "its limit of 2 GiB. Use save or to_libsvm."
+            )
+
+    def constant(self, value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        if isinstance(value, int | float):
+            value = np.array(value, dtype=float)
+        self.check_room(value.shape)
+        array, tensor = dense(value), self._new()
+        self._size += array.nbytes
+        self._constants.append(self._onnx.numpy_helper.from_array(array, tensor.name))
+        return tensor
+
+    def op(self, operator: str, *operands: Any, **attributes: Any) -> Tensor:
+        names, result = [self.constant(operand).name for operand in operands], self._new()
+        self._nodes.append(
+            self._onnx.helper.make_node(operator, names, [result.name], **attributes)
+        )
+        return result
+
+    def row_by_row(self, function: Callable[[Tensor], Tensor], X: Tensor) -> Tensor:
+        """Stacks `function` of each row, so that its work arrays are held for one row only."""
+        outer, self._nodes, row = self._nodes, [], self._new()
+        result = function(row)
+        ends = ([self._info(end.name, float, [None])] for end in (row, result))
+        body = self._onnx.helper.make_graph(self._nodes, "row", *ends)
+        self._nodes = outer
+        return self.op("Scan", X, body=body, num_scan_inputs=1)
+
+    def exp(self, x: Tensor) -> Tensor:
+        return self.op("Exp", x)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self.op("Tanh", x)
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        return self.op("Sqrt", x)
+
+    def clip(self, x: Tensor, low: float, high: float | None) -> Tensor:
+        x = self.op("Max", x, low)
+        return x if high is None else self.op("Min", x, high)
+
+    def where(self, condition: Tensor, yes: Any, no: Any) -> Tensor:
+        return self.op("Where", condition, yes, no)
+
+    def model(self, name: str) -> Any:
+        helper = self._onnx.helper
+        used = {"", *(node.domain for node in self._nodes)}
+        return helper.make_model(
+            helper.make_graph(self._nodes, name, self._inputs, self._outputs, self._constants),
+            opset_imports=[
+                helper.make_opsetid(*pair) for pair in _OPSETS.items() if pair[0] in used
+            ],
+            ir_version=_IR_VERSION,
+            producer_name="maxmargin",
+        )
