@@ -1,0 +1,241 @@
+"""The client's side of the cluster back end. It holds a block, and the non-zeros of β."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from maxmargin._types import Floats, Indices
+from maxmargin.backends.cluster.crew import Crew
+from maxmargin.backends.cluster.shard import Candidates, Outline, Shard, Update
+from maxmargin.backends.cluster.share import Sources
+from maxmargin.kernels.shared import SharedKernel, stacked
+from maxmargin.solver.backend import Block, Extremes, Survey, Totals
+from maxmargin.solver.control import Control
+from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.profile import Profile
+from maxmargin.solver.sparse_beta import SparseBeta, variable_names
+from maxmargin.solver.starts import starting_near
+
+#: A problem up to this size, shrunken or not, is one block, and so needs only a few rounds.
+ONE_BLOCK = 2048
+#: Larger than on one machine, since each round pays for a message to every worker and back.
+BLOCK_SIZES = (512, 1024)
+#: Rounds between attempts to shrink, which cost an exchange.
+_SHRINK_EVERY = 6
+#: However small its share, a worker may offer this many candidates.
+_LEAST_OFFER = 8
+_NONE: Indices = np.empty(0, dtype=np.int64)
+
+
+class ClusterBackend:
+    """Implements `solver.backend.Backend`. The variables are numbered worker after worker."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        kernel: SharedKernel,
+        build: Callable[[Shard], DualProblem],
+        guess: SparseBeta | None,
+        control: Control,
+        threads: int,
+    ) -> None:
+        """`build` gives a shard's variables. Their starts together must be feasible."""
+        self._crew, self._kernel, self._control, self._threads = crew, kernel, control, threads
+        self.profile = Profile()
+        posed = crew.ask(Shard.pose, build, _NONE if guess is None else guess.names)
+        outlines: dict[str, Outline] = {
+            member: outline for member, outline in zip(crew.members, posed, strict=True) if outline
+        }
+        self._arrange(0, {member: outline.size for member, outline in outlines.items()})
+        self.largest_diagonal = max(each.largest_diagonal for each in outlines.values())
+        self.largest_target = max(each.largest_target for each in outlines.values())
+        self.precise = self.size <= ONE_BLOCK or any(each.precise for each in outlines.values())
+
+        # The variables of the cold start are among the seeds, so these can always be feasible.
+        seeds = _joined([each.seeds for each in outlines.values()])
+        self.kind, self.epsilon, names = seeds.kind, seeds.epsilon, variable_names(seeds)
+        if guess is not None and seeds.size:
+            seeds = starting_near(seeds, guess.at(names))
+        start = SparseBeta.of(names, seeds.start)
+        #: A copy of β by the variables' names, which outlives any worker.
+        self._beta = dict(zip(start.names.tolist(), start.values.tolist(), strict=True))
+        self._ask(Shard.begin, start, self.precise)
+        if self._beta:
+            self._ask(Shard.subtract, self._changes())
+
+    def _arrange(self, depth: int, sizes: dict[str, int]) -> None:
+        self._depth, self._members = depth, [member for member in sizes if sizes[member]]
+        self._edges = np.cumsum([0, *filter(None, sizes.values())])
+        self.size = int(self._edges[-1])
+        self.block_sizes = (self.size, self.size) if self.size <= ONE_BLOCK else BLOCK_SIZES
+        #: The variables last fetched, unless their values have changed since.
+        self._offer: Candidates | None = None
+        #: An update that travels with the next request.
+        self._pending: dict[str, Update] = {}
+        self._next_restriction = self.profile.rounds + _SHRINK_EVERY
+
+    def coefficients(self) -> SparseBeta:
+        """Of the whole problem. Needs no worker."""
+        names = np.fromiter(self._beta, np.int64)
+        return SparseBeta.of(names, np.fromiter(self._beta.values(), np.float64))
+
+    def support(self) -> DualProblem:
+        """The problem in the variables that are not zero, which start at their values."""
+        return _joined(self._ask(Shard.support))
+
+    def survey(self, size: int, kept: Indices) -> Survey:
+        # Each worker fills its share of the block, so the bytes do not grow with their number.
+        started, room = time.perf_counter(), max(size - len(kept), 0) / self.size
+        requests = {}
+        for member, count, own in zip(
+            self._members, np.diff(self._edges), self._split(kept), strict=True
+        ):
+            offer = len(own) + max(math.ceil(room * count), min(size, _LEAST_OFFER))
+            offer = int(count) if size >= self.size else offer
+            requests[member] = (self._depth, self._pending.pop(member, None), offer, own)
+        surveys, offers, computed = zip(*self._crew.ask_each(Shard.advance, requests), strict=True)
+        self._offer = self._merged(offers)
+        self.profile.kernel_values += sum(computed)
+        self.profile.charge("workers", started)
+        return _overall(surveys)._replace(variables=self._offer.positions)
+
+    def block(self, variables: Indices) -> Block:
+        offer, at = self._fetch(variables)
+        started = time.perf_counter()
+        tiles = self._kernel.tiles(offer.X, np.float64 if self.precise else np.float32)
+        gram = tiles.gram(at, self._threads)
+        self.profile.kernel_values += len(at) ** 2
+        self.profile.charge("kernel", started)
+        return Block(gram, *(column[at] for column in offer.columns))
+
+    def update(self, variables: Indices, beta: Floats) -> None:
+        if len(variables) == 0:
+            return
+        offer, at = self._fetch(variables)
+        sources = Sources(offer.X[at], beta - offer.columns[1, at])
+        for member, first, own in zip(
+            self._members, self._edges[:-1], self._owned(variables), strict=True
+        ):
+            self._pending[member] = Update(sources, variables[own] - first, beta[own])
+        self._offer = None
+        names = offer.names[at]
+        self._beta.update(zip(names.tolist(), beta.tolist(), strict=True))
+        for name in names[beta == 0].tolist():
+            del self._beta[name]
+
+    def restrict(self, survey: Survey) -> ClusterBackend | None:
+        if self.size <= ONE_BLOCK or self.profile.rounds < self._next_restriction:
+            return None
+        self._next_restriction = self.profile.rounds + _SHRINK_EVERY
+        survey = survey._replace(variables=_NONE)
+        counts = dict(zip(self._members, self._call("count_contenders", survey), strict=True))
+        if not 0 < 2 * sum(counts.values()) < self.size:
+            return None
+        part = copy.copy(self)
+        part._arrange(self._depth + 1, counts)
+        part._ask(Shard.narrow, self._depth, survey)
+        return part
+
+    def absorb(self, part: ClusterBackend) -> None:
+        self._ask(Shard.widen, self._depth, part._changes())
+        self._offer, self._next_restriction = None, 0
+
+    def verify(self, *, everything: bool = False) -> None:
+        if self._control.out_of_time():
+            return  # the bounds on the errors still make the certificate a true one
+        surveys = self._ask(Shard.check_support, self._changes(), everything)
+        self._call("check_doubtful", _overall(surveys))
+        self._offer = None
+
+    def use_float64(self) -> None:
+        self._call("switch_to_float64")
+        self.precise = True
+        self.verify(everything=True)
+
+    def inflate(self, factor: float) -> bool:
+        # The variables that a restriction left out would not be scaled with the others.
+        if self._depth or not all(self._call("can_inflate", factor)):
+            return False
+        self._call("inflate", factor)
+        self._beta.update({name: factor * value for name, value in self._beta.items()})
+        self._offer = None
+        return True
+
+    def extremes(self) -> list[Extremes]:
+        combine: list[Any] = [max, min, max, min, sum, sum, max]
+        return [
+            Extremes(*(f(each) for f, each in zip(combine, zip(*group, strict=True), strict=True)))
+            for group in zip(*self._call("extremes"), strict=True)
+        ]
+
+    def totals(self, offsets: Sequence[float]) -> Totals:
+        return Totals(*map(sum, zip(*self._call("totals", offsets), strict=True)))
+
+    def _ask(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        started = time.perf_counter()
+        self._flush()
+        replies = self._crew.ask_each(function, dict.fromkeys(self._members, arguments))
+        self.profile.charge("workers", started)
+        return replies
+
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        return self._ask(Shard.call, self._depth, method, *arguments)
+
+    def _flush(self) -> None:
+        if self._pending:
+            requests = {member: (self._depth, each) for member, each in self._pending.items()}
+            self._pending = {}
+            self._crew.ask_each(Shard.update, requests)
+
+    def _changes(self) -> Sources:
+        X, amounts = zip(*self._ask(Shard.changes, self._depth), strict=True)
+        return Sources(stacked(X), np.concatenate(amounts))
+
+    def _owned(self, variables: Indices) -> list[np.ndarray]:
+        """For each member, which of the variables are its own."""
+        owners = np.searchsorted(self._edges, variables, side="right") - 1
+        return [owners == member for member in range(len(self._members))]
+
+    def _split(self, variables: Indices) -> list[Indices]:
+        masks = zip(self._owned(variables), self._edges[:-1], strict=True)
+        return [variables[own] - first for own, first in masks]
+
+    def _merged(self, offers: Sequence[Candidates]) -> Candidates:
+        positions, names, X, columns = zip(*offers, strict=True)
+        variables = [own + first for own, first in zip(positions, self._edges[:-1], strict=True)]
+        return Candidates(
+            np.concatenate(variables), np.concatenate(names), stacked(X), np.hstack(columns)
+        )
+
+    def _fetch(self, variables: Indices) -> tuple[Candidates, Indices]:
+        """Candidates that include these variables, and where they are among them."""
+        if self._offer is not None and len(held := self._offer.positions):
+            at = np.searchsorted(held, variables).clip(max=len(held) - 1)
+            if np.array_equal(held[at], variables):
+                return self._offer, at
+        self._flush()
+        shares = zip(self._members, self._split(np.sort(variables)), strict=True)
+        requests = {member: (self._depth, own) for member, own in shares}
+        self._offer = self._merged(self._crew.ask_each(Shard.describe, requests))
+        return self._offer, np.searchsorted(self._offer.positions, variables)
+
+
+def _overall(surveys: Sequence[Survey]) -> Survey:
+    rise = np.max([survey.highest_rise for survey in surveys], axis=0)
+    fall = np.min([survey.lowest_fall for survey in surveys], axis=0)
+    return Survey(_NONE, rise.tolist(), fall.tolist())
+
+
+def _joined(problems: Sequence[DualProblem]) -> DualProblem:
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(problem, name) for problem in problems])
+        for name in ("rows", "target", "lower", "upper", "start")
+    }
+    return replace(problems[0], **arrays)

@@ -1,0 +1,116 @@
+"""One worker's variables: a CPU back end whose residuals also follow the other workers' β."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.backends.cpu import CpuBackend
+from maxmargin.backends.policy import Policy
+from maxmargin.backends.products import Product
+from maxmargin.kernels.shared import SharedKernel
+from maxmargin.kernels.tiles import KernelRows, Tiles
+from maxmargin.solver.backend import Survey
+
+#: Rows checked at a time, which bounds the memory of their float64 panels.
+_ROWS_AT_ONCE = 1 << 15
+
+
+class Sources(NamedTuple):
+    """Rows from any worker, and a coefficient or its change for each."""
+
+    X: Data
+    amounts: Floats
+
+
+class SharePolicy(Policy):
+    """A share is never a block by itself, and a cache would hold only its own rows' values."""
+
+    def is_one_block(self, size: int, kernel: KernelRows) -> bool:
+        return False
+
+    def cached_rows(self, size: int, kernel: KernelRows, tiles: Tiles) -> int:
+        return 0
+
+
+class Share(CpuBackend):
+    #: While a check is under way: the model, and the variables that have been checked.
+    _checking: tuple[SharedKernel, Sources, Indices]
+
+    def subtract(self, kernel: SharedKernel, sources: Sources) -> None:
+        _subtract(self._product, self.residual, kernel, sources)
+
+    def switch_to_float64(self) -> None:
+        self._settle_error()
+        self._use(self._context.kernel.float64())
+
+    def count_contenders(self, survey: Survey) -> int:
+        return len(self._variables.contenders(survey.lowest_fall, survey.highest_rise))
+
+    def narrowed(self, survey: Survey) -> Share:
+        """The variables that contend with the extremes of the whole cluster."""
+        active = self._variables.contenders(survey.lowest_fall, survey.highest_rise)
+        problem = replace(self.problem.take(active), start=self.beta[active])
+        tiles = self._product.tiles
+        part = Share(problem, self.residual[active], self._context, self._policy, tiles)
+        part.positions = active
+        return part
+
+    def take_back(self, part: Share | None, kernel: SharedKernel, changes: Sources) -> None:
+        """`part` is None if no variable of this share contended."""
+        rest = np.arange(self.size)
+        if part is not None and (active := part.positions) is not None:
+            self.beta[active], self.residual[active] = part.beta, part.residual
+            self._error[active] += part._settle_error()
+            rest = np.delete(rest, active)
+        self._subtract_from(rest, self._product.tiles, kernel, changes)
+
+    def check_support(self, kernel: SharedKernel, model: Sources, everything: bool) -> Survey:
+        """The first half of a verification. The second needs every share's extremes after it."""
+        support = np.arange(self.size) if everything else np.flatnonzero(self.beta)
+        self._recompute(support, kernel, model)
+        self._checking = kernel, model, support
+        return self.survey(1, support[:0])
+
+    def check_doubtful(self, survey: Survey) -> None:
+        kernel, model, checked = self._checking
+        del self._checking
+        ends = np.array([survey.highest_rise, survey.lowest_fall])
+        doubtful = self._variables.contenders(ends.min(axis=0), ends.max(axis=0), self._error)
+        self._recompute(np.setdiff1d(doubtful, checked), kernel, model)
+
+    def can_inflate(self, factor: float) -> bool:
+        beta = factor * self.beta
+        return bool(((self.problem.lower <= beta) & (beta <= self.problem.upper)).all())
+
+    def _recompute(self, variables: Indices, kernel: SharedKernel, model: Sources) -> None:
+        self._settle_error()[variables] = 0.0
+        self.residual[variables] = self.problem.target[variables]
+        self._subtract_from(variables, self._context.kernel.float64(), kernel, model)
+
+    def _subtract_from(
+        self, variables: Indices, tiles: Tiles, kernel: SharedKernel, sources: Sources
+    ) -> None:
+        for start in range(0, len(variables), _ROWS_AT_ONCE):
+            some = variables[start : start + _ROWS_AT_ONCE]
+            product = Product(self._context, tiles, self.problem.rows[some])
+            residual = self.residual[some]
+            _subtract(product, residual, kernel, sources)
+            self.residual[some] = residual
+            self._error[some] += product.take_error()
+
+
+def _subtract(product: Product, residual: Floats, kernel: SharedKernel, sources: Sources) -> None:
+    count, step = len(sources.amounts), product.context.sources_per_call(len(residual))
+    if count == 0:
+        return
+    tiles = kernel.tiles(sources.X, product.tiles.dtype)
+    for start in range(0, count, step):
+        product.context.control.out_of_time()
+        rows = np.arange(start, min(start + step, count))
+        amounts = sources.amounts[rows]
+        negated, l1 = tiles.coefficients(rows, -amounts), float(np.abs(amounts).sum())
+        product.subtract_packed(residual, tiles.sources(rows), negated, l1)

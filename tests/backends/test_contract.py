@@ -1,0 +1,201 @@
+"""What every back end owes the solver, checked against the whole kernel matrix."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+from maxmargin import SVC
+from maxmargin.kernels import RBF
+from maxmargin.solver import formulations
+from maxmargin.solver.control import Control
+from maxmargin.solver.decomposition import approximate, solve
+from maxmargin.solver.sparse_beta import SparseBeta, variable_names
+from tests.clusters import client, in_chunks  # noqa: F401
+
+ROWS, GAMMA = 2600, 0.4
+NONE = np.empty(0, dtype=np.int64)
+X = np.random.default_rng(0).normal(size=(ROWS, 3))
+Y = np.sin(X[:, 0]) + X[:, 1] + np.random.default_rng(1).normal(size=ROWS) / 8
+
+
+@pytest.fixture(scope="module")
+def gram():
+    return np.exp(-GAMMA * cdist(X, X, "sqeuclidean"))
+
+
+def formulate(name):
+    rows, weight = np.arange(ROWS), 1.0 + np.arange(ROWS) % 3
+    if name == "classification":
+        return formulations.classification(rows, np.sign(Y), weight, 1.0)
+    if name == "regression":
+        return formulations.regression(rows, Y, weight, 1.0, 0.3)
+    return formulations.nu_classification(rows, np.sign(Y), weight, 0.2)
+
+
+def on_cluster(problem, dask_client, stack):
+    from maxmargin.backends.cluster.backend import ClusterBackend
+    from maxmargin.backends.cluster.placement import spread
+    from maxmargin.estimators.cluster_data import prepare
+
+    def share(problem, shard):
+        return replace(problem.take(shard.numbers), rows=np.arange(len(shard.numbers)))
+
+    columns = {"y": Y > 0, "sample_weight": None}
+    crew = stack.enter_context(spread(dask_client, in_chunks(X, (900, 1000, 700)), columns))
+    kernel = prepare(crew, SVC(gamma=GAMMA), None).kernel
+    return ClusterBackend(crew, kernel, partial(share, problem), None, Control(1e-3), 1)
+
+
+@dataclass
+class Case:
+    backend: Any
+    problem: Any
+    gram: np.ndarray
+
+    def truth(self):
+        """β and its residuals, in the order of the problem."""
+        beta = self.backend.coefficients()
+        if isinstance(beta, SparseBeta):
+            beta = beta.at(variable_names(self.problem))
+        return beta, self.problem.target - self.gram @ beta
+
+    def extremes(self):
+        """The highest rise and the lowest fall of each group."""
+        (beta, residual), problem = self.truth(), self.problem
+        rise = residual - problem.epsilon * np.where(beta >= 0, 1, -1)
+        fall = residual - problem.epsilon * np.where(beta > 0, 1, -1)
+        groups = [problem.upper > 0, problem.upper <= 0] if problem.split else [True]
+        return [
+            (rise[g & (beta < problem.upper)].max(), fall[g & (beta > problem.lower)].min())
+            for g in groups
+        ]
+
+    def assert_consistent(self, tolerance):
+        """The back end numbers the variables as it likes, so their residuals are sorted."""
+        residuals = [
+            self.backend.block(part).residual for part in np.array_split(np.arange(ROWS), 10)
+        ]
+        expected = np.sort(self.truth()[1])
+        np.testing.assert_allclose(np.sort(np.concatenate(residuals)), expected, atol=tolerance)
+
+    def descend(self, violation):
+        approximate(self.backend, Control(1e-3), violation)
+
+
+@pytest.fixture(params=["native", "cluster", "torch"])
+def where(request):
+    return request.param
+
+
+@pytest.fixture(params=["classification", "regression", "nu"])
+def case(request, where, gram):
+    problem = formulate(request.param)
+    with ExitStack() as stack:
+        if where == "cluster":
+            backend = on_cluster(problem, request.getfixturevalue("client"), stack)
+        else:
+            if where == "torch":
+                pytest.importorskip("torch")
+            model = SVC(device="torch-cpu" if where == "torch" else "cpu")
+            backend = model._trainer(RBF(GAMMA), X, Control(1e-3), 1).load(problem, 1)
+        yield Case(backend, problem, gram)
+
+
+def test_it_starts_where_the_problem_does(case):
+    backend, problem = case.backend, case.problem
+    assert (backend.size, backend.kind, backend.epsilon) == (ROWS, problem.kind, problem.epsilon)
+    assert backend.largest_diagonal == pytest.approx(1.0)
+    assert backend.largest_target == np.abs(problem.target).max()
+    np.testing.assert_array_equal(case.truth()[0], problem.start)
+    case.assert_consistent(1e-3)
+
+
+def test_a_survey_holds_the_kept_variables_and_the_worst_pair(case):
+    case.descend(0.5)
+    kept = np.array([2000, 5, 1300])
+    survey = case.backend.survey(64, kept)
+    assert set(kept) <= set(survey.variables)
+    assert 32 <= len(set(survey.variables)) == len(survey.variables) <= 128
+    residuals = case.backend.block(survey.variables).residual
+    for group, ends in enumerate(case.extremes()):
+        found = survey.highest_rise[group], survey.lowest_fall[group]
+        assert found == pytest.approx(ends, abs=1e-3)
+        for end in found:
+            assert np.abs(np.abs(residuals - end) - case.problem.epsilon).min() < 1e-6
+
+
+def test_an_update_moves_every_residual_by_the_kernel_of_its_block(case):
+    backend = case.backend
+    variables = backend.survey(64, NONE).variables
+    block = backend.block(variables)
+    residual, before = block.residual.copy(), block.beta.copy()
+    gram = np.array(block.gram)[:, : len(variables)]
+    block.beta[:] = 0.3 * block.lower + 0.6 * block.upper
+    np.testing.assert_array_equal(backend.block(variables).beta, before)
+    backend.update(variables, block.beta)
+    after = backend.block(variables)
+    np.testing.assert_array_equal(after.beta, block.beta)
+    np.testing.assert_allclose(after.residual, residual - gram @ (block.beta - before), atol=1e-3)
+    case.assert_consistent(1e-3)
+
+
+def test_the_evidence_is_safe_before_a_check_and_sharp_after_it(case):
+    case.descend(0.05)
+    backend, problem, (beta, residual) = case.backend, case.problem, case.truth()
+    quadratic = beta @ (problem.target - residual)
+    for allowance in (np.inf, 1e-8):
+        for group, (rise, fall) in zip(backend.extremes(), case.extremes(), strict=True):
+            assert -1e-10 <= group.highest_rise - rise <= allowance
+            assert -1e-10 <= fall - group.lowest_fall <= allowance
+        totals = backend.totals((0.1, 0.1))
+        assert abs(totals.quadratic - quadratic) <= totals.quadratic_error + 1e-8
+        backend.verify()
+    slope, l1 = residual - 0.1, np.abs(beta).sum()
+    best = problem.upper * (slope - problem.epsilon), problem.lower * (slope + problem.epsilon)
+    gap = np.maximum(*best).clip(0).sum() - beta @ slope + problem.epsilon * l1
+    assert abs(totals.gap - gap) <= totals.gap_error + 1e-7
+    assert totals.quadratic == pytest.approx(quadratic, rel=1e-8)
+    assert totals.linear == pytest.approx(problem.target @ beta - problem.epsilon * l1)
+    assert totals.l1 == pytest.approx(l1)
+
+
+def test_float64_and_inflation_keep_the_residuals_exact(case):
+    case.descend(0.5)
+    backend, before = case.backend, case.truth()[0]
+    backend.use_float64()
+    assert backend.precise
+    assert not backend.inflate(1e6)
+    assert backend.inflate(0.5)
+    np.testing.assert_array_equal(case.truth()[0], before / 2)
+    case.assert_consistent(1e-9)
+
+
+def test_a_restriction_is_absorbed_without_loss(case):
+    case.descend(0.05)
+    backend = case.backend
+    backend.profile.rounds += 1000  # a back end may let some rounds pass between attempts
+    survey = backend.survey(8, NONE)
+    part = backend.restrict(survey)
+    if part is not None:  # it is free to decline
+        assert part.size < ROWS
+        assert part.survey(8, NONE).violation == pytest.approx(survey.violation)
+        before = case.truth()[0]
+        approximate(part, Control(1e-3), survey.violation / 10)
+        backend.absorb(part)
+        assert (case.truth()[0] != before).any()
+    case.assert_consistent(2e-3)
+
+
+def test_the_solver_reaches_a_feasible_optimum(case):
+    solution = solve(case.backend, Control(1e-3), valid_kernel=True, shrinking=True)
+    beta, problem = case.truth()[0], case.problem
+    assert solution.certificate.status == "optimal"
+    assert ((problem.lower <= beta) & (beta <= problem.upper)).all()
+    assert beta.sum() == pytest.approx(problem.start.sum(), abs=1e-8)
+    violation = max(rise - fall for rise, fall in case.extremes()) / solution.primal.margin
+    assert violation <= solution.certificate.kkt_violation + 1e-10

@@ -1,0 +1,60 @@
+"""One Dask cluster of separate processes, which all the tests of a process share."""
+
+import atexit
+import functools
+
+import numpy as np
+import pytest
+
+
+@functools.cache
+def _client():
+    distributed = pytest.importorskip("distributed")
+    cluster = distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+        memory_limit=0,
+    )
+    client = distributed.Client(cluster, set_as_default=False)
+    atexit.register(cluster.close)
+    atexit.register(client.close)
+    return client
+
+
+@pytest.fixture
+def client():
+    """The active client, for this test only."""
+    shared = _client()
+    shared.wait_for_workers(2, timeout=120)
+    with shared.as_current():
+        yield shared
+
+
+def in_chunks(values, chunks=4):
+    """A Dask array with this many chunks, or with chunks of these lengths."""
+    import dask.array as da
+
+    if np.isscalar(chunks):
+        chunks = -(-values.shape[0] // chunks)
+    return da.from_array(values, chunks=(chunks, *values.shape[1:]), asarray=False)
+
+
+def sorted_by_class(count, classes=2):
+    """Rows, their labels in ascending order, and a regression target."""
+    random = np.random.default_rng(0)
+    X = random.normal(size=(count, 4))
+    target = np.sin(X[:, 0]) + X[:, 1] / 2 + 0.2 * random.normal(size=count)
+    order = np.argsort(target)
+    return X[order] + 3, np.arange(count) * classes // count, target[order] + 10
+
+
+def assert_same_optimum(model, other):
+    """Each dual objective is a lower bound on the optimum, and each primal an upper bound."""
+    ours, theirs = model.certificate_, other.certificate_
+    assert ours.status == theirs.status == "optimal"
+    slack = 1e-9 * abs(theirs.dual_objective)
+    assert ours.dual_objective <= theirs.primal_objective + slack
+    assert theirs.dual_objective <= ours.primal_objective + slack
