@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from sklearn.datasets import make_classification, make_friedman1
+from sklearn.datasets import load_svmlight_files, make_classification, make_friedman1
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit
@@ -16,7 +16,7 @@ from maxmargin import SVC, SVCCV, SVR, SVRCV
 from maxmargin.estimators import continuation, spreading
 from maxmargin.solver.control import Control
 
-SVMGUIDE = Path(__file__).parents[3] / "shared" / "data" / "svmguide1.npz"
+SVMGUIDE = Path(__file__).parents[3] / "shared" / "data" / "text" / "svmguide1"
 WEIGHT = np.random.default_rng(0).integers(0, 4, 120).astype(float)
 
 
@@ -169,10 +169,21 @@ def test_the_default_grid_follows_the_units_of_the_data_and_is_refined():
 
 @pytest.mark.skipif(not SVMGUIDE.exists(), reason="needs the shared data sets")
 def test_the_defaults_do_well_on_svmguide1():
-    with np.load(SVMGUIDE) as data:
-        scaler = MinMaxScaler((-1, 1))
-        search = SVCCV().fit(scaler.fit_transform(data["X_train"]), data["y_train"])
-        assert search.score(scaler.transform(data["X_test"]), data["y_test"]) >= 0.967
+    X, y, X_test, y_test = load_svmlight_files([SVMGUIDE, SVMGUIDE.with_suffix(".t")])
+    scaler = MinMaxScaler((-1, 1))
+    search = SVCCV().fit(scaler.fit_transform(X.toarray()), y)
+    assert search.score(scaler.transform(X_test.toarray()), y_test) >= 0.967
+
+
+def test_a_device_gives_the_same_cells():
+    pytest.importorskip("torch")
+    search = SVCCV(Cs=[0.3, 3], gammas=[0.1], cv=2, tol=1e-8, scoring=mean_score)
+    for classes in (2, 3):
+        cpu, device = (
+            search.set_params(device=device).fit(*labelled(classes)).cv_results_
+            for device in ("cpu", "torch-cpu")
+        )
+        np.testing.assert_allclose(device["mean_test_score"], cpu["mean_test_score"], atol=1e-6)
 
 
 def test_a_cell_at_its_limit_is_marked_and_the_search_goes_on():

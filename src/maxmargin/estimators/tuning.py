@@ -103,7 +103,7 @@ class _Search(BaseEstimator):
     def _estimator(self) -> Any:
         own, shared = self.get_params(deep=False), self._base().get_params(deep=False)
         params = {name: own[name] for name in own.keys() & shared.keys()}
-        return self._base(**params | {"verbose": False})
+        return self._base(**params).set_params(verbose=False)
 
     def _asked(self) -> dict[str, Any]:
         """For each parameter that applies: its values, their number, or None."""

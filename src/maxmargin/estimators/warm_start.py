@@ -23,7 +23,7 @@ def bounds_of(problem: DualProblem) -> Floats:
 
 def mostly_bounded(beta: Floats, bound: Floats) -> bool:
     """Whether β is held by its bounds more than by the margin, and so grows in step with C."""
-    return 2 * np.count_nonzero(np.abs(beta) > _FULL * bound) > np.count_nonzero(beta)
+    return bool(2 * np.count_nonzero(np.abs(beta) > _FULL * bound) > np.count_nonzero(beta))
 
 
 def carried(beta: Floats, old_bound: Floats, new_bound: Floats) -> Floats:
