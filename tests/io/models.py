@@ -80,7 +80,7 @@ def loaded(content):
     return mm.load(io.BytesIO(content))
 
 
-def fitted_on_table(estimator, text, **options):
+def fitted_on_table(estimator, text, /, **options):
     """The saved bytes of a model as the command line fits it, and its features of `text`."""
     table = read_table(io.BytesIO(text.encode()))
     encoding = learn_encoding(table, EncodingOptions(**options))

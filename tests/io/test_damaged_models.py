@@ -80,6 +80,7 @@ def test_claimed_sizes_allocate_nothing(content, tmp_path):
     [
         ('"SVC"', '"os.system"', "unknown to this version"),
         ('"RBF"', '"check_kernel"', "unknown to this version"),
+        ('"Linear", {}', '"FromFunction", {"function": "dot"}', "unknown to this version"),
         ('"tol"', '"checkpoint"', "unknown to this version"),
         ('["gamma", 0.0]', '["gamma", 0.0], ["bias", 1]', "'bias' is unknown"),
         ("[0, 3]", "[0, 4]", "column 4"),
@@ -90,7 +91,7 @@ def test_claimed_sizes_allocate_nothing(content, tmp_path):
         ('"gamma": 1.0', '"gamma": -1.0', "'gamma' parameter"),
         ('"table": null', '"table": ' + "[" * 10**5, "not a consistent"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_inconsistencies_are_named(content, old, new, message):
     manifest, body = split(content)

@@ -13,7 +13,7 @@ from maxmargin.estimators.linear import LinearSVC
 from maxmargin.estimators.linear_base import LinearMachine
 from maxmargin.estimators.novelty import SVDD, NoveltyDetector
 from maxmargin.io import cells, onnx_voting
-from maxmargin.io.columns import CategoricalColumn, NumericColumn, NumericTarget
+from maxmargin.io.columns import CategoricalColumn, NumericColumn, NumericTarget, TextColumn
 from maxmargin.io.encoding import TableEncoding
 from maxmargin.io.exchange import unwrapped
 from maxmargin.io.onnx_graph import Graph, Tensor
@@ -181,6 +181,7 @@ def _encoded(graph: Graph, encoding: TableEncoding) -> Tensor:
         if isinstance(column, NumericColumn)
         else _categories(graph, column, missing)
         for column in encoding.columns
+        if not isinstance(column, TextColumn)  # Its kernel has been refused.
     ]
     return graph.op("Concat", *parts, axis=1)
 

@@ -12,7 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._types import Data, Floats
 from maxmargin.io.cells import Cell
-from maxmargin.io.columns import ClassTarget, Findings, NumericTarget
+from maxmargin.io.columns import ClassTarget, Findings, NumericTarget, TextColumn
 from maxmargin.io.encoding import TableEncoding
 from maxmargin.io.fields import require
 from maxmargin.io.table import Origin, Table
@@ -35,7 +35,9 @@ class TableModel:
     def __init__(self, estimator: Any, encoding: TableEncoding) -> None:
         self.estimator, self._encoding = estimator, encoding
         target, width = encoding.target, getattr(estimator, "n_features_in_", None)
-        require(width == len(encoding.feature_names), "the table gives other features")
+        is_text = any(isinstance(column, TextColumn) for column in encoding.columns)
+        given = None if is_text else len(encoding.feature_names)
+        require(width == given, "the table gives other features than the estimator takes")
         require(
             hasattr(estimator, "predict")
             and is_classifier(estimator) == isinstance(target, ClassTarget)

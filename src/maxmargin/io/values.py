@@ -12,11 +12,13 @@ from maxmargin._arrays import canonical_csr
 
 #: Deep enough for a sum of fifty kernels.
 MAX_DEPTH = 64
+_MADE_OF_CODE = (kernels.FromDifference, kernels.FromFeatures, kernels.FromFunction)
 
 
 def _kernel_class(name: str) -> Any:
     found = getattr(kernels, name) if name in kernels.__all__ else None
-    return found if isinstance(found, type) and issubclass(found, kernels.Kernel) else None
+    is_kernel = isinstance(found, type) and issubclass(found, kernels.Kernel)
+    return found if is_kernel and found not in _MADE_OF_CODE else None
 
 
 def encode(value: Any, arrays: list[np.ndarray], depth: int = 0) -> Any:
