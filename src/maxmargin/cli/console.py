@@ -1,10 +1,14 @@
-"""What every command shares: its argument parser, and messages on standard error."""
+"""What every command shares: its argument parser, its messages and its results."""
 
 import argparse
+import json
+import math
+import os
 import re
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
+_NUMBER = re.compile(r"[+-]?\d")
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
 
 
@@ -21,17 +25,68 @@ class Parser(argparse.ArgumentParser):
             description=description,
             epilog=epilog,
             allow_abbrev=False,
+            conflict_handler="resolve",  # svm-train has its own use for -h.
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         # Before Python 3.14, argparse takes a value such as -1e-3 for a flag.
         self._negative_number_matcher = _NEGATIVE_NUMBER
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Lets a flag with two values carry the first, as LIBSVM's `-w1 5` does."""
+        pairs = {
+            flag for action in self._actions if action.nargs == 2 for flag in action.option_strings
+        }
+        words = []
+        for word in args:
+            is_joined = word[:2] in pairs and _NUMBER.match(word[2:])
+            words += [word[:2], word[2:]] if is_joined else [word]
+        return super().parse_known_args(words, namespace)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see '{self.prog} --help')")
 
 
+def refuse_overwriting(inputs: list[str | None], outputs: list[str | None]) -> None:
+    """Stop before a result replaces a file that it is made from, or another result."""
+    taken = {os.path.realpath(path) for path in inputs if path and path != "-"}
+    for path in filter(None, outputs):
+        real = os.path.realpath(path)
+        if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+            continue
+        if real in taken:
+            raise UsageError(
+                f"{path} is named twice, and would be overwritten; choose another name"
+            )
+        if not os.path.isdir(os.path.dirname(real)):
+            raise ValueError(f"{path} cannot be written, as its folder does not exist")
+        taken.add(real)
+
+
+def shows_progress() -> bool:
+    return sys.stderr.isatty()
+
+
 def tell(kind: str, message: object) -> None:
-    """Print one line on standard error. Text from a file cannot steer the terminal."""
+    """Print one line on standard error."""
     line = " ".join(str(message).splitlines())
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-    print(f"maxmargin: {kind}: {shown}", file=sys.stderr)
+    print(f"maxmargin: {kind}: {printable(line)}", file=sys.stderr)
+
+
+def printable(line: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def print_json(facts: dict[str, Any]) -> None:
+    print(json.dumps(_strict(facts), indent=2))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {name: _strict(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value

@@ -15,6 +15,13 @@ from maxmargin.cli.console import Parser, UsageError, tell
 #: `add_arguments(parser)` and `run(arguments)`, and imports the library inside `run`, so that
 #: its help appears at once. Its docstring heads that help.
 COMMANDS = {
+    "fit": "train a model on a table, validate it and save it",
+    "predict": "apply a saved model to a table of any length",
+    "evaluate": "score a saved model on a table that has the answers",
+    "inspect": "show a saved model's columns, parameters and certificate",
+    "export": "convert a model to ONNX or to LIBSVM's format",
+    "svm-train": "train on LIBSVM data, as LIBSVM's svm-train does",
+    "svm-predict": "apply a LIBSVM model, as LIBSVM's svm-predict does",
     "svm-scale": "scale LIBSVM data to an interval, as LIBSVM's svm-scale does",
 }
 

@@ -50,6 +50,7 @@ def add_encoding_flags(parser: ArgumentParser) -> None:
         ("--ignore", "leave a column out"),
     ]:
         add(flag, metavar="COLUMN", action="append", help=f"{effect} (may be repeated)")
+    add("--text", metavar="COLUMN", help="learn from this column alone, with a string kernel")
     add("--no-scale", dest="scale", action="store_false", help="leave numbers as they are")
 
 

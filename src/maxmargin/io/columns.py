@@ -124,6 +124,21 @@ class CategoricalColumn:
 
 
 @dataclass(frozen=True)
+class TextColumn:
+    """Strings as they are written, for a string kernel: "NA" is two letters, and not a gap."""
+
+    kind: ClassVar[str] = "text"
+    name: str
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [self.name]
+
+    def strings(self, table: Table) -> Data:
+        return np.array([cells.as_text(cell) for cell in table.column(self.name)], dtype=object)
+
+
+@dataclass(frozen=True)
 class IndexedFeatures:
     """The features of LIBSVM text, each divided by its scale so that zeros stay zero."""
 

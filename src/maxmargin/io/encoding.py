@@ -16,6 +16,7 @@ from maxmargin.io.columns import (
     IndexedFeatures,
     NumericColumn,
     NumericTarget,
+    TextColumn,
 )
 from maxmargin.io.table import Table
 
@@ -30,7 +31,7 @@ class DroppedColumn:
 class TableEncoding:
     """Made by `learn_encoding`. Features are either named `columns` or `indexed`."""
 
-    columns: tuple[NumericColumn | CategoricalColumn, ...]
+    columns: tuple[NumericColumn | CategoricalColumn | TextColumn, ...]
     indexed: IndexedFeatures | None
     target: ClassTarget | NumericTarget | None
     dropped: tuple[DroppedColumn, ...]
@@ -43,6 +44,8 @@ class TableEncoding:
             raise ValueError("needs either columns or indexed features")
         if len({column.name for column in self.columns}) < len(self.columns):
             raise ValueError("names a column twice")
+        if self._names(TextColumn) and len(self.columns) > 1:
+            raise ValueError("has other columns beside its text")
 
     def to_json(self) -> dict[str, Any]:
         return records.to_json(self)
@@ -58,8 +61,13 @@ class TableEncoding:
             return [str(index) for index in self.indexed.indices]
         return [name for column in self.columns for name in column.feature_names]
 
+    @property
+    def n_features(self) -> int | None:
+        """The width of what `features` gives. Strings have none."""
+        return None if self._names(TextColumn) else len(self.feature_names)
+
     def features(self, table: Table, findings: Findings) -> Data:
-        """The matrix of shape (rows, features): dense, or CSR for LIBSVM text."""
+        """The matrix of shape (rows, features): dense, or CSR for LIBSVM text. Or strings."""
         if (self.indexed is None) != (table.sparse is None):
             expected = "a table with named columns" if self.columns else "LIBSVM text"
             raise ValueError(f"the model was fitted on {expected}, and {table.origin.name} is not")
@@ -70,6 +78,8 @@ class TableEncoding:
         edges = np.cumsum([0, *(len(column.feature_names) for column in self.columns)])
         matrix = np.zeros((len(table), edges[-1]))
         for column, start, stop in zip(self.columns, edges, edges[1:], strict=False):
+            if isinstance(column, TextColumn):
+                return column.strings(table)
             column.encode(table, matrix[:, start:stop], findings)
         return matrix
 
@@ -93,6 +103,8 @@ class TableEncoding:
             sentences.append(f"Numbers, {scaling}, with gaps filled by the median: {numeric}.")
         if categorical := self._names(CategoricalColumn):
             sentences.append(f"Categories, one feature each, gaps included: {categorical}.")
+        if text := self._names(TextColumn):
+            sentences.append(f"Strings from {text}, and no other column.")
         sentences += [f"Dropped {quote(column.name)}: {column.reason}." for column in self.dropped]
         return sentences
 

@@ -15,6 +15,7 @@ from maxmargin.io.columns import (
     IndexedFeatures,
     NumericColumn,
     NumericTarget,
+    TextColumn,
     spelling_key,
 )
 from maxmargin.io.encoding import DroppedColumn, TableEncoding
@@ -39,6 +40,7 @@ def learn_encoding(table: Table, options: EncodingOptions) -> TableEncoding:
     roles: dict[int, str] = {}
     for role, names in [
         ("target", () if options.target is None else (options.target,)),
+        ("text", () if options.text is None else (options.text,)),
         ("numeric", options.numeric),
         ("categorical", options.categorical),
         ("ignore", options.ignore),
@@ -51,6 +53,9 @@ def learn_encoding(table: Table, options: EncodingOptions) -> TableEncoding:
         target, present = _learn_target(table, table.names[table.position(options.target)], options)
         table = table if all(present) else _subset(table, present)
     missing = tuple(sorted(table.origin.missing - cells.MISSING))
+    if options.text is not None:
+        text = TextColumn(table.names[table.position(options.text)])
+        return TableEncoding((text,), None, target, (), options.scale, missing)
     if table.sparse is not None:
         indexed = _learn_indexed(table, options.scale)
         return TableEncoding((), indexed, target, (), options.scale, missing)

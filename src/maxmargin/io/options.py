@@ -47,6 +47,8 @@ class EncodingOptions:
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    #: The one column that a string kernel is to read.
+    text: str | None = None
     scale: bool = True
 
     def __post_init__(self) -> None:

@@ -1,0 +1,145 @@
+"""The commands that use a saved model: predict, evaluate, inspect and export."""
+
+import base64
+import gzip
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from sklearn.metrics import balanced_accuracy_score, confusion_matrix
+
+import maxmargin
+from maxmargin.cli import saved
+from tests.cli.tables import read_csv, shop, write_csv
+
+LABELS = ("$low^$", "<script>mid", "=top")
+FIT = "fit train.csv -o m.mm --target sold --ignore price --probability"
+TEST = shop(seed=1, labels=LABELS)
+
+
+@pytest.fixture(autouse=True)
+def model(run):
+    write_csv("train.csv", shop(labels=LABELS))
+    write_csv("test.csv", TEST)
+    run(f"{FIT} --no-validation")
+
+
+def test_chunks_change_nothing(run, monkeypatch):
+    line = "predict m.mm test.csv --probability --scores --keep age"
+    whole = run(line).out
+    monkeypatch.setattr(saved, "_READ_CELLS", 35)
+    assert run(line).out == whole
+
+
+def test_probabilities_are_named_for_their_labels_and_text_stays_text(run):
+    run("predict m.mm test.csv -o out.csv --probability")
+    out = read_csv("out.csv")
+    probabilities = np.array([out[f"probability {label}"] for label in LABELS], float)
+    np.testing.assert_allclose(probabilities.sum(axis=0), 1)
+    written = np.array([*LABELS[:2], "'=top"])
+    assert out["prediction"] == written[probabilities.argmax(axis=0)].tolist()
+
+
+def test_scores_are_those_of_scikit_learn(run):
+    facts = json.loads(run("evaluate m.mm test.csv --json").out)["evaluation"]
+    predicted = maxmargin.load("m.mm").predict(TEST).astype(str)
+    assert facts["confusion"] == confusion_matrix(TEST["sold"], predicted, labels=LABELS).tolist()
+    assert facts["scores"]["accuracy"] == np.mean(predicted == TEST["sold"]) > 0.8
+    balanced = balanced_accuracy_score(TEST["sold"], predicted)
+    assert facts["scores"]["balanced_accuracy"] == pytest.approx(balanced)
+
+
+def test_surprises_are_reported(run):
+    Path("odd.csv").write_text("size,age,colour,sold\n500,?,pink,new\n400,1,red,\n")
+    assert "'pink'" in run("predict m.mm odd.csv").err
+    facts = json.loads(run("evaluate m.mm odd.csv --json").out)
+    assert (facts["evaluation"]["rows"], facts["evaluation"]["scores"]["accuracy"]) == (1, 0)
+    assert len(facts["notes"]) == 4
+
+
+def test_a_late_error_leaves_the_old_output(run, monkeypatch):
+    monkeypatch.setattr(saved, "_READ_CELLS", 35)
+    Path("bad.csv").write_bytes(Path("test.csv").read_bytes() + b"big,1,red,1,x\r\n")
+    Path("out.csv").write_text("old")
+    assert "line 92, column 'size'" in run("predict m.mm bad.csv -o out.csv", status=1).err
+    assert Path("out.csv").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace(",", ";").replace(".", ",").encode("utf-16"),
+        lambda text: f"Café sales\n\n{text.replace(',', ' , ')}\n\n".encode("latin-1"),
+        lambda text: gzip.compress(text.replace(",", "\t").replace("size", "SIZE").encode()),
+    ],
+)
+def test_variants_of_a_table_give_the_same_predictions(run, save):
+    line = "predict m.mm test.csv --scores"
+    clean = run(line).out
+    for path in map(Path, ("train.csv", "test.csv")):
+        path.write_bytes(save(path.read_text()))
+    run(f"{FIT} --no-validation")
+    assert run(line).out == clean
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("train.csv", f"{FIT} --no-validation"),
+        ("test.csv", "evaluate m.mm test.csv"),
+        ("m.mm", "predict m.mm test.csv"),
+    ],
+)
+def test_mutated_files_work_or_get_one_line(run, name, line):
+    original, rng = Path(name).read_bytes(), np.random.default_rng(0)
+    pieces = [b"", b",", b"\n", b'"', b"\0", b"\xff", b"1e999", b"e300", b"-", b";"]
+    n_refused = 0
+    for _ in range(30):
+        start, length = rng.integers(len(original)), rng.choice([0, 1, 9, 900])
+        piece = pieces[rng.integers(len(pieces))]
+        Path(name).write_bytes(original[:start] + piece + original[start + length :])
+        n_refused += "error:" in run(line, status=None).err
+    assert n_refused > 5
+
+
+@pytest.mark.parametrize("fit", [FIT, "fit train.csv -o m.mm --target price"])
+def test_the_report_is_self_contained_and_text_stays_text(run, fit):
+    pytest.importorskip("matplotlib")
+    facts = json.loads(run(f"{fit} --report page.html --json").out)
+    page = Path("page.html").read_text(encoding="utf-8")
+    for value in (*facts["evaluation"]["scores"].values(), facts["certificate"]["dual_objective"]):
+        assert f"{value:.6g}" in page
+    assert "<script" not in page
+    assert ("&lt;script&gt;mid" in page) == (fit == FIT)
+    images = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert images
+    for image in images:
+        svg = base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"), validate=True)
+        text = "".join(ElementTree.fromstring(svg).itertext())
+        assert all(label in text for label in LABELS) if fit == FIT else "predicted" in text
+
+
+def test_export_to_onnx(run):
+    runtime = pytest.importorskip("onnxruntime")
+    run("export m.mm -o m.onnx")
+    session = runtime.InferenceSession("m.onnx")
+    inputs = {
+        put.name: TEST[put.name].reshape([-1, 1][: len(put.shape)]) for put in session.get_inputs()
+    }
+    assert session.run(None, inputs)[0].tolist() == maxmargin.load("m.mm").predict(TEST).tolist()
+
+
+def test_export_between_saved_and_libsvm_models(run):
+    assert "encoding of columns" in run("export m.mm -o m.model", status=1).err
+    X = np.random.default_rng(0).normal(size=(30, 2))
+    original = maxmargin.SVC().fit(X, X[:, 0] > 0)
+    maxmargin.save(original, "plain.mm")
+    run("export plain.mm -o plain.model")
+    assert f"support vectors          {len(original.support_)}" in run("inspect plain.model").out
+    run("export plain.model -o back --to maxmargin")
+    scores = maxmargin.load("back").decision_function(X)
+    np.testing.assert_allclose(scores, original.decision_function(X), atol=1e-12)
+    assert "knows no columns" in run("predict plain.mm test.csv", status=1).err
