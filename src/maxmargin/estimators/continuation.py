@@ -34,6 +34,15 @@ _FLOAT64_STEP = 1.5
 _EASY_PASSES = 3
 #: and while C grows by no more than this factor at a time.
 _LONGEST_FLOAT64_STEP = 10.5
+_WIDE_BLOCK = 1024
+
+
+class _WideBlockPolicy(Policy):
+    """A search spends most of its time on cells with a thousand free variables or more."""
+
+    def block_sizes(self, size: int, kernel: KernelRows) -> tuple[int, int]:
+        least, largest = super().block_sizes(size, kernel)
+        return least, largest if least >= size else max(largest, _WIDE_BLOCK)
 
 
 class _Float64Policy(Policy):
@@ -196,6 +205,7 @@ class Continuation:
         if type(trainer) is Trainer:
             precise = copy(trainer)
             precise.policy = _Float64Policy(**vars(trainer.policy))
+            trainer.policy = _WideBlockPolicy(**vars(trainer.policy))
         else:  # a device chooses its own precision, and plans its memory for one problem
             spent[1:] = np.inf
         self._members = members
