@@ -23,7 +23,8 @@ def write_data(svm_type=0, kernel=2, labels=(7, -2, 3), n=120):
     rng = np.random.default_rng(0)
     classes = np.append(0, rng.integers(-1, len(labels), 2 * n - 1).clip(0))
     X = rng.normal(size=(2 * n, 4)) * 0.6 + np.eye(4)[classes]
-    y = (X[:, 0] * X[:, 1] + X[:, 2]).round(3) if svm_type > 2 else np.array(labels)[classes]
+    values = rng.normal(X[:, 0] * X[:, 1] + X[:, 2], 0.2).round(3)
+    y = values if svm_type > 2 else np.array(labels)[classes]
     if kernel == 4:
         X = np.column_stack([np.arange(1, 2 * n + 1), (X @ X[:n].T + 1) ** 2 / 8])
     first = 0 if kernel == 4 else 1

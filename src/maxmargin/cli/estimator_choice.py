@@ -54,6 +54,10 @@ def apply_running_flags(estimator: Any, arguments: Namespace) -> None:
     parameters = {"n_jobs": None} | given_parameters(arguments)
     _refuse_unknown(estimator, parameters)
     _configured(estimator, parameters)
+    if parameters.get("device", "cpu") != "cpu":
+        from maxmargin.estimators import device
+
+        device._open(estimator.device)  # Without it the model would only warn, and use the CPU.
 
 
 def _configured(estimator: Any, parameters: dict[str, Any]) -> Any:

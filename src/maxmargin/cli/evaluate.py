@@ -1,6 +1,7 @@
 """Score a model from 'maxmargin fit' on a table that has the target column.
 
-maxmargin evaluate model.mm test.csv --report test.html
+For example:
+  maxmargin evaluate model.mm test.csv --report test.html
 """
 
 from argparse import ArgumentParser, Namespace

@@ -1,7 +1,8 @@
 """Convert a saved model or a LIBSVM model to another format.
 
-maxmargin export model.mm -o model.onnx
-maxmargin export saved-in-python.mm -o svm.model --to libsvm
+For example:
+  maxmargin export model.mm -o model.onnx
+  maxmargin export saved-in-python.mm -o svm.model --to libsvm
 """
 
 import os

@@ -1,9 +1,10 @@
 """Train a model on a table, validate it, and save it with the encoding of its columns.
 
-maxmargin fit train.csv --target income -o model.mm
-maxmargin fit houses.xlsx --target price --tune -o model.mm --report fit.html
-maxmargin fit mail.tsv --target spam --text body --kernel 'Normalized(Spectrum(4))' -o model.mm
-maxmargin fit sensors.parquet --estimator OneClassSVM --nu 0.01 -o model.mm
+For example:
+  maxmargin fit train.csv --target income -o model.mm
+  maxmargin fit houses.xlsx --target price --tune -o model.mm --report fit.html
+  maxmargin fit mail.tsv --target spam --text body --kernel 'Normalized(Spectrum(4))' -o model.mm
+  maxmargin fit sensors.parquet --estimator OneClassSVM --nu 0.01 -o model.mm
 """
 
 from __future__ import annotations

@@ -12,4 +12,5 @@ def run(arguments: Namespace) -> None:
     from maxmargin.cli.saved import open_model
     from maxmargin.cli.summary import Summary
 
-    Summary(*open_model(arguments.model)).show(as_json=arguments.json)
+    estimator, encoding = open_model(arguments.model)
+    Summary(getattr(estimator, "best_estimator_", estimator), encoding).show(as_json=arguments.json)

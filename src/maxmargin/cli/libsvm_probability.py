@@ -6,8 +6,7 @@ from scipy.special import expit
 from sklearn.utils import check_random_state
 
 from maxmargin._types import Floats, Indices
-from maxmargin.estimators import calibration
-from maxmargin.estimators.classification import SVC, KernelClassifier, NuSVC
+from maxmargin.estimators import calibration, classification
 from maxmargin.estimators.training import Afterwards, Fit, Trainer
 from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.problem import DualProblem
@@ -16,7 +15,7 @@ from maxmargin.solver.problem import DualProblem
 _OUTLIER = 5
 
 
-class _WithOffsets(KernelClassifier):
+class _WithOffsets(classification.KernelClassifier):
     """Its sigmoids need not cross ½ on the boundary, so the likeliest class may lose the vote."""
 
     def _calibrator(self, trainer: Trainer, y: Indices, weight: Floats) -> Afterwards:
@@ -39,11 +38,12 @@ class _WithOffsets(KernelClassifier):
         return fits
 
 
-class PlattSVC(_WithOffsets, SVC):
+# Messages and progress bars show these names.
+class SVC(_WithOffsets, classification.SVC):
     pass
 
 
-class PlattNuSVC(_WithOffsets, NuSVC):
+class NuSVC(_WithOffsets, classification.NuSVC):
     pass
 
 

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from maxmargin._types import Floats, Indices
 from maxmargin.cli.console import UsageError, shows_progress, tell
 from maxmargin.cli.folds import deal_folds
-from maxmargin.cli.libsvm_probability import PlattNuSVC, PlattSVC, laplace_scale
+from maxmargin.cli.libsvm_probability import SVC, NuSVC, laplace_scale
 from maxmargin.cli.model_flags import given_parameters
 from maxmargin.estimators.novelty import OneClassSVM
 from maxmargin.estimators.parameters import ParameterError, check_parameters
@@ -20,7 +20,7 @@ from maxmargin.io.libsvm_data import LibsvmData, precomputed_kernel, select_feat
 from maxmargin.io.libsvm_model import LibsvmPredictor, libsvm_record
 from maxmargin.io.libsvm_text import KERNEL_TYPES, SVM_TYPES, LibsvmModel
 
-_ESTIMATORS = (PlattSVC, PlattNuSVC, OneClassSVM, SVR, NuSVR)
+_ESTIMATORS = (SVC, NuSVC, OneClassSVM, SVR, NuSVR)
 _KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
 _NOISE_FOLDS = 5
 
@@ -49,7 +49,7 @@ class LibsvmTrainer:
         try:
             check_parameters(self._estimator())
         except ParameterError as error:
-            raise UsageError(str(error).replace("Platt", "")) from None
+            raise UsageError(error) from None
         if self._classifies:
             _check_labels(whole)
         self._weights = self._class_weights(whole.labels)

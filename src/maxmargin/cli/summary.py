@@ -1,5 +1,6 @@
 """What is said about a model: once as data for scripts, and once as sections for people."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from maxmargin.kernels.precomputed import Precomputed
 _PARAMETERS = ("C", "nu", "epsilon", "penalty", "loss", "multi_class", "probability", "tol")
 _CERTIFICATE = ("status", "kkt_violation", "primal_objective", "dual_objective", "relative_gap")
 _TITLES = {"r2": "R²", "kkt_violation": "KKT violation", "relative_gap": "relative duality gap"}
+_LONG_NUMBER = re.compile(r"\d+\.\d{7,}(e[+-]\d+)?")
 _MEANINGS = {
     "optimal": "No other coefficients fit this training problem better, to the tolerance.",
     "stationary": "The kernel is not known to be valid, so the gap proves nothing.",
@@ -102,4 +104,8 @@ def _spell(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return "undefined" if np.isnan(value) else f"{value:.6g}"
-    return f"{value:,}" if isinstance(value, int) else str(value)
+    return f"{value:,}" if isinstance(value, int) else _LONG_NUMBER.sub(_rounded, str(value))
+
+
+def _rounded(number: re.Match[str]) -> str:
+    return _spell(float(number[0]))
