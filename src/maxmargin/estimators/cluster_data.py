@@ -126,7 +126,8 @@ def _settle_classes(estimator: Any, parts: Sequence[_Contents]) -> tuple[Any, In
     # Twice over, or scikit-learn would take labels that are all distinct for a regression's.
     labels, found = check_labels(np.tile(seen, 2), 2 * len(seen))
     totals = np.bincount(found[: len(seen)], np.concatenate([part.weights for part in parts]))
-    return labels, *estimator._weigh_classes(labels, totals)
+    numbers, factors = estimator._weigh_classes(labels, totals)
+    return labels, numbers, factors
 
 
 def _shared_kernel(crew: Crew, estimator: Any, shards: Sequence[_Moments]) -> SharedKernel:

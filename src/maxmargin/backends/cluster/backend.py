@@ -26,7 +26,7 @@ from maxmargin.solver.starts import starting_near
 #: A problem up to this size, shrunken or not, is one block, and so needs only a few rounds.
 ONE_BLOCK = 2048
 #: Larger than on one machine, since each round pays for a message to every worker and back.
-BLOCK_SIZES = (512, 1024)
+BLOCK_SIZES = (1024, 1024)
 #: Rounds between attempts to shrink, which cost an exchange.
 _SHRINK_EVERY = 6
 #: However small its share, a worker may offer this many candidates.
@@ -57,6 +57,7 @@ class ClusterBackend:
         self.largest_diagonal = max(each.largest_diagonal for each in outlines.values())
         self.largest_target = max(each.largest_target for each in outlines.values())
         self.precise = self.size <= ONE_BLOCK or any(each.precise for each in outlines.values())
+        self._stiff = any(each.stiff for each in outlines.values())
 
         # The variables of the cold start are among the seeds, so these can always be feasible.
         seeds = _joined([each.seeds for each in outlines.values()])
@@ -75,8 +76,9 @@ class ClusterBackend:
         self._edges = np.cumsum([0, *filter(None, sizes.values())])
         self.size = int(self._edges[-1])
         self.block_sizes = (self.size, self.size) if self.size <= ONE_BLOCK else BLOCK_SIZES
-        #: The variables last fetched, unless their values have changed since.
+        #: The variables last fetched, and whether their values have changed since.
         self._offer: Candidates | None = None
+        self._stale = True
         #: An update that travels with the next request.
         self._pending: dict[str, Update] = {}
         self._next_restriction = self.profile.rounds + _SHRINK_EVERY
@@ -93,6 +95,7 @@ class ClusterBackend:
     def survey(self, size: int, kept: Indices) -> Survey:
         # Each worker fills its share of the block, so the bytes do not grow with their number.
         started, room = time.perf_counter(), max(size - len(kept), 0) / self.size
+        held = (self._held(kept) or self._fetch(kept)) if len(kept) else None
         requests = {}
         for member, count, own in zip(
             self._members, np.diff(self._edges), self._split(kept), strict=True
@@ -101,15 +104,23 @@ class ClusterBackend:
             offer = int(count) if size >= self.size else offer
             requests[member] = (self._depth, self._pending.pop(member, None), offer, own)
         surveys, offers, computed = zip(*self._crew.ask_each(Shard.advance, requests), strict=True)
-        self._offer = self._merged(offers)
+        fresh = self._merged(offers)
+        if held is not None:
+            last, at = held
+            is_kept = np.isin(fresh.positions, kept)
+            place = np.argsort(np.argsort(is_kept, kind="stable"))
+            fresh = fresh._replace(X=stacked([fresh.X, last.X[np.sort(at)]])[place])
+        self._offer, self._stale = fresh, False
         self.profile.kernel_values += sum(computed)
         self.profile.charge("workers", started)
-        return _overall(surveys)._replace(variables=self._offer.positions)
+        return _overall(surveys)._replace(variables=fresh.positions)
 
     def block(self, variables: Indices) -> Block:
         offer, at = self._fetch(variables)
         started = time.perf_counter()
-        tiles = self._kernel.tiles(offer.X, np.float64 if self.precise else np.float32)
+        tiles = self._kernel.tiles(
+            offer.X, np.float64 if self.precise or self._stiff else np.float32
+        )
         gram = tiles.gram(at, self._threads)
         self.profile.kernel_values += len(at) ** 2
         self.profile.charge("kernel", started)
@@ -124,7 +135,7 @@ class ClusterBackend:
             self._members, self._edges[:-1], self._owned(variables), strict=True
         ):
             self._pending[member] = Update(sources, variables[own] - first, beta[own])
-        self._offer = None
+        self._stale = True
         names = offer.names[at]
         self._beta.update(zip(names.tolist(), beta.tolist(), strict=True))
         for name in names[beta == 0].tolist():
@@ -145,14 +156,14 @@ class ClusterBackend:
 
     def absorb(self, part: ClusterBackend) -> None:
         self._ask(Shard.widen, self._depth, part._changes())
-        self._offer, self._next_restriction = None, 0
+        self._stale, self._next_restriction = True, 0
 
     def verify(self, *, everything: bool = False) -> None:
         if self._control.out_of_time():
             return  # the bounds on the errors still make the certificate a true one
         surveys = self._ask(Shard.check_support, self._changes(), everything)
         self._call("check_doubtful", _overall(surveys))
-        self._offer = None
+        self._stale = True
 
     def use_float64(self) -> None:
         self._call("switch_to_float64")
@@ -160,12 +171,11 @@ class ClusterBackend:
         self.verify(everything=True)
 
     def inflate(self, factor: float) -> bool:
-        # The variables that a restriction left out would not be scaled with the others.
-        if self._depth or not all(self._call("can_inflate", factor)):
+        if not all(self._call("can_inflate", factor)):
             return False
         self._call("inflate", factor)
         self._beta.update({name: factor * value for name, value in self._beta.items()})
-        self._offer = None
+        self._stale = True
         return True
 
     def extremes(self) -> list[Extremes]:
@@ -214,16 +224,23 @@ class ClusterBackend:
             np.concatenate(variables), np.concatenate(names), stacked(X), np.hstack(columns)
         )
 
-    def _fetch(self, variables: Indices) -> tuple[Candidates, Indices]:
-        """Candidates that include these variables, and where they are among them."""
+    def _held(self, variables: Indices) -> tuple[Candidates, Indices] | None:
+        """The last candidates if they include these variables, and where those are among them."""
         if self._offer is not None and len(held := self._offer.positions):
             at = np.searchsorted(held, variables).clip(max=len(held) - 1)
             if np.array_equal(held[at], variables):
                 return self._offer, at
+        return None
+
+    def _fetch(self, variables: Indices) -> tuple[Candidates, Indices]:
+        """The same, with values that are up to date."""
+        if not self._stale and (held := self._held(variables)):
+            return held
         self._flush()
         shares = zip(self._members, self._split(np.sort(variables)), strict=True)
-        requests = {member: (self._depth, own) for member, own in shares}
+        requests = {member: (self._depth, own, _NONE) for member, own in shares}
         self._offer = self._merged(self._crew.ask_each(Shard.describe, requests))
+        self._stale = False
         return self._offer, np.searchsorted(self._offer.positions, variables)
 
 

@@ -18,8 +18,8 @@ from typing import Any
 
 from distributed.comm import connect
 from distributed.core import clean_exception, error_message
-from distributed.protocol.pickle import dumps
 
+from maxmargin.backends.cluster.messages import packed
 from maxmargin.backends.cluster.shard import Shard
 
 _HANDLER = "maxmargin_shard"
@@ -58,7 +58,7 @@ class Crew:
     ) -> list[Any]:
         """The same on some members, each with arguments of its own."""
         started = time.perf_counter()
-        requests = {member: dumps((function, own)) for member, own in arguments.items()}
+        requests = {member: packed((function, own)) for member, own in arguments.items()}
         replies = self._wait(self._exchange(requests))
         for reply in replies:
             if "exception" in reply:
@@ -140,7 +140,7 @@ def _run(shard: Shard, request: bytes) -> Mapping[str, Any]:
     started = time.perf_counter()
     try:
         function, arguments = pickle.loads(request)
-        result = dumps(function(shard, *arguments))
+        result = packed(function(shard, *arguments))
     except BaseException as error:  # anything unanswered would leave the client waiting
         return error_message(error)
     return {"result": result, "seconds": time.perf_counter() - started}

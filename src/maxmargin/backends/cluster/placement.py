@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import dask
@@ -125,7 +126,7 @@ def _cut(client: Any, name: str, column: Any, edges: np.ndarray, futures: list[A
             [parts[at], int(max(start - own[at], 0)), int(stop - own[at])]
             for at in np.flatnonzero(np.maximum(own[:-1], start) < np.minimum(own[1:], stop))
         ]
-        for start, stop in zip(edges[:-1], edges[1:], strict=True)
+        for start, stop in pairwise(edges)
     ]
 
 

@@ -34,6 +34,7 @@ class Outline(NamedTuple):
     largest_diagonal: float
     largest_target: float
     precise: bool
+    stiff: bool
     #: The problem in the variables that may start from something other than zero.
     seeds: DualProblem
 
@@ -93,7 +94,7 @@ class Shard:
         problem = self._numbered(problem)
         seeds = np.flatnonzero((problem.start != 0) | np.isin(variable_names(problem), guessed))
         sizes = share.largest_diagonal, share.largest_target
-        return Outline(problem.size, *sizes, share.precise, problem.take(seeds))
+        return Outline(problem.size, *sizes, share.precise, share.stiff, problem.take(seeds))
 
     def _numbered(self, problem: DualProblem) -> DualProblem:
         return replace(problem, rows=self.numbers[problem.rows])
@@ -114,25 +115,30 @@ class Shard:
     def advance(
         self, depth: int, update: Update | None, size: int, kept: Indices
     ) -> tuple[Survey, Candidates, int]:
-        """A whole round: the last block's update, the next survey, and the kernel values used."""
+        """A whole round: the last block's update, the next survey, and the kernel values used.
+
+        The candidates come without the rows of `kept`, which the client has.
+        """
         share = self._shares[depth]
         if update is not None:
             self.update(depth, update)
         survey = share.survey(size, kept)
         computed, share.profile.kernel_values = share.profile.kernel_values, 0
-        return survey._replace(variables=kept[:0]), self.describe(depth, survey.variables), computed
+        candidates = self.describe(depth, survey.variables, kept)
+        return survey._replace(variables=kept[:0]), candidates, computed
 
     def update(self, depth: int, update: Update) -> None:
         share = self._shares[depth]
         share.subtract(self.kernel, update.sources)
         share.beta[update.positions] = update.beta
 
-    def describe(self, depth: int, positions: Indices) -> Candidates:
+    def describe(self, depth: int, positions: Indices, known: Indices) -> Candidates:
         share = self._shares[depth]
         problem = share.problem.take(positions)
         columns = [share.residual[positions], share.beta[positions], problem.lower, problem.upper]
         names = variable_names(self._numbered(problem))
-        return Candidates(positions, names, self.X[problem.rows], np.array(columns))
+        X = self.X[problem.rows[~np.isin(positions, known, kind="table")]]
+        return Candidates(positions, names, X, np.array(columns))
 
     def narrow(self, depth: int, survey: Survey) -> None:
         self._shares[depth + 1] = self._shares[depth].narrowed(survey)

@@ -40,6 +40,10 @@ class Share(CpuBackend):
     #: While a check is under way: the model, and the variables that have been checked.
     _checking: tuple[SharedKernel, Sources, Indices]
 
+    @property
+    def stiff(self) -> bool:
+        return self._context.stiff
+
     def subtract(self, kernel: SharedKernel, sources: Sources) -> None:
         _subtract(self._product, self.residual, kernel, sources)
 
