@@ -8,4 +8,7 @@ SECTIONS = {
     "formulations": "ν, one-class, linear and probability models against scikit-learn",
     "kernels": "the cost of composite and Matérn kernels beside RBF",
     "tuning": "SVCCV and SVRCV against GridSearchCV",
+    "cli": "the command's start-up, and svm-train against LIBSVM",
+    "cluster": "two Dask workers against two threads, and the cost of a round",
+    "gpu": "the suite, covtype and fashion on a GPU, beside cuML or our CPU path",
 }

@@ -1,6 +1,8 @@
 // Compiler vector types at the width that this build targets.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -59,13 +61,30 @@ inline Vec<T> splat(T value) {
 template <class V>
 using LaneOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 
+// GCC turns the comparisons below into a compare and a blend whenever one side is a constant.
+#if defined(__AVX512F__)
+#define MAXMARGIN_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define MAXMARGIN_X86(name) _mm256_##name
+#elif defined(__SSE2__)
+#define MAXMARGIN_X86(name) _mm_##name
+#endif
+
 // These three take scalars and vectors alike. A NaN in either argument gives b.
 template <class V>
 inline V max(V a, V b) {
+#ifdef MAXMARGIN_X86
+  if constexpr (std::is_same_v<V, Vec<float>>) return MAXMARGIN_X86(max_ps)(a, b);
+  if constexpr (std::is_same_v<V, Vec<double>>) return MAXMARGIN_X86(max_pd)(a, b);
+#endif
   return a > b ? a : b;
 }
 template <class V>
 inline V min(V a, V b) {
+#ifdef MAXMARGIN_X86
+  if constexpr (std::is_same_v<V, Vec<float>>) return MAXMARGIN_X86(min_ps)(a, b);
+  if constexpr (std::is_same_v<V, Vec<double>>) return MAXMARGIN_X86(min_pd)(a, b);
+#endif
   return a < b ? a : b;
 }
 template <class V>
@@ -134,13 +153,25 @@ inline void add_scaled(To* __restrict to, To factor, const From* __restrict from
 template <class T>
 struct AlignedAllocator {
   using value_type = T;
-  static constexpr std::align_val_t kAlignment{64};
+  static constexpr std::size_t kHugePage = 2 << 20;
 
   AlignedAllocator() = default;
   template <class U>
   AlignedAllocator(const AlignedAllocator<U>&) {}
-  T* allocate(std::size_t n) { return static_cast<T*>(::operator new(n * sizeof(T), kAlignment)); }
-  void deallocate(T* pointer, std::size_t) { ::operator delete(pointer, kAlignment); }
+
+  static bool is_huge(std::size_t n) { return n * sizeof(T) >= kHugePage; }
+  static std::align_val_t alignment(std::size_t n) {
+    return std::align_val_t(is_huge(n) ? kHugePage : 64);
+  }
+  T* allocate(std::size_t n) {
+    void* memory = ::operator new(n * sizeof(T), alignment(n));
+#ifdef MADV_HUGEPAGE
+    // Touching small pages one by one would take longer than filling them.
+    if (is_huge(n)) madvise(memory, n * sizeof(T), MADV_HUGEPAGE);
+#endif
+    return static_cast<T*>(memory);
+  }
+  void deallocate(T* pointer, std::size_t n) { ::operator delete(pointer, alignment(n)); }
   void construct(T*) {}
   bool operator==(const AlignedAllocator&) const = default;
 };

@@ -197,6 +197,19 @@ void bind_cache(nb::module_ module) {
           "threads"_a, ReleaseGil());
 }
 
+Index both_ways(const Targets<double>& targets, const Sources<double>& sources,
+                const Coefficients<double>& coefficients, Output values, Output mass, Doubles own,
+                Doubles own_scale, Output back_values, Output back_mass, int threads) {
+  require(targets.rows.matches(sources.rows), "sources and targets are packed differently");
+  require(Index(own.size()) == targets.size && own_scale.size() == own.size() &&
+              Index(back_values.size()) == sources.size() && back_mass.size() == back_values.size(),
+          "the way back has the wrong shape");
+  const Sums sums = sums_for(coefficients, sources.size(), targets.size, values, mass);
+  const Sums back{back_values.data(), back_mass.data(), sources.size()};
+  return accumulate_both_ways(sources, targets, coefficients, sums, own.data(), own_scale.data(),
+                              back, threads);
+}
+
 void bind_preparation(nb::module_& module) {
   module.def("squared_distances", [](Array<const double, 2> dense, Doubles centre, int threads) {
     require(centre.size() == dense.shape(1), "the centre does not match the table");
@@ -258,6 +271,9 @@ void bind_kernels(nb::module_& module) {
         return to_numpy(rows.diagonal(checked(chosen, rows.size())));
       });
 
+  module.def("accumulate_both_ways", both_ways, "targets"_a, "sources"_a, "coefficients"_a,
+             "values"_a.noconvert(), "mass"_a.noconvert(), "own"_a, "own_scale"_a,
+             "back_values"_a.noconvert(), "back_mass"_a.noconvert(), "threads"_a, ReleaseGil());
   bind_preparation(module);
   bind_tiles<float>(module.def_submodule("float32"));
   bind_cache<float>(module.def_submodule("float32"));

@@ -57,16 +57,20 @@ class BlockSolver {
 
   void solve(const Goal& goal) {
     descend(goal);
-    if (!goal.polish || !may_step(goal)) return;
-    if (const auto free = free_variables(); free.size() <= kLargestPolish) {
-      newton(free);
-      descend(goal);
+    if (goal.polish && may_step(goal)) {
+      if (const auto free = free_variables(); free.size() <= kLargestPolish) {
+        newton(free);
+        descend(goal);
+      }
     }
+    snap_to_bounds(goal);
   }
 
  private:
   static constexpr int lanes = kLanes<T>;
   static constexpr Index kNewtonInterval = 50, kGroupTurn = 10;
+  // Newton steps may take this many times the time that SMO has had since the last one.
+  static constexpr double kNewtonShare = 2.5;
   static constexpr std::size_t kLargestPolish = 256;
   static constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
 
@@ -104,11 +108,11 @@ class BlockSolver {
       if (steps == before) return;
       const Index waited = steps - last_newton;
       if (waited < kNewtonInterval || waited < newton_wait_ || !may_step(goal)) continue;
-      // Give Newton steps about as much time as SMO has had since the last one.
       const auto free = free_variables();
       const double m = free.size(), step_cycles = 100 + 7.0 * padded_ / lanes;
       newton_wait_ =
           (m * m * (m / 24 + 4 + last_pinned_ / 2.0) + m * padded_ / lanes) / step_cycles;
+      newton_wait_ /= kNewtonShare;
       if (waited < newton_wait_) continue;
       newton(free);
       for (Index i : free) diverged_ |= std::abs(v_.beta[i]) > goal.largest_beta;
@@ -173,12 +177,8 @@ class BlockSolver {
         max<double>(double(diagonal_[i]) + diagonal_[j] - 2 * cross, least_curvature(diagonal_[i]));
     const double old_i = v_.beta[i], old_j = v_.beta[j], top = v_.ceiling(i), bottom = v_.floor(j);
     const double length = min(excess / curvature, min(top - old_i, old_j - bottom));
-    // Within rounding of a bound is on it: what is left would pose as a support vector.
-    const auto reaches = [&](double room, double from) {
-      return room - length <= 2 * std::numeric_limits<double>::epsilon() * std::abs(from);
-    };
-    set(i, reaches(top - old_i, old_i) ? top : old_i + length);
-    set(j, reaches(old_j - bottom, old_j) ? bottom : old_j - length);
+    set(i, length == top - old_i ? top : min(top, old_i + length));
+    set(j, length == old_j - bottom ? bottom : max(bottom, old_j - length));
     if (v_.beta[i] == old_i && v_.beta[j] == old_j) return 0;
     gain += length * (excess - length * curvature / 2);
     return length;
@@ -208,6 +208,18 @@ class BlockSolver {
     gain += improvement;
     for (Index i = 0; i < v_.size; ++i) residual_[i] -= change[i];
     for (std::size_t a = 0; a < free.size(); ++a) set(free[a], step.beta[a]);
+  }
+
+  // The rounding of the sums can leave a variable a hair from its bound, posing as a free one.
+  void snap_to_bounds(const Goal& goal) {
+    double largest = 0;
+    for (Index i = 0; i < v_.size; ++i) largest = max(largest, std::abs(v_.beta[i]));
+    for (Index i : free_variables()) {
+      const double harmless = 1e-3 * goal.violation / std::abs(diagonal_[i]);
+      const double hair = min(1e-13 * min(largest, v_.upper[i] - v_.lower[i]), harmless);
+      for (double end : {v_.floor(i), v_.ceiling(i)})
+        if (std::abs(v_.beta[i] - end) <= hair) v_.beta[i] = end;
+    }
   }
 
   std::vector<Index> free_variables() const {
@@ -242,7 +254,9 @@ class BlockSolver {
     if (gram_.cache && !gram_.cache->holds(i)) {
       const int g = v_.group(i);
       const auto [high, low] = ends(g);
-      Leaders likeliest(gram_.cache->batch - 1);
+      // The more rows have been needed, the more will be, and large batches run faster.
+      const Index batch = gram_.cache->batch;
+      Leaders likeliest(batch * std::clamp<Index>(gram_.cache->rows_computed / (4 * batch), 1, 16) - 1);
       likeliest.threshold = (high - low) / 4;
       for (Index k = 0; k < v_.size; ++k) {
         const T urge = max(residual_[k] + rise_[g][k] - low, high - residual_[k] - fall_[g][k]);

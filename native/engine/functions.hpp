@@ -16,7 +16,7 @@ template <class T>
 inline constexpr T kRounder = T(1.5) * T(std::uint64_t{1} << kMantissaBits<T>);
 
 template <class T, std::size_t count>
-inline Vec<T> polynomial(Vec<T> x, const std::array<T, count>& highest_first) {
+[[gnu::always_inline]] inline Vec<T> polynomial(Vec<T> x, const std::array<T, count>& highest_first) {
   Vec<T> value = splat(highest_first[0]);
   for (std::size_t k = 1; k < count; ++k) value = value * x + highest_first[k];
   return value;
@@ -25,7 +25,7 @@ inline Vec<T> polynomial(Vec<T> x, const std::array<T, count>& highest_first) {
 // 2^x for x below the overflow threshold. In float32 the result stops falling at 2^-80, which
 // keeps later products clear of slow subnormal numbers; in float64 it becomes zero at 2^-1020.
 template <class T>
-inline Vec<T> exp2_bounded(Vec<T> x) {
+[[gnu::always_inline]] inline Vec<T> exp2_bounded(Vec<T> x) {
   constexpr bool single = std::is_same_v<T, float>;
   const Vec<T> least = splat(T(single ? -80 : -1020));
   const Vec<T> clamped = max(least, x);
@@ -48,7 +48,7 @@ inline Vec<T> exp2_bounded(Vec<T> x) {
 }
 
 template <class T>
-inline Vec<T> exp2(Vec<T> x) {
+[[gnu::always_inline]] inline Vec<T> exp2(Vec<T> x) {
   constexpr T most = std::numeric_limits<T>::max_exponent - 1;
   // The product is infinite for a large x and NaN for NaN.
   return x < most ? exp2_bounded<T>(x) : x * std::numeric_limits<T>::infinity();
@@ -56,7 +56,7 @@ inline Vec<T> exp2(Vec<T> x) {
 
 // For positive, normal x.
 template <class T>
-inline Vec<T> log2(Vec<T> x) {
+[[gnu::always_inline]] inline Vec<T> log2(Vec<T> x) {
   // x = 2^exponent × m with m in [1/√2, √2), and ln m = 2 artanh((m − 1) / (m + 1)).
   const Bits<T> exponent =
       (Bits<T>(x) - Bits<T>(splat(std::numbers::sqrt2_v<T> / 2))) >> kMantissaBits<T>;
@@ -69,7 +69,7 @@ inline Vec<T> log2(Vec<T> x) {
 }
 
 template <class T>
-inline Vec<T> tanh(Vec<T> x) {
+[[gnu::always_inline]] inline Vec<T> tanh(Vec<T> x) {
   const Vec<T> decay = exp2_bounded<T>(abs(x) * (-2 * std::numbers::log2e_v<T>));
   const Vec<T> magnitude = (1 - decay) / (1 + decay);
   return x < 0 ? -magnitude : magnitude;
@@ -77,7 +77,7 @@ inline Vec<T> tanh(Vec<T> x) {
 
 // Rounding can leave a squared distance just below zero, which counts as zero.
 template <class T>
-inline Vec<T> sqrt(Vec<T> x) {
+[[gnu::always_inline]] inline Vec<T> sqrt(Vec<T> x) {
   x = max(Vec<T>{}, x);
   for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = std::sqrt(x[lane]);
   return x;

@@ -101,12 +101,9 @@ struct TermTile {
 
   // Each lane holds two 16-bit numbers; gives the sum of the two products.
   static Vec<std::int32_t> multiply_pairs(Vec<std::int32_t> a, Vec<std::int32_t> b) {
-#if defined(__AVX512BW__)
-    return Vec<std::int32_t>(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-    return Vec<std::int32_t>(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#elif defined(__SSE2__)
-    return Vec<std::int32_t>(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#ifdef MAXMARGIN_X86
+    using Register = Vec<long long>;
+    return Vec<std::int32_t>(MAXMARGIN_X86(madd_epi16)(Register(a), Register(b)));
 #else
     return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif

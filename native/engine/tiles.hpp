@@ -169,20 +169,65 @@ void add_batch(const std::vector<typename Coefficients<T>::Run>& runs, const T* 
   }
 }
 
+// sums += K(targets, sources) × coefficients for one tile.
+template <class T>
+void add_tile(const Coefficients<T>& coefficients, const Batch& batch, const T* tile, Index panel,
+              const Sums& sums, Index at) {
+  const T* rows[kBatch] = {};
+  for (int s = 0; s < batch.count; ++s) rows[batch.members[s] % kBatch] = tile + s * panel;
+  add_batch<T>(coefficients.batches[batch.members[0] / kBatch], rows, sums, at, panel);
+}
+
 // sums += K(targets, sources) × coefficients. Returns the number of kernel values computed.
 template <class T>
 Index accumulate(const Sources<T>& sources, const Targets<T>& targets,
                  const Coefficients<T>& coefficients, const Sums& sums, int threads) {
   std::atomic<Index> computed = 0;
-  const auto add_tile = [&](const Batch& batch, Index at, const T* tile) {
-    const T* rows[kBatch] = {};
-    for (int s = 0; s < batch.count; ++s)
-      rows[batch.members[s] % kBatch] = tile + s * targets.panel;
-    add_batch<T>(coefficients.batches[batch.members[0] / kBatch], rows, sums, at, targets.panel);
+  const auto use = [&](const Batch& batch, Index at, const T* tile) {
+    add_tile(coefficients, batch, tile, targets.panel, sums, at);
   };
   parallel_for(targets.chunks(), threads_for(sources, targets, threads), [&](Index chunk) {
-    computed += walk_chunk(sources, targets, chunk, targets.skips(), add_tile);
+    computed += walk_chunk(sources, targets, chunk, targets.skips(), use);
   });
+  return computed;
+}
+
+// The same, and also back += K(sources, targets) × the targets' own coefficients. As K is
+// symmetric, half of its tiles then give a whole product.
+inline Index accumulate_both_ways(const Sources<double>& sources, const Targets<double>& targets,
+                                  const Coefficients<double>& coefficients, const Sums& sums,
+                                  const double* own, const double* own_scale, const Sums& back,
+                                  int threads) {
+  constexpr int lanes = kLanes<double>;
+  const Index panel = targets.panel, count = sources.size();
+  Buffer<double> value(round_up(targets.size, panel), 0), weight(value);
+  for (Index t = 0; t < targets.size; ++t) {
+    value[t] = own[t];
+    weight[t] = std::abs(own[t]) * own_scale[t];
+  }
+  // Each chunk has sums of its own, so that they are added in a fixed order.
+  Buffer<double> values(targets.chunks() * count, 0), mass(values);
+  std::atomic<Index> computed = 0;
+  parallel_for(targets.chunks(), threads_for(sources, targets, threads), [&](Index chunk) {
+    const auto use = [&](const Batch& batch, Index at, const double* tile) {
+      add_tile(coefficients, batch, tile, panel, sums, at);
+      for (int s = 0; s < batch.count; ++s) {
+        Vec<double> sum{}, size{};
+        for (Index t = 0; t < panel; t += lanes) {
+          const Vec<double> k = load(tile + s * panel + t);
+          sum += load(&value[at + t]) * k;
+          size += load(&weight[at + t]) * abs(k);
+        }
+        values[chunk * count + batch.members[s]] += sum_of(sum);
+        mass[chunk * count + batch.members[s]] += sum_of(size);
+      }
+    };
+    computed += walk_chunk(sources, targets, chunk, targets.skips(), use);
+  });
+  for (Index chunk = 0; chunk < targets.chunks(); ++chunk) {
+    add_scaled(back.values, 1.0, values.data() + chunk * count, count);
+    add_scaled(back.mass, 1.0, mass.data() + chunk * count, count);
+  }
   return computed;
 }
 

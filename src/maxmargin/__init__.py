@@ -28,10 +28,12 @@ if TYPE_CHECKING:
     from maxmargin.io.sklearn_model import from_sklearn as from_sklearn
     from maxmargin.io.sklearn_model import to_sklearn as to_sklearn
     from maxmargin.kernels import check_kernel as check_kernel
+    from maxmargin.model.rkhs import RKHSFunction as RKHSFunction
     from maxmargin.solver.certificate import Certificate as Certificate
 
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {
+    "RKHSFunction": "model.rkhs",
     "SVCCV": "estimators.tuning",
     "SVRCV": "estimators.tuning",
     "regularization_path": "estimators.path",

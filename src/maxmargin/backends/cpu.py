@@ -64,6 +64,7 @@ class CpuBackend:
         ):
             order = np.argsort(rank[problem.rows], kind="stable")
             problem, context.skip = problem.take(order), True
+        context.stiff = policy.is_stiff(problem, largest_diagonal)
         backend = cls(problem, problem.target.copy(), context, policy, tiles)
         backend.positions, backend.largest_diagonal = order, largest_diagonal
         backend.given_problem = given
@@ -84,9 +85,17 @@ class CpuBackend:
             self._product,
         )
         other.given_problem = given
-        changed = np.flatnonzero(problem.start != self.beta)
-        other.update(changed, problem.start[changed])
+        other._verifier = self._verifier and self._verifier.carried_to(problem)
+        self._context.stiff = self._policy.is_stiff(problem, self.largest_diagonal)
+        other.move_to(given.start)
         return other
+
+    def move_to(self, beta: Floats) -> None:
+        """Takes a feasible β, in the order of the given problem."""
+        if self.positions is not None:
+            beta = beta[self.positions]
+        changed = np.flatnonzero(beta != self.beta)
+        self.update(changed, beta[changed])
 
     def coefficients(self) -> Floats:
         return self._whole(self.beta)
@@ -144,11 +153,14 @@ class CpuBackend:
                 product.cache, self.residual, self.beta.copy(), problem.lower, problem.upper
             )
         started = time.perf_counter()
-        gram = product.tiles.gram(problem.rows[variables], self._context.threads)
+        gram = self._block_tiles().gram(problem.rows[variables], self._context.threads)
         self.profile.kernel_values += len(variables) ** 2
         self.profile.charge("kernel", started)
         columns = (self.residual, self.beta, problem.lower, problem.upper)
         return Block(gram, *(column[variables] for column in columns))
+
+    def _block_tiles(self) -> Tiles:
+        return self._context.kernel.float64() if self._context.stiff else self._product.tiles
 
     def update(self, variables: Indices, beta: Floats) -> None:
         started = time.perf_counter()
@@ -169,6 +181,8 @@ class CpuBackend:
             if self._product.cached_rows:
                 self._use(tiles)  # the part needs the cache's memory
             problem = replace(self.problem.take(active), start=self.beta[active])
+            if self._policy.is_one_block(len(active), self._context.kernel):
+                tiles = self._block_tiles()
             part = CpuBackend(problem, self.residual[active], self._context, self._policy, tiles)
             part.positions, part._parent = active, self
         self.profile.charge("selection", started)
@@ -218,6 +232,8 @@ class CpuBackend:
         self.beta[:] = beta
         self.residual[:] = problem.target - factor * (problem.target - self.residual)
         self._settle_error()[:] *= factor
+        if self._verifier is not None:
+            self._verifier.scale(factor)
         return True
 
     def extremes(self) -> list[Extremes]:

@@ -17,6 +17,8 @@ BLOCK_SIZES = (128, 512)
 _WORTH_CACHING = 100
 #: Beyond this |β| × K, float32 cannot tell the variables near the margin apart.
 _FLOAT32_REACH = 3e4
+#: Beyond this |β| × K, Newton steps need eigenvalues of K that float32 would blur.
+_STIFF = 200
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Policy:
         target = np.abs(problem.target).max() + problem.epsilon
         moderate = 1e-9 < bound * largest_diagonal < _FLOAT32_REACH and 1e-9 < bound < 1e9 > target
         return (moderate and kernel.float32()) or kernel.float64()
+
+    def is_stiff(self, problem: DualProblem, largest_diagonal: float) -> bool:
+        return bool(max(problem.upper.max(), -problem.lower.min()) * largest_diagonal > _STIFF)
 
     def cached_rows(self, size: int, kernel: KernelRows, tiles: Tiles) -> int:
         if self.is_one_block(size, kernel):

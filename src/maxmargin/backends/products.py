@@ -21,6 +21,8 @@ class Context:
         self.kernel, self.control, self.threads = kernel, control, threads
         self.profile = Profile()
         self.skip = False
+        #: Whether blocks are solved in float64, whatever the precision of the updates.
+        self.stiff = False
 
     def sources_per_call(self, targets: int) -> int:
         if self.kernel.keeps_w:

@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.estimators import calibration
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
@@ -136,9 +136,9 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
     @lazy_on_collections
     def predict(self, X: Any) -> np.ndarray:
         """The class of each row of X, of shape (n_samples,)."""
-        X, model = self._check_X(X, reset=False), self._evaluator()
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
+        X, model = self._check_X(X, reset=False), self._evaluator()
         n_classes, threads = len(self.classes_), thread_count(self.n_jobs)
         return self.classes_[
             voting.classify(model, X, n_classes, threads, break_ties=self.break_ties)
@@ -304,6 +304,15 @@ class NuSVC(KernelClassifier):
                 "Lower nu, or use class_weight='balanced'."
             )
         return numbers, factors
+
+    def _stall_advice(self, X: Data) -> str:
+        advice = super()._stall_advice(X)
+        if self.certificate_.kkt_violation <= 0.1:
+            return advice
+        return (
+            "The classes overlap so much that at this nu the margin is zero or too thin to "
+            f"resolve, so do not trust the model. Raise nu, or use another kernel. {advice}"
+        )
 
     def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem:
         return formulations.nu_classification(rows, sign, weight, float(self.nu))

@@ -86,8 +86,11 @@ class KernelMachine(Insight, BaseEstimator, ABC):
             else:
                 X = self._fit_here(X, y, sample_weight, control, observer)
         if self.fit_status_:
-            warn_if_short(self, self.certificate_, _scale_advice(self, X))
+            warn_if_short(self, self.certificate_, self._stall_advice(X))
         return self
+
+    def _stall_advice(self, X: Data) -> str:
+        return _scale_advice(self, X)
 
     def _fit_here(
         self, X: Any, y: Any, sample_weight: Any, control: Control, observer: Observer | None
@@ -227,6 +230,8 @@ class KernelMachine(Insight, BaseEstimator, ABC):
             raise AttributeError("coef_ is only available when using a linear kernel")
         w = self._model.w.T.copy()
         coef = _as_sparse(w) if sp.issparse(self.support_vectors_) else dense(w)
+        if sp.issparse(coef):
+            coef.sort_indices()
         # Writing to it would not change the model.
         (coef.data if sp.issparse(coef) else coef).flags.writeable = False
         return coef

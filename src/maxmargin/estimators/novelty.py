@@ -124,6 +124,7 @@ class SVDD(NoveltyDetector):
     def _finish(self, fits: Sequence[Fit], total_weight: float) -> None:
         fit, total = fits[0], self.nu * total_weight
         fit.coefficients, fit.offset = fit.coefficients / total, 2 * fit.offset / total
+        fit.margin = total
         squared_radius = fit.offset + fit.solution.primal.squared_norm / total**2
         self.radius_ = math.sqrt(max(squared_radius, 0.0))
         self.offset_ = np.array([-squared_radius])

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.backends import low_rank
 from maxmargin.backends.cpu import CpuBackend
 from maxmargin.backends.policy import Policy
 from maxmargin.backends.verification import net_by_row
@@ -39,7 +41,7 @@ class Fit:
     rows: Indices
     coefficients: Floats
     offset: float
-    #: What β was divided by: 1, except in ν-classification.
+    #: What β was divided by: 1, except in ν-classification and SVDD.
     margin: float
     solution: Solution
     profile: Profile
@@ -48,7 +50,7 @@ class Fit:
 
     @classmethod
     def of(cls, solution: Solution, rows: Indices, beta: Floats, profile: Profile) -> Fit:
-        margin = _usable_margin(solution)
+        margin = solution.primal.margin if solution.primal.violation < math.inf else 1.0
         return cls(rows, beta / margin, solution.primal.offset / margin, margin, solution, profile)
 
 
@@ -68,6 +70,10 @@ class Observer:
 
     def after_round(self, number: int, state: Round) -> None:
         """Also called once the problem is solved."""
+
+
+class _BetterStart(Exception):
+    """Unwinds the solver, with a guess at β and the iterations spent."""
 
 
 class Trainer:
@@ -165,22 +171,42 @@ class Trainer:
         # Its steps are not pair updates, so they could not be counted against max_iter.
         return few_features and stiffness > width and self.control.max_iter > 10 * problem.size
 
+    def _descend(self, backend: LocalBackend, control: Control) -> Solution:
+        """Runs the solver, and restarts it from a low-rank solution if it takes very many steps."""
+        problem = backend.given_problem
+        run = partial(solve, backend, valid_kernel=self.kernel.is_valid, shrinking=self.shrinking)
+        probes = [
+            probe
+            for probe in low_rank.PROBES
+            if 2 * probe <= problem.size and 24 * probe * problem.size <= self.policy.cache_bytes
+        ]
+        if not (probes and isinstance(backend, CpuBackend) and self.kernel.is_valid):
+            return run(control)
+
+        def watch(state: Round) -> None:
+            control.report(*state)
+            if probes and state.iterations > low_rank.steps_before_probe(problem.size, probes[0]):
+                beta = state.backend.coefficients()
+                guess = low_rank.low_rank_start(
+                    problem, beta, self.rows, probes.pop(0), control, self.threads
+                )
+                if guess is not None:
+                    raise _BetterStart(guess, state.iterations)
+
+        if problem.kind in HARD_KINDS or self.policy.is_one_block(problem.size, self.rows):
+            return run(control)
+        try:
+            return run(replace(control, callback=watch))
+        except _BetterStart as better:
+            guess, spent = better.args
+        backend.move_to(starting_near(problem, guess).start)
+        solution = run(replace(control, max_iter=control.max_iter - spent))
+        return replace(solution, iterations=solution.iterations + spent)
+
     def solve(self, backend: LocalBackend, control: Control) -> Fit:
-        valid = self.kernel.is_valid
-        solution = solve(backend, control, valid_kernel=valid, shrinking=self.shrinking)
+        solution = self._descend(backend, control)
         problem, beta = backend.given_problem, backend.coefficients()
         if problem.kind in HARD_KINDS:
             linear = self.rows.X if isinstance(self.rows, LinearRows) else None
             refuse_if_inseparable(solution.certificate, problem, beta, linear)
         return Fit.of(solution, *net_by_row(problem, beta), backend.profile)
-
-
-def _usable_margin(solution: Solution) -> float:
-    if solution.primal.violation < math.inf:
-        return solution.primal.margin
-    if solution.certificate.status == "stalled" and solution.primal.margin != 1:
-        raise ValueError(
-            "nu is too small for these classes: they overlap so much that no margin exists, and "
-            "the optimum is the zero function. Raise nu, or use a more flexible kernel."
-        )
-    return 1.0

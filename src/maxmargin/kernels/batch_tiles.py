@@ -17,6 +17,8 @@ from maxmargin.kernels.rounding import float64_noise
 
 #: The most kernel values asked of the function at once.
 _TILE = 1 << 19
+#: Values that should be equal may differ by this share of the largest: they may come from float32.
+_NOISE = 1e-5
 
 
 def call_checked(function: BatchFunction, A: Data, B: Data) -> Floats:
@@ -33,6 +35,18 @@ def call_checked(function: BatchFunction, A: Data, B: Data) -> Floats:
     return values.astype(np.float64, copy=False)
 
 
+def check_symmetric(gram: Floats) -> None:
+    allowed = _NOISE * max(gram.max(), -gram.min())
+    for top in range(0, len(gram), 256):
+        for left in range(top, len(gram), 256):
+            down, across = slice(top, top + 256), slice(left, left + 256)
+            if np.abs(gram[down, across] - gram[across, down].T).max() > allowed:
+                raise ValueError(
+                    "The kernel is not symmetric on the training samples: K(a, b) differs from "
+                    "K(b, a). Use their mean, (K + K.T) / 2."
+                )
+
+
 class BatchRows(tiles.KernelRows, tiles.Tiles):
     dtype = np.float64
     # Unknown, so taken to be worth caching.
@@ -44,17 +58,22 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
 
     @lazy
     def _diagonal(self) -> Floats:
-        self._check_symmetry()
+        self._check_consistency()
         batches = (self.X[start : start + 64] for start in range(0, self.size, 64))
         return np.concatenate([call_checked(self.function, A, A).diagonal() for A in batches])
 
-    def _check_symmetry(self) -> None:
+    def _check_consistency(self) -> None:
         sample = sample_of(self.X, 256)
         gram = call_checked(self.function, sample, sample)
-        if np.abs(gram - gram.T).max() > 1e-5 * np.abs(gram).max():
+        check_symmetric(gram)
+        some = np.arange(len(gram))[::-2]
+        if (
+            np.abs(call_checked(self.function, sample, sample[some]) - gram[:, some]).max()
+            > _NOISE * np.abs(gram).max()
+        ):
             raise ValueError(
-                "The kernel is not symmetric on the training samples: K(a, b) differs from "
-                "K(b, a). Use their mean, (K + K.T) / 2."
+                "The kernel's value for two samples changes with the batches that hold them. It "
+                "is called on parts of the data, so it must depend on the two samples alone."
             )
 
     def diagonal(self) -> Floats:

@@ -18,7 +18,7 @@ _CELLS_PER_NONZERO = 4.5
 #: Below this many cells all columns are dense, so that small sparse and dense fits are identical.
 _SMALL = 1 << 17
 #: In a rarer column, visiting the pairs of non-zeros costs less than a vector pass.
-_FREQUENT = 0.04
+_FREQUENT = 0.1
 #: Below this share of non-zeros it pays to pass over the zeros of the dense part.
 _SPARSE = 0.65
 #: Passing over zeros jumps about a panel, which must then stay near the first cache.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import sample_of
+from maxmargin._arrays import dense, sample_of
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import tiles
 from maxmargin.kernels.expression import Program, Term
@@ -36,8 +36,12 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
         #: The same kernel value by value, for blocks.
         self.pairwise = NativeRows(Program(Term("dot")), X, threads)
         self.size, self.cost = self.pairwise.size, self.pairwise.cost
-        mostly_zero = not sp.issparse(X) and np.mean(sample_of(X, 256) != 0) < 0.25
-        self.X = sp.csr_array(X) if mostly_zero else X
+        filled = (
+            X.nnz / max(math.prod(X.shape), 1)
+            if sp.issparse(X)
+            else np.mean(sample_of(X, 256) != 0)
+        )
+        self.X = sp.csr_array(X) if filled < 0.25 else dense(X)
         self.rounding = Rounding(np.sqrt(self.diagonal()) * math.sqrt(FLOAT64))
 
     def diagonal(self) -> Floats:
@@ -70,12 +74,12 @@ class _Targets(tiles.Targets):
 
     def store(self, sources: Any, out: Floats) -> None:
         product = sources @ self._X.T
-        out[:, : len(self._rows)] = product.toarray() if sp.issparse(product) else product
+        out[:, : len(self._rows)] = dense(product)
 
     def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
         columns, size = coefficients
         w = sources.T @ columns
-        values += (self._X @ (w.toarray() if sp.issparse(w) else w)).T
+        values += (self._X @ dense(w)).T
         # |⟨x, y⟩| may be small by cancellation, so the rounding goes by ‖x‖ ‖y‖, in the scales.
         mass += np.asarray(size)[..., None]
         return len(self._rows)

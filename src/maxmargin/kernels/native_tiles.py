@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,42 @@ class NativeTiles(tiles.Tiles):
     def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
         return tiles.native_coefficients(self, rows, values)
 
+    def own_product(
+        self,
+        rows: Indices,
+        amounts: Floats,
+        threads: int,
+        *,
+        skip: bool,
+        proceed: Callable[[], bool],
+    ) -> tuple[Floats, Floats, int] | None:
+        size = len(rows)
+        if self.dtype is not np.float64 or size < 1024:
+            return None
+        cost = sum(features.cost for features in self.features) + 16
+        step = 256 * int(
+            np.clip(min(size / 10, math.sqrt(tiles.WORK_PER_CALL / cost)) / 256, 1, 16)
+        )
+        parts = [slice(start, start + step) for start in range(0, size, step)]
+        sources = [self.sources(rows[part]) for part in parts]
+        coefficients = [self.coefficients(rows[part], amounts[part]) for part in parts]
+        values, mass, scale, computed = np.zeros(size), np.zeros(size), self.rounding.scale[rows], 0
+        for at, here in enumerate(parts):
+            targets = _Targets(self, rows[here], threads, skip)
+            computed += targets.accumulate(sources[at], coefficients[at], values[here], mass[here])
+            for before, there in enumerate(parts[:at]):
+                if not proceed():
+                    return None
+                computed += engine.accumulate_both_ways(
+                    targets.native,
+                    sources[before],
+                    coefficients[before],
+                    *(values[here], mass[here], amounts[here], scale[here]),
+                    *(values[there], mass[there]),
+                    threads,
+                )
+        return values, scale * mass + targets.skipped * np.abs(amounts).sum(), computed
+
     def alongside(self, X: Data, threads: int) -> tiles.Tiles | None:
         features = []
         for term, own, (_, exact) in zip(
@@ -162,14 +199,14 @@ class _Targets(tiles.Targets):
         if skip and rate:
             reach = -math.log(_NEGLIGIBLE[owner.dtype]) / rate
             self.skipped = 2 * _NEGLIGIBLE[owner.dtype]  # the distance to a box is rounded too
-        self._native = self._types.Targets(owner.native, rows, reach, threads)
+        self.native = self._types.Targets(owner.native, rows, reach, threads)
 
     def store(self, sources: Any, out: Floats) -> None:
-        self._native.store(sources, out, self._threads)
+        self.native.store(sources, out, self._threads)
 
     def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
-        return self._native.accumulate(sources, coefficients, values, mass, self._threads)
+        return self.native.accumulate(sources, coefficients, values, mass, self._threads)
 
     def cache(self, capacity: int, diagonal: Floats) -> Any:
         storage = tiles.padded_rows(capacity, len(self._rows), self._dtype)
-        return self._types.RowCache(storage, diagonal, 6, self._native, self._rows, self._threads)
+        return self._types.RowCache(storage, diagonal, 6, self.native, self._rows, self._threads)

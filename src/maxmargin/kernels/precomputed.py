@@ -6,7 +6,7 @@ import numpy as np
 
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.batch_tiles import BatchRows
+from maxmargin.kernels.batch_tiles import BatchRows, check_symmetric
 from maxmargin.kernels.expression import Expression, Term
 from maxmargin.kernels.tiles import KernelRows
 
@@ -26,5 +26,6 @@ class Precomputed(Kernel):
     def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
         if X.ndim == 1:
             return super()._bind(X, threads)
+        check_symmetric(X)
         # Looked up by number, since taking whole rows first would copy the matrix.
         return BatchRows(lambda a, b: X[np.ix_(b, a)].T, np.arange(len(X)))

@@ -6,6 +6,7 @@ A tile is K(sources, targets). Targets are many and packed once; sources are few
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,21 @@ class Tiles(ABC):
 
         In float32, None if the other samples do not allow it.
         """
+
+    def own_product(
+        self,
+        rows: Indices,
+        amounts: Floats,
+        threads: int,
+        *,
+        skip: bool,
+        proceed: Callable[[], bool],
+    ) -> tuple[Floats, Floats, int] | None:
+        """K(rows, rows) × amounts, its error, and the kernel values computed: about half of them.
+
+        None if these tiles cannot use the symmetry, or if `proceed` said to stop.
+        """
+        return None
 
     def gram(self, rows: Indices, threads: int) -> Floats:
         """K(rows, rows), with each row padded for the block solver."""

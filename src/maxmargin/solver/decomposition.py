@@ -28,6 +28,9 @@ _BLOCK_SHARE = 0.15
 _SHRUNKEN_SHARE = 0.1
 #: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
 _BLOCK_WORK = 10**8
+#: Verifications in float64 that may show no progress before the solver gives up.
+_MOST_SETBACKS = 8
+_COUPLED, _KEPT, _GROWTH = 8, 0.75, 4
 _NONE: Indices = np.empty(0, dtype=np.int64)
 
 
@@ -45,7 +48,7 @@ def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: 
     tol = control.tol
     # A little under tol, so that the verified violation does not miss it by a rounding.
     goal = 0.9 * tol * _violation_unit(backend)
-    best, status = math.inf, None
+    best, setbacks, status = math.inf, 0, None
     while True:
         stuck = not descent.run(backend, goal)
         state = assess(backend, tol) if backend.precise else None
@@ -58,7 +61,10 @@ def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: 
         if state.meets(tol):
             status = "optimal" if valid_kernel else "stationary"
         elif (status := descent.limit) is None and (stuck or not shortfall < 0.7 * best):
-            status = _change_course(backend, state, stuck)
+            setbacks += backend.precise and shortfall < math.inf
+            status = _change_course(backend, state, stuck or setbacks > _MOST_SETBACKS)
+        if status == "stalled" and not valid_kernel and state.violation <= tol:
+            status = "stationary"  # the gap would have proved nothing
         if status is not None:
             control.report(descent.iterations, state.violation, backend)
             return Solution(state, state.certificate(status), descent.iterations)
@@ -148,11 +154,17 @@ class _Descent:
                 if not reached:
                     return False
                 continue
+            before = self.iterations
             moved, free = self._round(backend, survey, goal)
             if moved == 0:
                 return False
-            size = min(max(size, 2 * moved), largest)
-            kept = free[: size // 2]
+            size = max(size, min(2 * moved, largest))
+            # Many steps for each variable mean that the free ones are tightly coupled, and then
+            # only a block that holds them all makes headway.
+            coupled = self.iterations - before > _COUPLED * moved or watch.is_slow
+            if coupled and len(free) > _KEPT * size:
+                size = min(size + size // 4, max(_GROWTH * largest, size))
+            kept = free[: int(_KEPT * size)]
 
     def _round(self, backend: Backend, survey: Survey, goal: float) -> tuple[int, Indices]:
         """Returns how many variables moved, and the free ones, those that moved most first."""
@@ -209,10 +221,20 @@ class _StallWatch:
         sweep = backend.size // backend.block_sizes[1]
         self._patience = 3 if backend.block_sizes[0] >= backend.size else 30 + 10 * sweep
         self._negligible = 1e-12 if backend.precise else 1e-7
-        self._violation, self._gain, self._waited = math.inf, 0.0, 0
+        self._violation, self._gain = math.inf, 0.0
+        self._since_fall = self._since_gain = 0
+
+    @property
+    def is_slow(self) -> bool:
+        return self._since_fall > self._patience
 
     def has_stalled(self, violation: float, gain: float) -> bool:
-        self._waited += 1
-        if violation < 0.9 * self._violation or gain - self._gain > self._negligible * gain:
-            self._violation, self._gain, self._waited = min(violation, self._violation), gain, 0
-        return self._waited > self._patience
+        self._since_fall += 1
+        self._since_gain += 1
+        if violation < 0.9 * self._violation:
+            self._violation, self._since_fall = violation, 0
+        if gain - self._gain > self._negligible * gain:
+            self._gain, self._since_gain = gain, 0
+        idle = min(self._since_fall, self._since_gain) > self._patience
+        # A kernel function that contradicts itself can report gains for ever.
+        return idle or self._since_fall > 100 * self._patience

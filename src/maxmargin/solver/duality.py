@@ -68,7 +68,8 @@ def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> 
         primal, gap_noise = _hard_primal(backend, groups[0], totals, middle, tol), 0.0
     else:
         primal = dual + dual_error + totals.gap + totals.gap_error
-        gap_noise = 2 * (totals.quadratic_error + totals.gap_error) if backend.precise else 0.0
+        rounding = totals.quadratic_error + totals.gap_error + noise * totals.l1
+        gap_noise = 4 * rounding if backend.precise else 0.0
     return Assessment(
         offset=middle,
         margin=margin,

@@ -1,0 +1,100 @@
+"""The problems on which SMO alone never ends."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+from sklearn.datasets import load_breast_cancer
+from sklearn.exceptions import ConvergenceWarning
+
+import maxmargin
+from maxmargin import SVC, SVR, NuSVC
+from tests import oracle
+from tests.problems import blobs, scores, task
+
+
+def unscaled(X):
+    return X * [1, 30, 1e3, 2e4] + [5, 50, 0, 6e4]
+
+
+def near_duplicates(X):
+    half = len(X) // 2
+    return np.r_[X[:half], X[1 : half + 1] + 1e-7]
+
+
+HARD = {
+    "unscaled": (unscaled, {"kernel": "linear"}),
+    "huge C": (lambda X: X, {"C": 1e7, "gamma": 1e-3}),
+    "high degree": (lambda X: X[:, :2] + 5, {"kernel": "poly", "degree": 4, "gamma": 0.3}),
+    "near duplicates": (near_duplicates, {"C": 1e4, "gamma": 0.05}),
+}
+
+
+@pytest.mark.parametrize("n", [100, 2600])
+@pytest.mark.parametrize("name", ["SVC", "SVR"])
+@pytest.mark.parametrize("case", HARD)
+def test_reaches_the_optimum(case, name, n):
+    distort, params = HARD[case]
+    X, y = task(name, n=n)
+    X = distort(X)
+    model = getattr(maxmargin, name)(**params).fit(X, y)
+    assert model.certificate_.status == "optimal"
+    if params.get("kernel") == "linear":
+        X = X - X.mean(axis=0)  # the same problem, with less rounding in the check
+    K, beta = oracle.gram(params, X, X), oracle.signed_coefficients(model, n)
+    assert oracle.kkt_violation(name, params, K, y, np.ones(n), beta) <= 1.05e-3
+
+
+def test_unscaled_breast_cancer():
+    X, y = load_breast_cancer(return_X_y=True)
+    model = SVC(kernel="linear").fit(X, y)
+    loss = np.maximum(0, 1 - (2 * y - 1) * (X @ model.coef_[0] + model.intercept_)).sum()
+    assert_allclose((model.coef_**2).sum() / 2 + loss, 48.8757, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+def test_a_timestamp_offset_changes_nothing(kernel, layout):
+    X, y = blobs()
+    X = (20 * X).round()
+    shifted = layout(X + np.array([1.7e9, 0, 0, 0]))
+    model = SVC(kernel=kernel, gamma=1e-3, tol=1e-7)
+    assert_allclose(scores(model.fit(shifted, y), shifted), scores(model.fit(X, y), X), atol=1e-5)
+
+
+def test_a_huge_target_offset_changes_nothing():
+    X, y = task("SVR")
+    assert_allclose(SVR().fit(X, y + 1e9).predict(X) - 1e9, SVR().fit(X, y).predict(X), atol=1e-3)
+
+
+@pytest.mark.parametrize("C", [1e6, 1e12, 1e30])
+def test_huge_c_on_separable_classes_closes_the_gap(C):
+    X, y = blobs(spread=6)
+    model = SVC(C=C, gamma=0.1).fit(X, y)
+    loss = np.maximum(0, 1 - (2 * y - 1) * scores(model, X)).sum()
+    hard = SVC(C=np.inf, gamma=0.1, tol=1e-8).fit(X, y).certificate_.dual_objective
+    assert model.certificate_.relative_gap <= 1e-2
+    assert C * loss <= 1e-2 * hard
+    assert_allclose(model.certificate_.dual_objective, hard, rtol=1e-2)
+
+
+def test_beyond_float64_the_warning_names_the_feature():
+    X, y = blobs(200)
+    frame = pd.DataFrame(X * [1, 1, 1e11, 1], columns=["a", "b", "revenue", "d"])
+    with pytest.warns(ConvergenceWarning, match="scale of feature 'revenue'"):
+        model = SVC(kernel="linear").fit(frame, y)
+    assert model.certificate_.status == "stalled"
+
+
+@pytest.mark.parametrize("n", [60, 2400])
+def test_a_tolerance_below_float64_stalls(n):
+    with pytest.warns(ConvergenceWarning, match="stalled"):
+        model = SVC(tol=1e-300).fit(*blobs(n))
+    assert model.certificate_.kkt_violation < 1e-9
+
+
+@pytest.mark.parametrize("n", [200, 3000])
+def test_nu_too_small_for_a_margin_is_reported(n):
+    with pytest.warns(ConvergenceWarning, match="Raise nu"):
+        NuSVC(kernel="linear", nu=0.05).fit(*blobs(n, spread=0.5))

@@ -1,0 +1,197 @@
+"""Every form of the same data gives the same model, and bad input a clear error."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+
+import maxmargin
+from maxmargin import SVC, SVR, NuSVC, NuSVR
+from tests import oracle
+from tests.problems import KERNEL_ESTIMATORS, blobs, force_blocks, scores, task
+
+
+def frozen(array):
+    array.flags.writeable = False
+    return array
+
+
+def unsorted_with_repeats(X):
+    data, columns = np.c_[X[:, ::-1], X[:, 0]] * [1, 1, 1, 0.5, 0.5], [3, 2, 1, 0, 0]
+    parts = data.ravel(), np.tile(columns, len(X)), 5 * np.arange(len(X) + 1)
+    matrix = sp.csr_matrix(parts, shape=X.shape)
+    for part in (matrix.data, matrix.indices, matrix.indptr):
+        frozen(part)
+    return matrix
+
+
+def wide_indices(X):
+    matrix = sp.csr_array(X)
+    matrix.indices, matrix.indptr = matrix.indices.astype(np.int64), matrix.indptr.astype(np.int64)
+    return matrix
+
+
+def unaligned(X):
+    return np.frombuffer(b"\0" + X.tobytes(), offset=1).reshape(X.shape)
+
+
+FORMS = {
+    "list": np.ndarray.tolist,
+    "int8": lambda X: X.astype(np.int8),
+    "float16": lambda X: X.astype(np.float16),
+    "big-endian": lambda X: X.astype(">f8"),
+    "object": lambda X: X.astype(object),
+    "fortran": np.asfortranarray,
+    "strided": lambda X: np.repeat(X, 2, axis=1)[:, ::2],
+    "read-only": lambda X: frozen(X.copy()),
+    "unaligned": unaligned,
+    "frame": lambda X: pd.DataFrame(X, columns=list("abcd")),
+    "coo": sp.coo_matrix,
+    "csc": sp.csc_array,
+    "unsorted": unsorted_with_repeats,
+    "int64 indices": wide_indices,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_forms_of_x(form, kernel):
+    X, y = blobs(classes=3)
+    X = (3 * X).round()
+    data = FORMS[form](X)
+    model = SVC(kernel=kernel, tol=1e-9)
+    assert_allclose(scores(model.fit(data, y), data), scores(model.fit(X, y), X), atol=1e-7)
+
+
+def test_memory_mapped(tmp_path):
+    X, y = blobs()
+    np.save(tmp_path / "X.npy", X)
+    mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
+    assert_array_equal(scores(SVC().fit(mapped, y), mapped), scores(SVC().fit(X, y), X))
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "poly"])
+@pytest.mark.parametrize("blocks", [False, True])
+def test_very_wide_sparse_data_stays_sparse(kernel, blocks, monkeypatch):
+    if blocks:
+        force_blocks(monkeypatch, cache=True)
+    random = np.random.default_rng(0)
+    X = random.random((150, 400)) * (random.random((150, 400)) < 1 / np.arange(1, 401))
+    y = (X[:, 1::2].sum(axis=1) > X[:, 2::2].sum(axis=1)).astype(int)
+    narrow = sp.csr_array(X)
+    wide = sp.csr_array((narrow.data, narrow.indices * 2**13, narrow.indptr), (150, 2**22))
+    model = SVC(kernel=kernel, gamma=0.5, tol=1e-8)
+    assert_allclose(scores(model.fit(wide, y), wide), scores(model.fit(X, y), X), atol=1e-6)
+
+
+@pytest.mark.parametrize("names", [["b", "a", "c"], [2.0, -1.0, 7.0], [10**12, 3, 10**13]])
+def test_any_labels(names):
+    X, y = blobs(classes=3, spread=8)
+    labels = np.array(names)[y]
+    assert_array_equal(SVC().fit(X, pd.Series(labels)).predict(X), labels)
+
+
+@pytest.mark.parametrize("name", KERNEL_ESTIMATORS)
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+def test_a_weight_repeats_its_row(name, layout):
+    X, y = task(name)
+    count = np.random.default_rng(0).integers(0, 4, len(y)) * (1 + (y > 0))
+    X[count == 0] = 1e200
+    params = {"tol": 1e-9} | ({"class_weight": "balanced"} if "SVC" in name else {})
+    make, probe = getattr(maxmargin, name), X[count > 0]
+    weighted = make(**params).fit(layout(X), y, count)
+    repeated = make(**params).fit(X.repeat(count, axis=0), y.repeat(count))
+    assert_allclose(scores(weighted, probe), scores(repeated, probe), atol=1e-6)
+    assert_array_equal(oracle.dense(weighted.support_vectors_), X[weighted.support_])
+
+
+def test_a_class_without_weight_is_absent():
+    X, y = blobs(90, classes=3)
+    model, kept = SVC().fit(X, y, sample_weight=y != 1), y != 1
+    assert_array_equal(model.classes_, [0, 2])
+    assert_allclose(scores(model, X), scores(SVC().fit(X[kept], y[kept]), X), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", KERNEL_ESTIMATORS[:-1])
+@pytest.mark.parametrize("blocks", [False, True])
+def test_precomputed_and_callable_kernels(name, blocks, monkeypatch):
+    if blocks:
+        force_blocks(monkeypatch, cache=True)
+    (X, y), probe = task(name), blobs(30, seed=5)[0]
+    weight = np.arange(len(y)) % 5
+
+    def kernel(A, B):
+        return oracle.gram({"gamma": 0.3}, A, B)
+
+    make = getattr(maxmargin, name)
+    expected = scores(make(gamma=0.3, tol=1e-8).fit(X, y, weight), probe)
+    by_function = make(kernel=kernel, tol=1e-8).fit(X, y, weight)
+    by_matrix = make(kernel="precomputed", tol=1e-8).fit(kernel(X, X), y, weight)
+    assert_allclose(scores(by_function, probe), expected, atol=1e-6)
+    assert_allclose(scores(by_matrix, kernel(probe, X)), expected, atol=1e-6)
+    assert by_function.certificate_.status == by_matrix.certificate_.status == "stationary"
+
+
+def test_callable_kernel_on_objects():
+    def shared_letters(A, B):
+        return np.array([[len(set(a) & set(b)) for b in B] for a in A])
+
+    model = SVC(kernel=shared_letters).fit(["abc", "abd", "xyz", "wxy"], [0, 0, 1, 1])
+    assert_array_equal(model.predict(["cab", "zyw"]), [0, 1])
+
+
+def test_arrays_are_not_changed():
+    X, y = task("SVR")
+    weight = np.arange(len(y)) % 3.0
+    SVR(kernel="linear").fit(frozen(X), frozen(y), frozen(weight))
+    assert_array_equal(X, task("SVR")[0])
+
+
+X, Y = blobs(30)
+
+
+def corrupt_sparse():
+    matrix = sp.csr_array(X)
+    matrix.indices[3] = 10**6
+    return matrix
+
+
+BAD = {
+    "NaN": lambda: SVC().fit(np.where(X > 2, np.nan, X), Y),
+    "infinity": lambda: SVR().fit(X, np.where(Y, np.inf, 0)),
+    "one class": lambda: SVC().fit(X, 0 * Y),
+    "weights leave only one class": lambda: SVC().fit(X, Y, Y),
+    "0 sample": lambda: SVC().fit(X[:0], Y[:0]),
+    "one target for each row": lambda: SVC().fit(X, Y[1:]),
+    "one weight for each row": lambda: SVC().fit(X, Y, Y[1:]),
+    "negative in row 0": lambda: SVC().fit(X, Y, Y - 0.5),
+    "no label": lambda: SVC().fit(X, ["a", None] * 15),
+    "expecting 4 features": lambda: SVC().fit(X, Y).predict(X[:, 1:]),
+    "feature names": lambda: (
+        SVC().fit(FORMS["frame"](X), Y).predict(FORMS["frame"](X).iloc[:, ::-1])
+    ),
+    "'C' parameter": lambda: SVC(C=float("nan")).fit(X, Y),
+    "'gamma' parameter": lambda: SVC(gamma=-1).fit(X, Y),
+    "'n_jobs' parameter": lambda: SVC(n_jobs=0).fit(X, Y),
+    "'kernel' parameter": lambda: SVC(kernel="gauss").fit(X, Y),
+    "class_weight names": lambda: SVC(class_weight={"1": 2}).fit(X, Y),
+    "C times the weights": lambda: SVC(C=1e308).fit(X, Y),
+    "largest feasible nu is 0.2\\.": lambda: NuSVC().fit(X, np.arange(30) < 3),
+    "finite C": lambda: NuSVR(C=np.inf).fit(X, Y),
+    "lower gamma or the degree": lambda: SVC(kernel="poly", degree=400, gamma=9.0).fit(X, Y),
+    "overflow": lambda: SVC(kernel="poly").fit(X, Y).predict(1e120 * X),
+    "Scale the": lambda: SVC().fit(1e200 * X, Y),
+    "one column for each": lambda: SVC(kernel=lambda A, B: A).fit(X, Y),
+    "not finite": lambda: SVC(kernel=lambda A, B: np.nan * A @ B.T).fit(X, Y),
+    "two samples alone": lambda: SVC(kernel=lambda A, B: A @ B.T / len(B)).fit(X, Y),
+    "square": lambda: SVC(kernel="precomputed").fit(X, Y),
+    "not symmetric": lambda: SVC(kernel="precomputed").fit(np.tri(30), Y),
+    "malformed": lambda: SVC().fit(corrupt_sparse(), Y),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input_is_named(message):
+    with pytest.raises(ValueError, match=message):
+        BAD[message]()

@@ -1,0 +1,63 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+
+from maxmargin import SVC, SVR
+from maxmargin.model import expansion, voting
+from tests import oracle
+from tests.problems import blobs, task
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "poly", "linear"])
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+def test_scores_do_not_depend_on_the_batch(kernel, layout):
+    X, y = blobs(200, classes=3, features=40)
+    X = (4 * X).round()
+    model = SVC(kernel=kernel, decision_function_shape="ovo").fit(layout(X), y)
+    together = model.decision_function(layout(np.r_[X, np.full((1, 40), 1e9 + 0.3)]))
+    alone = np.vstack([model.decision_function(layout(X[[row]])) for row in range(0, 200, 9)])
+    assert_array_equal(alone, together[0:200:9])
+
+
+def test_scores_are_accurate_to_float64():
+    X, y = task("SVR", n=400)
+    model = SVR(C=100, gamma=0.5).fit(X, y)
+    K = oracle.gram({"gamma": 0.5}, X, model.support_vectors_)
+    assert_allclose(
+        model.predict(X), K @ model.dual_coef_[0] + model.intercept_, rtol=0, atol=1e-11
+    )
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize("kernel", ["rbf", "poly"])
+def test_rows_that_float32_cannot_place_are_rechecked(classes, kernel):
+    X, y = blobs(1600, classes)
+    model = SVC(kernel=kernel, C=30, decision_function_shape="ovo").fit(X, y)
+
+    def exact(rows):
+        scores = model.decision_function(rows).reshape(len(rows), -1)
+        return voting.winners(scores, classes, break_ties=False)
+
+    # Bisect between rows of different classes until both ends lie on a boundary.
+    left, right = X[:-1].copy(), X[1:].copy()
+    for _ in range(35):
+        middle = (left + right) / 2
+        same = exact(middle) == exact(left)
+        left[same], right[~same] = middle[same], middle[~same]
+    probe = np.r_[left, right]
+    assert model._model.rough_scores(probe, 1) is not None
+    assert_array_equal(model.predict(probe), exact(probe))
+
+
+def test_memory_does_not_grow_with_the_pairs_of_all_rows(monkeypatch):
+    monkeypatch.setattr(expansion, "_CELLS_PER_BATCH", 1 << 16)
+    model = SVC().fit(*blobs(60, classes=12))
+    probe = blobs(100_000)[0]
+    tracemalloc.start()
+    model.predict(probe)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 66 * 8 * len(probe) / 10
