@@ -129,7 +129,7 @@ void bind_tiles(nb::module_ module) {
             require(self.rows.matches(sources.rows), "sources and targets are packed differently");
             require(Index(out.shape(0)) == sources.size() && Index(out.shape(1)) >= self.size,
                     "the output has the wrong shape");
-            store_rows(sources, self, threads, [&](Index s) { return &out(s, 0); });
+            return store_rows(sources, self, threads, [&](Index s) { return &out(s, 0); });
           },
           "sources"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil())
       .def(
@@ -184,6 +184,23 @@ void bind_cache(nb::module_ module) {
             });
           },
           "storage"_a.noconvert(), "diagonal"_a, "batch"_a, "fill"_a)
+      .def(
+          "__init__",
+          [](RowCache<T>* self, Array<T, 2> filled, Doubles diagonal) {
+            require(filled.shape(0) == diagonal.size(), "the matrix must have every row");
+            make_cache<T>(self, filled, diagonal, 2, [filled](Span, Span) {});
+            self->take_as_filled();
+          },
+          "filled"_a.noconvert(), "diagonal"_a)
+      .def(
+          "gather",
+          [](RowCache<T>& self, Indices variables, Array<T, 2> out, int threads) {
+            require(out.shape(0) == variables.size() &&
+                        Index(out.shape(1)) == round_up(variables.size(), kRowPadding),
+                    "the output needs one padded row for each variable");
+            return self.gather(checked(variables, self.size()), out.data(), threads);
+          },
+          "variables"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil())
       .def_ro("rows_computed", &RowCache<T>::rows_computed)
       .def(
           "accumulate",

@@ -70,7 +70,7 @@ class BlockSolver {
   static constexpr int lanes = kLanes<T>;
   static constexpr Index kNewtonInterval = 50, kGroupTurn = 10;
   // Newton steps may take this many times the time that SMO has had since the last one.
-  static constexpr double kNewtonShare = 2.5;
+  static constexpr double kNewtonShare = 1.5;
   static constexpr std::size_t kLargestPolish = 256;
   static constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
 
@@ -254,9 +254,11 @@ class BlockSolver {
     if (gram_.cache && !gram_.cache->holds(i)) {
       const int g = v_.group(i);
       const auto [high, low] = ends(g);
-      // The more rows have been needed, the more will be, and large batches run faster.
+      // The more rows have proved useful, the more will, and large batches run faster.
       const Index batch = gram_.cache->batch;
-      Leaders likeliest(batch * std::clamp<Index>(gram_.cache->rows_computed / (4 * batch), 1, 16) - 1);
+      const Index useful =
+          std::count_if(v_.beta, v_.beta + v_.size, [](double b) { return b != 0; });
+      Leaders likeliest(batch * std::clamp<Index>(useful / (12 * batch), 1, 16) - 1);
       likeliest.threshold = (high - low) / 4;
       for (Index k = 0; k < v_.size; ++k) {
         const T urge = max(residual_[k] + rise_[g][k] - low, high - residual_[k] - fall_[g][k]);

@@ -16,7 +16,8 @@ template <class T>
 inline constexpr T kRounder = T(1.5) * T(std::uint64_t{1} << kMantissaBits<T>);
 
 template <class T, std::size_t count>
-[[gnu::always_inline]] inline Vec<T> polynomial(Vec<T> x, const std::array<T, count>& highest_first) {
+[[gnu::always_inline]] inline Vec<T> polynomial(Vec<T> x,
+                                                const std::array<T, count>& highest_first) {
   Vec<T> value = splat(highest_first[0]);
   for (std::size_t k = 1; k < count; ++k) value = value * x + highest_first[k];
   return value;

@@ -5,20 +5,8 @@
 
 namespace maxmargin {
 
-// Six sources by two vectors of targets fill the sixteen registers of AVX2.
-inline constexpr int kGroup = 6;
-inline constexpr int kBatch = 4 * kGroup;
 // Features summed in one go: their strip stays in the first cache, and rounding grows slowly.
 inline constexpr Index kFeatureRun = 128;
-
-// The sources of a tile, by position in their `Sources`.
-struct Batch {
-  Index members[kBatch];
-  int count = 0;
-
-  // Past the end it repeats the last, so that loops can take whole groups.
-  Index operator[](int i) const { return members[min(i, count - 1)]; }
-};
 
 template <class T>
 struct TermTile {
@@ -31,6 +19,7 @@ struct TermTile {
   T* out;  // [source][target]
 
   void compute() const {
+    if (table.is_binary()) return counted_products();
     if (table.levels) return exact_products();
     if (table.skip_zeros) return panel == kStrip<T> ? sparse_products<2>() : sparse_products<8>();
     if (table.primitive == Primitive::kExpandedDistance) return dense_sums<Primitive::kDot>();
@@ -97,6 +86,31 @@ struct TermTile {
       for (int v = 0; v < vectors; ++v)
         store(out + (s * vectors + v) * lanes, sums[v] * scale + (load(bases + v * lanes) + base));
     }
+  }
+
+  void counted_products() const {
+    constexpr int bytes = kLanes<std::uint8_t>, vectors = kPanel<T> / bytes;
+    const std::uint8_t* flags = target.flags.data() + first_target * (table.width + 1);
+    const bool distance = table.primitive != Primitive::kDot;
+    alignas(64) std::uint8_t counts[kBatch * kPanel<T>];
+    for (int s = 0; s < batch.count; ++s) {
+      const Index begin = source.starts[batch.members[s]],
+                  end = source.starts[batch.members[s] + 1];
+      Vec<std::uint8_t> shared[vectors] = {};
+#pragma GCC unroll 4
+      for (Index e = begin; e < end; ++e)
+        for (int v = 0; v < vectors; ++v)
+          shared[v] += load(flags + source.nonzeros[e].column * kPanel<T> + v * bytes);
+      for (int v = 0; v < vectors; ++v) {
+        const auto ones =
+            load(flags + table.width * kPanel<T> + v * bytes) + std::uint8_t(end - begin);
+        store(counts + s * kPanel<T> + v * bytes,
+              distance ? ones - shared[v] - shared[v] : shared[v]);
+      }
+    }
+    const T unit = table.quantum * table.quantum;
+    T* __restrict to = out;
+    for (Index i = 0, size = batch.count * kPanel<T>; i < size; ++i) to[i] = unit * T(counts[i]);
   }
 
   // Each lane holds two 16-bit numbers; gives the sum of the two products.

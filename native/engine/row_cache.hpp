@@ -1,7 +1,7 @@
 // Rows of a kernel matrix, computed on demand and kept until their place is needed.
 #pragma once
 
-#include "engine/tiles.hpp"
+#include "engine/products.hpp"
 
 namespace maxmargin {
 
@@ -29,6 +29,12 @@ class RowCache {
         slot_of_(size(), kAbsent),
         variable_in_(capacity, kAbsent),
         last_used_(capacity, 0) {}
+
+  // For storage that already holds every row, in order.
+  void take_as_filled() {
+    std::iota(slot_of_.begin(), slot_of_.end(), 0);
+    variable_in_ = slot_of_;
+  }
 
   Index size() const { return diagonal.size(); }
   Index capacity() const { return variable_in_.size(); }
@@ -61,16 +67,35 @@ class RowCache {
   void accumulate(std::span<const Index> variables, const Coefficients<T>& coefficients,
                   const Sums& sums, int threads) {
     fetch(variables);
-    constexpr Index chunk = 1024;
+    constexpr Index chunk = 1024, ahead = 2 * kPanel<T>, line = 64 / sizeof(T);
     if (Index(variables.size()) * size() < kParallelWork) threads = 1;
     parallel_for(ceil_div(size(), chunk), threads, [&](Index c) {
       for (Index first = 0; first < coefficients.sources; first += kBatch) {
-        const T* rows[kBatch];
-        for (Index s = 0; s < min<Index>(kBatch, coefficients.sources - first); ++s)
-          rows[s] = row(variables[first + s]) + c * chunk;
-        add_batch<T>(coefficients.batches[first / kBatch], rows, sums, c * chunk, chunk);
+        const Index count = min<Index>(kBatch, coefficients.sources - first);
+        for (Index at = c * chunk; at < min(size(), (c + 1) * chunk); at += kPanel<T>) {
+          const T* rows[kBatch];
+          for (Index s = 0; s < count; ++s) {
+            rows[s] = row(variables[first + s]) + at;
+            // These are more streams than the processor follows by itself.
+            for (Index t = 0; t < kPanel<T>; t += line) __builtin_prefetch(rows[s] + ahead + t);
+          }
+          add_batch<T>(coefficients.batches[first / kBatch], rows, sums, at, kPanel<T>);
+        }
       }
     });
+  }
+
+  // Writes K(variables, variables) to padded rows, unless too few of their rows are at hand.
+  bool gather(std::span<const Index> variables, T* out, int threads) {
+    const Index count = variables.size(), stride = round_up(count, kRowPadding);
+    const Index held = std::ranges::count_if(variables, [&](Index i) { return holds(i); });
+    if (count > capacity() || (count - held) * size() > 2 * count * count) return false;
+    fetch(variables);
+    parallel_for(count, threads, [&](Index a) {
+      const T* from = row(variables[a]);
+      for (Index b = 0; b < stride; ++b) out[a * stride + b] = b < count ? from[variables[b]] : 0;
+    });
+    return true;
   }
 
  private:

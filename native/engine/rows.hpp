@@ -61,6 +61,8 @@ struct Table {
   double quantum = 0;
 
   bool has_rare() const { return rare_starts != nullptr; }
+  // Levels of 0 and 1, fewer than 128 ones to a row: products are then counts that fit a byte.
+  bool is_binary() const { return levels && skip_zeros; }
   // Levels go in pairs, so their rows are padded to an even length.
   Index level_pairs() const { return ceil_div(width, 2); }
 
@@ -129,7 +131,7 @@ struct Rows {
     for (std::size_t term = 0; term < tables.size(); ++term) {
       const Table &a = tables[term], &b = other.tables[term];
       if (a.primitive != b.primitive || a.width != b.width || a.has_rare() != b.has_rare() ||
-          !a.levels != !b.levels || a.quantum != b.quantum)
+          !a.levels != !b.levels || a.is_binary() != b.is_binary() || a.quantum != b.quantum)
         return false;
     }
     return true;

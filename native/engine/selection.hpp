@@ -49,12 +49,13 @@ class Leaders {
 };
 
 // sides[2 g] gets the rises of group g, and sides[2 g + 1] its negated falls.
+inline void offer(const Variables& v, Index i, std::vector<Leaders>& sides) {
+  sides[2 * v.group(i)].offer(v.rise(i), i);
+  sides[2 * v.group(i) + 1].offer(-v.fall(i), i);
+}
+
 inline void scan(const Variables& v, Index begin, Index end, std::vector<Leaders>& sides) {
   constexpr int lanes = kLanes<double>;
-  const auto offer = [&](Index i) {
-    sides[2 * v.group(i)].offer(v.rise(i), i);
-    sides[2 * v.group(i) + 1].offer(-v.fall(i), i);
-  };
   const Vec<double> epsilon = splat(v.epsilon);
   const int second = v.split ? 2 : 0;
   Index i = begin;
@@ -67,9 +68,23 @@ inline void scan(const Variables& v, Index begin, Index end, std::vector<Leaders
                          (-(r + fall_offset(beta, load(v.lower + i), epsilon)) > threshold(1));
     if (fold(matters, std::bit_or<>{})[0])
       for (int lane = 0; lane < lanes; ++lane)
-        if (matters[lane]) offer(i + lane);
+        if (matters[lane]) offer(v, i + lane, sides);
   }
-  for (; i < end; ++i) offer(i);
+  for (; i < end; ++i) offer(v, i, sides);
+}
+
+// Empty leaders for each side, with thresholds that a sample says about twice `count` will pass.
+// Most offers are then refused at once. If fewer pass, the block is just a little smaller.
+inline std::vector<Leaders> primed(const Variables& v, Index count) {
+  constexpr Index kRank = 8;
+  std::vector<Leaders> sides(2 * v.groups(), Leaders(count));
+  if (count < 8 * kRank || v.size < 8 * count) return sides;
+  std::vector<Leaders> sample(sides.size(), Leaders(kRank));
+  for (Index i = 0; i < v.size; i += 2 * count / kRank + 1) offer(v, i, sample);
+  for (std::size_t side = 0; side < sides.size(); ++side)
+    if (const auto& rank = sample[side].ranked(); Index(rank.size()) == kRank)
+      sides[side].threshold = std::nextafter(-rank.back().first, -kInfinity);
+  return sides;
 }
 
 struct Selection {
@@ -79,9 +94,9 @@ struct Selection {
 
 // Fills a block of `size` that starts as `kept` with the leaders of each side, in turns.
 inline Selection select(const Variables& v, Index size, std::span<const Index> kept, int threads) {
-  constexpr Index kPart = 1 << 15;
+  constexpr Index kPart = 1 << 13;
   const int side_count = 2 * v.groups();
-  const std::vector<Leaders> empty(side_count, Leaders(ceil_div(size, side_count)));
+  const std::vector<Leaders> empty = primed(v, ceil_div(size, side_count));
   // The leaders of the whole do not depend on how it is cut.
   const Index part_count = std::clamp<Index>(v.size / kPart, 1, threads);
   std::vector<std::vector<Leaders>> parts(part_count, empty);

@@ -86,8 +86,10 @@ def test_objectives_are_those_of_the_returned_model(name, blocks, monkeypatch):
     assert_allclose(proof.dual_objective, linear - half_norm, rtol=1e-11)
 
 
-def test_each_class_pair_has_its_own_weighted_optimum():
-    X, y = blobs(120, classes=4)
+@pytest.mark.parametrize("features", [4, 120], ids=["rows on demand", "shared class blocks"])
+def test_each_class_pair_has_its_own_weighted_optimum(features):
+    X, y = blobs(120, classes=4, features=features)
+    X *= 2 / np.sqrt(features)
     class_weight = {0: 5.0, 1: 1.0, 2: 0.2, 3: 2.0}
     model = maxmargin.SVC(gamma=0.3, tol=1e-8, class_weight=class_weight).fit(X, y)
     weight = np.array([class_weight[label] for label in y])

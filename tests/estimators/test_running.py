@@ -30,10 +30,18 @@ from tests.problems import KERNEL_ESTIMATORS, blobs, scores, task
         ("SVC", {}, (3000, 2, 8)),
         ("SVC", {"gamma": 30.0}, (5000, 2, 2)),
         ("SVC", {"probability": True, "random_state": 0}, (3300, 3, 120)),
+        ("SVC", {"C": 10}, (1000, 5, 120)),
         ("SVC", {"kernel": "linear", "C": 0.1}, (3000, 2, 8)),
         ("NuSVR", {}, (1500, 2, 8)),
     ],
-    ids=["blocks", "skipped tiles", "pairs and cache", "linear", "two groups"],
+    ids=[
+        "blocks",
+        "skipped tiles",
+        "pairs and cache",
+        "shared class blocks",
+        "linear",
+        "two groups",
+    ],
 )
 def test_any_n_jobs_gives_the_same_bits(name, params, shape):
     X, y = blobs(*shape)

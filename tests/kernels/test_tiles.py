@@ -51,6 +51,8 @@ def samples(layout, count, seed):
     X = random.random((count, 131 if layout in ("dense", "integers") else 37))
     if layout == "integers":
         X = (255 * X).round() / 255
+    if layout == "flags":
+        X = 0.5 * (X < 0.2)
     if layout in ("zeros", "rare"):
         X *= random.random(X.shape) < 2 / np.arange(1, 38) ** 1.3
     if layout != "rare":
@@ -72,7 +74,7 @@ def product(own, other, size, coefficients, skip=False):
 
 
 @pytest.mark.parametrize("targets", [1, 203])
-@pytest.mark.parametrize("layout", ["dense", "zeros", "rare", "integers"])
+@pytest.mark.parametrize("layout", ["dense", "zeros", "rare", "integers", "flags"])
 @pytest.mark.parametrize("name", KERNELS)
 def test_products_in_both_precisions(name, layout, targets):
     expression, formula = KERNELS[name]
@@ -97,6 +99,8 @@ def test_each_layout_is_reached():
         return bind(DOT, samples(layout, 77, 0)[1], 1).features[0]
 
     assert features("integers").levels is not None
+    assert features("flags").levels is not None
+    assert features("flags").layout.skip_zeros
     assert features("dense").levels is None
     assert features("zeros").layout.skip_zeros
     assert features("rare").longest_rare_row > 0 < features("rare").dense.shape[1]
@@ -119,6 +123,18 @@ def test_skipped_tiles_are_counted_in_the_bound(precision):
     expected = np.exp(-400 * squared(X, X[:600])).sum(axis=1, keepdims=True)
     assert count < 0.4 * 600 * len(X)
     assert (np.abs(values - expected) <= bound + 1e-13 * expected).all()
+
+
+@pytest.mark.parametrize("rate", [2.0, 400.0])
+def test_the_symmetric_product_computes_half_of_the_values(rate):
+    random = np.random.default_rng(0)
+    X, amounts = np.sort(random.random((2700, 2)), axis=0), random.normal(size=2700)
+    tiles = bind(decay(DISTANCE, rate), X, 1).float64()
+    values, _, count = tiles.own_product(
+        np.arange(2700), amounts, 2, skip=True, proceed=lambda: True
+    )
+    assert_allclose(values, np.exp(-rate * squared(X, X)) @ amounts, rtol=0, atol=1e-10)
+    assert count < 0.6 * 2700**2
 
 
 def test_float32_is_refused_where_it_would_cancel():

@@ -58,19 +58,22 @@ class CpuBackend:
         context, order, given = Context(kernel, control, threads), None, problem
         largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max())
         tiles = policy.tiles(problem, kernel, largest_diagonal)
-        if (
-            not policy.is_one_block(problem.size, kernel)
-            and (rank := kernel.locality()) is not None
-        ):
-            order = np.argsort(rank[problem.rows], kind="stable")
-            problem, context.skip = problem.take(order), True
-        context.stiff = policy.is_stiff(problem, largest_diagonal)
+        if not policy.is_one_block(problem.size, kernel):
+            context.stiff = policy.is_stiff(problem, largest_diagonal)
+            if (rank := kernel.locality()) is not None:
+                order = np.argsort(rank[problem.rows], kind="stable")
+                problem, context.skip = problem.take(order), True
         backend = cls(problem, problem.target.copy(), context, policy, tiles)
         backend.positions, backend.largest_diagonal = order, largest_diagonal
         backend.given_problem = given
-        if problem.start.any():
+        if np.count_nonzero(problem.start):
             backend._apply_start()
         return backend
+
+    def take_gram(self, gram: Floats) -> None:
+        """Gives a problem of one block its whole matrix, with padded rows, before it is solved."""
+        diagonal = self._context.kernel.diagonal()[self.problem.rows]
+        self._product.cache = engine.float64.RowCache(gram, diagonal)
 
     def variant(self, problem: DualProblem) -> CpuBackend:
         given = problem
@@ -86,7 +89,8 @@ class CpuBackend:
         )
         other.given_problem = given
         other._verifier = self._verifier and self._verifier.carried_to(problem)
-        self._context.stiff = self._policy.is_stiff(problem, self.largest_diagonal)
+        if not self.precise:
+            self._context.stiff = self._policy.is_stiff(problem, self.largest_diagonal)
         other.move_to(given.start)
         return other
 
@@ -153,8 +157,7 @@ class CpuBackend:
                 product.cache, self.residual, self.beta.copy(), problem.lower, problem.upper
             )
         started = time.perf_counter()
-        gram = self._block_tiles().gram(problem.rows[variables], self._context.threads)
-        self.profile.kernel_values += len(variables) ** 2
+        gram = product.gram(variables, self._block_tiles())
         self.profile.charge("kernel", started)
         columns = (self.residual, self.beta, problem.lower, problem.upper)
         return Block(gram, *(column[variables] for column in columns))

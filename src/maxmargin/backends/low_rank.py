@@ -7,6 +7,7 @@ steps whatever its conditioning. That answer is only a start: blocks finish it o
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -14,21 +15,59 @@ from scipy.linalg import lapack, solve_triangular
 
 from maxmargin._arrays import sample_of
 from maxmargin._types import Floats
+from maxmargin.backends.cpu import CpuBackend
 from maxmargin.kernels.tiles import KernelRows
-from maxmargin.solver.control import Control
+from maxmargin.solver.control import Control, Round
+from maxmargin.solver.decomposition import Solution
 from maxmargin.solver.linear.interior_point import interior_point_start
-from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.problem import HARD_KINDS, DualProblem
+from maxmargin.solver.starts import starting_near
 
 #: The numbers of rows on which the rank is probed, in turn.
-PROBES = (256, 512, 1024, 1536)
+_PROBES = (256, 512, 1024, 1536)
+#: An interior-point solve at rank r takes about three times as long as n r² / this solver steps.
+_STEPS_DIVISOR = 4000
 
 
-def steps_before_probe(size: int, probe: int) -> float:
-    """Solver steps that take about a third of the time of the interior-point method at this rank."""
-    return size * probe**2 / 4000
+class _BetterStart(Exception):
+    """Unwinds the solver, with a guess at β and the iterations spent."""
 
 
-def low_rank_start(
+class LowRankRescue:
+    """Tries a rank only once the solver has spent a fair share of what that rank would cost."""
+
+    def __init__(
+        self, backend: CpuBackend, kernel: KernelRows, memory: float, threads: int
+    ) -> None:
+        self._backend, self._kernel, self._threads = backend, kernel, threads
+        size = 0 if backend.kind in HARD_KINDS else backend.size  # the method needs a finite box
+        # The method holds the factor three times over, in float64.
+        self._probes = [rank for rank in _PROBES if 2 * rank <= size <= memory / (24 * rank)]
+
+    def around(self, solve: Callable[[Control], Solution], control: Control) -> Solution:
+        problem = self._backend.given_problem
+
+        def watch(state: Round) -> None:
+            control.report(*state)
+            if (
+                self._probes
+                and state.iterations > problem.size * self._probes[0] ** 2 / _STEPS_DIVISOR
+            ):
+                beta, probe = state.backend.coefficients(), self._probes.pop(0)
+                guess = _low_rank_start(problem, beta, self._kernel, probe, control, self._threads)
+                if guess is not None:
+                    raise _BetterStart(guess, state.iterations)
+
+        try:
+            return solve(replace(control, callback=watch))
+        except _BetterStart as better:
+            guess, spent = better.args
+        self._backend.move_to(starting_near(problem, guess).start)
+        solution = solve(replace(control, max_iter=control.max_iter - spent))
+        return replace(solution, iterations=solution.iterations + spent)
+
+
+def _low_rank_start(
     problem: DualProblem,
     beta: Floats,
     kernel: KernelRows,

@@ -12,7 +12,7 @@ from maxmargin.solver.problem import DualProblem
 #: Problems up to this size are one block, whose kernel rows are computed as SMO asks for them.
 ONE_BLOCK = 2048
 #: A larger problem's blocks start at the first size, and grow while most of their variables move.
-BLOCK_SIZES = (128, 512)
+BLOCK_SIZES = (128, 1024)
 #: From this cost of a kernel value, reading it from memory is clearly faster than computing it.
 _WORTH_CACHING = 100
 #: Beyond this |β| × K, float32 cannot tell the variables near the margin apart.
@@ -30,7 +30,11 @@ class Policy:
         return size <= ONE_BLOCK and (size * size * kernel.cost <= 1e10 or size <= BLOCK_SIZES[0])
 
     def block_sizes(self, size: int, kernel: KernelRows) -> tuple[int, int]:
-        return (size, size) if self.is_one_block(size, kernel) else BLOCK_SIZES
+        if self.is_one_block(size, kernel):
+            return size, size
+        least, largest = BLOCK_SIZES
+        # With cached rows, the block's own matrix is much of what a round computes.
+        return least, max(largest // 2, least) if kernel.cost >= _WORTH_CACHING else largest
 
     def tiles(self, problem: DualProblem, kernel: KernelRows, largest_diagonal: float) -> Tiles:
         """The precision in which to start."""

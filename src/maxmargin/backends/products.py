@@ -9,7 +9,13 @@ import numpy as np
 
 from maxmargin._lazy import lazy
 from maxmargin._types import Floats, Indices
-from maxmargin.kernels.tiles import WORK_PER_CALL, KernelRows, Tiles, native_coefficients
+from maxmargin.kernels.tiles import (
+    WORK_PER_CALL,
+    KernelRows,
+    Tiles,
+    native_coefficients,
+    padded_rows,
+)
 from maxmargin.solver.control import Control
 from maxmargin.solver.profile import Profile
 
@@ -27,7 +33,7 @@ class Context:
     def sources_per_call(self, targets: int) -> int:
         if self.kernel.keeps_w:
             return 1 << 16
-        return int(np.clip(WORK_PER_CALL / (self.kernel.cost * max(targets, 1)), 24, 4096))
+        return int(min(max(WORK_PER_CALL / (self.kernel.cost * max(targets, 1)), 24), 4096))
 
 
 class Product:
@@ -78,6 +84,16 @@ class Product:
         computed = self.cache.rows_computed
         self.context.profile.kernel_values += (computed - self._counted) * len(self.rows)
         self._counted = computed
+
+    def gram(self, positions: Indices, tiles: Tiles) -> Floats:
+        """K among these of `rows`, in the precision of `tiles`."""
+        context = self.context
+        if self.cached_rows and tiles is self.tiles:
+            out = padded_rows(len(positions), len(positions), tiles.dtype)
+            if self.cache.gather(positions, out, context.threads):
+                return out
+        context.profile.kernel_values += len(positions) ** 2
+        return tiles.gram(self.rows[positions], context.threads, skip=context.skip)
 
     def take_error(self) -> Floats:
         """The error that the products have added to each residual since the last call."""

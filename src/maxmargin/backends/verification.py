@@ -109,5 +109,5 @@ def net_by_row(problem: DualProblem, amounts: Floats) -> tuple[Indices, Floats]:
     if problem.kind == "nu-tube":
         rows, row_of = np.unique(rows, return_inverse=True)
         amounts = np.bincount(row_of, amounts)
-    nonzero = np.flatnonzero(amounts)
+    nonzero = amounts.nonzero()[0]
     return rows[nonzero], amounts[nonzero]

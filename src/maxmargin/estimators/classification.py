@@ -64,7 +64,8 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
         return np.cumsum(present) - 1, factors
 
     def _train(self, trainer: Trainer, y: Indices, weight: Floats) -> list[Fit]:
-        members = [np.flatnonzero((y == c) & (weight > 0)) for c in range(len(self.classes_))]
+        labels = np.where(weight > 0, y, -1)
+        members = [(labels == c).nonzero()[0] for c in range(len(self.classes_))]
 
         def problem(first: int, second: int) -> DualProblem:
             rows = np.concatenate([members[first], members[second]])
@@ -77,6 +78,7 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
             [partial(problem, *pair) for pair in pairs],
             [len(members[first]) + len(members[second]) for first, second in pairs],
             self._calibrator(trainer, y, weight) if calibrated else None,
+            members,
         )
         self.probA_ = -np.array([fit.slope for fit in fits if calibrated])
         self.probB_ = np.zeros_like(self.probA_)

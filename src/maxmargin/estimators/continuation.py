@@ -34,15 +34,6 @@ _FLOAT64_STEP = 1.5
 _EASY_PASSES = 3
 #: and while C grows by no more than this factor at a time.
 _LONGEST_FLOAT64_STEP = 10.5
-_WIDE_BLOCK = 1024
-
-
-class _WideBlockPolicy(Policy):
-    """A search spends most of its time on cells with a thousand free variables or more."""
-
-    def block_sizes(self, size: int, kernel: KernelRows) -> tuple[int, int]:
-        least, largest = super().block_sizes(size, kernel)
-        return least, largest if least >= size else max(largest, _WIDE_BLOCK)
 
 
 class _Float64Policy(Policy):
@@ -205,7 +196,6 @@ class Continuation:
         if type(trainer) is Trainer:
             precise = copy(trainer)
             precise.policy = _Float64Policy(**vars(trainer.policy))
-            trainer.policy = _WideBlockPolicy(**vars(trainer.policy))
         else:  # a device chooses its own precision, and plans its memory for one problem
             spent[1:] = np.inf
         self._members = members
@@ -227,6 +217,7 @@ class Continuation:
         problems: Sequence[Callable[[], DualProblem]],
         sizes: Sequence[int],
         afterwards: Afterwards | None = None,
+        classes: Sequence[Indices] = (),
     ) -> list[Fit]:
         lanes = self.trainer.lanes(sizes)
         threads = max(self.trainer.threads // lanes, 1)

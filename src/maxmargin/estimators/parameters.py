@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 import os
 import re
@@ -84,9 +86,20 @@ RULES: dict[str, Rule] = {
 }
 
 
+@functools.cache
+def _defaults(kind: type) -> list[tuple[str, Any]]:
+    return [
+        (name, each.default)
+        for name, each in inspect.signature(kind).parameters.items()
+        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    ]
+
+
 def check_parameters(estimator: Any, own_rules: Mapping[str, Rule] | None = None) -> None:
     """Checks each argument against `own_rules` or, failing that, the common rule for its name."""
-    for name, value in vars(estimator).items():
+    for name, default in _defaults(type(estimator)):
+        if (value := getattr(estimator, name)) is default:
+            continue
         rule = (own_rules or {}).get(name) or RULES.get(name)
         if rule is not None and not rule.accepts(value):
             raise ParameterError(

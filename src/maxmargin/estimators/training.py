@@ -12,8 +12,9 @@ import numpy as np
 
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.backends import low_rank
+from maxmargin.backends.class_blocks import ClassBlocks
 from maxmargin.backends.cpu import CpuBackend
+from maxmargin.backends.low_rank import LowRankRescue
 from maxmargin.backends.policy import Policy
 from maxmargin.backends.verification import net_by_row
 from maxmargin.estimators.running import side_by_side
@@ -21,6 +22,7 @@ from maxmargin.estimators.separability import refuse_if_inseparable
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.batch_tiles import BatchRows
 from maxmargin.kernels.linear_tiles import LinearRows, centred
+from maxmargin.kernels.native_tiles import NativeRows
 from maxmargin.kernels.tiles import KernelRows
 from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control, Round
@@ -72,10 +74,6 @@ class Observer:
         """Also called once the problem is solved."""
 
 
-class _BetterStart(Exception):
-    """Unwinds the solver, with a guess at β and the iterations spent."""
-
-
 class Trainer:
     def __init__(
         self,
@@ -107,14 +105,22 @@ class Trainer:
         problems: Sequence[Callable[[], DualProblem]],
         sizes: Sequence[int],
         afterwards: Afterwards | None = None,
+        classes: Sequence[Indices] = (),
     ) -> list[Fit]:
-        """Solves problems side by side, the largest first. Each is built only when it is due."""
-        lanes = self.lanes(sizes)
+        """Solves problems side by side, the largest first. Each is built only when it is due.
+
+        If the problems are pairs of `classes`, each has the rows of one and then of the other.
+        """
+        lanes, blocks = self.lanes(sizes), self._class_blocks(classes, max(sizes))
 
         def work(at: int) -> Fit:
             problem = problems[at]()
             backend = self.load(self._started(at, problem), max(self.threads // lanes, 1))
+            if blocks and blocks.pays and isinstance(backend, CpuBackend):
+                backend.take_gram(blocks.gram(problem.rows, backend.profile))
             fit = self.solve(backend, self._observed(at))
+            if blocks:
+                blocks.note(problem.size, len(fit.rows))
             if afterwards is not None:
                 afterwards(problem, backend, fit)
             return fit
@@ -122,6 +128,17 @@ class Trainer:
         order = sorted(range(len(sizes)), key=lambda at: -sizes[at])
         fits = dict(zip(order, side_by_side(work, order, lanes, self.control), strict=True))
         return [fits[at] for at in range(len(sizes))]
+
+    def _class_blocks(self, classes: Sequence[Indices], largest: int) -> ClassBlocks | None:
+        """Only where a kernel value costs more than copying it."""
+        if len(classes) < 4 or not isinstance(self.rows, NativeRows) or self.rows.cost < 100:
+            return None
+        fits = ClassBlocks.bytes_needed(self.rows, classes) <= self.policy.cache_bytes
+        return (
+            ClassBlocks(self.rows, classes)
+            if fits and self.policy.is_one_block(largest, self.rows)
+            else None
+        )
 
     def _started(self, number: int, problem: DualProblem) -> DualProblem:
         for observer in reversed(self.observers):
@@ -171,40 +188,14 @@ class Trainer:
         # Its steps are not pair updates, so they could not be counted against max_iter.
         return few_features and stiffness > width and self.control.max_iter > 10 * problem.size
 
-    def _descend(self, backend: LocalBackend, control: Control) -> Solution:
-        """Runs the solver, and restarts it from a low-rank solution if it takes very many steps."""
-        problem = backend.given_problem
-        run = partial(solve, backend, valid_kernel=self.kernel.is_valid, shrinking=self.shrinking)
-        probes = [
-            probe
-            for probe in low_rank.PROBES
-            if 2 * probe <= problem.size and 24 * probe * problem.size <= self.policy.cache_bytes
-        ]
-        if not (probes and isinstance(backend, CpuBackend) and self.kernel.is_valid):
-            return run(control)
-
-        def watch(state: Round) -> None:
-            control.report(*state)
-            if probes and state.iterations > low_rank.steps_before_probe(problem.size, probes[0]):
-                beta = state.backend.coefficients()
-                guess = low_rank.low_rank_start(
-                    problem, beta, self.rows, probes.pop(0), control, self.threads
-                )
-                if guess is not None:
-                    raise _BetterStart(guess, state.iterations)
-
-        if problem.kind in HARD_KINDS or self.policy.is_one_block(problem.size, self.rows):
-            return run(control)
-        try:
-            return run(replace(control, callback=watch))
-        except _BetterStart as better:
-            guess, spent = better.args
-        backend.move_to(starting_near(problem, guess).start)
-        solution = run(replace(control, max_iter=control.max_iter - spent))
-        return replace(solution, iterations=solution.iterations + spent)
-
     def solve(self, backend: LocalBackend, control: Control) -> Fit:
-        solution = self._descend(backend, control)
+        valid = self.kernel.is_valid
+        run = partial(solve, backend, valid_kernel=valid, shrinking=self.shrinking)
+        if valid and isinstance(backend, CpuBackend) and backend.block_sizes[0] < backend.size:
+            rescue = LowRankRescue(backend, self.rows, self.policy.cache_bytes, self.threads)
+            solution = rescue.around(run, control)
+        else:
+            solution = run(control)
         problem, beta = backend.given_problem, backend.coefficients()
         if problem.kind in HARD_KINDS:
             linear = self.rows.X if isinstance(self.rows, LinearRows) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def _is_plainly_valid(estimator: Any, X: Any, reset: bool) -> bool:
         return False
     if not reset and X.shape[1] != estimator.n_features_in_:
         return False
-    return bool(np.isfinite(X.min()) and np.isfinite(X.max()))
+    return math.isfinite(np.einsum("ij->", X))  # an overflow only sends X to the general check
 
 
 def _check_length(y: Any, n_rows: int) -> None:
@@ -64,13 +65,13 @@ def check_labels(y: Any, n_rows: int) -> tuple[np.ndarray, Indices]:
         y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
         check_classification_targets(y)
     _check_length(y, n_rows)
-    classes, labels = np.unique(y, return_inverse=True)
+    classes = np.unique(y)
     if len(classes) < 2:
         raise ValueError(
             f"y has only one class ({classes[0]}), and a classifier needs at least two. "
             "Add rows of another class, or use OneClassSVM to model a single one."
         )
-    return classes, labels
+    return classes, classes.searchsorted(y)
 
 
 def check_targets(y: Any, n_rows: int, *, several: bool = False) -> Floats:

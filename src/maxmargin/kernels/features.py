@@ -61,6 +61,8 @@ class Features:
     def cost(self) -> float:
         """About how many multiply-adds a value of the term takes."""
         width = self.dense.shape[1]
+        if self.levels is not None and self.layout.skip_zeros:
+            return self.largest_norm / self.layout.quantum**2 / 3
         overlaps = 0 if self.rare is None else len(self.rare[1]) / max(len(self.norms), 1)
         return overlaps + (
             width / 2 if self.levels is not None or self.layout.skip_zeros else width
@@ -85,9 +87,9 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
     dense, rare = _split(X, frequent)
     sample = sample_of(dense, 256)
     # Distances ignore the origin, and centring saves digits. It would fill a sparse column.
-    centred = 2 * np.count_nonzero(sample, axis=0) > len(sample)
+    centred = 2 * (nonzero := sample != 0).sum(axis=0) > len(sample)
     centred &= primitive == "squared_distance"
-    filled = np.count_nonzero((sample != 0) | centred) / max(sample.size, 1)
+    filled = np.count_nonzero(nonzero | centred) / max(sample.size, 1)
     narrow = dense.shape[1] <= _WIDEST_SKIPPING
     layout = Layout(
         frequent,
@@ -96,10 +98,14 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
         quantum=0.0,
     )
     products = primitive in ("dot", "squared_distance")
-    if products and rare is None and dense.shape[1] >= 32 and filled > 0.4:
-        whole = Layout(frequent, np.zeros(dense.shape[1]), False, _quantum(sample))
-        if whole.quantum and (exact := _measure(whole, dense, rare, threads)).levels is not None:
-            return exact
+    if products and rare is None and dense.shape[1] >= 32 and len(dense):
+        # Sparse flags are counted in bytes, and dense levels are multiplied in 16 bits.
+        quantum = _quantum(sample)
+        flags = quantum == np.abs(sample).max() and np.count_nonzero(sample, axis=1).max() < 128
+        if quantum and (flags or filled > 0.4):
+            whole = Layout(frequent, np.zeros(dense.shape[1]), bool(flags), quantum)
+            if (exact := _measure(whole, dense, rare, threads)).levels is not None:
+                return exact
     return _measure(layout, dense, rare, threads)
 
 
@@ -159,5 +165,12 @@ def _measure(layout: Layout, dense: Floats, rare: Any, threads: int) -> Features
     if 0 < 4 * features.largest_norm < 2**31 * layout.quantum**2 and layout.quantum > 1e-15:
         levels = np.empty((len(dense), dense.shape[1] + dense.shape[1] % 2), dtype=np.int16)
         if engine.quantise(dense, layout.quantum, levels, threads):
-            features.levels = levels
+            features.levels = (
+                levels if not layout.skip_zeros or _are_flags(features, levels) else None
+            )
     return features
+
+
+def _are_flags(features: Features, levels: np.ndarray) -> bool:
+    few = features.largest_norm < 127.5 * features.layout.quantum**2
+    return bool(few and levels.min() >= 0 and levels.max() <= 1)

@@ -50,7 +50,7 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
     def float64(self) -> tiles.Tiles:
         return self
 
-    def gram(self, rows: Indices, threads: int) -> Floats:
+    def gram(self, rows: Indices, threads: int, *, skip: bool = False) -> Floats:
         return self.pairwise.float64().gram(rows, threads)
 
     def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:

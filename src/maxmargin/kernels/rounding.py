@@ -63,7 +63,7 @@ def gaussian_rounding(
         constant = FLOAT32 * (engine.BATCH + 8)
     else:
         growth, constant = rate * FLOAT64, 2 * FLOAT64
-    a = constant + growth * float(reference.norms.mean())
+    a = constant + growth * float(reference.norms.sum()) / max(len(reference.norms), 1)
     return Rounding((a + growth * features.norms) / math.sqrt(a), 2.0**-78 if single else 0.0)
 
 

@@ -55,7 +55,7 @@ class Tiles(ABC):
 
     @abstractmethod
     def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> Targets:
-        """With `skip`, products may leave out values too small for this precision."""
+        """With `skip`, they may leave out values too small for this precision."""
 
     @abstractmethod
     def sources(self, rows: Indices) -> Any:
@@ -87,11 +87,11 @@ class Tiles(ABC):
         """
         return None
 
-    def gram(self, rows: Indices, threads: int) -> Floats:
+    def gram(self, rows: Indices, threads: int, *, skip: bool = False) -> Floats:
         """K(rows, rows), with each row padded for the block solver."""
         out = padded_rows(len(rows), len(rows), self.dtype)
-        out[:, len(rows) :] = 0
-        self.targets(rows, threads).store(self.sources(rows), out)
+        out[:, 0 if skip else len(rows) :] = 0
+        self.targets(rows, threads, skip=skip).store(self.sources(rows), out)
         return out
 
 

@@ -87,13 +87,22 @@ def _certain_winners(scores: Floats, error: Floats, n_classes: int) -> tuple[Ind
 
 def pair_coefficients(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
     """One column for each pair, from LIBSVM's layout: a row for each *other* class."""
-    ends = np.append(0, np.cumsum(n_support))
-    other, vector = np.nonzero(dual_coef)
-    values = dual_coef[other, vector]
-    own = np.searchsorted(ends, vector, side="right") - 1
-    other = other + (other >= own)
-    low, high, k = np.minimum(own, other), np.maximum(own, other), len(n_support)
-    column = low * (2 * k - low - 1) // 2 + high - low - 1
+    k = len(n_support)
+    own = np.arange(k).repeat(n_support)
+    other, vector = dual_coef.nonzero()
+    values, own = dual_coef[other, vector], own[vector]
+    column = _pair_numbers(k)[own, other]
     order = np.lexsort((vector, column))
-    starts = np.searchsorted(column[order], np.arange(k * (k - 1) // 2 + 1))
-    return sp.csc_array((values[order], vector[order], starts), (ends[-1], len(starts) - 1))
+    starts = column[order].searchsorted(np.arange(k * (k - 1) // 2 + 1))
+    return sp.csc_array(
+        (values[order], vector[order], starts), (dual_coef.shape[1], len(starts) - 1)
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _pair_numbers(n_classes: int) -> Indices:
+    """For each class, the number of its pair with each other class."""
+    first, second = pairs(n_classes)
+    numbers = np.empty((n_classes, n_classes - 1), dtype=np.intp)
+    numbers[first, second - 1] = numbers[second, first] = np.arange(len(first))
+    return numbers

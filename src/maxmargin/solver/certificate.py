@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 #: From the best to the worst.
 Status = Literal["optimal", "stationary", "iteration_limit", "time_limit", "stalled"]
+_RANKING = get_args(Status)
 
 #: The relative gap of an optimal solution is at most this many times ``tol``.
 GAP_FACTOR = 10
@@ -86,7 +87,7 @@ def converged(status: Status) -> bool:
 def combine(parts: Sequence[Certificate]) -> Certificate:
     """The certificate of independent problems taken together."""
     return Certificate(
-        status=max((part.status for part in parts), key=get_args(Status).index),
+        status=max((part.status for part in parts), key=_RANKING.index),
         kkt_violation=max(part.kkt_violation for part in parts),
         primal_objective=sum(part.primal_objective for part in parts),
         dual_objective=sum(part.dual_objective for part in parts),

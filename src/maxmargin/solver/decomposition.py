@@ -23,14 +23,17 @@ from maxmargin.solver.duality import Assessment, assess
 from maxmargin.solver.problem import HARD_KINDS, SPLIT_KINDS
 
 #: A block is solved to this share of its first violation: the rest of β is still far off.
-_BLOCK_SHARE = 0.15
+_BLOCK_SHARE = 0.2
 #: A shrunken problem is solved to this share, before the variables left out are looked at again.
 _SHRUNKEN_SHARE = 0.1
 #: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
 _BLOCK_WORK = 10**8
 #: Verifications in float64 that may show no progress before the solver gives up.
 _MOST_SETBACKS = 8
-_COUPLED, _KEPT, _GROWTH = 8, 0.75, 4
+#: The share of a block that may be the last one's free variables.
+_KEPT, _KEPT_IF_COUPLED = 0.5, 0.75
+#: From this many steps for each variable that moves, blocks grow, up to this many times.
+_COUPLED, _GROWTH = 8, 4
 _NONE: Indices = np.empty(0, dtype=np.int64)
 
 
@@ -149,7 +152,7 @@ class _Descent:
             if self.limit or watch.has_stalled(survey.violation, self.gain):
                 return False
             if self.shrinking and (part := backend.restrict(survey)) is not None:
-                reached = self.run(part, max(goal, _SHRUNKEN_SHARE * survey.violation))
+                reached = self._run_part(part, backend.size, survey.violation, goal)
                 backend.absorb(part)
                 if not reached:
                     return False
@@ -162,9 +165,26 @@ class _Descent:
             # Many steps for each variable mean that the free ones are tightly coupled, and then
             # only a block that holds them all makes headway.
             coupled = self.iterations - before > _COUPLED * moved or watch.is_slow
-            if coupled and len(free) > _KEPT * size:
+            share = _KEPT_IF_COUPLED if coupled else _KEPT
+            if coupled and len(free) > share * size:
                 size = min(size + size // 4, max(_GROWTH * largest, size))
-            kept = free[: int(_KEPT * size)]
+            kept = free[: int(share * size)]
+
+    def _run_part(self, part: Backend, whole_size: int, violation: float, goal: float) -> bool:
+        """Goes on with a shrunken problem until that has cost as much as returning from it will."""
+        values, steps = part.profile.kernel_values, self.iterations
+        price = (whole_size - part.size) * part.size / 2
+        while True:
+            violation = max(goal, _SHRUNKEN_SHARE * violation)
+            if not self.run(part, violation):
+                return False
+            spent = (
+                part.profile.kernel_values
+                - values
+                + (self.iterations - steps) * min(part.size, 1024)
+            )
+            if violation <= goal or spent >= price:
+                return True
 
     def _round(self, backend: Backend, survey: Survey, goal: float) -> tuple[int, Indices]:
         """Returns how many variables moved, and the free ones, those that moved most first."""
@@ -201,7 +221,7 @@ class _Descent:
         self.iterations += steps
         self.gain += gain
 
-        moved = np.flatnonzero(block.beta != before)
+        moved = (block.beta != before).nonzero()[0]
         backend.update(survey.variables[moved], block.beta[moved])
         if backend.kind in HARD_KINDS and not _follow_the_ray(backend, self.largest_beta):
             return 0, _NONE

@@ -33,11 +33,12 @@ def starting_near(problem: DualProblem, guess: Floats) -> DualProblem:
 def fill(bound: Floats, total: float) -> Floats:
     """Shares out `total` by filling variables to their bounds, in an order that is scattered so
     that sorted data starts as well as shuffled data."""
-    order = np.argsort(np.arange(len(bound)) * 0.6180339887498949 % 1)
+    order = bound.nonzero()[0]
+    order = order[np.argsort(order * 0.6180339887498949 % 1)]
     left = total - (np.cumsum(bound[order]) - bound[order])
     # A remainder that is only the rounding of the sum would pose as a support vector.
     slack = 4 * np.finfo(float).eps * total
     share = np.where(left >= bound[order] - slack, bound[order], np.where(left > slack, left, 0.0))
-    filled = np.empty_like(share)
+    filled = np.zeros(len(bound))
     filled[order] = share
     return filled
