@@ -62,11 +62,11 @@ template <class V>
 using LaneOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 
 // GCC turns the comparisons below into a compare and a blend whenever one side is a constant.
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && MAXMARGIN_VECTOR_BYTES == 64
 #define MAXMARGIN_X86(name) _mm512_##name
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) && MAXMARGIN_VECTOR_BYTES == 32
 #define MAXMARGIN_X86(name) _mm256_##name
-#elif defined(__SSE2__)
+#elif defined(__SSE2__) && MAXMARGIN_VECTOR_BYTES == 16
 #define MAXMARGIN_X86(name) _mm_##name
 #endif
 

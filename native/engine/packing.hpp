@@ -57,9 +57,11 @@ struct Sources {
     if (table.levels && !table.skip_zeros) return term;  // read in place
     term.dense.resize(size() * table.width);
     term.starts.push_back(0);
+    if (table.skip_zeros) term.nonzeros.reserve(size() * table.width / 4);
     Buffer<NonZero> found(table.skip_zeros ? table.width + 1 : 0);
     for (Index s = 0; s < size(); ++s) {
       T* row = term.dense.data() + s * table.width;
+      table.prefetch(chosen, s);
       table.read(chosen[s], row);
       term.bases.push_back(table.base(chosen[s]));
       if (!table.skip_zeros) continue;
@@ -159,6 +161,7 @@ struct Targets {
         term.level_norms[at] = level_norm(table, row);
       } else {
         constexpr Index strip = kStrip<T>;
+        table.prefetch(part, i);
         table.read(row, term.strips.data() + at / strip * strip * table.width + at % strip, strip);
         term.bases[at] = table.base(row);
       }

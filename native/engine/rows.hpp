@@ -66,6 +66,16 @@ struct Table {
   // Levels go in pairs, so their rows are padded to an even length.
   Index level_pairs() const { return ceil_div(width, 2); }
 
+  // Chosen rows lie far apart, so ask for each a little before it is read.
+  void prefetch(std::span<const Index> chosen, Index at) const {
+    constexpr Index kAhead = 4, kLine = 8;
+    if (at + kAhead >= Index(chosen.size())) return;
+    const Index row = chosen[at + kAhead];
+    __builtin_prefetch(norms + row);
+    for (Index k = 0; k < min(width, 16 * kLine); k += kLine)
+      __builtin_prefetch(dense + row * width + k);
+  }
+
   template <class T>
   void read(Index row, T* __restrict out, Index stride = 1) const {
     const double* from = dense + row * width;

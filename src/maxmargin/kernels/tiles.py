@@ -90,7 +90,7 @@ class Tiles(ABC):
     def gram(self, rows: Indices, threads: int, *, skip: bool = False) -> Floats:
         """K(rows, rows), with each row padded for the block solver."""
         out = padded_rows(len(rows), len(rows), self.dtype)
-        out[:, 0 if skip else len(rows) :] = 0
+        (out if skip else out[:, len(rows) :]).view(np.uint8).fill(0)
         self.targets(rows, threads, skip=skip).store(self.sources(rows), out)
         return out
 
