@@ -1,0 +1,102 @@
+# Every target works from a fresh clone, in an environment of its own under build/.
+
+PYTHON ?= python3
+# The PyTorch to test with, such as TORCH=torch. Without it those tests skip: it can be gigabytes.
+TORCH ?=
+# More arguments for pytest.
+ARGS ?=
+# The benchmark's sections, and the folder that holds its data sets.
+SECTIONS ?= suite
+DATA ?=
+
+VENV := build/venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+PY := $(VENV)/bin/python
+INSTALL := $(PY) -m pip install --quiet
+COMPILE := $(INSTALL) --no-build-isolation
+PYTEST := OPENBLAS_NUM_THREADS=1 $(PY) -m pytest -q
+EXTRAS := dask,onnx,plots,tables
+# Folders are listed too, so that a deleted file counts as a change.
+SOURCES := CMakeLists.txt $(shell find native src -name __pycache__ -prune -o -print)
+NATIVE_TESTS := tests/kernels tests/model \
+	$(patsubst %,tests/estimators/test_%.py,optimum input running ill_conditioned linear)
+need_data = $(if $(DATA),,$(error Name the folder of data sets: make $@ DATA=FOLDER))
+
+.PHONY: help demo test lint docs benchmark gpu dist installs oldest stress sanitize arm clean
+.DELETE_ON_ERROR:
+
+help:
+	@sed -n 's/^\([a-z]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-10s %s\n", $$1, $$2 }'
+
+demo: $(VENV)/product ## Train beside scikit-learn
+	$(PY) examples/demo.py
+
+test: $(VENV)/product $(VENV)/extras ## Run the tests
+	$(if $(TORCH),$(INSTALL) '$(TORCH)')
+	$(PYTEST) -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/group-lint $(VENV)/extras ## Check style, types and layers
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	PYTHONPATH=src $(VENV)/bin/lint-imports
+	$(VENV)/bin/clang-format --dry-run --Werror $(filter %.cpp %.hpp,$(SOURCES))
+
+docs: $(VENV)/product $(VENV)/group-docs ## Build the manual into site/
+	$(VENV)/bin/mkdocs build --strict
+
+benchmark: $(VENV)/product $(VENV)/extras $(VENV)/group-benchmark ## Measure, with DATA=FOLDER
+	$(need_data)
+	$(PY) -m benchmarks $(SECTIONS) --data '$(DATA)' --write
+
+gpu: $(VENV)/product $(VENV)/extras ## Install PyTorch, then test and measure on a GPU, with DATA=FOLDER
+	$(need_data)
+	$(COMPILE) '.[gpu]' $(if $(TORCH),'$(TORCH)')
+	$(PY) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
+	$(PYTEST) -k cuda $(ARGS)
+	$(PY) -m benchmarks gpu --data '$(DATA)'
+
+dist: $(VENV)/group-release ## Build the sdist, and from it the wheel, into dist/
+	rm -rf dist
+	$(PY) -m build
+
+installs: dist ## Try the wheel, the sdist and the last commit, each in a fresh environment
+	bash tests/packaging/install.sh $(PY) dist/*.whl dist/*.tar.gz 'git+file://$(CURDIR)'
+
+oldest: $(VENV)/group-release ## Test with the oldest declared dependencies (needs Python 3.11)
+	$(VENV)/bin/uv pip compile --quiet --no-deps --resolution lowest-direct \
+		--extra $(EXTRAS) pyproject.toml > build/oldest.txt
+	$(MAKE) test VENV=build/oldest INSTALL='build/oldest/bin/python -m pip install -q -c build/oldest.txt'
+
+stress: $(VENV)/product $(VENV)/extras ## Threads, leaks, a memory cap, a full disk, random problems
+	$(PYTEST) tests/stress/abuse.py $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.random_problems
+
+sanitize: sanitize-address sanitize-thread ## Test under the sanitizers (needs Linux, GCC and AVX2)
+
+sanitize-%: $(VENV)/product $(VENV)/extras
+	bash tests/stress/sanitize.sh $* $(NATIVE_TESTS) $(ARGS)
+
+arm: $(VENV)/group-build ## Test for Arm (needs Debian 12, qemu-user and g++-aarch64-linux-gnu)
+	bash tests/stress/arm.sh $(NATIVE_TESTS) $(ARGS)
+
+clean: ## Remove all that these targets made
+	rm -rf build dist site
+
+$(VENV)/ready:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	touch $@
+
+$(VENV)/group-%: pyproject.toml $(VENV)/ready
+	$(INSTALL) --group $*
+	touch $@
+
+$(VENV)/product: $(VENV)/group-build $(SOURCES)
+	@echo 'Compiling. The first time takes a few minutes.'
+	$(COMPILE) .
+	touch $@
+
+$(VENV)/extras: $(VENV)/group-test | $(VENV)/product
+	$(INSTALL) 'maxmargin[$(EXTRAS)]'
+	touch $@
