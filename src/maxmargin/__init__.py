@@ -1,9 +1,15 @@
-"""Fast, exact support vector machines that prove their own optimality."""
+"""Fast, exact support vector machines that prove their own optimality.
+
+The public names are those in ``__all__`` of `maxmargin`, `maxmargin.kernels` and `maxmargin.plots`.
+Every other module is private, and may change in any release.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from maxmargin import kernels as kernels
+    from maxmargin import plots as plots
     from maxmargin.estimators.approximation import Nystroem as Nystroem
     from maxmargin.estimators.approximation import RandomFourierFeatures as RandomFourierFeatures
     from maxmargin.estimators.certification import certify as certify
@@ -14,6 +20,7 @@ if TYPE_CHECKING:
     from maxmargin.estimators.linear_regression import LinearSVR as LinearSVR
     from maxmargin.estimators.novelty import SVDD as SVDD
     from maxmargin.estimators.novelty import OneClassSVM as OneClassSVM
+    from maxmargin.estimators.path import RegularizationPath as RegularizationPath
     from maxmargin.estimators.path import regularization_path as regularization_path
     from maxmargin.estimators.regression import SVR as SVR
     from maxmargin.estimators.regression import NuSVR as NuSVR
@@ -27,38 +34,43 @@ if TYPE_CHECKING:
     from maxmargin.io.saving import save as save
     from maxmargin.io.sklearn_model import from_sklearn as from_sklearn
     from maxmargin.io.sklearn_model import to_sklearn as to_sklearn
-    from maxmargin.kernels import check_kernel as check_kernel
+    from maxmargin.io.table_model import TableModel as TableModel
+    from maxmargin.model.explanation import Explanation as Explanation
     from maxmargin.model.rkhs import RKHSFunction as RKHSFunction
+    from maxmargin.model.slack import SlackReport as SlackReport
     from maxmargin.solver.certificate import Certificate as Certificate
 
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {
-    "RKHSFunction": "model.rkhs",
-    "SVCCV": "estimators.tuning",
-    "SVRCV": "estimators.tuning",
-    "regularization_path": "estimators.path",
-    "certify": "estimators.certification",
-    "RandomFourierFeatures": "estimators.approximation",
     "Nystroem": "estimators.approximation",
-    "check_kernel": "kernels",
-    "save": "io.saving",
-    "load": "io.saving",
-    "to_libsvm": "io.libsvm_model",
-    "from_libsvm": "io.libsvm_model",
-    "to_sklearn": "io.sklearn_model",
-    "from_sklearn": "io.sklearn_model",
-    "to_onnx": "io.onnx_model",
-    "SVC": "estimators.classification",
+    "RandomFourierFeatures": "estimators.approximation",
+    "certify": "estimators.certification",
     "NuSVC": "estimators.classification",
-    "SVR": "estimators.regression",
-    "NuSVR": "estimators.regression",
+    "SVC": "estimators.classification",
+    "LinearSVC": "estimators.linear",
+    "l1_min_c": "estimators.linear",
+    "LinearSVR": "estimators.linear_regression",
     "OneClassSVM": "estimators.novelty",
     "SVDD": "estimators.novelty",
+    "RegularizationPath": "estimators.path",
+    "regularization_path": "estimators.path",
+    "NuSVR": "estimators.regression",
+    "SVR": "estimators.regression",
     "NotSeparableError": "estimators.separability",
+    "SVCCV": "estimators.tuning",
+    "SVRCV": "estimators.tuning",
+    "from_libsvm": "io.libsvm_model",
+    "to_libsvm": "io.libsvm_model",
+    "to_onnx": "io.onnx_model",
+    "load": "io.saving",
+    "save": "io.saving",
+    "from_sklearn": "io.sklearn_model",
+    "to_sklearn": "io.sklearn_model",
+    "TableModel": "io.table_model",
+    "Explanation": "model.explanation",
+    "RKHSFunction": "model.rkhs",
+    "SlackReport": "model.slack",
     "Certificate": "solver.certificate",
-    "LinearSVC": "estimators.linear",
-    "LinearSVR": "estimators.linear_regression",
-    "l1_min_c": "estimators.linear",
 }
 
 __all__ = list(_HOMES)
@@ -76,4 +88,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return sorted([*__all__, "kernels", "plots", "__version__"])

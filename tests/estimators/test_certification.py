@@ -65,7 +65,7 @@ def test_confirms_our_certificates(name, parameters, y, form):
 def test_tells_a_tight_scikit_learn_fit_from_a_loose_one(name, parameters, y, weight):
     tight, loose = (getattr(svm, name)(**parameters, tol=tol) for tol in (1e-6, 0.3))
     good, bad = (certify(m.fit(X, y, weight), X, y, weight, tol=1e-3) for m in (tight, loose))
-    assert (good.status, bad.status) == ("optimal", "stalled")
+    assert (good.status, bad.status) == ("optimal", "suboptimal")
     assert bad.dual_objective < good.primal_objective < bad.primal_objective
 
 
@@ -74,7 +74,7 @@ def test_judges_scikit_learn_linear_models(name, parameters, y):
     model = getattr(svm, name)(**parameters, tol=1e-9, max_iter=10**6, random_state=0).fit(X, y)
     assert certify(model, X, y, tol=1e-3).status == "optimal"
     model.coef_ = model.coef_ * 1.05
-    assert certify(model, X, y, tol=1e-3).status == "stalled"
+    assert certify(model, X, y, tol=1e-3).status == "suboptimal"
 
 
 def test_exposes_scikit_learn_on_unscaled_breast_cancer_data():
@@ -82,7 +82,7 @@ def test_exposes_scikit_learn_on_unscaled_breast_cancer_data():
     theirs, ours = svm.SVC(kernel="linear").fit(X, y), mm.SVC(kernel="linear").fit(X, y)
     exposed, accepted = certify(theirs, X, y), certify(ours, X, y)
     assert theirs.fit_status_ == 0
-    assert (exposed.status, accepted.status) == ("stalled", "optimal")
+    assert (exposed.status, accepted.status) == ("suboptimal", "optimal")
     assert exposed.kkt_violation > 10 * theirs.tol
     hinge = np.maximum(1 - (2 * y - 1) * theirs.decision_function(X), 0).sum()
     assert exposed.primal_objective == pytest.approx(hinge + (theirs.coef_**2).sum() / 2, rel=1e-6)
@@ -94,7 +94,7 @@ def test_judges_the_offset(name, parameters, y):
     model = getattr(mm, name)(**parameters).fit(X, y)
     model.intercept_ = model.intercept_ + 0.05
     found = certify(model, X, y)
-    assert found.status == "stalled"
+    assert found.status == "suboptimal"
     assert found.kkt_violation > 0.04
 
 
@@ -117,7 +117,7 @@ def test_refuses_what_cannot_be_the_training_data():
 
 def test_other_targets_are_not_optimal():
     for model in (mm.SVR(), mm.LinearSVR()):
-        assert certify(model.fit(X, SIGNAL), X, SIGNAL[::-1]).status == "stalled"
+        assert certify(model.fit(X, SIGNAL), X, SIGNAL[::-1]).status == "suboptimal"
 
 
 def test_refuses_other_models():

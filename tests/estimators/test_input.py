@@ -195,3 +195,15 @@ BAD = {
 def test_bad_input_is_named(message):
     with pytest.raises(ValueError, match=message):
         BAD[message]()
+
+
+@pytest.mark.parametrize("X", [["ab", "cd"], pd.DataFrame({"age": [1, 2], "town": ["a", "b"]})])
+@pytest.mark.parametrize("model", [SVC(kernel=maxmargin.kernels.RBF()), maxmargin.LinearSVC()])
+def test_text_in_place_of_numbers_names_the_cures(model, X):
+    with pytest.raises(ValueError, match=r"OneHotEncoder.*Spectrum"):
+        model.fit(X, [0, 1])
+
+
+def test_a_kernel_class_in_place_of_a_kernel_names_the_cure():
+    with pytest.raises(TypeError, match=r"Pass an instance: RBF\("):
+        SVC(kernel=maxmargin.kernels.RBF).fit([[0.0], [1.0]], [0, 1])

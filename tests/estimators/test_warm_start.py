@@ -63,6 +63,14 @@ def test_appended_rows_cost_less_than_a_cold_fit(estimator):
     assert np.sum(warm.fit(X, y).n_iter_) < np.sum(clone(warm).fit(X, y).n_iter_)
 
 
+def test_a_stiff_linear_problem_with_new_rows_takes_no_more_steps_than_a_cold_fit():
+    X, y = make_classification(6000, 10, flip_y=0.2, random_state=0)
+    warm = SVC(kernel="linear", C=100, warm_start=True).fit(X[:4000], y[:4000]).fit(X, y)
+    cold = clone(warm).fit(X, y)
+    assert_same_optimum(warm, cold)
+    assert warm.n_iter_ <= cold.n_iter_
+
+
 @pytest.mark.parametrize("dropped", range(3))
 def test_a_pair_is_found_again_when_the_classes_change(dropped):
     X, y = data()

@@ -80,6 +80,15 @@ def test_identifiers_are_dropped_unless_wanted():
     assert X.shape == (20, 21)
 
 
+@pytest.mark.parametrize("form", ["2024-03-{:02}", "{}.3.24", "3/{}/2024", "2024-03-{:02} 08:30"])
+def test_dates_are_dropped_however_often_they_repeat(form):
+    rows = np.arange(60)
+    dates, codes = ([each.format(1 + row % 12) for row in rows] for each in (form, "A-3-{}"))
+    table = columns_table(day=dates, shelf=codes, label=rows % 2)
+    assert [column.name for column in encoded(table)[0].columns] == ["shelf"]
+    assert encoded(table, categorical=("day",))[1].shape == (60, 24)
+
+
 def test_a_word_among_numbers_is_not_taken_for_a_category():
     table = table_of("doors,label\n2,a\n3,b\n4,a\n5more,b\n")
     with pytest.raises(ValueError, match=r"line 5, column 'doors'.*--categorical"):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from sklearn.gaussian_process.kernels import ExpSineSquared
 
-from maxmargin import check_kernel
-from maxmargin.kernels import RBF, FromDifference, Linear, Periodic, Sigmoid, Spectrum
+from maxmargin.kernels import RBF, FromDifference, Linear, Periodic, Sigmoid, Spectrum, check_kernel
 
 X = np.random.default_rng(0).normal(size=(120, 3))
 

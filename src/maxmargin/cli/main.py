@@ -64,10 +64,11 @@ def _dispatch(argv: list[str]) -> None:
         command.add_arguments(parser)
         command.run(parser.parse_args(argv[1:]))
         return
+    headline = (maxmargin.__doc__ or "").partition("\n")[0]
     listing = "".join(f"  {name:<13}{summary}\n" for name, summary in COMMANDS.items())
     parser = Parser(
         "maxmargin",
-        f"{maxmargin.__doc__}\n\ncommands:\n{listing}",
+        f"{headline}\n\ncommands:\n{listing}",
         epilog="'maxmargin COMMAND --help' describes a command.",
     )
     parser.usage = "maxmargin COMMAND [options]"

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.estimators.parameters import NONE, Rule, check_parameters, integer
 from maxmargin.estimators.running import all_or_nothing, thread_count
@@ -86,6 +87,7 @@ class _Approximation(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return tags
 
 
+@public
 class RandomFourierFeatures(_Approximation):
     """Waves with frequencies drawn from a translation-invariant kernel's spectral measure.
 
@@ -133,6 +135,7 @@ class RandomFourierFeatures(_Approximation):
         return waves
 
 
+@public
 class Nystroem(_Approximation):
     """The projection, in a kernel's feature space, onto the span of some training samples.
 

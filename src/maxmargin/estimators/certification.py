@@ -11,6 +11,7 @@ from typing import Any
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from maxmargin._public import public
 from maxmargin.estimators.classification import SVC, NuSVC
 from maxmargin.estimators.kernel_audit import audit_kernel_machine
 from maxmargin.estimators.kernel_machine import KernelMachine
@@ -27,6 +28,7 @@ _FORMULATIONS = {
 }
 
 
+@public
 def certify(
     model: Any, X: Any, y: Any = None, sample_weight: Any = None, *, tol: float | None = None
 ) -> Certificate:
@@ -48,7 +50,7 @@ def certify(
     Returns
     -------
     Certificate
-        A model that falls short has the status "stalled", or that of the limit which stopped it.
+        A model that falls short is "suboptimal", unless it records what stopped its fit.
 
     Raises
     ------
@@ -97,7 +99,7 @@ def _counterpart(model: Any) -> Any:
 
 
 def _with_cause(model: Any, parts: Sequence[Certificate]) -> list[Certificate]:
-    """Where the model knows that a limit stopped it, says so of the parts that fall short."""
+    """Where the model knows what stopped its fit, says so of the parts that fall short."""
     cause = getattr(getattr(model, "certificate_", None), "status", None)
     if cause is None and getattr(model, "fit_status_", False):
         cause = "iteration_limit"

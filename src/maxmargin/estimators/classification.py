@@ -14,6 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
+from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.estimators import calibration
 from maxmargin.estimators.docstrings import documented
@@ -52,7 +53,8 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
 
     def _check_y(self, y: Any, weight: Floats) -> tuple[Indices, Floats]:
         classes, labels = check_labels(y, len(weight))
-        numbers, factors = self._weigh_classes(classes, np.bincount(labels, weight))
+        totals: Any = np.bincount(labels, weight)  # floats, which NumPy's stubs call integers
+        numbers, factors = self._weigh_classes(classes, totals)
         return numbers[labels], weight * factors[labels]
 
     def _weigh_classes(self, classes: np.ndarray, totals: Floats) -> tuple[Indices, Floats]:
@@ -175,6 +177,7 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
         return np.log(self.predict_proba(X))
 
 
+@public
 @documented
 class SVC(KernelClassifier):
     """Support vector classification, solved exactly and certified.
@@ -238,6 +241,7 @@ class SVC(KernelClassifier):
         return formulations.classification(rows, sign, weight, float(self.C))
 
 
+@public
 @documented
 class NuSVC(KernelClassifier):
     """Support vector classification in which ν takes the place of C.
@@ -300,9 +304,10 @@ class NuSVC(KernelClassifier):
         if self.nu > largest * (1 + 1e-15):
             # Rounded down, so that the number shown is itself feasible.
             unit = 10.0 ** (np.floor(np.log10(largest)) - 5)
+            shown = np.floor(largest / unit + 1e-10) * unit
             raise ValueError(
                 f"The specified nu is infeasible: with classes of weight {totals.min():g} and "
-                f"{totals.max():g}, the largest feasible nu is {np.floor(largest / unit + 1e-10) * unit:.6g}. "
+                f"{totals.max():g}, the largest feasible nu is {shown:.6g}. "
                 "Lower nu, or use class_weight='balanced'."
             )
         return numbers, factors

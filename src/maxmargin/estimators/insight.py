@@ -150,7 +150,9 @@ class Insight:
                 tol *= float(np.nan_to_num(2 * prices[0], nan=1.0))
         return slack.report(margin, roles, np.where(weight > 0, prices, 0.0) * weight, tol)
 
-    def explain(self, X: Any, top: int = 5, output: int | None = None) -> explanation.Explanation:
+    def explain(
+        self, X: Any, *, top: int = 5, output: int | None = None
+    ) -> explanation.Explanation:
         """The support vectors that contribute most to each row's score.
 
         Parameters

@@ -22,7 +22,7 @@ from maxmargin.estimators.novelty import SVDD
 from maxmargin.estimators.regression import KernelRegressor
 from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.training import Trainer
-from maxmargin.estimators.validation import check_weights, on_host
+from maxmargin.estimators.validation import check_weights, on_host, without_unweighted_values
 from maxmargin.model import voting
 from maxmargin.model.expansion import weights_of
 from maxmargin.solver import formulations
@@ -51,8 +51,7 @@ def audit_kernel_machine(
     columns = ours._columns(dense(model.dual_coef_), model.n_support_)
 
     if not weight.all() and ours.kernel != "precomputed":
-        # As in the fit, the values of a row without weight must affect nothing.
-        X = X[np.where(weight > 0, np.arange(len(weight)), weight.argmax())]
+        X = without_unweighted_values(X, weight)
     threads = thread_count(ours.n_jobs)
     trainer = Trainer(ours, kernel, X, Control(tol), threads, balanced=ours._balanced)
     offsets = np.array(model.intercept_, dtype=np.float64)
@@ -201,5 +200,5 @@ def _judge(problem: DualProblem, trainer: Trainer, offset: float, margin: float)
     if math.isfinite(state.violation):
         state = replace(state, violation=max(state.violation, misplaced / state.margin))
     if not state.meets(tol):
-        return state.certificate("stalled")
+        return state.certificate("suboptimal")
     return state.certificate("optimal" if trainer.kernel.is_valid else "stationary")

@@ -70,4 +70,8 @@ def resolve_kernel(estimator: Any, gamma: float) -> Kernel:
             return Sigmoid(gamma, float(estimator.coef0))
         case "precomputed":
             return Precomputed()
+        case type() as kind if issubclass(kind, Kernel):
+            raise TypeError(
+                f"kernel is the class {kind.__name__}. Pass an instance: {kind.__name__}(...)."
+            )
     return FromFunction(estimator.kernel)

@@ -12,7 +12,6 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn import get_config
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 
 from maxmargin._arrays import dense, sample_of
 from maxmargin._types import Data, Floats, Indices
@@ -27,6 +26,7 @@ from maxmargin.estimators.validation import (
     check_weights,
     is_collection,
     on_host,
+    without_unweighted_values,
 )
 from maxmargin.estimators.warm_start import WarmStart
 from maxmargin.kernels import Kernel, Linear
@@ -118,8 +118,7 @@ class KernelMachine(Insight, BaseEstimator, ABC):
         check_bounds(getattr(self, "C", 1.0), weight)
         threads = thread_count(self.n_jobs)
         if not weight.all() and self.kernel != "precomputed":
-            # Rows without weight keep their numbers, but their values must affect nothing.
-            X = X[np.where(weight > 0, np.arange(len(weight)), weight.argmax())]
+            X = without_unweighted_values(X, weight)
             sample_weight = np.where(weight > 0, sample_weight, 0.0)
         self._gamma = resolve_gamma(self, X, sample_weight, threads)
         return X, y, weight, self._trainer(resolve_kernel(self, self._gamma), X, control, threads)
@@ -140,10 +139,8 @@ class KernelMachine(Insight, BaseEstimator, ABC):
         return on_device(self._model, str(self.device))
 
     def _check_X(self, X: Any, *, reset: bool) -> Data:
-        if not reset and not hasattr(self, "_model"):
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        kernel = resolve_kernel(self, gamma=1.0) if reset else self._fitted().kernel
         X = on_host(X)
-        kernel = resolve_kernel(self, gamma=1.0) if reset else self._model.kernel
         if kernel._takes_objects(X):
             return kernel._samples(X)
         if isinstance(kernel, Precomputed):
@@ -229,7 +226,7 @@ class KernelMachine(Insight, BaseEstimator, ABC):
         if not isinstance(self._model.kernel, Linear):
             raise AttributeError("coef_ is only available when using a linear kernel")
         w = self._model.w.T.copy()
-        coef = _as_sparse(w) if sp.issparse(self.support_vectors_) else dense(w)
+        coef: Any = _as_sparse(w) if sp.issparse(self.support_vectors_) else dense(w)
         if sp.issparse(coef):
             coef.sort_indices()
         # Writing to it would not change the model.

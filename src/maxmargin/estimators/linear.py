@@ -11,6 +11,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._arrays import check_structure
+from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.linear_base import (
     LINEAR_RULES,
@@ -36,6 +37,7 @@ _RULES = LINEAR_RULES | {
 }
 
 
+@public
 class LinearSVC(ClassifierMixin, LinearMachine):
     """Linear support vector classification, with a certificate of optimality.
 
@@ -214,6 +216,7 @@ class LinearSVC(ClassifierMixin, LinearMachine):
         return self
 
 
+@public
 def l1_min_c(
     X: Any,
     y: Any,

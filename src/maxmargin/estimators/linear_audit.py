@@ -50,7 +50,7 @@ class _Reference(LinearMachine):
             violation = proof.kkt_violation + largest(design.times(w - own))
             found = Certificate("optimal", violation, primal, proof.dual_objective)
             meets = violation <= tol and found.relative_gap <= GAP_FACTOR * tol
-            certificates.append(found if meets else replace(found, status="stalled"))
+            certificates.append(found if meets else replace(found, status="suboptimal"))
         return certificates
 
     def _weights(self, model: Any, loss: Any, problem: int) -> Floats:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from sklearn.base import RegressorMixin
 
+from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.linear_base import (
     LINEAR_RULES,
@@ -22,6 +23,7 @@ from maxmargin.solver.linear.solve import solve_l2
 _RULES = LINEAR_RULES | {"loss": one_of("epsilon_insensitive", "squared_epsilon_insensitive")}
 
 
+@public
 class LinearSVR(RegressorMixin, LinearMachine):
     """Linear support vector regression, with a certificate of optimality.
 

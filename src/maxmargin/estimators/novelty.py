@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OutlierMixin
 
+from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
@@ -84,6 +85,7 @@ class NoveltyDetector(OutlierMixin, KernelMachine):
         return np.where(self.decision_function(X) >= 0, 1, -1)
 
 
+@public
 @documented
 class OneClassSVM(NoveltyDetector):
     """Novelty detection by the hyperplane that parts the rows from the origin in feature space.
@@ -100,6 +102,7 @@ class OneClassSVM(NoveltyDetector):
         self.offset_ = np.array([-fits[0].offset])
 
 
+@public
 @documented
 class SVDD(NoveltyDetector):
     """Novelty detection by the smallest sphere, in feature space, that leaves out a share ν.

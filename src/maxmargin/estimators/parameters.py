@@ -97,12 +97,13 @@ def _defaults(kind: type) -> list[tuple[str, Any]]:
 
 def check_parameters(estimator: Any, own_rules: Mapping[str, Rule] | None = None) -> None:
     """Checks each argument against `own_rules` or, failing that, the common rule for its name."""
-    for name, default in _defaults(type(estimator)):
+    kind: type = type(estimator)
+    for name, default in _defaults(kind):
         if (value := getattr(estimator, name)) is default:
             continue
         rule = (own_rules or {}).get(name) or RULES.get(name)
         if rule is not None and not rule.accepts(value):
             raise ParameterError(
-                f"The {name!r} parameter of {type(estimator).__name__} must be "
+                f"The {name!r} parameter of {kind.__name__} must be "
                 f"{rule.description}. Got {value!r} instead."
             )

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.base import clone
 from tqdm.auto import tqdm
 
+from maxmargin._public import public
 from maxmargin._types import Floats, Indices
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.continuation import Continuation, members_of
@@ -21,6 +22,7 @@ from maxmargin.estimators.spreading import gathered
 from maxmargin.estimators.validation import check_bounds
 
 
+@public
 @dataclass(frozen=True)
 class RegularizationPath:
     """What `regularization_path` finds, in the order of the given values.
@@ -42,6 +44,7 @@ class RegularizationPath:
     n_support: Indices
 
 
+@public
 def regularization_path(
     estimator: SVC | SVR | NuSVR, X: Any, y: Any, Cs: Any, *, sample_weight: Any = None
 ) -> RegularizationPath:

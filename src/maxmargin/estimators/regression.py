@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
+from maxmargin._public import public
 from maxmargin._types import Floats, Indices
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
@@ -61,6 +62,7 @@ class KernelRegressor(RegressorMixin, KernelMachine):
         return tags
 
 
+@public
 @documented
 class SVR(KernelRegressor):
     """Support vector regression, solved exactly and certified."""
@@ -108,6 +110,7 @@ class SVR(KernelRegressor):
         return formulations.regression(rows, y, weight, float(self.C), float(self.epsilon))
 
 
+@public
 @documented
 class NuSVR(KernelRegressor):
     """Support vector regression that finds the width of its tube.

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.solver.certificate import Certificate
 from maxmargin.solver.problem import DualProblem
 
 
+@public
 class NotSeparableError(ValueError):
     """With ``C=inf``, no function of the kernel fits every row.
 

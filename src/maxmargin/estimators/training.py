@@ -70,6 +70,10 @@ class Observer:
         """A guess at β, which need not be feasible. A later observer's guess prevails."""
         return None
 
+    def knows_every_row(self, problem: DualProblem) -> bool:
+        """If not, an interior point is a better start than its guess, where one can be had."""
+        return True
+
     def after_round(self, number: int, state: Round) -> None:
         """Also called once the problem is solved."""
 
@@ -143,7 +147,8 @@ class Trainer:
     def _started(self, number: int, problem: DualProblem) -> DualProblem:
         for observer in reversed(self.observers):
             if (guess := observer.start(number, problem)) is not None:
-                return starting_near(problem, guess)
+                cold = problem if observer.knows_every_row(problem) else self.cold_start(problem)
+                return starting_near(problem, guess) if cold is problem else cold
         return self.cold_start(problem)
 
     def _observed(self, number: int) -> Control:

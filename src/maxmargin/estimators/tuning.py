@@ -14,6 +14,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
+from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators import grids
 from maxmargin.estimators.classification import SVC
@@ -208,6 +209,10 @@ class _Search(BaseEstimator):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.best_estimator_, name)
 
+    def __dir__(self) -> list[str]:
+        borrowed = dir(self.best_estimator_) if "best_estimator_" in vars(self) else []
+        return sorted({*super().__dir__(), *(name for name in borrowed if name[0] != "_")})
+
     def __sklearn_tags__(self) -> Any:
         tags, base = super().__sklearn_tags__(), get_tags(self._base(kernel=self.kernel))
         tags.input_tags, tags.target_tags = base.input_tags, base.target_tags
@@ -218,6 +223,7 @@ def _has_probabilities(search: Any) -> bool:
     return hasattr(SVC(probability=search.probability), "predict_proba")
 
 
+@public
 class SVCCV(ClassifierMixin, _Search):
     __doc__ = "`SVC` with C and γ chosen by cross-validation.\n" + _SECTIONS.format(
         epsilons="", score="accuracy", base="SVC"
@@ -282,6 +288,7 @@ class SVCCV(ClassifierMixin, _Search):
         return self._best().predict_log_proba(X)
 
 
+@public
 class SVRCV(RegressorMixin, _Search):
     __doc__ = "`SVR` with C, γ and ε chosen by cross-validation.\n" + _SECTIONS.format(
         epsilons=", epsilons", score="R²", base="SVR"

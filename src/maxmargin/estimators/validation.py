@@ -28,8 +28,19 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Data:
     if sp.issparse(X) and X.ndim == 2:
         check_structure(X)
         X = X if X.dtype.kind == "c" else canonical_csr(X)
-    X = validate_data(estimator, X, reset=reset, accept_sparse="csr", dtype=np.float64, order="C")
-    return X if sp.issparse(X) else np.require(X, requirements="AE")
+    try:
+        X = validate_data(
+            estimator, X, reset=reset, accept_sparse="csr", dtype=np.float64, order="C"
+        )
+    except ValueError as error:
+        if "string" not in str(error).partition("\n")[0]:
+            raise
+        raise ValueError(
+            f"X must hold numbers, and it holds text ({error}). Encode categories with "
+            "sklearn.preprocessing.OneHotEncoder. For a list of strings, use a kernel on strings, "
+            "such as SVC(kernel=maxmargin.kernels.Spectrum())."
+        ) from error
+    return X if sp.issparse(X) else np.require(np.asarray(X), requirements="A")
 
 
 def _is_plainly_valid(estimator: Any, X: Any, reset: bool) -> bool:
@@ -107,6 +118,11 @@ def check_weights(sample_weight: Any, n_rows: int) -> Floats:
     if not weights.any():
         raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
     return weights
+
+
+def without_unweighted_values(X: Data, weight: Floats) -> Data:
+    """Rows without weight keep their numbers, but become copies of a row that has some."""
+    return X[np.where(weight > 0, np.arange(len(weight)), weight.argmax())]
 
 
 def class_weights(

@@ -40,7 +40,7 @@ class WarmStart(Observer):
     def __init__(self, estimator: Any) -> None:
         self._estimator = estimator
         self._support, self._coefficients = estimator.support_, estimator._model.coefficients
-        self._outputs = _outputs(estimator)
+        self._outputs, self._n_rows = _outputs(estimator), estimator.shape_fit_[0]
         # An imported model does not know its bounds.
         self._weight = getattr(estimator, "_support_weight", np.ones(len(self._support)))
         self._prices = getattr(estimator, "_prices", None)
@@ -67,6 +67,9 @@ class WarmStart(Observer):
         if problem.kind == "nu-margin":  # the model was divided by its margin
             beta, price = beta / price, 1.0
         return carried(beta, price * weight, bounds_of(problem))
+
+    def knows_every_row(self, problem: DualProblem) -> bool:
+        return bool(problem.rows.max() < self._n_rows)
 
     def _former(self, number: int) -> tuple[int | None, float]:
         """The last fit's number for this problem, and the sign between their coefficients."""

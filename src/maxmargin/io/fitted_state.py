@@ -52,7 +52,9 @@ def _describe_certificate(certificate: Certificate | None) -> State | None:
 def _restore_certificate(values: Any) -> Certificate:
     fields = Fields(values)
     status = fields.take("status", str)
-    require(status in get_args(Status), "the certificate's status is unknown")
+    # Only `certify` says "suboptimal", so it is no part of the format.
+    is_known = status in get_args(Status) and status != "suboptimal"
+    require(is_known, "the certificate's status is unknown")
     violation, primal, dual = (fields.take(name, float) for name in _NUMBERS)
     parts = tuple(map(_restore_certificate, fields.take("parts", list)))
     fields.finish()

@@ -33,6 +33,7 @@ _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid)$|^(index|row|#|no\.?|nr\.?)$)|[a-z]I[dD]$"
     r"|^(\(column 1\)|Unnamed: 0|__index_level_0__)$"  # What a saved pandas index is called.
 )
+_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2})([T ]\d\d?:.*)?")
 
 
 def learn_encoding(table: Table, options: EncodingOptions) -> TableEncoding:
@@ -164,9 +165,12 @@ def _learn_column(
     if role is None and len(counts) == 1:
         return DroppedColumn(name, "it never varies")
     n_distinct, n_filled = len(counts) - ("" in counts), len(table) - counts[""]
-    if role is None and n_distinct >= _MANY_VALUES and n_distinct > n_filled / 2:
-        reason = "it looks like an identifier, a date or free text (--categorical keeps it)"
-        return DroppedColumn(name, reason)
+    if role is None and n_distinct >= _MANY_VALUES:
+        if n_distinct > n_filled / 2:
+            reason = "it looks like an identifier, a date or free text (--categorical keeps it)"
+            return DroppedColumn(name, reason)
+        if all(_DATE.fullmatch(text) for text in counts if text):
+            return DroppedColumn(name, "it holds dates (--categorical keeps it)")
     commonest = sorted(counts, key=lambda text: (-counts[text], text))[:_MAX_CATEGORIES]
     return CategoricalColumn(name, tuple(sorted(commonest)))
 

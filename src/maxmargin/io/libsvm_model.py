@@ -9,6 +9,7 @@ import scipy.sparse as sp
 
 from maxmargin._arrays import canonical_csr, dense
 from maxmargin._atomic import File
+from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.estimators.imported import (
     Conventions,
@@ -23,6 +24,7 @@ from maxmargin.io.libsvm_text import SVM_TYPES, LibsvmModel, read_libsvm_model, 
 _ESTIMATORS = dict(zip(SVM_TYPES, IMPORTED_TYPES, strict=True))
 
 
+@public
 def to_libsvm(model: Any, file: File) -> None:
     """Write a model that LIBSVM's ``svm-predict`` reads. Column j becomes feature index j + 1.
 
@@ -36,6 +38,7 @@ def to_libsvm(model: Any, file: File) -> None:
     write_libsvm_model(libsvm_record(model), file)
 
 
+@public
 def from_libsvm(file: File, *, n_features: int | None = None) -> Any:
     """Read a LIBSVM model file, as an estimator that predicts what ``svm-predict`` does.
 

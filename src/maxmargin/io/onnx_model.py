@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from maxmargin._atomic import File, atomic_write
+from maxmargin._public import public
 from maxmargin.estimators.classification import KernelClassifier
 from maxmargin.estimators.imported import is_imported, reordered_pairs
 from maxmargin.estimators.kernel_machine import KernelMachine
@@ -24,6 +25,7 @@ from maxmargin.kernels.expression import Program
 from maxmargin.kernels.precomputed import Precomputed
 
 
+@public
 def to_onnx(model: Any, file: File | None = None) -> Any:
     """Export a fitted model as an ONNX graph that computes in float64.
 

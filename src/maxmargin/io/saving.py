@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from maxmargin._atomic import File
+from maxmargin._public import public
 from maxmargin.io import container, model_record, values
 from maxmargin.io.encoding import TableEncoding
 from maxmargin.io.fields import Fields
@@ -15,6 +16,7 @@ from maxmargin.io.table_model import TableModel
 _MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
+@public
 def save(model: Any, file: File) -> None:
     """Save a fitted model, so that `load` gives one that predicts the same bits.
 
@@ -40,6 +42,7 @@ def save(model: Any, file: File) -> None:
         write_model(file, model, None)
 
 
+@public
 def load(file: File) -> Any:
     """Load a saved model. No code in the file is ever run.
 
@@ -50,8 +53,8 @@ def load(file: File) -> Any:
     Returns
     -------
     estimator
-        Set to predict on the CPU. For a file from ``maxmargin fit``, an object whose `predict`,
-        `predict_proba` and `decision_function` take a data frame with the original columns.
+        Set to predict on the CPU. For a file from ``maxmargin fit``, a `TableModel`, which
+        takes a data frame with the original columns.
 
     Raises
     ------

@@ -8,6 +8,7 @@ import scipy.sparse as sp
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._arrays import canonical_csr, check_structure, dense
+from maxmargin._public import public
 from maxmargin.estimators.classification import KernelClassifier
 from maxmargin.estimators.imported import Conventions, adopt_foreign
 from maxmargin.estimators.linear import LinearSVC
@@ -23,12 +24,13 @@ _COMMON = ("classes_", "class_weight_", "n_features_in_", "feature_names_in_", "
 _LINEAR = (*_COMMON, "coef_", "intercept_")
 
 
-def from_sklearn(svm: Any) -> Any:
+@public
+def from_sklearn(model: Any) -> Any:
     """A fitted scikit-learn SVM as a maxmargin estimator that predicts what it did.
 
     Parameters
     ----------
-    svm : SVC, NuSVC, OneClassSVM, SVR, NuSVR, LinearSVC or LinearSVR of ``sklearn.svm``
+    model : SVC, NuSVC, OneClassSVM, SVR, NuSVR, LinearSVC or LinearSVR of ``sklearn.svm``
 
     Returns
     -------
@@ -36,26 +38,26 @@ def from_sklearn(svm: Any) -> Any:
         With the same parameters, votes and probabilities. Its `certificate_` is None; `certify`
         computes one from the training data.
     """
-    name = next((name for name in _NAMES if isinstance(svm, _their_class(name))), None)
+    name = next((name for name in _NAMES if isinstance(model, _their_class(name))), None)
     if name is None:
         raise TypeError(
             f"from_sklearn takes one of sklearn.svm's {', '.join(_NAMES)}, and not a "
-            f"{type(svm).__module__}.{type(svm).__name__}. Of a pipeline, pass the last step; "
+            f"{type(model).__module__}.{type(model).__name__}. Of a pipeline, pass the last step; "
             "of a search, its best_estimator_."
         )
-    check_is_fitted(svm)
-    model = _with_parameters_of(svm, _OURS[name]())
-    if isinstance(model, LinearMachine):
-        _copy(svm, model, _LINEAR)
-        model.__dict__.update(coef_=model.coef_.astype(float), certificate_=None)
-        model.intercept_ = model.intercept_.astype(float) if np.ndim(model.intercept_) else 0.0
-        return model
-    if callable(svm.kernel):
+    check_is_fitted(model)
+    ours = _with_parameters_of(model, _OURS[name]())
+    if isinstance(ours, LinearMachine):
+        _copy(model, ours, _LINEAR)
+        ours.__dict__.update(coef_=ours.coef_.astype(float), certificate_=None)
+        ours.intercept_ = ours.intercept_.astype(float) if np.ndim(ours.intercept_) else 0.0
+        return ours
+    if callable(model.kernel):
         raise ValueError(
             "A model with a callable kernel cannot be converted. Fit maxmargin's own estimator "
             "with that kernel, or precompute it."
         )
-    return _import_machine(svm, model)
+    return _import_machine(model, ours)
 
 
 def _import_machine(svm: Any, model: Any) -> Any:
@@ -93,6 +95,7 @@ def _import_machine(svm: Any, model: Any) -> Any:
     return model
 
 
+@public
 def to_sklearn(model: Any) -> Any:
     """A fitted model as a fitted scikit-learn estimator, which needs no maxmargin to predict.
 

@@ -10,6 +10,7 @@ from sklearn.utils import check_array
 from sklearn.utils.metaestimators import available_if
 
 from maxmargin._arrays import canonical_csr, check_structure
+from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.io.cells import Cell
 from maxmargin.io.columns import ClassTarget, Findings, NumericTarget, TextColumn
@@ -18,6 +19,7 @@ from maxmargin.io.fields import require
 from maxmargin.io.table import Origin, Table
 
 
+@public
 class TableModel:
     """What `load` gives for a model from ``maxmargin fit``: it predicts on the original columns.
 

@@ -22,7 +22,7 @@ from maxmargin.kernels.standard import (
 )
 from maxmargin.kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic
 from maxmargin.kernels.strings import Spectrum, Subsequence, WeightedDegree
-from maxmargin.kernels.validity import check_kernel
+from maxmargin.kernels.validity import KernelCheck, check_kernel
 
 __all__ = [
     "RBF",
@@ -33,6 +33,7 @@ __all__ = [
     "FromFunction",
     "Intersection",
     "Kernel",
+    "KernelCheck",
     "Laplacian",
     "Linear",
     "Matern",

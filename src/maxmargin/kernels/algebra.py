@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import evaluation, measures
 from maxmargin.kernels.base import Kernel
@@ -63,6 +64,7 @@ class _Pair(_Composite):
         self.k2 = k2
 
 
+@public
 class Sum(_Pair):
     """``k1 + k2``."""
 
@@ -78,6 +80,7 @@ class Sum(_Pair):
         return f"{_shown(self.k1, _SUM)} + {_shown(self.k2, _PRODUCT)}"
 
 
+@public
 class Product(_Pair):
     """``k1 * k2``."""
 
@@ -93,6 +96,7 @@ class Product(_Pair):
         return f"{_shown(self.k1, _PRODUCT)} * {_shown(self.k2, _POWER)}"
 
 
+@public
 class Scaled(_Composite):
     """``factor * kernel``, for a factor of at least 0."""
 
@@ -113,6 +117,7 @@ class Scaled(_Composite):
         return f"{self.factor} * {_shown(self.kernel, _POWER)}"
 
 
+@public
 class Shifted(_Composite):
     """``kernel + constant``, for a constant of at least 0."""
 
@@ -133,6 +138,7 @@ class Shifted(_Composite):
         return f"{_shown(self.kernel, _SUM)} + {self.constant}"
 
 
+@public
 class Power(_Composite):
     """``kernel ** exponent``, for a whole exponent of at least 0."""
 
@@ -152,6 +158,7 @@ class Power(_Composite):
         return f"{_shown(self.kernel, _CALL)} ** {self.exponent}"
 
 
+@public
 class Exp(_Composite):
     """exp(K(x, x′)), the limit of the sums Σ Kⁿ / n!.
 
@@ -170,6 +177,7 @@ class Exp(_Composite):
         return measures.exponential(self.kernel._measure(n_features), n_features)
 
 
+@public
 class Normalized(_Composite):
     """K(x, x′) / √(K(x, x) K(x′, x′)), the cosine of the angle in feature space.
 
@@ -195,6 +203,7 @@ class Normalized(_Composite):
         return replace(measure, mass=float(measure.mass > 0))
 
 
+@public
 class OnColumns(_Composite):
     """A kernel that sees only some columns of the data.
 

@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state, check_scalar
 
 from maxmargin._arrays import canonical_csr, check_structure
+from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import evaluation
 from maxmargin.kernels.expression import Expression
@@ -20,6 +21,7 @@ from maxmargin.kernels.measures import Measure
 from maxmargin.kernels.tiles import KernelRows
 
 
+@public
 class Kernel(BaseEstimator, ABC):
     """A similarity K(x, x′) between samples, as a value with parameters.
 

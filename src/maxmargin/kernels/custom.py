@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._arrays import canonical_csr, check_structure, dense
+from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import fourier
 from maxmargin.kernels.base import Kernel
@@ -21,6 +22,7 @@ from maxmargin.kernels.parameters import checked
 _DIFFERENCES_PER_CALL = 1 << 18
 
 
+@public
 class FromFeatures(Kernel):
     """⟨φ(x), φ(x′)⟩ for your feature map φ. Always valid, and run in the native tiles.
 
@@ -46,7 +48,7 @@ class FromFeatures(Kernel):
 class _Vouched(Kernel):
     """A function that is valid on the user's word alone."""
 
-    def __init__(self, function: Callable[..., Any], valid: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], *, valid: bool = False) -> None:
         self.function = function
         self.valid = valid
 
@@ -57,6 +59,7 @@ class _Vouched(Kernel):
         )
 
 
+@public
 class FromDifference(_Vouched):
     """h(x − x′) for your even function h.
 
@@ -86,6 +89,7 @@ class FromDifference(_Vouched):
         return fourier.tabulated(self._profile, n_features)
 
 
+@public
 class FromFunction(_Vouched):
     """A kernel given by a function of two batches of samples.
 

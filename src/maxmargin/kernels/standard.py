@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import scipy.sparse as sp
 
+from maxmargin._public import public
 from maxmargin._types import Data
 from maxmargin.kernels.base import Kernel
 from maxmargin.kernels.expression import Expression, Step, Term, add, affine, decay
 from maxmargin.kernels.parameters import finite, non_negative, whole
 
 
+@public
 class Linear(Kernel):
     """⟨x, x′⟩."""
 
@@ -19,6 +21,7 @@ class Linear(Kernel):
         return Term("dot")
 
 
+@public
 class Polynomial(Kernel):
     """(gamma ⟨x, x′⟩ + coef0) ** degree. Valid when ``coef0 >= 0``.
 
@@ -42,6 +45,7 @@ class Polynomial(Kernel):
         return Step("power", (_affine_dot(self),), float(whole(self, "degree", 0)))
 
 
+@public
 class Sigmoid(Kernel):
     """tanh(gamma ⟨x, x′⟩ + coef0). Not valid in general.
 
@@ -61,6 +65,7 @@ class Sigmoid(Kernel):
         return Step("tanh", (_affine_dot(self),))
 
 
+@public
 class Tanimoto(Kernel):
     """⟨x, x′⟩ / (‖x‖² + ‖x′‖² − ⟨x, x′⟩), and 1 between two rows of zeros.
 
@@ -73,6 +78,7 @@ class Tanimoto(Kernel):
         return Step("ratio", (Term("dot"), add(Term("dot"), Term("squared_distance"))))
 
 
+@public
 class ChiSquared(Kernel):
     """exp(−gamma Σₖ (xₖ − x′ₖ)² / (xₖ + x′ₖ)), for features that are not negative.
 
@@ -90,6 +96,7 @@ class ChiSquared(Kernel):
         return decay(Term("chi_squared", (_refuse_negative,)), non_negative(self, "gamma"))
 
 
+@public
 class Intersection(Kernel):
     """Σₖ min(xₖ, x′ₖ), for features that are not negative."""
 

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.special import gammaln, kve
 
+from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import evaluation, measures
 from maxmargin.kernels.base import Kernel
@@ -29,6 +30,7 @@ _SQUARED_DISTANCE = Term("squared_distance")
 _DISTANCE = Step("sqrt", (_SQUARED_DISTANCE,))
 
 
+@public
 class RBF(Kernel):
     """exp(−gamma ‖x − x′‖²), the Gaussian kernel.
 
@@ -49,6 +51,7 @@ class RBF(Kernel):
         return measures.stable(2, self.gamma, n_features)
 
 
+@public
 class Laplacian(Kernel):
     """exp(−gamma Σₖ |xₖ − x′ₖ|).
 
@@ -69,6 +72,7 @@ class Laplacian(Kernel):
         return measures.stable(1, self.gamma, n_features)
 
 
+@public
 class Matern(Kernel):
     """2^(1 − ν) / Γ(ν) × z^ν K_ν(z), with z = √(2ν) ‖x − x′‖ / length_scale.
 
@@ -106,6 +110,7 @@ class Matern(Kernel):
         return measures.student(self.nu, self.length_scale, n_features)
 
 
+@public
 class RationalQuadratic(Kernel):
     """(1 + ‖x − x′‖² / (2 alpha length_scale²)) ** −alpha: Gaussian kernels of many widths.
 
@@ -132,6 +137,7 @@ class RationalQuadratic(Kernel):
         return measures.variance_gamma(self.alpha, self.length_scale, n_features)
 
 
+@public
 class Periodic(Kernel):
     """exp(−2 Σₖ sin²(π (xₖ − x′ₖ) / periodicity) / length_scale²).
 

@@ -12,6 +12,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._native import engine
+from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.base import Kernel, as_objects
 from maxmargin.kernels.expression import Expression, Term, ThreadedFunction
@@ -40,6 +41,7 @@ class _OnStrings(Kernel):
         return samples
 
 
+@public
 class Spectrum(_OnStrings):
     """The number of pairs of equal substrings of length k, one from each string.
 
@@ -55,6 +57,7 @@ class Spectrum(_OnStrings):
         return Term("dot", (_SubstringCounts(whole(self, "k", 1)),))
 
 
+@public
 class WeightedDegree(_OnStrings):
     """Counts the substrings that two aligned strings have at the same position.
 
@@ -73,6 +76,7 @@ class WeightedDegree(_OnStrings):
         return Term("dot", (_PlacedSubstrings(whole(self, "degree", 1)),))
 
 
+@public
 class Subsequence(_OnStrings):
     """Sums over the pairs of equal subsequences of length k, which may have gaps.
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state, check_scalar
 
+from maxmargin._public import public
 from maxmargin._types import Floats, Indices
 from maxmargin.kernels import fourier
 from maxmargin.kernels.base import Kernel
@@ -17,6 +18,7 @@ from maxmargin.kernels.custom import FromDifference, FromFunction
 _GRID_POINTS = 512
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class KernelCheck:
     """What `check_kernel` found. It is true if `valid`, and prints as a verdict.
@@ -60,6 +62,7 @@ class KernelCheck:
         return self.message
 
 
+@public
 def check_kernel(
     kernel: Any,
     X: Any = None,

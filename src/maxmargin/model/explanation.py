@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.model.expansion import Expansion
 
 
+@public
 @dataclass(frozen=True)
 class Explanation:
     """For each row, ``score = contribution.sum(axis=1) + rest + offset``.

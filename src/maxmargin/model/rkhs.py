@@ -12,11 +12,13 @@ import scipy.sparse as sp
 from sklearn.base import clone
 
 from maxmargin._arrays import dense
+from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.model.expansion import Expansion
 
 
+@public
 class RKHSFunction:
     """f = Σⱼ coefficients[j] K(points[j], ·), an element of the Hilbert space of K.
 

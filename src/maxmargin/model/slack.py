@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from maxmargin._public import public
 from maxmargin._types import Floats
 
 #: The roles of a row that meets its constraint with room to spare, exactly, and not at all.
@@ -14,6 +15,7 @@ TUBE_ROLES = ("in tube", "on", "beyond tube")
 REGION_ROLES = ("inlier", "on", "outlier")
 
 
+@public
 @dataclass(frozen=True)
 class SlackReport:
     """How each row meets its constraint in the primal problem.

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
+from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.insight import check_output
 from maxmargin.estimators.kernel_machine import KernelMachine
@@ -74,6 +75,7 @@ def _follow(estimator: Any, X: Any, y: Any, sample_weight: Any) -> _Objectives:
     return observer
 
 
+@public
 def plot_convergence(
     estimator: Any,
     X: Any,

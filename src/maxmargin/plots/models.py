@@ -11,6 +11,7 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._arrays import dense
+from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.insight import Insight, check_output
 from maxmargin.plots.canvas import axes_or_new, plain
@@ -24,6 +25,7 @@ _ROLE_COLOURS = {
 }
 
 
+@public
 def plot_boundary(model: Any, X: Any, y: Any = None, *, ax: Any = None) -> Any:
     """The decision regions in the plane, with the margins dashed and the support vectors ringed.
 
@@ -84,6 +86,7 @@ def plot_boundary(model: Any, X: Any, y: Any = None, *, ax: Any = None) -> Any:
     return ax
 
 
+@public
 def plot_tube(model: Any, X: Any, y: Any, *, output: int | None = None, ax: Any = None) -> Any:
     """A regression on one feature, with its tube shaded and the support vectors ringed.
 
@@ -120,6 +123,7 @@ def plot_tube(model: Any, X: Any, y: Any, *, output: int | None = None, ax: Any 
     return ax
 
 
+@public
 def plot_margins(
     model: Any, X: Any, y: Any = None, sample_weight: Any = None, *, ax: Any = None
 ) -> Any:

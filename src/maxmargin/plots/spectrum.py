@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from maxmargin._arrays import sample_of
+from maxmargin._public import public
 from maxmargin.kernels import Kernel
 from maxmargin.plots.canvas import axes_or_new
 
 
+@public
 def plot_spectrum(kernel: Kernel, X: Any, *, max_samples: int = 1000, ax: Any = None) -> Any:
     """The magnitudes of the eigenvalues of K(X, X), largest first, with negative ones marked.
 

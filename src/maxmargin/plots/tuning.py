@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from maxmargin._public import public
 from maxmargin.estimators.path import RegularizationPath
 from maxmargin.plots.canvas import axes_or_new, plain
 
 _SYMBOLS = {"gamma": "γ", "epsilon": "ε"}
 
 
+@public
 def plot_grid_scores(search: Any, *, ax: Any = None) -> Any:
     """A heat map of the mean scores over C and γ, with the best cell marked.
 
@@ -57,6 +59,7 @@ def _axis(values: Any) -> tuple[list[str], np.ndarray]:
     return labels, np.array([distinct.index(value) for value in values])
 
 
+@public
 def plot_path(path: RegularizationPath, *, ax: Any = None) -> Any:
     """The objective against C and, on a second scale, the number of support vectors.
 

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from maxmargin._public import public
+
 #: From the best to the worst.
-Status = Literal["optimal", "stationary", "iteration_limit", "time_limit", "stalled"]
+Status = Literal["optimal", "stationary", "iteration_limit", "time_limit", "stalled", "suboptimal"]
 _RANKING = get_args(Status)
 
 #: The relative gap of an optimal solution is at most this many times ``tol``.
@@ -21,9 +23,11 @@ _MEANING: dict[Status, str] = {
     "iteration_limit": "stopped by max_iter before the tolerance was met",
     "time_limit": "stopped by max_time before the tolerance was met",
     "stalled": "progress ended before the tolerance was met",
+    "suboptimal": "the model misses the optimum of this problem by more than the tolerance",
 }
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Certificate:
     """How close a fitted model is to the optimum of its training problem.
@@ -32,10 +36,11 @@ class Certificate:
 
     Attributes
     ----------
-    status : {"optimal", "stationary", "iteration_limit", "time_limit", "stalled"}
+    status : {"optimal", "stationary", "iteration_limit", "time_limit", "stalled", "suboptimal"}
         "optimal" means ``kkt_violation <= tol`` and ``relative_gap <= 10 * tol``. "stationary"
         is the same for a kernel that is not known to be positive semidefinite, where the gap
-        proves nothing. The others say why the solver stopped short of that.
+        proves nothing. The next three say why the solver stopped short of that. Only `certify`
+        gives "suboptimal", to a model that falls short for no recorded reason.
     kkt_violation : float
         The largest violation of the optimality conditions, in units of the decision function.
     primal_objective : float
