@@ -5,9 +5,11 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from scipy.optimize import linprog
+from sklearn.datasets import load_breast_cancer
 
 import maxmargin
 from maxmargin import SVC, SVR, NotSeparableError
+from maxmargin.estimators import separability
 from tests import oracle
 from tests.problems import blobs, force_blocks, task
 
@@ -61,6 +63,13 @@ def test_linear_witnesses_conflict_by_themselves(n, layout):
     assert separation.status == 2
 
 
+@pytest.mark.parametrize("limit", ["_MOST_WORK", "_MOST_SECONDS"])
+def test_a_linear_program_that_is_too_long_leaves_the_verdict_to_the_solver(limit, monkeypatch):
+    monkeypatch.setattr(separability, limit, 0.0)
+    with pytest.raises(NotSeparableError, match="to within float64"):
+        SVC(C=INF, kernel="linear").fit(*blobs(300))
+
+
 @pytest.mark.parametrize("n", [40, 2500])
 def test_one_contradiction_is_found(n):
     X, y = blobs(n, classes=3, features=8, spread=8)
@@ -90,3 +99,10 @@ def test_thin_margin_is_separable():
     y = X[:, 0] > 0
     X[:, 0] += np.where(y, 1e-5, -1e-5)
     assert SVC(C=INF, kernel="linear").fit(X, y).score(X, y) == 1
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("params", [{"kernel": "linear"}, {"kernel": "poly", "degree": 1}])
+def test_separable_at_the_edge_of_float64(params):
+    X, y = load_breast_cancer(return_X_y=True)
+    assert SVC(C=INF, **params).fit(X, y).score(X, y) == 1

@@ -61,3 +61,16 @@ def test_memory_does_not_grow_with_the_pairs_of_all_rows(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 66 * 8 * len(probe) / 10
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+def test_very_sparse_rows_are_never_all_made_dense(layout, monkeypatch):
+    monkeypatch.setattr(expansion, "_CELLS_PER_BATCH", 1 << 16)
+    X, y = blobs(20, features=1000)
+    model, probe = SVC().fit(layout(X), y), sp.eye_array(4000, 1000, format="csr")
+    tracemalloc.start()
+    scores = model.decision_function(probe)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 4000 * 1000 / 10
+    assert_allclose(scores[::97], model.decision_function(probe[::97].toarray()), atol=1e-12)

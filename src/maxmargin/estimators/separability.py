@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.solver.certificate import Certificate
 from maxmargin.solver.problem import DualProblem
+
+#: The linear program cannot be interrupted, so it gets this many multiply-adds and seconds.
+_MOST_WORK, _MOST_SECONDS = 3e8, 1.0
 
 
 @public
@@ -36,41 +40,53 @@ def refuse_if_inseparable(
     if certificate.status != "stalled" or certificate.primal_objective < math.inf:
         return
     if linear_rows is not None:
-        # The ray's own rows make a small program. Only if they hold no conflict are all needed.
-        for variables in (np.flatnonzero(beta), np.arange(problem.size)):
-            ray = _linear_ray(linear_rows, problem.take(variables))
-            if ray is not None:
-                raise _error(problem, problem.rows[variables], ray, "")
-    else:
-        raise _error(problem, problem.rows, beta, ", to within float64")
+        with suppress(TimeoutError):
+            # The ray's own rows make a small program. Only if they hold no conflict are all needed.
+            for variables in (np.flatnonzero(beta), np.arange(problem.size)):
+                ray = _linear_ray(linear_rows, problem.take(variables))
+                if ray is not None:
+                    raise _error(problem, problem.rows[variables], ray, "")
+            return
+    raise _error(problem, problem.rows, beta, ", to within float64")
 
 
 def _linear_ray(X: Data, problem: DualProblem) -> Floats | None:
-    """A β with Xᵀβ = 0 and Σβ = 0 that raises the dual objective, if one exists (Farkas)."""
+    """A β with Xᵀβ = 0 and Σβ = 0 that raises the dual objective, if one exists (Farkas).
+
+    Raises TimeoutError if it would take too long to tell.
+    """
     from scipy.optimize import linprog  # slow to import, and seldom needed
 
     if problem.size == 0:
         return None
     rows = sp.csr_array(X[problem.rows])
     used, columns = np.unique(rows.indices, return_inverse=True)
+    if problem.size * min(problem.size, len(used)) ** 2 > _MOST_WORK:
+        raise TimeoutError
     sizes = np.zeros(len(used))
     np.maximum.at(sizes, columns, np.abs(rows.data))
     scaled = rows.data / np.where(sizes > 0, sizes, 1.0)[columns]
     rows = sp.csr_array((scaled, columns, rows.indptr), shape=(problem.size, len(used)))
     moments = sp.vstack([rows.T, np.ones((1, problem.size))])
-    gain = np.r_[problem.target, -problem.target] - problem.epsilon
+    # The variables are the positive and negative parts of β, where its bounds allow them.
+    allowed = np.r_[problem.upper > 0, problem.lower < 0]
+    gain = (np.r_[problem.target, -problem.target] - problem.epsilon)[allowed]
     result = linprog(
-        -gain / np.abs(gain).max(),
-        A_ub=np.ones((1, 2 * problem.size)),
+        -gain / (np.abs(gain).max() or 1.0),
+        A_ub=np.ones((1, len(gain))),
         b_ub=[1.0],
-        A_eq=sp.hstack([moments, -moments]),
+        A_eq=sp.hstack([moments, -moments], format="csc")[:, allowed],
         b_eq=np.zeros(len(used) + 1),
-        bounds=np.c_[np.zeros(2 * problem.size), np.r_[problem.upper, -problem.lower]],
         method="highs",
+        options={"time_limit": _MOST_SECONDS},
     )
+    if result.status == 1:
+        raise TimeoutError
     if not result.success or result.fun > -1e-9:
         return None
-    return result.x[: problem.size] - result.x[problem.size :]
+    parts = np.zeros(2 * problem.size)
+    parts[allowed] = result.x
+    return parts[: problem.size] - parts[problem.size :]
 
 
 def _error(problem: DualProblem, rows: Indices, ray: Floats, caveat: str) -> NotSeparableError:

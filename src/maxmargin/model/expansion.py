@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,7 +12,9 @@ import scipy.sparse as sp
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
+from maxmargin.kernels.expression import Program
 from maxmargin.kernels.linear_tiles import centred
+from maxmargin.kernels.native_tiles import NativeRows
 from maxmargin.kernels.tiles import WORK_PER_CALL, KernelRows, Tiles, overflow
 
 #: Numbers held at once for a batch of new samples: its features, and its scores.
@@ -49,6 +51,8 @@ class Expansion:
             yield slice(None), X
             return
         width = 4 * X.nnz // count if sp.issparse(X) else X[:1].size
+        if sp.issparse(X) and count * X.shape[1] > _CELLS_PER_BATCH:
+            width += self._dense_columns()
         step = _CELLS_PER_BATCH // (width + max(outputs, len(self.offsets)) + 8)
         work = (width + 32) * max(self.support_vectors.shape[0], 1)
         if not isinstance(self.kernel, Linear):
@@ -93,6 +97,15 @@ class Expansion:
                 return values, error
         return None
 
+    def _dense_columns(self) -> int:
+        """How many numbers a row takes beside the packed support vectors, however sparse it is."""
+        if isinstance(self.kernel, Linear) or self.support_vectors.shape[0] == 0:
+            return 0
+        if not Program(self.kernel._lower()).is_native:
+            return 0
+        rows = cast(NativeRows, self._rows(threads=1, exact=False))
+        return sum(features.dense.shape[1] for features in rows.features)
+
     def _rows(self, threads: int, *, exact: bool) -> KernelRows:
         if exact not in self._packed:
             self._packed[exact] = self.kernel._bind(self.support_vectors, threads, exact=exact)
@@ -109,15 +122,18 @@ class Expansion:
         return values, mass
 
 
-def weights_of(support_vectors: Data, coefficients: Any) -> Any:
+def weights_of(support_vectors: Data, coefficients: sp.csc_array) -> Any:
     """Σⱼ coefficients[j] xⱼ, accurate even when the features are far from zero."""
     if support_vectors.shape[0] == 0:
         return np.zeros((support_vectors.shape[1], coefficients.shape[1]))
     around, centre = centred(support_vectors)
-    w = (coefficients.T @ around).T
+    # The terms cancel, so they are summed in extended precision.
+    w = (coefficients.T @ around.astype(np.longdouble)).T.astype(np.float64)
     # A sum that should be zero is only rounding, which a distant centre would magnify.
-    sums = coefficients.sum(axis=0)
-    sums = np.where(np.abs(sums) > 1e-9 * abs(coefficients).sum(axis=0), sums, 0.0)
+    outputs, values = coefficients.shape[1], coefficients.data
+    column = np.repeat(np.arange(outputs), np.diff(coefficients.indptr))
+    sums, sizes = (np.bincount(column, each, outputs) for each in (values, np.abs(values)))
+    sums = np.where(np.abs(sums) > 1e-9 * sizes, sums, 0)
     return dense(w) + np.outer(centre, sums) if sums.any() else w
 
 

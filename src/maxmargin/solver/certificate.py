@@ -37,10 +37,11 @@ class Certificate:
     Attributes
     ----------
     status : {"optimal", "stationary", "iteration_limit", "time_limit", "stalled", "suboptimal"}
-        "optimal" means ``kkt_violation <= tol`` and ``relative_gap <= 10 * tol``. "stationary"
-        is the same for a kernel that is not known to be positive semidefinite, where the gap
-        proves nothing. The next three say why the solver stopped short of that. Only `certify`
-        gives "suboptimal", to a model that falls short for no recorded reason.
+        "optimal" means ``kkt_violation <= tol`` and ``relative_gap <= 10 * tol``; a gap within
+        the float64 rounding of the objectives also counts as closed, as where the optimum is 0.
+        "stationary" is the same for a kernel that is not known to be positive semidefinite, where
+        the gap proves nothing. The next three say why the solver stopped short of that. Only
+        `certify` gives "suboptimal", to a model that falls short for no recorded reason.
     kkt_violation : float
         The largest violation of the optimality conditions, in units of the decision function.
     primal_objective : float
