@@ -27,11 +27,12 @@ struct OwnedVariables : Variables {
 };
 
 template <class T>
-std::pair<Index, double> solve_block(const Variables& variables, const Gram<T>& gram, Goal goal) {
-  if (variables.size == 0) return {0, 0};
+std::tuple<Index, double, Index> solve_block(const Variables& variables, const Gram<T>& gram,
+                                             Goal goal) {
+  if (variables.size == 0) return {0, 0, 0};
   BlockSolver<T> solver(variables, gram);
   solver.solve(goal);
-  return {solver.steps, solver.gain};
+  return {solver.steps, solver.gain, solver.steps - solver.last_newton};
 }
 
 template <class T>
@@ -59,8 +60,8 @@ void bind_block_solver(nb::class_<OwnedVariables>& variables) {
 
 void bind_solver(nb::module_& module) {
   nb::class_<Goal>(module, "Goal")
-      .def(nb::init<double, Index, double, bool>(), "violation"_a, "max_steps"_a, "largest_beta"_a,
-           "polish"_a);
+      .def(nb::init<double, Index, double, bool, Index>(), "violation"_a, "max_steps"_a,
+           "largest_beta"_a, "polish"_a, "waited"_a);
 
   nb::class_<OwnedVariables> variables(module, "Variables");
   variables

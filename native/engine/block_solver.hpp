@@ -26,12 +26,15 @@ struct Goal {
   double largest_beta;
   // Whether to end with an exact solve on the free variables.
   bool polish;
+  // Pair steps since the last Newton step, in earlier calls. One may be dearer than a whole call.
+  Index waited;
 };
 
 template <class T>
 class BlockSolver {
  public:
   Index steps = 0;
+  Index last_newton = 0;
   // The increase in the objective.
   double gain = 0;
 
@@ -56,6 +59,7 @@ class BlockSolver {
   }
 
   void solve(const Goal& goal) {
+    last_newton = -goal.waited;
     descend(goal);
     if (goal.polish && may_step(goal)) {
       if (const auto free = free_variables(); free.size() <= kLargestPolish) {
@@ -100,7 +104,6 @@ class BlockSolver {
   bool may_step(const Goal& goal) const { return steps < goal.max_steps && !diverged_; }
 
   void descend(const Goal& goal) {
-    Index last_newton = steps;
     while (may_step(goal)) {
       const Index before = steps;
       for (int g = 0; g < v_.groups(); ++g)
@@ -116,7 +119,6 @@ class BlockSolver {
       if (waited < newton_wait_) continue;
       newton(free);
       for (Index i : free) diverged_ |= std::abs(v_.beta[i]) > goal.largest_beta;
-      last_newton = steps;
     }
   }
 
@@ -185,6 +187,7 @@ class BlockSolver {
   }
 
   void newton(const std::vector<Index>& free) {
+    last_newton = steps;
     if (free.size() < 2) return;
     if (gram_.cache) gram_.cache->fetch(free);
     std::vector<const T*> rows;
@@ -193,7 +196,9 @@ class BlockSolver {
       rows.push_back(gram_.row(i));
       slope.push_back(double(residual_[i]) + rise_[v_.group(i)][i]);
     }
-    const NewtonStep step(v_, free, std::span<const T* const>(rows), slope, 32 + free.size() / 4);
+    // Pinning a variable reads the whole factor, and Ctrl-C waits for the step.
+    const Index m = free.size(), most_pinned = min<Index>(32 + m / 4, 300'000'000 / (m * m) + 1);
+    const NewtonStep step(v_, free, std::span<const T* const>(rows), slope, most_pinned);
     last_pinned_ = step.pinned_count;
     ++steps;
 

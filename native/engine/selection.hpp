@@ -133,7 +133,7 @@ inline std::vector<Index> contenders(const Variables& v, const double* error, Pe
   for (Index i = 0; i < v.size; ++i) {
     const double doubt = error ? error[i] : 0, rise = v.rise(i), fall = v.fall(i);
     found[count] = i;
-    count += ((rise > -kInfinity) & (rise + doubt >= low[v.group(i)])) |
+    count += int((rise > -kInfinity) & (rise + doubt >= low[v.group(i)])) |
              ((fall < kInfinity) & (fall - doubt <= high[v.group(i)]));
   }
   found.resize(count);

@@ -64,8 +64,14 @@ Index walk_chunk(const Sources<T>& sources, const Targets<T>& targets,
                     out}
             .compute();
         if (!rows.tables[term].has_rare()) continue;
-        for (int s = 0; s < batch.count; ++s)
-          add_scaled(out + s * panel, T(1), &overlaps[(term * kBatch + s) * span + at], panel);
+        // Cancellation must not leave a distance below zero.
+        const Vec<T> least =
+            splat(T(rows.tables[term].primitive == Primitive::kDot ? -kInfinity : 0));
+        for (int s = 0; s < batch.count; ++s, out += panel) {
+          const T* overlap = &overlaps[(term * kBatch + s) * span + at];
+          for (Index t = 0; t < panel; t += kLanes<T>)
+            store(out + t, max(least, load(out + t) + load(overlap + t)));
+        }
       }
       use(batch, begin + at, registers.data());
       computed += batch.count * panel;

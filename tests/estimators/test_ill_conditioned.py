@@ -63,6 +63,34 @@ def test_a_timestamp_offset_changes_nothing(kernel, layout):
     assert_allclose(scores(model.fit(shifted, y), shifted), scores(model.fit(X, y), X), atol=1e-5)
 
 
+def test_a_timestamp_in_a_rare_sparse_column():
+    random = np.random.default_rng(0)
+    X = random.random((400, 600)) * (random.random((400, 600)) < 0.01)
+    X[::20, 10] = 1.7e9 + random.normal(size=20)
+    y = X[:, 11:300].sum(axis=1) > X[:, 300:].sum(axis=1)
+    model = SVC(gamma=0.25).fit(sp.csr_array(X), y)
+    K = oracle.gram({"gamma": 0.25}, X, X)
+    beta = oracle.signed_coefficients(model, len(y))
+    assert oracle.kkt_violation("SVC", {}, K, y, np.ones(len(y)), beta) <= 1e-3
+    assert_allclose(scores(model, sp.csr_array(X)), K @ beta + model.intercept_, atol=1e-6)
+
+
+def test_an_income_column_with_many_support_vectors():
+    X, y = blobs(2500, spread=0.7)
+    X = X * [1, 10, 1e5, 1] + [0, 50, 1e5, 0]
+    model = SVC(kernel="linear").fit(X, y)
+    loss = np.maximum(0, 1 - (2 * y - 1) * scores(model, X)).sum()
+    assert model.certificate_.status == "optimal"
+    assert_allclose((model.coef_**2).sum() / 2 + loss, model.certificate_.dual_objective, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["SVDD", "OneClassSVM"])
+def test_identical_rows(name):
+    model = getattr(maxmargin, name)(nu=0.1).fit(np.ones((2500, 3)))
+    assert model.certificate_.status == "optimal"
+    assert model.predict(np.ones((1, 3))) == 1
+
+
 def test_a_huge_target_offset_changes_nothing():
     X, y = task("SVR")
     assert_allclose(SVR().fit(X, y + 1e9).predict(X) - 1e9, SVR().fit(X, y).predict(X), atol=1e-3)

@@ -194,6 +194,7 @@ class CpuBackend:
     def absorb(self, part: CpuBackend) -> None:
         started = time.perf_counter()
         active = part.positions
+        assert active is not None
         self.beta[active], self.residual[active] = part.beta, part.residual
         self._error[active] += part._settle_error()
         rest = np.delete(np.arange(self.size), active)

@@ -23,7 +23,7 @@ class Verifier:
 
     def __init__(self, context: Context, problem: DualProblem) -> None:
         self._context, self._problem = context, problem
-        self._beta = np.zeros(problem.size)
+        self._beta: Floats = np.zeros(problem.size)
         self._known = np.zeros(problem.size, dtype=bool)
         self._residual, self._error = np.zeros((2, problem.size))
         self._started = 0.0
@@ -31,22 +31,23 @@ class Verifier:
     def carried_to(self, problem: DualProblem) -> Verifier:
         """A copy for another problem on the same rows."""
         other = copy.copy(self)
-        other._problem, other._error = problem, self._error.copy()
+        other._problem, other._beta, other._error = problem, self._beta.copy(), self._error.copy()
         other._residual = self._residual + (problem.target - self._problem.target)
         return other
 
     def scale(self, factor: float) -> None:
         """Follows a multiplication of β."""
         target = self._problem.target
-        self._beta, self._error = factor * self._beta, factor * self._error
-        self._residual = target - factor * (target - self._residual)
+        self._beta *= factor
+        self._error *= factor
+        self._residual[:] = target - factor * (target - self._residual)
 
     def begin(self, beta: Floats, *, from_scratch: bool) -> None:
         """Starts a check of this β."""
         self._change = beta - self._beta
         self._beta = beta.copy()
         # From scratch, symmetry halves the work.
-        from_scratch |= 2 * np.count_nonzero(self._change) > np.count_nonzero(beta)
+        from_scratch |= bool(2 * np.count_nonzero(self._change) > np.count_nonzero(beta))
         self._known_before = self._known & (not from_scratch)
         self._known = np.zeros_like(self._known)
         self._started = time.monotonic()
@@ -90,7 +91,7 @@ class Verifier:
         context, rows = self._context, self._problem.rows
         sources, amounts = net_by_row(self._problem, change)
         work = 1 if context.kernel.keeps_w else context.kernel.cost * max(len(sources), 1)
-        step = int(np.clip(_WORK_AT_ONCE / work, 1024, _ROWS_AT_ONCE))
+        step = int(np.clip(_WORK_AT_ONCE / work, 256, _ROWS_AT_ONCE))
         for start in range(0, len(variables), step):
             if not self._has_time():
                 return

@@ -49,10 +49,10 @@ def check_symmetric(gram: Floats) -> None:
 
 class BatchRows(tiles.KernelRows, tiles.Tiles):
     dtype = np.float64
-    # Unknown, so taken to be worth caching.
-    cost = 1000.0
 
-    def __init__(self, function: BatchFunction, X: Data) -> None:
+    def __init__(self, function: BatchFunction, X: Data, cost: float = 2e4) -> None:
+        """An unknown cost is taken to be high: rows are then cached, and rounds are short."""
+        self.cost = cost
         self.function, self.X, self.size = function, X, X.shape[0]
         self.rounding = float64_noise(self.size)
 

@@ -121,7 +121,15 @@ def _frequent_columns(X: Data) -> Indices | None:
         return None
     columns, counts = np.unique(X.indices, return_counts=True)
     most = min(int(cells / rows), np.count_nonzero(counts >= _FREQUENT * rows))
-    return np.sort(columns[np.argsort(-counts, kind="stable")[:most]])
+    return np.union1d(columns[np.argsort(-counts, kind="stable")[:most]], _huge_columns(X))
+
+
+def _huge_columns(X: Data) -> Indices:
+    """Such as a timestamp. Only in dense form can a distance be taken without cancellation."""
+    sizes = np.abs(X.data)
+    huge = np.flatnonzero(sizes > 1e3 * np.median(sample_of(sizes, 1024))) if X.nnz else X.indices
+    columns, first = np.unique(X.indices[huge[np.argsort(-sizes[huge])]], return_index=True)
+    return columns[np.argsort(first)[:32]]
 
 
 def _split(X: Data, frequent: Indices | None) -> tuple[Floats, Any]:
@@ -149,13 +157,17 @@ def _quantum(sample: Floats) -> float:
     )
 
 
+def rare_norms(rare: tuple[Indices, Indices, Floats]) -> Floats:
+    starts, _, values = rare
+    row = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    with np.errstate(over="ignore"):
+        return np.bincount(row, values * values, len(starts) - 1)
+
+
 def _measure(layout: Layout, dense: Floats, rare: Any, threads: int) -> Features:
     norms = engine.squared_distances(dense, layout.centre, threads)
     if rare is not None:
-        starts, _, values = rare
-        row = np.repeat(np.arange(len(norms)), np.diff(starts))
-        with np.errstate(over="ignore"):
-            norms += np.bincount(row, values * values, len(norms))
+        norms += rare_norms(rare)
     features = Features(layout, dense, rare, norms, None)
     if not features.largest_norm < 1e300:
         raise ValueError(

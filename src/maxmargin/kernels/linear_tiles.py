@@ -60,7 +60,12 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
         return self.X[rows]
 
     def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
-        return values, abs(values).T @ self.rounding.scale[rows]
+        # The terms of w cancel, so it is summed in extended precision. What is left is the
+        # rounding of each term, and those add up as a random walk.
+        sizes = abs(values).T * self.rounding.scale[rows]
+        extended = np.finfo(np.longdouble).eps / FLOAT64
+        noise = 4 * np.sqrt((sizes * sizes).sum(axis=-1)) + extended * sizes.sum(axis=-1)
+        return values.astype(np.longdouble), noise
 
     def alongside(self, X: Data, threads: int) -> tiles.Tiles:
         return LinearRows(X, threads)
@@ -71,14 +76,28 @@ class _Targets(tiles.Targets):
         self._owner, self._rows, self._threads = owner, rows, threads
         everything = len(rows) == owner.size and np.array_equal(rows, np.arange(owner.size))
         self._X = owner.X if everything else owner.X[rows]
+        # Hashed features can have far more columns than entries, and w has one number for each.
+        self._columns = None
+        if sp.issparse(self._X) and self._X.shape[1] > self._X.nnz:
+            self._columns = np.unique(self._X.indices)
+            self._X = self._narrowed(self._X)
+
+    def _narrowed(self, X: Data) -> Data:
+        """X in the columns that the targets use."""
+        if self._columns is None:
+            return X
+        X = sp.csr_array(X)
+        place = np.searchsorted(self._columns, X.indices)
+        values = np.where(np.append(self._columns, -1)[place] == X.indices, X.data, 0.0)
+        return sp.csr_array((values, place, X.indptr), (X.shape[0], len(self._columns) + 1))
 
     def store(self, sources: Any, out: Floats) -> None:
-        product = sources @ self._X.T
+        product = self._narrowed(sources) @ self._X.T
         out[:, : len(self._rows)] = dense(product)
 
     def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
         columns, size = coefficients
-        w = sources.T @ columns
+        w = (self._narrowed(sources).T @ columns).astype(np.float64)
         values += (self._X @ dense(w)).T
         # |⟨x, y⟩| may be small by cancellation, so the rounding goes by ‖x‖ ‖y‖, in the scales.
         mass += np.asarray(size)[..., None]

@@ -15,7 +15,7 @@ from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import rounding as bounds
 from maxmargin.kernels import tiles
 from maxmargin.kernels.expression import Program, mapped
-from maxmargin.kernels.features import Features, arrange, arrange_like
+from maxmargin.kernels.features import Features, arrange, arrange_like, rare_norms
 from maxmargin.kernels.rounding import Rounding
 
 #: Gaussian values below these may be skipped. They are under the rounding of a value near 1.
@@ -129,6 +129,9 @@ class NativeTiles(tiles.Tiles):
                 rate, self.features[0], self.reference[0], single=single, exact=exact
             )
             return sharp or Rounding(np.zeros(size), math.inf)
+        if rate is not None and (rare := self.features[0].rare) is not None:
+            # Rare columns are expanded in either form.
+            return Rounding(np.sqrt(2 * bounds.FLOAT64 * (1 + rate * rare_norms(rare))))
         if not single:
             return bounds.float64_noise(size)
         sides = list(zip(self.features, self.reference, strict=True))

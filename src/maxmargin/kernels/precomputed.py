@@ -28,4 +28,4 @@ class Precomputed(Kernel):
             return super()._bind(X, threads)
         check_symmetric(X)
         # Looked up by number, since taking whole rows first would copy the matrix.
-        return BatchRows(lambda a, b: X[np.ix_(b, a)].T, np.arange(len(X)))
+        return BatchRows(lambda a, b: X[np.ix_(b, a)].T, np.arange(len(X)), cost=1000)

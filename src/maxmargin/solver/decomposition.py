@@ -33,7 +33,7 @@ _MOST_SETBACKS = 8
 #: The share of a block that may be the last one's free variables.
 _KEPT, _KEPT_IF_COUPLED = 0.5, 0.75
 #: From this many steps for each variable that moves, blocks grow, up to this many times.
-_COUPLED, _GROWTH = 8, 4
+_COUPLED, _GROWTH = 8, 3
 _NONE: Indices = np.empty(0, dtype=np.int64)
 
 
@@ -51,7 +51,8 @@ def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: 
     tol = control.tol
     # A little under tol, so that the verified violation does not miss it by a rounding.
     goal = 0.9 * tol * _violation_unit(backend)
-    best, setbacks, status = math.inf, 0, None
+    best, setbacks = math.inf, 0
+    status: Status | None
     while True:
         stuck = not descent.run(backend, goal)
         state = assess(backend, tol) if backend.precise else None
@@ -89,7 +90,7 @@ def _largest_beta(backend: Backend) -> float:
     """The size of β at which its rounding swamps the target."""
     if backend.kind not in HARD_KINDS:
         return math.inf
-    return 1e14 * backend.largest_target / max(backend.largest_diagonal, 1e-100)
+    return 1e16 * backend.largest_target / max(backend.largest_diagonal, 1e-100)
 
 
 def _follow_the_ray(backend: Backend, largest_beta: float) -> bool:
@@ -138,6 +139,8 @@ class _Descent:
         self.limit: Status | None = None
         #: The objective's increase so far.
         self.gain = 0.0
+        #: Steps since the last Newton step, in blocks that were cut short.
+        self._waited = 0
 
     def run(self, backend: Backend, goal: float) -> bool:
         """Returns whether the violation reached `goal`."""
@@ -191,8 +194,10 @@ class _Descent:
         block = backend.block(survey.variables)
         size, before = len(block.beta), block.beta.copy()
         whole = size == backend.size
+        left = min(self.control.max_iter - self.iterations, self.control.steps_per_round)
+        allowed = int(min(left, _BLOCK_WORK // (size + 64)))
         started = time.perf_counter()
-        steps, gain = engine.Variables(
+        steps, gain, waited = engine.Variables(
             block.residual,
             block.beta,
             block.lower,
@@ -205,21 +210,17 @@ class _Descent:
                 violation=0.95 * goal
                 if whole
                 else max(0.95 * goal, _BLOCK_SHARE * survey.violation),
-                max_steps=int(
-                    min(
-                        self.control.max_iter - self.iterations,
-                        self.control.steps_per_round,
-                        _BLOCK_WORK // (size + 64),
-                    )
-                ),
+                max_steps=allowed,
                 largest_beta=self.largest_beta,
                 polish=whole and backend.precise,
+                waited=self._waited,
             ),
         )
         backend.profile.charge("block solver", started)
         backend.profile.rounds += 1
         self.iterations += steps
         self.gain += gain
+        self._waited = waited if steps == allowed else 0
 
         moved = (block.beta != before).nonzero()[0]
         backend.update(survey.variables[moved], block.beta[moved])

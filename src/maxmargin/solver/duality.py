@@ -15,6 +15,8 @@ from maxmargin.solver.certificate import GAP_FACTOR, Certificate, Status
 from maxmargin.solver.problem import HARD_KINDS
 
 _ROUNDOFF = 2.0**-52
+#: How far below its place the offset of a novelty detector is set, relatively.
+_CLEARANCE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,13 @@ def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> 
     dual = totals.linear - totals.quadratic / 2
     dual_error = totals.quadratic_error / 2
     if backend.kind in HARD_KINDS:
-        primal, gap_noise = _hard_primal(backend, groups[0], totals, middle, tol), 0.0
+        # A tube that is wider by tol may have a lower optimum than the dual's.
+        primal, gap_noise = max(_hard_primal(backend, groups[0], totals, middle, tol), dual), 0.0
     else:
         primal = dual + dual_error + totals.gap + totals.gap_error
         rounding = totals.quadratic_error + totals.gap_error + noise * totals.l1
+        if backend.kind == "novelty":
+            rounding += _CLEARANCE * abs(middle) * totals.l1
         gap_noise = 4 * rounding if backend.precise else 0.0
     return Assessment(
         offset=middle,
@@ -91,7 +96,7 @@ def _multiplier(group: Extremes, backend: Backend) -> float:
     if backend.kind == "novelty":
         # Clear of the rounding of a later prediction, so that no free row turns out an outlier.
         top = rise if math.isfinite(rise) else fall
-        return top + 4 * group.free_error + 1e-12 * abs(top)
+        return top + 4 * group.free_error + _CLEARANCE * abs(top)
     if group.free_count:
         return group.free_sum / group.free_count
     finite = [end for end in (rise, fall) if math.isfinite(end)]

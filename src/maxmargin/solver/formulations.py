@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from maxmargin._types import Floats, Indices
-from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.problem import DualProblem, Kind
 from maxmargin.solver.starts import fill
 
 
@@ -19,13 +19,13 @@ def classification(rows: Indices, sign: Floats, weight: Floats, C: float) -> Dua
     """β = yα, with 0 ≤ α ≤ C × weight."""
     bound = C * weight
     lower, upper = np.where(sign > 0, 0.0, -bound), np.where(sign > 0, bound, 0.0)
-    kind = "hard" if math.inf == C else "soft"
+    kind: Kind = "hard" if math.inf == C else "soft"
     return DualProblem(rows, sign, lower, upper, np.zeros(len(rows)), kind=kind)
 
 
 def regression(rows: Indices, y: Floats, weight: Floats, C: float, epsilon: float) -> DualProblem:
     """β = α − α*, of which at most one is not zero."""
-    kind = "hard-tube" if math.inf == C else "soft"
+    kind: Kind = "hard-tube" if math.inf == C else "soft"
     return DualProblem(rows, y, -C * weight, C * weight, np.zeros(len(rows)), epsilon, kind)
 
 

@@ -58,6 +58,7 @@ class ClusterBackend:
         self.largest_target = max(each.largest_target for each in outlines.values())
         self.precise = self.size <= ONE_BLOCK or any(each.precise for each in outlines.values())
         self._stiff = any(each.stiff for each in outlines.values())
+        self._skip = all(each.skips for each in outlines.values())
 
         # The variables of the cold start are among the seeds, so these can always be feasible.
         seeds = _joined([each.seeds for each in outlines.values()])
@@ -121,7 +122,7 @@ class ClusterBackend:
         tiles = self._kernel.tiles(
             offer.X, np.float64 if self.precise or self._stiff else np.float32
         )
-        gram = tiles.gram(at, self._threads)
+        gram = tiles.gram(at, self._threads, skip=self._skip)
         self.profile.kernel_values += len(at) ** 2
         self.profile.charge("kernel", started)
         return Block(gram, *(column[at] for column in offer.columns))

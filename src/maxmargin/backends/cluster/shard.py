@@ -35,6 +35,7 @@ class Outline(NamedTuple):
     largest_target: float
     precise: bool
     stiff: bool
+    skips: bool
     #: The problem in the variables that may start from something other than zero.
     seeds: DualProblem
 
@@ -94,7 +95,9 @@ class Shard:
         problem = self._numbered(problem)
         seeds = np.flatnonzero((problem.start != 0) | np.isin(variable_names(problem), guessed))
         sizes = share.largest_diagonal, share.largest_target
-        return Outline(problem.size, *sizes, share.precise, share.stiff, problem.take(seeds))
+        return Outline(
+            problem.size, *sizes, share.precise, share.stiff, share.skips, problem.take(seeds)
+        )
 
     def _numbered(self, problem: DualProblem) -> DualProblem:
         return replace(problem, rows=self.numbers[problem.rows])

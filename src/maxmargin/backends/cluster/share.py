@@ -44,6 +44,10 @@ class Share(CpuBackend):
     def stiff(self) -> bool:
         return self._context.stiff
 
+    @property
+    def skips(self) -> bool:
+        return self._context.skip
+
     def subtract(self, kernel: SharedKernel, sources: Sources) -> None:
         _subtract(self._product, self.residual, kernel, sources)
 
