@@ -10,7 +10,10 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.metrics import log_loss
 
 from maxmargin import SVC, NuSVC
+from maxmargin.backends.cpu import CpuBackend
+from maxmargin.estimators import calibration
 from maxmargin.model import probability
+from maxmargin.solver.control import Control
 from tests.problems import blobs, force_blocks
 
 
@@ -100,3 +103,19 @@ def test_put_first_moves_the_least(seed):
         tol=1e-14,
     )
     assert_allclose(probability.put_first(p[None], np.array([chosen]))[0], nearest.x, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [SVC, NuSVC])
+def test_once_time_is_up_the_training_scores_calibrate(kind, monkeypatch):
+    held_out_scores = calibration.held_out_scores
+
+    def late(*arguments):
+        monkeypatch.setattr(Control, "out_of_time", lambda self: True)
+        monkeypatch.delattr(CpuBackend, "variant")  # it would cost a pass over the kernel
+        return held_out_scores(*arguments)
+
+    monkeypatch.setattr(calibration, "held_out_scores", late)
+    X, y = blobs(200)
+    model = kind(probability=True).fit(X, y)
+    slope = calibration.sigmoid_slope(model.decision_function(X), y == 1, np.ones(len(y)))
+    assert_allclose(-model.probA_, slope, rtol=1e-4)

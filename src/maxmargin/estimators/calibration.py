@@ -37,6 +37,9 @@ def held_out_scores(
     A held-out row stays in the problem with β pinned to zero, so its score is in its residual.
     """
     sign, margin = np.where(problem.upper > 0, 1.0, -1.0), fit.margin
+    scores = (problem.target - backend.residuals()) / margin + fit.offset
+    if control.out_of_time():
+        return scores
     beta = backend.coefficients()
     if problem.kind == "nu-margin":  # the same model as a soft margin, which any fold can meet
         beta = beta / margin
@@ -44,7 +47,6 @@ def held_out_scores(
             problem.rows, sign, problem.lower / margin, problem.upper / margin, beta
         )
         backend = backend.variant(problem)
-    scores = sign - backend.residuals() + fit.offset
     for fold in range(FOLDS):
         held = folds == fold
         remaining = sign[~held]
