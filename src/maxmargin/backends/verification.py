@@ -109,6 +109,6 @@ def net_by_row(problem: DualProblem, amounts: Floats) -> tuple[Indices, Floats]:
     rows = problem.rows
     if problem.kind == "nu-tube":
         rows, row_of = np.unique(rows, return_inverse=True)
-        amounts = np.bincount(row_of, amounts)
+        amounts = np.bincount(row_of, amounts).astype(np.float64)
     nonzero = amounts.nonzero()[0]
     return rows[nonzero], amounts[nonzero]

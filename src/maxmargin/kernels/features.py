@@ -161,7 +161,7 @@ def rare_norms(rare: tuple[Indices, Indices, Floats]) -> Floats:
     starts, _, values = rare
     row = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
     with np.errstate(over="ignore"):
-        return np.bincount(row, values * values, len(starts) - 1)
+        return np.bincount(row, values * values, len(starts) - 1).astype(np.float64)
 
 
 def _measure(layout: Layout, dense: Floats, rare: Any, threads: int) -> Features:

@@ -75,7 +75,7 @@ class _Targets(tiles.Targets):
     def __init__(self, owner: LinearRows, rows: Indices, threads: int) -> None:
         self._owner, self._rows, self._threads = owner, rows, threads
         everything = len(rows) == owner.size and np.array_equal(rows, np.arange(owner.size))
-        self._X = owner.X if everything else owner.X[rows]
+        self._X: Data = owner.X if everything else owner.X[rows]
         # Hashed features can have far more columns than entries, and w has one number for each.
         self._columns = None
         if sp.issparse(self._X) and self._X.shape[1] > self._X.nnz:
