@@ -56,6 +56,7 @@ gpu: $(VENV)/product $(VENV)/extras ## Install PyTorch, then test and measure on
 	$(PYTEST) -k cuda $(ARGS)
 	$(PY) -m benchmarks gpu --data '$(DATA)'
 
+# This wheel needs a C library as new as this machine's. cibuildwheel builds those to publish.
 dist: $(VENV)/group-release ## Build the sdist, and from it the wheel, into dist/
 	rm -rf dist
 	$(PY) -m build

@@ -26,7 +26,10 @@ export TSAN_OPTIONS=log_path=$folder/report:die_after_fork=0
 # to intercept exceptions. Older runtimes also need fixed addresses.
 preload="$(g++ -print-file-name=$runtime) $(g++ -print-file-name=libstdc++.so)"
 status=0
-setarch -R env LD_PRELOAD="$preload" python -m pytest -q "$@" || status=$?
+# With one instruction set built, there is no other to compare it with.
+setarch -R env LD_PRELOAD="$preload" python -m pytest -q \
+    --deselect tests/estimators/test_running.py::test_instruction_sets_agree_within_their_gaps \
+    "$@" || status=$?
 
 if compgen -G "$folder/report.*" > /dev/null; then
     cat "$folder"/report.*
