@@ -54,6 +54,7 @@ plugins:
             docstring_style: numpy
             extensions: [docs/runtime_docstrings.py]
             inherited_members: true
+            allow_inspection: false
             show_bases: false
             show_root_heading: true
             show_root_full_path: false
