@@ -75,12 +75,11 @@ class _Targets(tiles.Targets):
     def __init__(self, owner: LinearRows, rows: Indices, threads: int) -> None:
         self._owner, self._rows, self._threads = owner, rows, threads
         everything = len(rows) == owner.size and np.array_equal(rows, np.arange(owner.size))
-        self._X: Data = owner.X if everything else owner.X[rows]
+        X: Data = owner.X if everything else owner.X[rows]
         # Hashed features can have far more columns than entries, and w has one number for each.
-        self._columns = None
-        if sp.issparse(self._X) and self._X.shape[1] > self._X.nnz:
-            self._columns = np.unique(self._X.indices)
-            self._X = self._narrowed(self._X)
+        wide = sp.issparse(X) and X.shape[1] > X.size
+        self._columns = np.unique(sp.csr_array(X).indices) if wide else None
+        self._X = self._narrowed(X)
 
     def _narrowed(self, X: Data) -> Data:
         """X in the columns that the targets use."""
