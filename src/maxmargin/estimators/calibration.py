@@ -16,7 +16,7 @@ from maxmargin.solver.duality import assess
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import starting_near
 
-FOLDS = 4
+FOLDS = 3
 #: The folds settle one number between them, which is not sensitive to their last digits.
 _FOLD_VIOLATION = 0.1
 
