@@ -22,7 +22,8 @@ endif()
 
 set(FLAGS_baseline -DMAXMARGIN_VECTOR_BYTES=16)
 set(FLAGS_avx2 -DMAXMARGIN_VECTOR_BYTES=32 -mavx2 -mfma)
-set(FLAGS_avx512 -DMAXMARGIN_VECTOR_BYTES=64 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
+set(FLAGS_avx512 -DMAXMARGIN_VECTOR_BYTES=64 -mavx512f -mavx512dq -mavx512bw -mavx512vl
+  -mavx512vnni -mfma)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC 12 warns of its own AVX-512 header.
   list(APPEND FLAGS_avx512 -Wno-maybe-uninitialized -Wno-uninitialized)

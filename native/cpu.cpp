@@ -6,7 +6,8 @@ NB_MODULE(cpu, module) {
     nanobind::list widest_first;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512vnni"))
       widest_first.append("avx512");
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
       widest_first.append("avx2");

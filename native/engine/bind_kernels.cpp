@@ -8,7 +8,8 @@ namespace maxmargin {
 namespace {
 
 using Rare = std::tuple<Indices, Indices, Doubles>;
-using Levels = std::pair<Array<const std::int16_t, 2>, double>;
+// The levels, their quantum, and whether they fit bytes.
+using Levels = std::tuple<Array<const std::int16_t, 2>, double, bool>;
 
 // A table, with the arrays that it views.
 struct OwnedTable {
@@ -41,11 +42,13 @@ struct OwnedTable {
       view.rare_values = values.data();
     }
     if (levels) {
-      require(Index(levels->first.shape(0)) == view.size &&
-                  Index(levels->first.shape(1)) == 2 * view.level_pairs(),
-              "the levels do not match the table");
-      view.levels = levels->first.data();
-      view.quantum = levels->second;
+      const auto& [values, quantum, fit_bytes] = *levels;
+      require(
+          Index(values.shape(0)) == view.size && Index(values.shape(1)) == 2 * view.level_pairs(),
+          "the levels do not match the table");
+      view.levels = values.data();
+      view.quantum = quantum;
+      view.in_bytes = kByteProducts && fit_bytes && !skip_zeros;
     }
   }
 };
@@ -141,6 +144,17 @@ void bind_tiles(nb::module_ module) {
             return accumulate(sources, self, coefficients, sums, threads);
           },
           "sources"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(), "threads"_a,
+          ReleaseGil())
+      .def(
+          "accumulate_swapped",
+          [](const Targets<T>& self, const Sources<T>& few, const Coefficients<T>& coefficients,
+             Output values, Output mass, int threads) {
+            require(self.rows.matches(few.rows), "sources and targets are packed differently");
+            require(few.size() <= kStrip<T> && !self.skips(), "too many rows to swap");
+            const Sums sums = sums_for(coefficients, self.size, few.size(), values, mass);
+            accumulate_swapped(few, self, coefficients, sums, threads);
+          },
+          "few"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(), "threads"_a,
           ReleaseGil());
 }
 

@@ -19,6 +19,22 @@ inline std::int32_t level_norm(const Table& table, Index row) {
   return std::int32_t(table.norms[row] / (table.quantum * table.quantum) + 0.5);
 }
 
+// A product of bytes takes one unsigned factor and one signed, so sources are lowered by this.
+inline constexpr int kByteShift = 128;
+
+// Writes a row's levels less `shift` as bytes, and returns the sum of the levels.
+inline std::uint32_t write_bytes(const Table& table, Index row, int shift,
+                                 std::uint8_t* __restrict to) {
+  const std::int16_t* __restrict from = table.levels_of(row);
+  std::uint32_t sum = 0;
+  for (Index k = 0, width = table.width; k < width; ++k) {
+    to[k] = std::uint8_t(from[k] - shift);
+    sum += from[k];
+  }
+  std::fill(to + table.width, to + 4 * table.words(), 0);
+  return sum;
+}
+
 template <class T>
 struct Sources {
   struct NonZero {
@@ -29,6 +45,7 @@ struct Sources {
     Buffer<T> dense, bases;
     std::vector<NonZero> nonzeros;
     std::vector<Index> starts;
+    Buffer<std::uint8_t> bytes;
   };
 
   const Rows& rows;
@@ -54,7 +71,12 @@ struct Sources {
  private:
   Term pack(const Table& table) const {
     Term term;
-    if (table.levels && !table.skip_zeros) return term;  // read in place
+    if (table.in_bytes) {
+      term.bytes.resize(size() * 4 * table.words());
+      for (Index s = 0; s < size(); ++s)
+        write_bytes(table, chosen[s], kByteShift, &term.bytes[s * 4 * table.words()]);
+    }
+    if (table.levels && !table.skip_zeros) return term;  // 16-bit levels are read in place
     term.dense.resize(size() * table.width);
     term.starts.push_back(0);
     if (table.skip_zeros) term.nonzeros.reserve(size() * table.width / 4);
@@ -81,7 +103,7 @@ template <class T>
 struct Targets {
   struct Term {
     Buffer<T> strips, bases;                         // [strip][feature][target]
-    Buffer<std::int32_t> level_strips, level_norms;  // [strip][pair of features][target]
+    Buffer<std::int32_t> level_strips, level_bases;  // [strip][word][target]
     Buffer<std::uint8_t> flags;                      // [panel][feature][target]
     std::vector<InvertedIndex<T>> rare;              // one for each chunk
   };
@@ -132,8 +154,8 @@ struct Targets {
     if (table.is_binary()) {
       term.flags.resize(padded * (table.width + 1));
     } else if (table.levels) {
-      term.level_strips.resize(padded * table.level_pairs());
-      term.level_norms.resize(padded);
+      term.level_strips.resize(padded * table.words());
+      term.level_bases.resize(padded);
     } else {
       term.strips.resize(padded * table.width);
       term.bases.resize(padded);
@@ -144,21 +166,28 @@ struct Targets {
   // Padding repeats the last row, so that its lanes hold ordinary numbers.
   void pack(const Table& table, Term& term, Index c, std::span<const Index> part) const {
     const Index count = part.size();
+    Buffer<std::uint8_t> bytes(table.in_bytes ? 4 * table.words() : 0);
     for (Index i = 0, at = c * chunk; i < round_up(count, panel); ++i, ++at) {
       const Index row = part[min(i, count - 1)];
       if (table.is_binary()) {
         // The number of a row's flags follows them, as one more feature.
         std::uint8_t* to = term.flags.data() + at / panel * panel * (table.width + 1) + at % panel;
-        const std::int16_t* from = table.levels + 2 * row * table.level_pairs();
+        const std::int16_t* from = table.levels_of(row);
         for (Index k = 0, width = table.width; k < width; ++k) to[k * kPanel<T>] = from[k];
         to[table.width * kPanel<T>] = level_norm(table, row);
       } else if (table.levels) {
         constexpr Index strip = kStrip<std::int32_t>;
-        const Index pairs = table.level_pairs();
-        std::int32_t* to = term.level_strips.data() + at / strip * strip * pairs + at % strip;
-        for (Index k = 0; k < pairs; ++k)
-          std::memcpy(to + k * strip, table.levels + 2 * (row * pairs + k), sizeof *to);
-        term.level_norms[at] = level_norm(table, row);
+        const Index words = table.words();
+        // What the sources' shift takes from a product. Wrapping around cancels in the end.
+        const std::uint32_t lost =
+            table.in_bytes ? kByteShift * write_bytes(table, row, 0, bytes.data()) : 0;
+        const auto* from = table.in_bytes
+                               ? bytes.data()
+                               : reinterpret_cast<const std::uint8_t*>(table.levels_of(row));
+        std::int32_t* to = term.level_strips.data() + at / strip * strip * words + at % strip;
+        for (Index k = 0; k < words; ++k) std::memcpy(to + k * strip, from + 4 * k, sizeof *to);
+        term.level_bases[at] =
+            table.primitive == Primitive::kDot ? lost : level_norm(table, row) - 2 * lost;
       } else {
         constexpr Index strip = kStrip<T>;
         table.prefetch(part, i);

@@ -20,10 +20,13 @@ struct TermTile {
 
   void compute() const {
     if (table.is_binary()) return counted_products();
-    if (table.levels) return exact_products();
+    if (table.levels)
+      return table.in_bytes ? exact_products<kByteProducts>() : exact_products<false>();
     if (table.skip_zeros) return panel == kStrip<T> ? sparse_products<2>() : sparse_products<8>();
-    if (table.primitive == Primitive::kExpandedDistance) return dense_sums<Primitive::kDot>();
-    with_summand(table.primitive, [&]<Primitive p>() { dense_sums<p>(); });
+    const bool expanded = table.primitive == Primitive::kExpandedDistance;
+    with_summand(expanded ? Primitive::kDot : table.primitive, [&]<Primitive p>() {
+      batch.count == 1 ? dense_sums<p, 1>() : dense_sums<p, kGroup>();
+    });
   }
 
  private:
@@ -31,7 +34,7 @@ struct TermTile {
 
   T factor() const { return table.primitive == Primitive::kExpandedDistance ? -2 : 1; }
 
-  template <Primitive primitive>
+  template <Primitive primitive, int group>
   void dense_sums() const {
     const Index width = table.width;
     const T scale = factor();
@@ -40,20 +43,20 @@ struct TermTile {
       for (Index t = 0; t < panel; t += kStrip<T>) {
         const T* strip = target.strips.data() + (first_target + t) * width + run * kStrip<T>;
         const T* bases = target.bases.data() + first_target + t;
-        for (int g = 0; g < batch.count; g += kGroup) {
-          const T* x[kGroup];
-          for (int s = 0; s < kGroup; ++s) x[s] = source.dense.data() + batch[g + s] * width + run;
-          Vec<T> sums[kGroup][2] = {};
+        for (int g = 0; g < batch.count; g += group) {
+          const T* x[group];
+          for (int s = 0; s < group; ++s) x[s] = source.dense.data() + batch[g + s] * width + run;
+          Vec<T> sums[group][2] = {};
           for (Index k = 0; k < length; ++k) {
             const Vec<T> y0 = load(strip + k * kStrip<T>), y1 = load(strip + k * kStrip<T> + lanes);
 #pragma GCC unroll 6
-            for (int s = 0; s < kGroup; ++s) {
+            for (int s = 0; s < group; ++s) {
               sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
               sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
             }
           }
 #pragma GCC unroll 6
-          for (int s = 0; s < kGroup; ++s) {
+          for (int s = 0; s < group; ++s) {
             T* to = out + (g + s) * panel + t;
             const T* from = run == 0 ? bases : to;
             const T base = run == 0 ? source.bases[batch[g + s]] : 0;
@@ -113,55 +116,63 @@ struct TermTile {
     for (Index i = 0, size = batch.count * kPanel<T>; i < size; ++i) to[i] = unit * T(counts[i]);
   }
 
-  // Each lane holds two 16-bit numbers; gives the sum of the two products.
-  static Vec<std::int32_t> multiply_pairs(Vec<std::int32_t> a, Vec<std::int32_t> b) {
+  // Each lane is a word of two 16-bit numbers or of four bytes; adds the sum of their products.
+  template <bool bytes>
+  static Vec<std::int32_t> add_products(Vec<std::int32_t> sum, Vec<std::int32_t> x,
+                                        Vec<std::int32_t> y) {
 #ifdef MAXMARGIN_X86
     using Register = Vec<long long>;
-    return Vec<std::int32_t>(MAXMARGIN_X86(madd_epi16)(Register(a), Register(b)));
+#if defined(__AVX512VNNI__) && MAXMARGIN_VECTOR_BYTES == 64
+    if constexpr (bytes)
+      return Vec<std::int32_t>(_mm512_dpbusd_epi32(Register(sum), Register(y), Register(x)));
+#endif
+    return sum + Vec<std::int32_t>(MAXMARGIN_X86(madd_epi16)(Register(x), Register(y)));
 #else
-    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+    return sum + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);
 #endif
   }
 
-  // Twice the products an instruction of float32, and no rounding until the final scaling.
+  // Two or four times the products an instruction of float32, and no rounding until the end.
+  template <bool bytes>
   void exact_products() const {
     constexpr Index strip_size = kStrip<std::int32_t>, half = strip_size / 2;
-    const Index pairs = table.level_pairs();
+    const Index words = table.words();
     const T unit = table.quantum * table.quantum;
     const bool distance = table.primitive != Primitive::kDot;
-    for (int g = 0; g < batch.count; g += kGroup) {
-      const std::int16_t* x[kGroup];
-      std::int32_t norms[kGroup];
-      for (int s = 0; s < kGroup; ++s) {
-        const Index row = sources.chosen[batch[g + s]];
-        x[s] = table.levels + 2 * row * pairs;
-        norms[s] = level_norm(table, row);
-      }
-      for (Index t = 0; t < panel; t += strip_size) {
-        alignas(64) std::int32_t products[kGroup][strip_size];
-        const std::int32_t* strip = target.level_strips.data() + (first_target + t) * pairs;
+    const std::uint32_t times = distance ? -2 : 1;
+    for (Index t = 0; t < panel; t += strip_size) {
+      const std::int32_t* strip = target.level_strips.data() + (first_target + t) * words;
+      const std::int32_t* bases = target.level_bases.data() + first_target + t;
+      for (int g = 0; g < batch.count; g += kGroup) {
+        const std::uint8_t* x[kGroup];
+        std::uint32_t norms[kGroup];
+        for (int s = 0; s < kGroup; ++s) {
+          const Index row = sources.chosen[batch[g + s]];
+          x[s] = bytes ? source.bytes.data() + 4 * words * batch[g + s]
+                       : reinterpret_cast<const std::uint8_t*>(table.levels_of(row));
+          norms[s] = distance ? level_norm(table, row) : 0;
+        }
         Vec<std::int32_t> sums[kGroup][2] = {};
-        for (Index k = 0; k < pairs; ++k) {
+        for (Index k = 0; k < words; ++k) {
           const auto y0 = load(strip + k * strip_size), y1 = load(strip + k * strip_size + half);
 #pragma GCC unroll 6
           for (int s = 0; s < kGroup; ++s) {
-            std::int32_t pair;
-            std::memcpy(&pair, x[s] + 2 * k, sizeof pair);
-            sums[s][0] += multiply_pairs(splat(pair), y0);
-            sums[s][1] += multiply_pairs(splat(pair), y1);
+            std::int32_t word;
+            std::memcpy(&word, x[s] + 4 * k, sizeof word);
+            sums[s][0] = add_products<bytes>(sums[s][0], splat(word), y0);
+            sums[s][1] = add_products<bytes>(sums[s][1], splat(word), y1);
           }
         }
+        alignas(64) std::int32_t products[kGroup][strip_size];
 #pragma GCC unroll 6
         for (int s = 0; s < kGroup; ++s) {
           store(products[s], sums[s][0]);
           store(products[s] + half, sums[s][1]);
         }
-        const std::int32_t* target_norms = target.level_norms.data() + first_target + t;
         for (int s = 0; s < kGroup; ++s)
           for (Index i = 0; i < strip_size; ++i)
             out[(g + s) * panel + t + i] =
-                unit *
-                T(distance ? norms[s] + target_norms[i] - 2 * products[s][i] : products[s][i]);
+                unit * T(std::int32_t(norms[s] + bases[i] + times * products[s][i]));
       }
     }
   }
@@ -179,7 +190,7 @@ void add_overlaps(const Table& table, Index row, const InvertedIndex<T>& index, 
         else if constexpr (p == Primitive::kSquaredDistance)
           out[target] -= 2 * x * y;
         else
-          out[target] += summand<p>(x, y) - summand<p>(x, T(0)) - summand<p>(T(0), y);
+          out[target] += summand<p>(x, y) - (summand<p>(x, T(0)) + summand<p>(T(0), y));
       }
     }
   });

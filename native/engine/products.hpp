@@ -128,7 +128,24 @@ Index accumulate(const Sources<T>& sources, const Targets<T>& targets,
   });
 }
 
-// The same, and also back += K(sources, targets) × the targets' own coefficients. As K is
+// The same to the bit, for targets too few to fill a strip: they take the part of the sources, and
+// the many rows that have the coefficients fill the vectors.
+template <class T>
+void accumulate_swapped(const Sources<T>& few, const Targets<T>& many,
+                        const Coefficients<T>& coefficients, const Sums& sums, int threads) {
+  Buffer<T> values(few.size() * many.size), tile(kBatch * kStrip<T>, 0);
+  store_rows(few, many, threads, [&](Index t) { return &values[t * many.size]; });
+  const T* rows[kBatch];
+  for (int s = 0; s < kBatch; ++s) rows[s] = &tile[s * kStrip<T>];
+  for (Index first = 0; first < many.size; first += kBatch) {
+    for (Index t = 0; t < few.size(); ++t)
+      for (Index s = 0; s < min<Index>(kBatch, many.size - first); ++s)
+        tile[s * kStrip<T> + t] = values[t * many.size + first + s];
+    add_batch<T>(coefficients.batches[first / kBatch], rows, sums, 0, kStrip<T>);
+  }
+}
+
+// As `accumulate`, and also back += K(sources, targets) × the targets' own coefficients. As K is
 // symmetric, half of its tiles then give a whole product.
 inline Index accumulate_both_ways(const Sources<double>& sources, const Targets<double>& targets,
                                   const Coefficients<double>& coefficients, const Sums& sums,

@@ -44,6 +44,13 @@ inline auto with_summand(Primitive primitive, Visit visit) {
   }
 }
 
+// Whether one instruction multiplies four pairs of bytes in each lane, and sums them exactly.
+#if defined(__AVX512VNNI__) && MAXMARGIN_VECTOR_BYTES == 64
+inline constexpr bool kByteProducts = true;
+#else
+inline constexpr bool kByteProducts = false;
+#endif
+
 // Views of one term's features. Frequent columns are dense and rare ones are in CSR form.
 struct Table {
   Primitive primitive;
@@ -59,12 +66,17 @@ struct Table {
   // Where given, dense = quantum × levels, and products are taken exactly in integers.
   const std::int16_t* levels = nullptr;
   double quantum = 0;
+  // Whether the levels lie from 0 to 255, and are multiplied as bytes.
+  bool in_bytes = false;
 
   bool has_rare() const { return rare_starts != nullptr; }
   // Levels of 0 and 1, fewer than 128 ones to a row: products are then counts that fit a byte.
   bool is_binary() const { return levels && skip_zeros; }
   // Levels go in pairs, so their rows are padded to an even length.
   Index level_pairs() const { return ceil_div(width, 2); }
+  const std::int16_t* levels_of(Index row) const { return levels + 2 * row * level_pairs(); }
+  // The 32-bit words in which a row's levels are multiplied.
+  Index words() const { return ceil_div(width, in_bytes ? 4 : 2); }
 
   // Chosen rows lie far apart, so ask for each a little before it is read.
   void prefetch(std::span<const Index> chosen, Index at) const {
@@ -141,7 +153,8 @@ struct Rows {
     for (std::size_t term = 0; term < tables.size(); ++term) {
       const Table &a = tables[term], &b = other.tables[term];
       if (a.primitive != b.primitive || a.width != b.width || a.has_rare() != b.has_rare() ||
-          !a.levels != !b.levels || a.is_binary() != b.is_binary() || a.quantum != b.quantum)
+          !a.levels != !b.levels || a.is_binary() != b.is_binary() || a.quantum != b.quantum ||
+          a.in_bytes != b.in_bytes)
         return false;
     }
     return true;

@@ -48,9 +48,10 @@ KERNELS = {
 def samples(layout, count, seed):
     """The same rows as a dense array, and in the form that leads to the layout."""
     random = np.random.default_rng(seed)
-    X = random.random((count, 131 if layout in ("dense", "integers") else 37))
-    if layout == "integers":
-        X = (255 * X).round() / 255
+    X = random.random((count, 131 if layout in ("dense", "bytes", "integers") else 37))
+    if layout in ("bytes", "integers"):
+        steps = 255 if layout == "bytes" else 300
+        X = (steps * X).round() / steps
     if layout == "flags":
         X = 0.5 * (X < 0.2)
     if layout in ("zeros", "rare"):
@@ -74,7 +75,7 @@ def product(own, other, size, coefficients, skip=False):
 
 
 @pytest.mark.parametrize("targets", [1, 203])
-@pytest.mark.parametrize("layout", ["dense", "zeros", "rare", "integers", "flags"])
+@pytest.mark.parametrize("layout", ["dense", "zeros", "rare", "bytes", "integers", "flags"])
 @pytest.mark.parametrize("name", KERNELS)
 def test_products_in_both_precisions(name, layout, targets):
     expression, formula = KERNELS[name]
@@ -99,6 +100,8 @@ def test_each_layout_is_reached():
         return bind(DOT, samples(layout, 77, 0)[1], 1).features[0]
 
     assert features("integers").levels is not None
+    assert features("bytes").layout.in_bytes
+    assert not features("integers").layout.in_bytes
     assert features("flags").levels is not None
     assert features("flags").layout.skip_zeros
     assert features("dense").levels is None

@@ -1,4 +1,5 @@
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -6,9 +7,19 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 from maxmargin import SVC, SVR
+from maxmargin.kernels import Laplacian
 from maxmargin.model import expansion, voting
 from tests import oracle
 from tests.problems import blobs, task
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "poly", Laplacian(gamma=0.1)], ids=str)
+@pytest.mark.parametrize("density", [0.002, 0.03, 0.3])
+def test_scores_of_sparse_rows_do_not_depend_on_the_batch(kernel, density):
+    X = sp.random_array((700, 200 if density > 0.1 else 2000), density=density, rng=0).tocsr()
+    model = SVR(kernel=kernel).fit(X, np.arange(700) % 3)
+    apart = [model.predict(X[start:stop]) for start, stop in pairwise([0, 1, 3, 6, 7, 40])]
+    assert_array_equal(np.concatenate(apart), model.predict(X)[:40])
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "poly", "linear"])

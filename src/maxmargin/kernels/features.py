@@ -36,6 +36,8 @@ class Layout:
     skip_zeros: bool
     #: If not 0, the data are expected to be small whole multiples of this.
     quantum: float
+    #: Whether those multiples are expected to lie from 0 to 255.
+    in_bytes: bool = False
 
 
 @dataclass
@@ -76,7 +78,7 @@ class Features:
             self.layout.centre,
             self.norms,
             self.rare,
-            (self.levels, self.layout.quantum) if exact else None,
+            (self.levels, self.layout.quantum, self.layout.in_bytes) if exact else None,
             self.layout.skip_zeros and products,
         )
 
@@ -99,13 +101,13 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
     )
     products = primitive in ("dot", "squared_distance")
     if products and rare is None and dense.shape[1] >= 32 and len(dense):
-        # Sparse flags are counted in bytes, and dense levels are multiplied in 16 bits.
+        # Sparse flags are counted in bytes, and dense levels are multiplied in 8 or 16 bits.
         quantum = _quantum(sample)
         flags = quantum == np.abs(sample).max() and np.count_nonzero(sample, axis=1).max() < 128
         if quantum and (flags or filled > 0.4):
             whole = Layout(frequent, np.zeros(dense.shape[1]), bool(flags), quantum)
             if (exact := _measure(whole, dense, rare, threads)).levels is not None:
-                return exact
+                return replace(exact, layout=replace(whole, in_bytes=_are_bytes(exact.levels)))
     return _measure(layout, dense, rare, threads)
 
 
@@ -177,12 +179,16 @@ def _measure(layout: Layout, dense: Floats, rare: Any, threads: int) -> Features
     if 0 < 4 * features.largest_norm < 2**31 * layout.quantum**2 and layout.quantum > 1e-15:
         levels = np.empty((len(dense), dense.shape[1] + dense.shape[1] % 2), dtype=np.int16)
         if engine.quantise(dense, layout.quantum, levels, threads):
-            features.levels = (
-                levels if not layout.skip_zeros or _are_flags(features, levels) else None
-            )
+            features.levels = levels if _suit_layout(features, levels) else None
     return features
 
 
-def _are_flags(features: Features, levels: np.ndarray) -> bool:
-    few = features.largest_norm < 127.5 * features.layout.quantum**2
-    return bool(few and levels.min() >= 0 and levels.max() <= 1)
+def _suit_layout(features: Features, levels: np.ndarray) -> bool:
+    if features.layout.skip_zeros:
+        few = features.largest_norm < 127.5 * features.layout.quantum**2
+        return bool(few and levels.view(np.uint16).max() <= 1)
+    return not features.layout.in_bytes or _are_bytes(levels)
+
+
+def _are_bytes(levels: Any) -> bool:
+    return bool(levels.view(np.uint16).max() <= 255)

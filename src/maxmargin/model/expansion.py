@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -14,13 +14,15 @@ from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.expression import Program
 from maxmargin.kernels.linear_tiles import centred
-from maxmargin.kernels.native_tiles import NativeRows
+from maxmargin.kernels.native_tiles import NativeRows, NativeTiles
 from maxmargin.kernels.tiles import WORK_PER_CALL, KernelRows, Tiles, overflow
 
 #: Numbers held at once for a batch of new samples: its features, and its scores.
 _CELLS_PER_BATCH = 1 << 22
 #: Below this many multiply-adds, a first pass in float32 saves less than it costs.
 _WORTH_FLOAT32 = 2e7
+#: So few new samples would leave most lanes of a vector idle, so the support vectors fill them.
+_FEW = 2
 
 
 @dataclass
@@ -40,9 +42,7 @@ class Expansion:
     @property
     def w(self) -> Any:
         """For the linear kernel, the weights of the features, with one column for each output."""
-        if "w" not in self._packed:
-            self._packed["w"] = weights_of(self.support_vectors, self.coefficients)
-        return self._packed["w"]
+        return self._kept("w", lambda: weights_of(self.support_vectors, self.coefficients))
 
     def batches(self, X: Data, outputs: int = 0) -> Iterator[tuple[slice, Data]]:
         """X in parts small enough for bounded memory, if each row takes `outputs` numbers."""
@@ -107,19 +107,28 @@ class Expansion:
         return sum(features.dense.shape[1] for features in rows.features)
 
     def _rows(self, threads: int, *, exact: bool) -> KernelRows:
-        if exact not in self._packed:
-            self._packed[exact] = self.kernel._bind(self.support_vectors, threads, exact=exact)
-        return self._packed[exact]
+        return self._kept(
+            exact, lambda: self.kernel._bind(self.support_vectors, threads, exact=exact)
+        )
 
     def _sums(self, own: Tiles, other: Any, batch: Data, threads: int) -> tuple[Floats, Floats]:
-        if own not in self._packed:
-            everyone = np.arange(self.support_vectors.shape[0])
-            self._packed[own] = own.sources(everyone), own.coefficients(everyone, self.coefficients)
         values, mass = np.zeros((2, len(self.offsets), batch.shape[0]))
-        other.targets(np.arange(batch.shape[0]), threads).accumulate(
-            *self._packed[own], values, mass
+        new, everyone = np.arange(batch.shape[0]), np.arange(self.support_vectors.shape[0])
+        coefficients = self._kept(
+            (own, "coefficients"), lambda: own.coefficients(everyone, self.coefficients)
         )
+        if len(new) <= _FEW and isinstance(own, NativeTiles):
+            many = self._kept((own, "targets"), lambda: own.targets(everyone, threads))
+            many.native.accumulate_swapped(other.sources(new), coefficients, values, mass, threads)
+        else:
+            sources = self._kept((own, "sources"), lambda: own.sources(everyone))
+            other.targets(new, threads).accumulate(sources, coefficients, values, mass)
         return values, mass
+
+    def _kept(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._packed:
+            self._packed[key] = make()
+        return self._packed[key]
 
 
 def weights_of(support_vectors: Data, coefficients: sp.csc_array) -> Any:
