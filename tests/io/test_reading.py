@@ -209,3 +209,47 @@ def test_limits(monkeypatch):
     monkeypatch.setattr(limits, "MAX_LINE_LENGTH", 100)
     with pytest.raises(ValueError, match="line 2: longer than"):
         table_of("a\n" + "1" * 200)
+
+
+SALES = [[town, 10.5 + 3 * n, 1000 + 70 * n] for n, town in enumerate("abcdef")]
+
+
+def with_rows(*rows):
+    return [["town", "area", "price"], *SALES, *rows]
+
+
+@pytest.mark.parametrize("save", [as_csv, lambda rows: as_xlsx(data=rows)])
+@pytest.mark.parametrize("label", ["Subtotal", "North Total", "Sum of 2024", None])
+def test_a_row_of_sums_is_refused_wherever_it_is(save, label):
+    sums = [label, 108.04, 7050]
+    inside = save(with_rows(sums, *SALES, ["All", 216, 14100]))
+    for footer in (None, 1):
+        with pytest.raises(ValueError, match="8: holds the sums of the rows above"):
+            table_of(inside, footer_rows=footer)
+    with pytest.raises(ValueError, match="8: holds the sums of the rows above"):
+        next(stream_table(as_file(inside), chunk_cells=24))
+    assert len(table_of(inside, footer_rows=0)) == 14
+    with pytest.raises(ValueError, match=r"8: the last row.*--footer-rows 1"):
+        table_of(save(with_rows(sums)))
+    with pytest.raises(ValueError, match=r"8: the last row.*--footer-rows 2"):
+        table_of(save(with_rows(sums, ["Average", 18, 1175])), footer_rows=1)
+
+
+def test_a_row_that_only_sounds_like_a_total_is_data():
+    rows = with_rows(["Total", 12, 900], [None, 11, 950], ["Total Recall", 13, 990])
+    assert len(table_of(as_csv(rows))) == 9
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "flag"),
+    [
+        (as_csv, {"sheet": "data"}, "--sheet"),
+        (as_xlsx, {"delimiter": ";"}, "--delimiter"),
+        (as_xlsx, {"format": "csv"}, "--format"),
+        (as_parquet, {"footer_rows": 1}, "--footer-rows"),
+        (lambda: "1 1:2\n", {"header_line": 0}, "--no-header"),
+    ],
+)
+def test_a_flag_that_the_format_would_ignore_is_refused(content, option, flag):
+    with pytest.raises(ValueError, match=f"{flag} does not apply"):
+        table_of(content(), **option)

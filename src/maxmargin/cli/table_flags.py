@@ -15,7 +15,7 @@ def add_table_flags(parser: ArgumentParser) -> None:
     """Add the flags that `options_from(arguments, TableOptions)` reads."""
     group = parser.add_argument_group("reading the table (needed only where a message asks)")
     add = group.add_argument
-    add("--format", choices=FORMATS, help="the input's format")
+    add("--format", choices=FORMATS, help="how to read text; csv stands for any delimiter")
     add("--encoding", metavar="NAME", help="the text encoding, such as cp1251")
     add(
         "--delimiter",

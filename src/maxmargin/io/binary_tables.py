@@ -12,8 +12,8 @@ from typing import Any
 from maxmargin._extras import import_extra
 from maxmargin.io import limits
 from maxmargin.io.cells import Cell, fold, quote, quote_some
-from maxmargin.io.layout import Row
 from maxmargin.io.streams import Input
+from maxmargin.io.table import Row
 
 MAX_SHEET_ROWS = 1 << 20
 _BATCH_CELLS = 1 << 16

@@ -1,21 +1,15 @@
-"""Finding the table in a grid of cells: title, header, body and totals."""
+"""Finding the table in a grid of cells: title, header and body."""
 
-import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, dropwhile, islice
-from typing import TypeAlias
 
 from maxmargin.io import cells
 from maxmargin.io.cells import Cell, quote
 from maxmargin.io.options import TableOptions
-from maxmargin.io.table import Origin
-
-#: A position in the file, and the cells there.
-Row: TypeAlias = tuple[int, Sequence[Cell]]
+from maxmargin.io.table import Origin, Row
+from maxmargin.io.totals import without_footer
 
 _SAMPLE_ROWS = 50
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt|average:?", re.IGNORECASE)
 
 
 def split_header(
@@ -41,7 +35,7 @@ def split_header(
         extent = max((_extent(row) for _, row in sample), default=0)
         names = names[: max(_extent(header), extent)]
         names = [name or f"(column {position + 1})" for position, name in enumerate(names)]
-    body = _without_footer(chain(sample, remaining), origin, options.footer_rows)
+    body = without_footer(chain(sample, remaining), origin, options.footer_rows)
     # A workbook does not store the empty cells at the end of a row.
     may_pad = options.pad_short_rows or origin.unit == "row"
     return names, _rectangular(body, header, len(names), origin, may_pad)
@@ -86,27 +80,6 @@ def _check_is_header(sample: list[Row], origin: Origin) -> None:
             f"{origin.at(line)}, column {position}: {quote(name)} looks like data, not a name; "
             f"give --no-header, or --header-line {line} if this is the header"
         )
-
-
-def _without_footer(rows: Iterable[Row], origin: Origin, count: int | None) -> Iterator[Row]:
-    held: deque[Row] = deque()
-    is_category = False
-    for row in rows:
-        held.append(row)
-        if len(held) > (1 if count is None else count):
-            is_category = is_category or _is_total(held[0][1])
-            yield held.popleft()
-    if count is None and held:
-        if _is_total(held[0][1]) and not is_category:
-            raise ValueError(
-                f"{origin.at(held[0][0])}: the last row looks like totals; "
-                "give --footer-rows 1 to skip it, or --footer-rows 0 to keep it"
-            )
-        yield held[0]
-
-
-def _is_total(row: Sequence[Cell]) -> bool:
-    return bool(_TOTAL.fullmatch(str(next(cell for cell in row if cell != ""))))
 
 
 def _rectangular(

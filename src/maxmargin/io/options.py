@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-FORMATS = ("csv", "tsv", "parquet", "xlsx", "libsvm")
+#: Only text can be mistaken for another format.
+FORMATS = ("csv", "libsvm")
 TASKS = ("classification", "regression")
 
 
@@ -23,8 +24,6 @@ class TableOptions:
     missing: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.format not in (None, *FORMATS):
-            raise ValueError(f"--format must be one of {', '.join(FORMATS)}, not {self.format!r}")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"--decimal must be '.' or ',', not {self.decimal!r}")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -50,7 +49,3 @@ class EncodingOptions:
     #: The one column that a string kernel is to read.
     text: str | None = None
     scale: bool = True
-
-    def __post_init__(self) -> None:
-        if self.task not in (None, *TASKS):
-            raise ValueError(f"--task must be {' or '.join(TASKS)}, not {self.task!r}")

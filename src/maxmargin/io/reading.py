@@ -7,15 +7,25 @@ from maxmargin._atomic import File
 from maxmargin.io import cells
 from maxmargin.io.binary_tables import parquet_rows, workbook_rows
 from maxmargin.io.delimited import delimited_rows
-from maxmargin.io.layout import Row, split_header
+from maxmargin.io.layout import split_header
 from maxmargin.io.libsvm_data import is_libsvm, join_chunks, parse_libsvm
 from maxmargin.io.options import TableOptions
 from maxmargin.io.streams import open_input, text_lines
-from maxmargin.io.table import Origin, Table
+from maxmargin.io.table import Origin, Row, Table
+from maxmargin.io.totals import refuse_sums
 
 LIBSVM_TARGET = "label"
 _HEAD_LINES = 100
 _HEAD_CHARACTERS = 1 << 22
+_TEXT = ("format", "encoding", "delimiter")
+_LAYOUT = ("header_line", "footer_rows", "pad_short_rows")
+#: The options that mean nothing for each kind of file.
+_IGNORED = {
+    "delimited text": ("sheet",),
+    "LIBSVM text": ("sheet", "delimiter", "decimal", *_LAYOUT),
+    "a workbook": _TEXT,
+    "Parquet": ("sheet", *_TEXT, *_LAYOUT),
+}
 
 
 def read_table(source: File, options: TableOptions | None = None) -> Table:
@@ -31,8 +41,6 @@ def stream_table(
     options = options or TableOptions()
     with open_input(source) as opened:
         is_text = opened.kind == "text"
-        if options.format not in (None, *(("csv", "tsv", "libsvm") if is_text else [opened.kind])):
-            raise ValueError(f"{opened.name} holds {opened.kind}, not --format {options.format}")
         origin = Origin(
             opened.name,
             unit="line" if is_text else "row",
@@ -40,21 +48,33 @@ def stream_table(
             decimal=options.decimal,
         )
         if opened.kind == "parquet":
+            _refuse_ignored(options, origin, "Parquet")
             names, rows = parquet_rows(opened)
         elif opened.kind == "xlsx":
+            _refuse_ignored(options, origin, "a workbook")
             sheet = workbook_rows(opened, options.sheet, origin.notes)
             names, rows = split_header(sheet, origin, options)
         else:
             lines = text_lines(opened, options.encoding, origin.notes)
             head = _head(lines)
-            delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
-            is_open = options.format is None and delimiter is None
+            is_open = options.format is None and options.delimiter is None
             if options.format == "libsvm" or (is_open and is_libsvm(head)):
+                _refuse_ignored(options, origin, "LIBSVM text")
                 yield from _libsvm_tables(chain(head, lines), origin, whole=chunk_cells is None)
                 return
-            grid = delimited_rows(head, lines, origin, delimiter)
+            _refuse_ignored(options, origin, "delimited text")
+            grid = delimited_rows(head, lines, origin, options.delimiter)
             names, rows = split_header(grid, origin, options)
-        yield from _chunks(names, rows, origin, chunk_cells)
+        footer = 0 if opened.kind == "parquet" else options.footer_rows
+        yield from _chunks(names, rows, origin, chunk_cells, footer)
+
+
+def _refuse_ignored(options: TableOptions, origin: Origin, kind: str) -> None:
+    for name in _IGNORED[kind]:
+        if getattr(options, name) != getattr(TableOptions, name):
+            is_no_header = name == "header_line" and options.header_line == 0
+            flag = "no-header" if is_no_header else name.replace("_", "-")
+            raise ValueError(f"{origin.name} is {kind}, so --{flag} does not apply; leave it out")
 
 
 def _head(lines: Iterator[str]) -> list[str]:
@@ -76,20 +96,27 @@ def _libsvm_tables(lines: Iterable[str], origin: Origin, whole: bool) -> Iterato
 
 
 def _chunks(
-    names: list[str], rows: Iterable[Row], origin: Origin, chunk_cells: int | None
+    names: list[str],
+    rows: Iterable[Row],
+    origin: Origin,
+    chunk_cells: int | None,
+    footer: int | None,
 ) -> Iterator[Table]:
-    def table(batch: list[Row]) -> Table:
+    def table(batch: list[Row], *, is_last: bool) -> Table:
         lines, records = zip(*batch, strict=True)
         chunk = Table(origin, names, list(zip(*records, strict=True)), lines)
         chunk.settle_decimal_mark()
+        if is_first:
+            refuse_sums(batch, origin, footer, is_whole=is_last)
         return chunk
 
     batch: list[Row] = []
+    is_first = True
     for row in rows:
         if chunk_cells is not None and len(batch) * len(names) >= chunk_cells:
-            yield table(batch)
-            batch = []
+            yield table(batch, is_last=False)
+            batch, is_first = [], False
         batch.append(row)
     if not batch:
         raise ValueError(f"{origin.name} has a header but no rows of data")
-    yield table(batch)
+    yield table(batch, is_last=True)

@@ -5,12 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
 from maxmargin._types import Data, Floats
 from maxmargin.io import cells
 from maxmargin.io.cells import Cell, quote
+
+#: A position in the file, and the cells there.
+Row: TypeAlias = tuple[int, Sequence[Cell]]
 
 _NOT_PLAIN = re.compile(r"[^0-9eE+.-]")
 
