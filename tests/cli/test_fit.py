@@ -129,8 +129,8 @@ def test_string_kernel_on_a_text_column(run):
 
 @pytest.mark.parametrize("command", [CLASSIFY, REGRESS])
 def test_tuning_searches_what_was_not_given(run, command):
-    facts = json.loads(run(f"{command} --tune --gamma 0.02 --json").out)
-    assert facts["model"]["kernel"] == "RBF(gamma=0.02)"
+    facts = json.loads(run(f"{command} --tune --gamma 0.002 --json").out)
+    assert facts["model"]["kernel"] == "RBF(gamma=0.002)"
     assert facts["model"]["C"] > 1
 
 
@@ -167,8 +167,34 @@ def test_device(run):
         (f"{CLASSIFY} --estimator SVDD", "without a target"),
         (f"{CLASSIFY} --estimator NuSVC --tune", "not for NuSVC"),
         (f"{CLASSIFY} --report train.csv", "would be overwritten"),
+        (f"{CLASSIFY} --report -", "give --report a file"),
+        (f"{CLASSIFY} --report .", "is a folder"),
+        (f"{CLASSIFY} -o m.onnx", "maxmargin export"),
+        (f"{CLASSIFY} --checkpoint-interval 5", "needs --checkpoint"),
+        (f"{CLASSIFY} --text colour --numeric age", "leave out --numeric"),
+        (f"{CLASSIFY} --kernel FromFeatures", "there is no kernel"),
     ],
 )
 def test_flags_that_cannot_be_followed_are_refused(run, line, message):
     assert message in run(line, status=2).err
     assert not Path("m.mm").exists()
+
+
+def test_tuning_is_not_misled_by_a_sorted_table(run):
+    x = np.linspace(0, 30, 200)
+    write_csv("wave.csv", {"x": x, "y": np.sin(1.3 * x) * np.cos(x * x / 40)})
+    facts = json.loads(run("fit wave.csv -o m.mm --target y --tune --epsilon 0.1 --json").out)
+    assert facts["evaluation"]["scores"]["r2"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tune", "'cat' has one"),
+        ("-C inf", "lines 3, 5 without error"),
+        ("--kernel ChiSquared", "give --no-scale"),
+    ],
+)
+def test_a_failed_fit_speaks_of_the_table(run, flags, message):
+    Path("t.csv").write_text("x,y\n9,\n1,ant\n2,ant\n1,bee\n4,bee\n6,cat\n")
+    assert message in run(f"fit t.csv -o m.mm --target y {flags}", status=1).err

@@ -13,6 +13,8 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 
 import maxmargin
 from maxmargin.cli import saved
+from maxmargin.cli.outcome import Outcome
+from maxmargin.io.columns import NumericTarget
 from tests.cli.tables import read_csv, shop, write_csv
 
 LABELS = ("$low^$", "<script>mid", "=top")
@@ -143,3 +145,13 @@ def test_export_between_saved_and_libsvm_models(run):
     scores = maxmargin.load("back").decision_function(X)
     np.testing.assert_allclose(scores, original.decision_function(X), atol=1e-12)
     assert "knows no columns" in run("predict plain.mm test.csv", status=1).err
+
+
+def test_the_ticks_of_large_values_do_not_collide():
+    figures = pytest.importorskip("maxmargin.cli.report_figures")
+    truth = np.linspace(-3.4e5, 3.4e5, 50)
+    outcome = Outcome("rows", NumericTarget("y", 0.0, 1.0), truth, 0 * truth, np.empty(0))
+    figures._residuals(ax := figures.Figure((5, 3.4)).subplots(), outcome)
+    ax.figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)

@@ -79,7 +79,9 @@ def test_labels_alone(scale):
         ("-s a -r b data", 2, "not allowed with"),
         ("-r data data", 1, "not a range file"),
         ("-s range bad", 1, "bad, line 2"),
-        ("-s nowhere/range data", 1, "nowhere/range: No such file"),
+        ("-s nowhere/range data", 1, "nowhere/range cannot be written"),
+        ("-s data data", 2, "would be overwritten"),
+        ("-s - data", 2, "give -s a file"),
     ],
 )
 def test_refusals_leave_nothing_behind(scale, flags, status, message):

@@ -11,7 +11,8 @@ from maxmargin import kernels as k
 from maxmargin.io.columns import Findings
 from maxmargin.io.inference import EncodingOptions, learn_encoding
 from maxmargin.io.reading import read_table
-from maxmargin.io.saving import write_model
+from maxmargin.io.saving import save
+from maxmargin.io.table_model import TableModel
 
 METHODS = ("predict", "decision_function", "predict_proba", "score_samples", "transform")
 NUMERIC_KERNELS = [
@@ -86,7 +87,7 @@ def fitted_on_table(estimator, text, /, **options):
     encoding = learn_encoding(table, EncodingOptions(**options))
     X, y = encoding.labelled(table, Findings())
     file = io.BytesIO()
-    write_model(file, estimator.fit(X, y), encoding.to_json())
+    save(TableModel(estimator.fit(X, y), encoding), file)
     return file.getvalue(), X, encoding
 
 

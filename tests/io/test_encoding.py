@@ -66,6 +66,7 @@ def test_identifiers_are_dropped_unless_wanted():
     rows = np.arange(20)
     table = columns_table(
         userId=rows**2,
+        **{"Order #": 3 * rows, "Invoice No.": 7 * rows},
         line=rows + 1,
         name=[f"person {row}" for row in rows],
         same=[7] * 20,
@@ -80,7 +81,10 @@ def test_identifiers_are_dropped_unless_wanted():
     assert X.shape == (20, 21)
 
 
-@pytest.mark.parametrize("form", ["2024-03-{:02}", "{}.3.24", "3/{}/2024", "2024-03-{:02} 08:30"])
+@pytest.mark.parametrize(
+    "form",
+    ["2024-03-{:02}", "{}.3.24", "3/{}/2024", "2024-03-{:02} 08:30", "{}-Mar-24", "March {}, 2024"],
+)
 def test_dates_are_dropped_however_often_they_repeat(form):
     rows = np.arange(60)
     dates, codes = ([each.format(1 + row % 12) for row in rows] for each in (form, "A-3-{}"))
@@ -153,3 +157,10 @@ def test_adult_keeps_its_signal():
     test = encoding.labelled(read_table(TEXT_DATA / "adult_test.csv"), Findings())
     assert (X.shape, encoding.dropped) == ((32_561, 108), ())
     assert LogisticRegression(solver="newton-cholesky").fit(X, y).score(*test) > 0.85
+
+
+@pytest.mark.parametrize("twin", ["Café", "cafe\u0301", "ｃafé"])
+def test_categories_that_look_alike_are_pointed_out(twin):
+    table = columns_table(place=["café", "café", twin, "bar"], label=[0, 1, 0, 1])
+    assert encoded(table)[1].shape == (4, 3)
+    assert table.origin.notes[0].endswith(f"separate categories, such as 'café' and {twin!r}.")

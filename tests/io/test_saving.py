@@ -184,3 +184,12 @@ def test_a_table_model_predicts_on_a_data_frame(estimator, target):
         model.predict(frame[["scores"]])
     with pytest.raises(ValueError, match="scaling and encoding"):
         mm.to_libsvm(model, io.BytesIO())
+    with pytest.raises(ValueError, match=r"X\['colour'\] must be a column"):
+        model.predict({"colour": "red", "scores": 1.0})
+
+
+def test_dates_in_a_data_frame_are_the_categories_of_the_file():
+    frame = pd.DataFrame({"day": pd.to_datetime(["2024-03-01", "2024-03-02", None] * 3)})
+    frame["kind"] = list("abc") * 3
+    content, _, _ = models.fitted_on_table(mm.SVC(), frame.to_csv(index=False), target="kind")
+    assert loaded(content).predict(frame).tolist() == frame["kind"].tolist()

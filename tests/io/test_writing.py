@@ -89,3 +89,14 @@ def test_a_pipe_is_written_not_replaced(tmp_path):
 def test_standard_output(name, capsys):
     write_table(name, ["label"], [[["a"]]])
     assert capsys.readouterr().out == "label\na\n"
+
+
+def test_csv_is_not_passed_off_as_another_format(tmp_path):
+    with pytest.raises(ValueError, match=r"cannot write \.json"):
+        write_table(tmp_path / "out.json", ["label"], [[["a"]]])
+    assert not list(tmp_path.iterdir())
+
+
+def test_gzip_does_not_record_the_temporary_name(tmp_path):
+    write_table(path := tmp_path / "out.csv.gz", ["label"], [[["a"]]])
+    assert b".tmp" not in path.read_bytes()

@@ -51,6 +51,8 @@ def refuse_overwriting(inputs: list[str | None], outputs: list[str | None]) -> N
     taken = {os.path.realpath(path) for path in inputs if path and path != "-"}
     for path in filter(None, outputs):
         real = os.path.realpath(path)
+        if path != "-" and (os.path.isdir(path) or path.endswith(os.sep)):
+            raise UsageError(f"{path} is a folder; name a file in it")
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
             continue
         if real in taken:

@@ -21,6 +21,8 @@ from maxmargin.io.options import EncodingOptions, TableOptions
 if TYPE_CHECKING:
     from maxmargin.io.table import Table
 
+_OTHER_FORMATS = (".onnx", ".libsvm", ".csv", ".tsv", ".xlsx", ".parquet", ".html", ".json")
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "maxmargin fit DATA --target COLUMN -o MODEL [options]"
@@ -39,17 +41,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from maxmargin.cli import report
     from maxmargin.cli.estimator_choice import choose_estimator
-    from maxmargin.cli.outcome import examples, validate
+    from maxmargin.cli.outcome import example_lines, examples, validate
     from maxmargin.cli.summary import Summary
+    from maxmargin.cli.training import search_folds, train
     from maxmargin.io.columns import Findings
     from maxmargin.io.inference import learn_encoding
     from maxmargin.io.reading import read_table
-    from maxmargin.io.saving import write_model
+    from maxmargin.io.saving import save
+    from maxmargin.io.table_model import TableModel
 
-    if arguments.output == "-":
-        raise UsageError("standard output takes the summary; give -o a file")
-    if not 0 <= arguments.seed < 2**32:
-        raise UsageError("--seed must be from 0 to 2**32 - 1")
+    _check_flags(arguments)
     refuse_overwriting([arguments.data], [arguments.output, arguments.report, arguments.checkpoint])
     report.check_possible(arguments.report)
     table = read_table(arguments.data, options_from(arguments, TableOptions))
@@ -57,9 +58,12 @@ def run(arguments: Namespace) -> None:
     estimator = choose_estimator(arguments, encoding)
     X, y = examples(encoding, table, findings)
     notes = [*table.origin.notes, *findings.describe()]
+    origin, lines = table.origin, example_lines(encoding, table)
     del table
 
-    estimator.fit(X, y)
+    if arguments.tune:
+        estimator.set_params(cv=search_folds(y, encoding.target, arguments.seed))
+    train(estimator, X, y, encoding, origin, lines)
     if arguments.tune:
         notes.append(
             f"Tried {len(estimator.cv_results_['params']):,} settings. The best was chosen on "
@@ -67,7 +71,7 @@ def run(arguments: Namespace) -> None:
         )
         estimator = estimator.best_estimator_
     # Saved first, so that an interrupted validation loses nothing.
-    write_model(arguments.output, estimator, encoding.to_json())
+    save(TableModel(estimator, encoding), arguments.output)
     outcome = None
     if not arguments.no_validation:
         try:
@@ -80,6 +84,20 @@ def run(arguments: Namespace) -> None:
     if arguments.report:
         report.write_report(arguments.report, arguments.output, summary)
     summary.show(as_json=arguments.json)
+
+
+def _check_flags(arguments: Namespace) -> None:
+    if arguments.output == "-":
+        raise UsageError("standard output takes the summary; give -o a file")
+    if arguments.output.lower().endswith(_OTHER_FORMATS):
+        raise UsageError(
+            f"{arguments.output} would hold a saved model, against its suffix; name it .mm, "
+            "then use 'maxmargin predict' or 'maxmargin export'"
+        )
+    if not 0 <= arguments.seed < 2**32:
+        raise UsageError("--seed must be from 0 to 2**32 - 1")
+    if arguments.text is not None and (arguments.numeric or arguments.categorical):
+        raise UsageError("--text learns from one column; leave out --numeric and --categorical")
 
 
 def _encoding_options(arguments: Namespace, table: Table) -> EncodingOptions:

@@ -9,13 +9,9 @@ from maxmargin import kernels
 from maxmargin.cli.console import UsageError
 from maxmargin.io.cells import fold, quote
 from maxmargin.io.encoding import TableEncoding
+from maxmargin.io.values import PLAIN_KERNELS
 
-_NAMES = [name for name in kernels.__all__ if name not in ("Kernel", "FromFunction")]
-_KERNELS = {
-    name.lower(): kind
-    for name in _NAMES
-    if isinstance(kind := getattr(kernels, name), type) and issubclass(kind, kernels.Kernel)
-}
+_KERNELS = {name.lower(): kind for name, kind in PLAIN_KERNELS.items()}
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Mult: operator.mul,
@@ -70,7 +66,7 @@ def _value(node: ast.expr, positions: Mapping[str, list[int]]) -> Any:
 
 def _kind(name: str) -> Any:
     if name.lower() not in _KERNELS:
-        known = ", ".join(kind.__name__ for kind in _KERNELS.values())
+        known = ", ".join(PLAIN_KERNELS)
         raise ValueError(f"there is no kernel {quote(name)}; choose from {known}")
     return _KERNELS[name.lower()]
 

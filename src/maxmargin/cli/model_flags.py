@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from maxmargin.cli.console import UsageError
+
 #: Each estimator's task. None is novelty detection, which has no target.
 ESTIMATORS = {
     "SVC": "classification",
@@ -50,7 +52,13 @@ _MODEL = {
     "probability": ("--probability", _switch(True, "calibrate, for 'predict --probability'")),
     "break_ties": ("--break-ties", _switch(True, "settle equal votes by the scores")),
     "penalty": ("--penalty", {"choices": ("l2", "l1"), "help": "for LinearSVC"}),
-    "loss": ("--loss", {"help": "for LinearSVC and LinearSVR, such as hinge"}),
+    "loss": (
+        "--loss",
+        {
+            "help": "for LinearSVC: squared_hinge (the default) or hinge; for LinearSVR: "
+            "epsilon_insensitive (the default) or squared_epsilon_insensitive"
+        },
+    ),
     "multi_class": (
         "--multi-class",
         {"choices": ("ovr", "crammer_singer"), "help": "for LinearSVC"},
@@ -87,7 +95,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
         metavar="NAME",
         help=f"{', '.join(ESTIMATORS)} (default: SVC or SVR)",
     )
-    group.add_argument("--tune", action="store_true", help="search C and gamma, for SVC and SVR")
+    group.add_argument("--tune", action="store_true", help="search C, gamma and epsilon (SVC, SVR)")
     _add(group, _MODEL)
     _add(parser.add_argument_group("running"), _SOLVER | _CHECKPOINT | _HARDWARE)
 
@@ -102,4 +110,7 @@ def _add(group: Any, flags: dict[str, Any]) -> None:
 
 
 def given_parameters(arguments: Namespace) -> dict[str, Any]:
-    return {name: value for name in FLAGS if (value := getattr(arguments, name, None)) is not None}
+    given = {name: value for name in FLAGS if (value := getattr(arguments, name, None)) is not None}
+    if "checkpoint_interval" in given and "checkpoint" not in given:
+        raise UsageError("--checkpoint-interval needs --checkpoint FILE")
+    return given

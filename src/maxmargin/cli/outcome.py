@@ -12,7 +12,7 @@ from maxmargin.io.columns import ClassTarget, Findings, NumericTarget
 from maxmargin.io.encoding import TableEncoding
 from maxmargin.io.table import Table
 
-_FOLDS = 5
+FOLDS = 5
 #: With more rows than this, one fold is a large enough sample.
 _MOST_ROWS_FOR_ALL_FOLDS = 5000
 
@@ -85,14 +85,24 @@ def answers(estimator: Any, X: Data, y: np.ndarray, *, decisions: bool) -> tuple
     return y, estimator.predict(X), values
 
 
+def example_lines(encoding: TableEncoding, table: Table) -> Indices:
+    """Where in the file each of the `examples` is."""
+    lines = np.array(table.lines)
+    return lines if encoding.target is None else lines[encoding.target.encode(table, Findings())[1]]
+
+
+def strata(y: np.ndarray, target: Target) -> np.ndarray:
+    return y if isinstance(target, ClassTarget) else np.zeros(len(y))
+
+
 def validate(
     estimator: Any, X: Data, y: np.ndarray, target: Target, seed: int, *, decisions: bool
 ) -> Outcome:
     """Fit copies of `estimator` without some of the rows, and predict those."""
-    trial, n_folds = clone(estimator), min(_FOLDS, len(y))
+    trial, n_folds = clone(estimator), min(FOLDS, len(y))
     needless = {"checkpoint": None, "probability": False}
     trial.set_params(**{key: value for key, value in needless.items() if hasattr(trial, key)})
-    folds = deal_folds(y if isinstance(target, ClassTarget) else np.zeros(len(y)), n_folds, seed)
+    folds = deal_folds(strata(y, target), n_folds, seed)
     is_small, parts = len(y) <= _MOST_ROWS_FOR_ALL_FOLDS, []
     for fold in range(n_folds if is_small else 1):
         held = folds == fold

@@ -4,7 +4,7 @@ from html import escape
 
 from maxmargin._atomic import atomic_write
 from maxmargin._extras import import_extra
-from maxmargin.cli.console import printable
+from maxmargin.cli.console import UsageError, printable
 from maxmargin.cli.outcome import Outcome
 from maxmargin.cli.summary import Section, Summary
 from maxmargin.io.columns import ClassTarget
@@ -34,6 +34,8 @@ img { max-width: 100% }
 
 def check_possible(path: str | None) -> None:
     """Fail before the work, and not after it."""
+    if path == "-":
+        raise UsageError("standard output takes the summary; give --report a file")
     if path is not None:
         import_extra("matplotlib", extra="plots", purpose="--report")
 

@@ -16,6 +16,8 @@ from maxmargin.io.columns import ClassTarget, NumericTarget
 
 _BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#4d5867"
 _MOST_POINTS, _MOST_BARS, _LONGEST_LABEL = 2000, 15, 24
+#: With more, labels such as −300000 run into each other.
+_TICKS = 5
 _STYLE = {
     "text.parse_math": False,  # A label such as $5 to $9 is not a formula.
     "svg.fonttype": "none",  # The browser has fonts for every script.
@@ -61,6 +63,7 @@ def _agreement(ax: Any, outcome: Outcome) -> None:
     ax.plot(truth[shown], predicted[shown], ".", color=_BLUE, alpha=0.4, markeredgewidth=0)
     ax.axline((truth[0], truth[0]), slope=1, color=_GREY, linewidth=1)
     sample = f" ({len(shown):,} random rows)" if len(shown) < len(truth) else ""
+    ax.locator_params("x", nbins=_TICKS)
     ax.set(xlabel=f"true{sample}", ylabel="predicted")
 
 
@@ -68,6 +71,7 @@ def _residuals(ax: Any, outcome: Outcome) -> None:
     truth, predicted = _in_units(outcome)
     ax.hist(truth - predicted, bins=40, color=_BLUE)
     ax.axvline(0, color=_GREY, linewidth=1)
+    ax.locator_params("x", nbins=_TICKS)
     ax.set(xlabel="true minus predicted", ylabel="rows")
 
 

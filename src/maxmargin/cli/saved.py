@@ -14,8 +14,9 @@ from maxmargin.io.encoding import TableEncoding
 from maxmargin.io.libsvm_model import from_libsvm
 from maxmargin.io.options import TableOptions
 from maxmargin.io.reading import stream_table
-from maxmargin.io.saving import read_model
+from maxmargin.io.saving import load
 from maxmargin.io.table import Table
+from maxmargin.io.table_model import TableModel
 
 _LIBSVM_START = b"svm_type"
 #: A chunk's cells after encoding, which turns one column into as many as it has categories.
@@ -28,8 +29,8 @@ def open_model(path: str) -> tuple[Any, TableEncoding | None]:
     with open(path, "rb") as file:
         if file.peek(len(_LIBSVM_START)).startswith(_LIBSVM_START):
             return from_libsvm(file), None
-        estimator, table = read_model(file)
-    return estimator, None if table is None else TableEncoding.from_json(table)
+        model = load(file)
+    return (model.estimator, model._encoding) if isinstance(model, TableModel) else (model, None)
 
 
 class ModelOnTable:

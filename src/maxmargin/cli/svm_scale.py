@@ -9,7 +9,7 @@ import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from maxmargin.cli.console import UsageError, tell
+from maxmargin.cli.console import UsageError, refuse_overwriting, tell
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,6 +34,9 @@ def run(arguments: Namespace) -> None:
     for lower, upper in filter(None, [limits, arguments.y]):
         if not -math.inf < lower < upper < math.inf:
             raise UsageError(f"the limits {lower:g} and {upper:g} must be finite and rising")
+    if arguments.save == "-":
+        raise UsageError("standard output takes the scaled data; give -s a file")
+    refuse_overwriting([arguments.data], [arguments.save])
     data = read_libsvm(arguments.data)
     if arguments.restore is None:
         scaling = libsvm_scaling.measure_scaling(data, limits)

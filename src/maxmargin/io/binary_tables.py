@@ -1,33 +1,20 @@
 """The rows of xlsx workbooks and Parquet files."""
 
-import datetime
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from itertools import islice
 from typing import Any
 
 from maxmargin._extras import import_extra
 from maxmargin.io import limits
-from maxmargin.io.cells import Cell, fold, quote, quote_some
+from maxmargin.io.cells import Cell, as_cell, fold, quote, quote_some
 from maxmargin.io.streams import Input
 from maxmargin.io.table import Row
 
 MAX_SHEET_ROWS = 1 << 20
 _BATCH_CELLS = 1 << 16
-
-
-def _as_cell(value: Any) -> Cell:
-    if isinstance(value, float | Decimal):
-        return float(value) if value == value else ""
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace").strip()
-    # Integers become text, which keeps every digit of a long label.
-    return "" if value is None else str(value).strip()
 
 
 @contextmanager
@@ -84,7 +71,7 @@ def workbook_rows(source: Input, sheet: str | None, notes: list[str]) -> Iterato
                         f"{source.name}, row {number}, column {column}: the formula has no "
                         "stored result; open the workbook in a spreadsheet and save it again"
                     )
-        yield number, [_as_cell(cell.value) for cell in row]
+        yield number, [as_cell(cell.value) for cell in row]
 
 
 def _choose_sheet(source: Input, pages: dict[str, Any], sheet: str | None) -> str:
@@ -138,7 +125,7 @@ def parquet_rows(source: Input) -> tuple[list[str], Iterator[Row]]:
         for batch in _guarded(batches, source):
             with _library_errors(source):
                 batch.validate(full=True)
-                columns = [map(_as_cell, column.to_pylist()) for column in batch.columns]
+                columns = [map(as_cell, column.to_pylist()) for column in batch.columns]
             yield from zip(*columns, strict=True)
 
     return names, enumerate(rows(), 1)

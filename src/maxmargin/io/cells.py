@@ -1,8 +1,12 @@
 """What one cell means: a number in either notation, a missing value, or text."""
 
+import datetime
 import re
 import unicodedata
-from typing import TypeAlias
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+import numpy as np
 
 #: Text without stray spaces, or a number that the file itself stored as one.
 Cell: TypeAlias = str | float
@@ -68,6 +72,18 @@ def parse_number(cell: Cell, mark: str) -> float | None:
 def looks_numeric(cell: Cell) -> bool:
     """Whether `cell` is a number under either decimal mark."""
     return parse_number(cell, ".") is not None or parse_number(cell, ",") is not None
+
+
+def as_cell(value: Any) -> Cell:
+    """A value from a workbook, a Parquet file or a data frame."""
+    if isinstance(value, float | np.floating | Decimal):
+        return float(value) if value == value else ""
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00") if value == value else ""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace").strip()
+    # Integers become text, which keeps every digit of a long label.
+    return "" if value is None else str(value).strip()
 
 
 def as_text(cell: Cell) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.io import cells, limits
 from maxmargin.io.cells import quote, quote_some
+from maxmargin.io.fields import require
 from maxmargin.io.libsvm_data import select_features
 from maxmargin.io.table import Table
 
@@ -68,11 +69,6 @@ def _standardise(table: Table, name: str, values: Floats, center: float, scale: 
     return scaled
 
 
-def _require(condition: bool, rule: str) -> None:
-    if not condition:
-        raise ValueError(rule)
-
-
 @dataclass(frozen=True)
 class NumericColumn:
     """One feature, (value − center) / scale, where a missing value counts as `fill`."""
@@ -84,7 +80,7 @@ class NumericColumn:
     fill: float
 
     def __post_init__(self) -> None:
-        _require(self.scale > 0, "the scale must be positive")
+        require(self.scale > 0, "the scale must be positive")
 
     @property
     def feature_names(self) -> list[str]:
@@ -107,7 +103,7 @@ class CategoricalColumn:
     categories: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        _require(0 < len(set(self.categories)) == len(self.categories), "needs distinct categories")
+        require(0 < len(set(self.categories)) == len(self.categories), "needs distinct categories")
 
     @property
     def feature_names(self) -> list[str]:
@@ -147,17 +143,17 @@ class IndexedFeatures:
     scales: tuple[float, ...]
 
     def __post_init__(self) -> None:
-        _require(0 < len(self.indices) == len(self.scales), "needs one scale for each index")
-        _require(list(self.indices) == sorted(set(self.indices)), "indices must rise")
+        require(0 < len(self.indices) == len(self.scales), "needs one scale for each index")
+        require(list(self.indices) == sorted(set(self.indices)), "indices must rise")
         in_range = self.indices[0] >= 0 and self.indices[-1] <= limits.MAX_FEATURE_INDEX
-        _require(in_range, "an index is out of range")
-        _require(min(self.scales) > 0, "scales must be positive")
+        require(in_range, "an index is out of range")
+        require(min(self.scales) > 0, "scales must be positive")
 
     def encode(self, table: Table, findings: Findings) -> Data:
         matrix = select_features(table.sparse, np.array(self.indices))
         with np.errstate(over="ignore"):
             matrix.data /= np.array(self.scales)[matrix.indices]
-        _require(bool(np.isfinite(matrix.data).all()), "a feature is too large to be scaled")
+        require(bool(np.isfinite(matrix.data).all()), "a feature is too large to be scaled")
         n_wider = np.count_nonzero(np.diff(matrix.indptr) < np.diff(table.sparse.indptr))
         findings.add("Ignored feature indices that training never saw", int(n_wider))
         return matrix
@@ -172,7 +168,7 @@ class ClassTarget:
     labels: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        _require(1 < len(set(self.labels)) == len(self.labels), "needs two or more distinct labels")
+        require(1 < len(set(self.labels)) == len(self.labels), "needs two or more distinct labels")
 
     def encode(self, table: Table, findings: Findings) -> tuple[Indices, NDArray[np.bool_]]:
         texts = table.texts(self.name)
@@ -199,7 +195,7 @@ class NumericTarget:
     scale: float
 
     def __post_init__(self) -> None:
-        _require(self.scale > 0, "the scale must be positive")
+        require(self.scale > 0, "the scale must be positive")
 
     def encode(self, table: Table, findings: Findings) -> tuple[Floats, NDArray[np.bool_]]:
         values = table.numbers(self.name)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import compress
 
 import numpy as np
@@ -30,10 +31,15 @@ _LARGEST_VALUE = 1e140
 #: With fewer distinct values than this, their being distinct means nothing.
 _MANY_VALUES = 10
 _IDENTIFIER_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid)$|^(index|row|#|no\.?|nr\.?)$)|[a-z]I[dD]$"
+    r"(?i:(^|[\W_])(id|uuid|#|no\.?|nr\.?)$|^(index|row)$)|[a-z]I[dD]$"
     r"|^(\(column 1\)|Unnamed: 0|__index_level_0__)$"  # What a saved pandas index is called.
 )
-_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2})([T ]\d\d?:.*)?")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2}"
+    rf"|(\d\d?\.?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](\d\d){{1,2}})([T ]\d\d?:.*)?",
+    re.IGNORECASE,
+)
 
 
 def learn_encoding(table: Table, options: EncodingOptions) -> TableEncoding:
@@ -121,11 +127,20 @@ def _learn_target(
             f"{table.origin.name}: the target {quote(name)} has {len(labels):,} distinct labels in "
             f"{len(table):,} rows; check --target, or insist with --task classification"
         )
-    if len({cells.fold(label) for label in labels}) < len(labels):
-        table.origin.notes.append(
-            f"Labels in {quote(name)} that differ only in case or spacing are separate classes."
-        )
+    _note_lookalikes(table, name, labels, "classes")
     return ClassTarget(name, labels), [bool(text) for text in texts]
+
+
+def _note_lookalikes(table: Table, name: str, texts: Iterable[str], kind: str) -> None:
+    """They are not merged, since Co and CO may well be two things."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        if (first := seen.setdefault(cells.fold(text), text)) != text:
+            table.origin.notes.append(
+                f"Values of {quote(name)} that differ only in case, spacing or Unicode form are "
+                f"separate {kind}, such as {quote(first)} and {quote(text)}."
+            )
+            return
 
 
 def _are_classes(values: Floats) -> bool:
@@ -172,6 +187,7 @@ def _learn_column(
         if all(_DATE.fullmatch(text) for text in counts if text):
             return DroppedColumn(name, "it holds dates (--categorical keeps it)")
     commonest = sorted(counts, key=lambda text: (-counts[text], text))[:_MAX_CATEGORIES]
+    _note_lookalikes(table, name, commonest, "categories")
     return CategoricalColumn(name, tuple(sorted(commonest)))
 
 

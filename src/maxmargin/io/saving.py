@@ -36,10 +36,17 @@ def save(model: Any, file: File) -> None:
     >>> load(io.BytesIO(file.getvalue())).predict([[0.9]]).tolist()
     ['yes']
     """
+    table = None
     if isinstance(model, TableModel):
-        write_model(file, model.estimator, model._encoding.to_json())
-    else:
-        write_model(file, model, None)
+        model, table = model.estimator, model._encoding.to_json()
+    arrays: list[np.ndarray] = []
+    record = values.encode(model_record.describe(model), arrays)
+    manifest = {"writer": _writer(), "model": record, "table": table}
+    try:
+        _rebuild(manifest, arrays)  # Better refused now than found unreadable in a year.
+    except _MISFITS as error:
+        raise ValueError(f"This model cannot be saved: {error}") from error
+    container.write_container(file, manifest, arrays)
 
 
 @public
@@ -61,24 +68,6 @@ def load(file: File) -> Any:
     ValueError
         If the file is truncated, damaged, inconsistent or of a newer format.
     """
-    estimator, table = read_model(file)
-    return estimator if table is None else TableModel(estimator, TableEncoding.from_json(table))
-
-
-def write_model(file: File, estimator: Any, table: dict[str, Any] | None) -> None:
-    """Save `estimator`, with the `TableEncoding.to_json` that makes its features, if any."""
-    arrays: list[np.ndarray] = []
-    model = values.encode(model_record.describe(estimator), arrays)
-    manifest = {"writer": _writer(), "model": model, "table": table}
-    try:
-        _rebuild(manifest, arrays)  # Better refused now than found unreadable in a year.
-    except _MISFITS as error:
-        raise ValueError(f"This model cannot be saved: {error}") from error
-    container.write_container(file, manifest, arrays)
-
-
-def read_model(file: File) -> tuple[Any, dict[str, Any] | None]:
-    """The estimator and the table encoding, checked against each other."""
     text, body = container.read_container(file)
     try:
         return _rebuild(*container.unpack(text, body))
@@ -89,14 +78,12 @@ def read_model(file: File) -> tuple[Any, dict[str, Any] | None]:
         ) from error
 
 
-def _rebuild(manifest: Any, arrays: list[np.ndarray]) -> tuple[Any, dict[str, Any] | None]:
+def _rebuild(manifest: Any, arrays: list[np.ndarray]) -> Any:
     fields = Fields(manifest)
     _, model, table = fields.take("writer", str), fields.take("model"), fields.take("table")
     fields.finish()
     estimator = model_record.restore(values.decode(model, arrays))
-    if table is not None:
-        TableModel(estimator, TableEncoding.from_json(table))
-    return estimator, table
+    return estimator if table is None else TableModel(estimator, TableEncoding.from_json(table))
 
 
 def _writer() -> str:

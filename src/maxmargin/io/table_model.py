@@ -12,8 +12,8 @@ from sklearn.utils.metaestimators import available_if
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
-from maxmargin.io.cells import Cell
-from maxmargin.io.columns import ClassTarget, Findings, NumericTarget, TextColumn
+from maxmargin.io.cells import as_cell
+from maxmargin.io.columns import ClassTarget, Findings, NumericTarget
 from maxmargin.io.encoding import TableEncoding
 from maxmargin.io.fields import require
 from maxmargin.io.table import Origin, Table
@@ -37,9 +37,8 @@ class TableModel:
     def __init__(self, estimator: Any, encoding: TableEncoding) -> None:
         self.estimator, self._encoding = estimator, encoding
         target, width = encoding.target, getattr(estimator, "n_features_in_", None)
-        is_text = any(isinstance(column, TextColumn) for column in encoding.columns)
-        given = None if is_text else len(encoding.feature_names)
-        require(width == given, "the table gives other features than the estimator takes")
+        is_matched = width == encoding.n_features
+        require(is_matched, "the table gives other features than the estimator takes")
         require(
             hasattr(estimator, "predict")
             and is_classifier(estimator) == isinstance(target, ClassTarget)
@@ -87,16 +86,13 @@ def _frame_table(X: Any) -> Table:
         )
     names = list(X if isinstance(X, dict) else getattr(X, "column_names", X.columns))
     require(len(set(names)) == len(names), "X names a column twice. Rename one.")
-    columns = [list(map(_cell, np.asarray(X[name], dtype=object))) for name in names]
+    arrays = [np.asarray(X[name], dtype=object) for name in names]
+    for name, array in zip(names, arrays, strict=True):
+        require(array.ndim == 1, f"X[{name!r}] must be a column. For one row, write [value].")
+    columns = [list(map(as_cell, array)) for array in arrays]
     require(len(set(map(len, columns))) == 1, "X needs columns, all of one length.")
     origin = Origin("X", unit="row", decimal=".")
     return Table(origin, [str(name).strip() for name in names], columns, range(len(columns[0])))
-
-
-def _cell(value: Any) -> Cell:
-    if isinstance(value, float | np.floating):
-        return float(value) if value == value else ""
-    return "" if value is None else str(value).strip()
 
 
 def _matrix_table(X: Any, zero_based: bool) -> Table:

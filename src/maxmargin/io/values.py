@@ -13,12 +13,14 @@ from maxmargin._arrays import canonical_csr
 #: Deep enough for a sum of fifty kernels.
 MAX_DEPTH = 64
 _MADE_OF_CODE = (kernels.FromDifference, kernels.FromFeatures, kernels.FromFunction)
-
-
-def _kernel_class(name: str) -> Any:
-    found = getattr(kernels, name) if name in kernels.__all__ else None
-    is_kernel = isinstance(found, type) and issubclass(found, kernels.Kernel)
-    return found if is_kernel and found not in _MADE_OF_CODE else None
+#: The kernels that their parameters describe in full, by name.
+PLAIN_KERNELS: dict[str, type[kernels.Kernel]] = {
+    name: kind
+    for name in kernels.__all__
+    if isinstance(kind := getattr(kernels, name), type)
+    and issubclass(kind, kernels.Kernel)
+    and kind not in (kernels.Kernel, *_MADE_OF_CODE)
+}
 
 
 def encode(value: Any, arrays: list[np.ndarray], depth: int = 0) -> Any:
@@ -49,7 +51,7 @@ def encode(value: Any, arrays: list[np.ndarray], depth: int = 0) -> Any:
         case np.ndarray():
             arrays.append(np.asarray(value))
             return {"array": len(arrays) - 1}
-        case kernels.Kernel() if _kernel_class(type(value).__name__) is type(value):
+        case kernels.Kernel() if PLAIN_KERNELS.get(type(value).__name__) is type(value):
             parameters = {name: inner(item) for name, item in value.get_params(deep=False).items()}
             return {"kernel": [type(value).__name__, parameters]}
         case _ if sp.issparse(value):
@@ -96,7 +98,7 @@ def decode(data: Any, arrays: Sequence[np.ndarray]) -> Any:
             case {"scalar": array}:
                 return inner(array)[0]
             case {"kernel": [str(name), dict(parameters)]}:
-                if (kernel := _kernel_class(name)) is None:
+                if (kernel := PLAIN_KERNELS.get(name)) is None:
                     raise ValueError(f"the kernel {name[:40]!r} is unknown to this version")
                 return kernel(**{name: inner(item) for name, item in parameters.items()})
             case {"csr": [int(width), starts, columns, values]}:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from maxmargin._atomic import File, atomic_write
+from maxmargin._atomic import atomic_write
 from maxmargin._extras import import_extra
 from maxmargin.io.binary_tables import MAX_SHEET_ROWS
 from maxmargin.io.cells import quote
@@ -21,7 +21,17 @@ from maxmargin.io.cells import quote
 #: One column for each name: an array of numbers, or a sequence of strings.
 Chunk: TypeAlias = Sequence[Any]
 
-_COMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_COMPRESSORS: dict[str, Callable[..., Any]] = {
+    # With no name given, gzip would record that of the temporary file.
+    ".gz": lambda file, mode: gzip.GzipFile("", mode, fileobj=file, mtime=0),
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+#: CSV under one of these names would mislead whatever opens it.
+_OTHER_FORMATS = (
+    *(".xls", ".xlsm", ".xlsb", ".ods", ".zip", ".zst", ".json", ".jsonl", ".html", ".xml"),
+    *(".feather", ".arrow", ".pq", ".npy", ".npz", ".mm", ".onnx"),
+)
 _SIGNED_NUMBER = re.compile(r"[+-][0-9.,]*+(?:[eE][+-]?[0-9]+)?%?")
 _CANONICAL_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]*[1-9])?")
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
@@ -32,26 +42,23 @@ _MAX_SHEET_COLUMNS = 16_384
 
 
 def write_table(
-    destination: File, names: Sequence[str], chunks: Iterable[Chunk], format: str | None = None
+    path: str | os.PathLike[str], names: Sequence[str], chunks: Iterable[Chunk]
 ) -> None:
     """Write atomically, holding one chunk at a time.
 
-    Without `format` the suffix decides, and the default is CSV. A further suffix .gz, .bz2 or .xz
+    The suffix decides the format, and the default is CSV. A further suffix .gz, .bz2 or .xz
     compresses CSV and TSV.
     """
-    path = os.fspath(destination).lower() if isinstance(destination, str | os.PathLike) else ""
-    stem, suffix = os.path.splitext(path)
+    stem, suffix = os.path.splitext(os.fspath(path).lower())
     if compressor := _COMPRESSORS.get(suffix):
         suffix = os.path.splitext(stem)[1]
-    if suffix in (".xls", ".ods", ".zip", ".zst") and format is None:
+    if suffix in _OTHER_FORMATS:
         raise ValueError(f"cannot write {suffix} files; use {', '.join(_WRITERS)}")
-    format = format or (suffix[1:] if suffix[1:] in _WRITERS else "csv")
-    if format not in _WRITERS:
-        raise ValueError(f"cannot write a table as {format!r}; use {', '.join(_WRITERS)}")
+    format = suffix[1:] if suffix[1:] in _WRITERS else "csv"
     if compressor and format not in ("csv", "tsv"):
         raise ValueError(f"{format} is compressed already; drop the last suffix")
     with (
-        atomic_write(destination) as file,
+        atomic_write(path) as file,
         compressor(file, "wb") if compressor else nullcontext(file) as stream,
     ):
         _WRITERS[format](stream, names, chunks)
