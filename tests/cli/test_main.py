@@ -1,8 +1,10 @@
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from maxmargin._atomic import atomic_write
 from maxmargin.cli import svm_scale
 from maxmargin.cli.console import Parser, UsageError
 from maxmargin.cli.main import COMMANDS, main
@@ -52,6 +54,17 @@ def test_failures_get_one_line(failure, status, message, capsys, monkeypatch):
     monkeypatch.setattr(svm_scale, "run", run)
     assert main(["svm-scale", "data"]) == status
     assert capsys.readouterr().err == f"maxmargin: error: {message}\n"
+
+
+def test_sigterm_leaves_no_unfinished_file(tmp_path, monkeypatch):
+    def run(arguments):
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        with atomic_write(tmp_path / "out"):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(svm_scale, "run", run)
+    assert main(["svm-scale", "data"]) == 143
+    assert (list(tmp_path.iterdir()), signal.getsignal(signal.SIGTERM)) == ([], signal.SIG_DFL)
 
 
 def test_a_closed_pipe_is_quiet(tmp_path):

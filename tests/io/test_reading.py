@@ -238,6 +238,7 @@ def test_a_row_of_sums_is_refused_wherever_it_is(save, label):
 def test_a_row_that_only_sounds_like_a_total_is_data():
     rows = with_rows(["Total", 12, 900], [None, 11, 950], ["Total Recall", 13, 990])
     assert len(table_of(as_csv(rows))) == 9
+    assert len(table_of("town,rooms\n" + "a,1\n" * 5 + "b,5\n")) == 6
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@
 import argparse
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 import maxmargin
@@ -26,8 +29,12 @@ COMMANDS = {
 }
 
 FAILURE, BAD_USAGE = 1, 2
-# As a shell reports death by SIGINT and by SIGPIPE.
-INTERRUPTED, BROKEN_PIPE = 130, 141
+# As a shell reports death by SIGINT, SIGPIPE and SIGTERM.
+INTERRUPTED, BROKEN_PIPE, TERMINATED = 130, 141, 143
+
+
+class _Terminated(KeyboardInterrupt):
+    """Unwinds as Ctrl-C does, which stops a fit and removes an unfinished file."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,12 +42,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _unwinding_on_sigterm():
             warnings.showwarning = lambda message, *_: tell("warning", message)
             try:
                 _dispatch(list(sys.argv[1:] if argv is None else argv))
             finally:
                 _flush_output()
+    except _Terminated:
+        tell("error", "terminated")
+        return TERMINATED
     except KeyboardInterrupt:
         tell("error", "interrupted")
         return INTERRUPTED
@@ -55,6 +65,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         tell("error", _explain(error))
         return FAILURE
     return 0
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise _Terminated
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _dispatch(argv: list[str]) -> None:

@@ -14,7 +14,7 @@ _TOTAL = re.compile(rf"({_WORD}|average):?", re.IGNORECASE)
 _MENTION = re.compile(rf"\b({_WORD})\b", re.IGNORECASE)
 #: The first subtotal is enough to refuse a table, and each row tried may match by chance.
 _LABELLED_TRIES, _UNLABELLED_TRIES = 3, 100
-#: The fewest numbers whose sum is telling.
+#: The fewest numbers whose sum is telling. One column alone needs twice as many.
 _LABELLED_TERMS, _UNLABELLED_TERMS = 2, 5
 #: A spreadsheet adds the exact values, and exports them rounded.
 _ROUNDING = 1e-3
@@ -65,18 +65,20 @@ def _label(row: Sequence[Cell]) -> str:
 def _adds_up(rows: Sequence[Row], start: int, stop: int, least: int, mark: str) -> bool:
     """Whether half of the numbers in row `stop` are sums of `least` or more from `start` on."""
 
-    def is_sum(column: int, value: float) -> bool:
+    def count_terms(column: int, value: float) -> int:
+        """How many numbers add up to `value`, or 0 if they do not."""
         total, n_terms = 0.0, 0
         for at in range(start, stop):
             if term := parse_number(rows[at][1][column], mark):
                 total, n_terms = total + term, n_terms + 1
                 if abs(total) > 2 * abs(value):
-                    return False  # An ordinary row is cleared after a few terms.
-        return n_terms >= least and math.isclose(total, value, rel_tol=_ROUNDING)
+                    return 0  # An ordinary row is cleared after a few terms.
+        return n_terms if math.isclose(total, value, rel_tol=_ROUNDING) else 0
 
     numbers = enumerate(parse_number(cell, mark) for cell in rows[stop][1])
-    verdicts = [is_sum(column, value) for column, value in numbers if value]
-    return any(verdicts) and 2 * sum(verdicts) >= len(verdicts)
+    counts = [count_terms(column, value) for column, value in numbers if value]
+    sums = [count for count in counts if count >= least]
+    return 2 * len(sums) >= len(counts) and sum(sums) >= 2 * least
 
 
 def _last_row_error(origin: Origin, line: int, footer: int | None) -> ValueError:
