@@ -245,3 +245,8 @@ def test_real_data_reaches_the_native_optimum(name, device):
     assert_same_optimum(ours, native)
     predicted = ours.score(data.X_test, data.y_test)
     assert predicted == pytest.approx(workload.score, abs=0.002)
+
+
+def test_pytorch_s_own_cpu_device_is_not_taken_for_a_gpu():
+    with pytest.raises(ValueError, match="'device' parameter of SVC must be the string 'cpu'"):
+        SVC(device=torch.device("cpu")).fit([[0], [1]], [0, 1])

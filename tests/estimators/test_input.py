@@ -207,3 +207,12 @@ def test_text_in_place_of_numbers_names_the_cures(model, X):
 def test_a_kernel_class_in_place_of_a_kernel_names_the_cure():
     with pytest.raises(TypeError, match=r"Pass an instance: RBF\("):
         SVC(kernel=maxmargin.kernels.RBF).fit([[0.0], [1.0]], [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "wanted"),
+    [("decision_function_shape", "x", "'ovr' or 'ovo'"), ("probability", np.ones(2), "True or")],
+)
+def test_a_bad_option_is_told_its_choices(name, value, wanted):
+    with pytest.raises(ValueError, match=f"'{name}' parameter of SVC must be {wanted}"):
+        SVC(**{name: value}).fit([[0], [1]], [0, 1])

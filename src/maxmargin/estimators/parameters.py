@@ -38,9 +38,14 @@ def integer(condition: Callable[[Any], bool], description: str) -> Rule:
 
 
 def one_of(*options: str) -> Rule:
-    return Rule(
-        lambda value: isinstance(value, str) and value in options, ", ".join(map(repr, options))
-    )
+    listed = " or ".join(", ".join(map(repr, options)).rsplit(", ", 1))
+    return Rule(lambda value: isinstance(value, str) and value in options, listed)
+
+
+def _names_a_device(value: Any) -> bool:
+    # A torch.device is read as its name. Its "cpu" could mean either of ours.
+    own = "cpu|torch-cpu|" if isinstance(value, str) else ""
+    return bool(re.fullmatch(own + r"cuda(:\d+)?", str(value)))
 
 
 NONE = Rule(lambda value: value is None, "None")
@@ -60,10 +65,7 @@ RULES: dict[str, Rule] = {
     "coef0": number(math.isfinite, "a finite number"),
     "decision_function_shape": one_of("ovr", "ovo"),
     "degree": COUNT,
-    "device": Rule(
-        lambda value: bool(re.fullmatch(r"cpu|torch-cpu|cuda(:\d+)?", str(value))),
-        "'cpu', 'cuda', 'cuda:N' or 'torch-cpu'",
-    ),
+    "device": Rule(_names_a_device, "the string 'cpu', 'cuda', 'cuda:N' or 'torch-cpu'"),
     "epsilon": NON_NEGATIVE,
     "gamma": one_of("scale", "auto") | NON_NEGATIVE,
     "kernel": one_of("linear", "poly", "rbf", "sigmoid", "precomputed")
@@ -73,9 +75,7 @@ RULES: dict[str, Rule] = {
     "n_jobs": integer(lambda value: value != 0, "an integer other than 0") | NONE,
     "nu": number(lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
     # scikit-learn's default, which arrives with parameters copied from its estimators.
-    "probability": Rule(
-        lambda value: BOOLEAN.accepts(value) or value == "deprecated", BOOLEAN.description
-    ),
+    "probability": Rule((BOOLEAN | one_of("deprecated")).accepts, BOOLEAN.description),
     "random_state": integer(lambda value: 0 <= value < 2**32, "an integer from 0 to 2**32 - 1")
     | Rule(lambda value: isinstance(value, np.random.RandomState), "a RandomState")
     | NONE,
@@ -101,9 +101,12 @@ def check_parameters(estimator: Any, own_rules: Mapping[str, Rule] | None = None
     for name, default in _defaults(kind):
         if (value := getattr(estimator, name)) is default:
             continue
-        rule = (own_rules or {}).get(name) or RULES.get(name)
-        if rule is not None and not rule.accepts(value):
-            raise ParameterError(
-                f"The {name!r} parameter of {kind.__name__} must be "
-                f"{rule.description}. Got {value!r} instead."
-            )
+        if (rule := (own_rules or {}).get(name) or RULES.get(name)) is not None:
+            check_argument(kind.__name__, name, value, rule)
+
+
+def check_argument(owner: str, name: str, value: Any, rule: Rule) -> None:
+    if not rule.accepts(value):
+        raise ParameterError(
+            f"The {name!r} parameter of {owner} must be {rule.description}. Got {value!r} instead."
+        )
