@@ -102,7 +102,7 @@ def test_an_unreachable_tolerance_stalls_and_names_the_large_feature(params):
         (LinearSVC(penalty="l1", dual=True), 1, "dual='auto'"),
         (LinearSVC(loss="hinge", dual=False), 1, "dual='auto'"),
         (LinearSVR(dual=False), 1, "dual='auto'"),
-        (LinearSVC(C=np.inf), 1, "'C' parameter"),
+        (LinearSVC(C=np.inf), 1, "'C' parameter.*hard margin, use SVC"),
         (LinearSVC(intercept_scaling=0), 1, "'intercept_scaling' parameter"),
         (LinearSVR(epsilon=-1), 1, "'epsilon' parameter"),
         (LinearSVC(), 1e200, "overflow"),
@@ -150,3 +150,14 @@ def test_row_order_does_not_choose_among_equal_l1_optima():
     y, order = X[:, 1] > 2, np.random.default_rng(0).permutation(16)
     fits = [LinearSVC(penalty="l1", tol=1e-12).fit(X[rows], y[rows]) for rows in (order, ...)]
     np.testing.assert_allclose(fits[0].coef_, fits[1].coef_, atol=1e-7)
+
+
+@pytest.mark.parametrize("params", VARIANTS)
+@pytest.mark.parametrize("classes", [3, 4])
+def test_a_class_without_sample_weight_is_a_class_without_rows(params, classes):
+    X, y = blobs(classes=classes)
+    params = params | {"class_weight": "balanced"}
+    weighted = LinearSVC(**params).fit(X, y, sample_weight=y != 1)
+    without = LinearSVC(**params).fit(X[y != 1], y[y != 1])
+    assert np.array_equal(weighted.classes_, without.classes_)
+    assert np.array_equal(weighted.coef_, without.coef_)

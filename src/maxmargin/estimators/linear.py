@@ -19,7 +19,13 @@ from maxmargin.estimators.linear_base import (
     refuse_combination,
     rows_that_count,
 )
-from maxmargin.estimators.parameters import ParameterError, check_parameters, one_of
+from maxmargin.estimators.parameters import (
+    BOOLEAN,
+    POSITIVE,
+    check_argument,
+    check_parameters,
+    one_of,
+)
 from maxmargin.estimators.running import all_or_nothing, warn_if_short
 from maxmargin.estimators.validation import (
     check_features,
@@ -80,6 +86,7 @@ class LinearSVC(ClassifierMixin, LinearMachine):
     coef_ : ndarray of shape (1, n_features) for two classes, else (n_classes, n_features)
     intercept_ : ndarray of shape (1,) or (n_classes,), or 0.0 without `fit_intercept`
     classes_ : ndarray of shape (n_classes,)
+        The labels that have sample weight, sorted.
     certificate_ : Certificate
         How close the model is to the optimum.
     n_iter_ : int
@@ -135,11 +142,14 @@ class LinearSVC(ClassifierMixin, LinearMachine):
         self._check_parameters()
         with all_or_nothing(self):
             X = check_features(self, X, reset=True)
-            self.classes_, labels = check_labels(y, X.shape[0])
+            classes, labels = check_labels(y, X.shape[0])
             weights = check_weights(sample_weight, X.shape[0])
             totals = np.bincount(labels, weights).astype(float)
-            factors = class_weights(self.class_weight, self.classes_, totals)
+            factors = class_weights(self.class_weight, classes, totals)
             weights, X, labels = rows_that_count(weights, X, labels)
+            # A class without sample weight is a class without rows.
+            present, labels = np.unique(labels, return_inverse=True)
+            self.classes_, factors = classes[present], factors[present]
             fit = self._fit_against_rest if self.multi_class == "ovr" else self._fit_jointly
             advice = fit(X, labels.astype(np.int64), float(self.C) * weights, factors)
         warn_if_short(self, self.certificate_, advice)
@@ -242,14 +252,9 @@ def l1_min_c(
     float
         Any larger C gives a model that is not empty.
     """
-    rules = LINEAR_RULES | {"loss": one_of("squared_hinge", "log")}
-    given = {"loss": loss, "fit_intercept": fit_intercept, "intercept_scaling": intercept_scaling}
-    for name, value in given.items():
-        if not rules[name].accepts(value):
-            raise ParameterError(
-                f"The {name!r} parameter of l1_min_c must be {rules[name].description}. "
-                f"Got {value!r} instead."
-            )
+    check_argument("l1_min_c", "loss", loss, one_of("squared_hinge", "log"))
+    check_argument("l1_min_c", "fit_intercept", fit_intercept, BOOLEAN)
+    check_argument("l1_min_c", "intercept_scaling", intercept_scaling, POSITIVE)
     if sp.issparse(X):
         check_structure(X)
     X = check_array(X, accept_sparse="csr", dtype=np.float64)

@@ -12,7 +12,7 @@ from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._types import Data, Floats
-from maxmargin.estimators.parameters import BOOLEAN, POSITIVE, one_of
+from maxmargin.estimators.parameters import BOOLEAN, POSITIVE, Rule, one_of
 from maxmargin.estimators.running import controlled, side_by_side, thread_count
 from maxmargin.estimators.validation import check_features
 from maxmargin.solver.certificate import combine
@@ -21,7 +21,10 @@ from maxmargin.solver.linear.design import Design
 from maxmargin.solver.linear.solve import Solution
 
 LINEAR_RULES = {
-    "C": POSITIVE,
+    "C": Rule(
+        POSITIVE.accepts,
+        f"{POSITIVE.description} (for a hard margin, use SVC or SVR with kernel='linear')",
+    ),
     "dual": one_of("auto") | BOOLEAN,
     "fit_intercept": BOOLEAN,
     "intercept_scaling": POSITIVE,
