@@ -165,3 +165,29 @@ def test_imported_models(tmp_path):
     mm.to_libsvm(mm.SVC().fit(X, TWO * 1), tmp_path / "model")
     with pytest.raises(ValueError, match="LIBSVM file"):
         certify(mm.from_libsvm(tmp_path / "model"), X, TWO * 1)
+
+
+@pytest.mark.parametrize(
+    "peer", [svm.SVC(class_weight="balanced"), svm.NuSVC(nu=0.3, class_weight={"a": 3})]
+)
+def test_an_imported_model_is_judged_by_the_weights_that_trained_it(peer, tmp_path):
+    weight = np.where(THREE == "a", 3.0, 1.0)
+    peer.fit(X, THREE, weight)
+    mm.save(imported := mm.from_sklearn(peer), tmp_path / "model")
+    expected = certify(peer, X, THREE, weight)
+    for model in (imported, mm.load(tmp_path / "model")):
+        found = certify(model, X, THREE, weight)
+        assert found.status == expected.status
+        assert found.dual_objective == pytest.approx(expected.dual_objective)
+
+
+@pytest.mark.parametrize("peer", [svm.SVC(), svm.LinearSVC()])
+def test_a_peer_that_kept_a_class_without_weight_is_told_to_drop_it(peer):
+    weight = (THREE != "b") * 1.0
+    with pytest.raises(ValueError, match="class has no weight, fit without"):
+        certify(peer.fit(X, THREE, weight), X, THREE, weight)
+
+
+def test_a_linear_model_without_its_intercept_is_suboptimal():
+    model = mm.LinearSVC(fit_intercept=False).fit(X, THREE).set_params(fit_intercept=True)
+    assert certify(model, X, THREE).status == "suboptimal"

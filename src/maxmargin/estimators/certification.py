@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._public import public
 from maxmargin.estimators.classification import SVC, NuSVC
+from maxmargin.estimators.imported import is_imported
 from maxmargin.estimators.kernel_audit import audit_kernel_machine
 from maxmargin.estimators.kernel_machine import KernelMachine
 from maxmargin.estimators.linear import LinearSVC
@@ -86,9 +87,10 @@ def _counterpart(model: Any) -> Any:
             ours = _FORMULATIONS[base.__name__]()
             shared = ours.get_params().keys() & vars(model).keys()
             ours.set_params(**{name: getattr(model, name) for name in shared})
-            if isinstance(ours, NuSVC) and not isinstance(model, NuSVC):
+            foreign = not isinstance(model, KernelMachine) or is_imported(model)
+            if foreign and isinstance(ours, NuSVC):
                 ours.class_weight = None  # scikit-learn accepts it there, and ignores it
-            elif isinstance(ours, SVC) and not isinstance(model, SVC):
+            elif foreign and isinstance(ours, SVC) and ours.class_weight == "balanced":
                 # Its "balanced" counts rows, where ours adds up their weights.
                 ours.class_weight = dict(zip(model.classes_, model.class_weight_, strict=True))
             return ours

@@ -77,7 +77,8 @@ def audit_kernel_machine(
 def _check_outputs(model: Any, ours: Any, y: Any) -> None:
     if isinstance(ours, KernelClassifier) and ours.classes_.tolist() != model.classes_.tolist():
         raise ValueError(
-            f"y has the classes {ours.classes_}, and the model has {model.classes_}. {_CURE}"
+            f"y has the classes {ours.classes_}, and the model has {model.classes_}. {_CURE} "
+            "If a class has no weight, fit without its rows."
         )
     if isinstance(ours, KernelRegressor) and y.shape[1] != len(model.intercept_):
         raise ValueError(

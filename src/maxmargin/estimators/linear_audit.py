@@ -57,7 +57,8 @@ class _Reference(LinearMachine):
         """w as the solver has it, where the intercept is the weight of a constant feature."""
         w = np.atleast_2d(dense(model.coef_)).astype(np.float64)
         if self.fit_intercept:
-            w = np.column_stack([w, np.ravel(model.intercept_) / self.intercept_scaling])
+            intercept = np.broadcast_to(model.intercept_, len(w))
+            w = np.column_stack([w, intercept / self.intercept_scaling])
         if not isinstance(loss, CrammerSinger):
             return w[problem]
         # Of two classes only the difference is kept, and the optimum's weights sum to zero.
@@ -92,7 +93,8 @@ def audit_linear_machine(
         if isinstance(reference, LinearSVC) and list(reference.classes_) != list(model.classes_):
             raise ValueError(
                 f"y has the classes {reference.classes_}, and the model has {model.classes_}. "
-                "Pass the X, y and sample_weight of the fit."
+                "Pass the X, y and sample_weight of the fit. If a class has no weight, fit "
+                "without its rows."
             )
         found = reference.judge(model, tol)
         best = [
