@@ -3,6 +3,7 @@
 import operator
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
@@ -139,3 +140,14 @@ def test_a_sample_of_norm_zero_is_normalised_to_zero():
 def test_what_is_no_kernel_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()([[1.0, 2.0]])
+
+
+@pytest.mark.parametrize("form", [tuple, np.array, pd.Index, pd.Series])
+def test_columns_compare_by_their_positions(form):
+    assert OnColumns(RBF(), form([0, 1])) == OnColumns(RBF(), range(2))
+    assert OnColumns(RBF(), form([0, 2])) != OnColumns(RBF(), [0, 1])
+
+
+def test_nested_columns_are_refused_by_name():
+    with pytest.raises(ValueError, match="'columns' parameter of OnColumns"):
+        OnColumns(RBF(), [[0], [1, 2]])(np.eye(3))

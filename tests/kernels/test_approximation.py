@@ -142,3 +142,13 @@ def test_a_linear_model_learns_a_curved_boundary(transformer):
 @parametrize_with_checks([Nystroem(n_components=8), RandomFourierFeatures(Matern())])
 def test_scikit_learns_contract(estimator, check):
     check(estimator)
+
+
+def test_a_fit_on_strings_forgets_an_earlier_table():
+    features = Nystroem().fit(X).set_params(kernel=mk.Spectrum(1)).fit(["ab", "bc"])
+    assert not hasattr(features, "n_features_in_")
+
+
+def test_a_kernel_s_name_is_told_the_kernel_to_use():
+    with pytest.raises(ValueError, match=r"such as RBF\(gamma"):
+        Nystroem("rbf").fit(X)

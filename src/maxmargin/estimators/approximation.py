@@ -14,14 +14,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
-from maxmargin.estimators.parameters import NONE, Rule, check_parameters, integer
+from maxmargin.estimators.parameters import Rule, check_parameters, integer
 from maxmargin.estimators.running import all_or_nothing, thread_count
 from maxmargin.estimators.validation import check_features, on_host
 from maxmargin.kernels import RBF, Kernel, evaluation
 
 _RULES = {
-    "kernel": Rule(lambda value: isinstance(value, Kernel), "a kernel from maxmargin.kernels")
-    | NONE,
+    "kernel": Rule(
+        lambda value: value is None or isinstance(value, Kernel),
+        "None or a kernel from maxmargin.kernels, such as RBF(gamma=1.0) or FromFunction(f)",
+    ),
     "n_components": integer(lambda value: value > 0, "an integer above 0"),
 }
 #: Kernel values held at once, beside the result.
@@ -78,6 +80,9 @@ class _Approximation(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def _check_X(self, X: Any, *, reset: bool) -> Data:
         X = on_host(X)
         if self.kernel_._takes_objects(X):
+            if reset:  # an earlier fit may have been on a table
+                vars(self).pop("n_features_in_", None)
+                vars(self).pop("feature_names_in_", None)
             return self.kernel_._samples(X)
         return check_features(self, X, reset=reset)
 
@@ -120,7 +125,7 @@ class RandomFourierFeatures(_Approximation):
         # A frequency serves two waves a quarter turn apart, whose phases cancel in a dot product.
         size = self.n_components
         pairs = (size + 1) // 2
-        frequencies = self.kernel_.sample_frequencies(pairs, X.shape[-1], random)
+        frequencies = self.kernel_.sample_frequencies(pairs, X.shape[-1], random_state=random)
         phases = random.uniform(0, 2 * math.pi, (pairs, 1)) + np.array([0, math.pi / 2])
         self.frequencies_ = np.repeat(frequencies, 2, axis=0)[:size]
         self.phases_ = phases.ravel()[:size]

@@ -243,7 +243,7 @@ def _shown(part: Any, precedence: int) -> str:
 
 
 def _are_positions(columns: Any) -> bool:
-    if np.ndim(columns) != 1 or len(columns) == 0:
+    if np.asarray(columns, dtype=object).ndim != 1 or len(columns) == 0:
         return False
     return all(isinstance(at, Integral) and not isinstance(at, bool) for at in columns)
 

@@ -27,6 +27,9 @@ class Kernel(BaseEstimator, ABC):
 
     Kernels combine as ``k1 + k2``, ``k1 * k2``, ``k ** n``, and ``c * k`` or ``k + c`` for a
     number c ≥ 0. Each of these is valid if its parts are.
+
+    To define a kernel, use `FromFeatures`, `FromDifference` or `FromFunction`. The methods that a
+    subclass would need are private.
     """
 
     @abstractmethod
@@ -50,7 +53,9 @@ class Kernel(BaseEstimator, ABC):
             )
         return evaluation.matrix(self._lower(), X, Y)
 
-    def sample_frequencies(self, n_draws: int, n_features: int, random_state: Any = None) -> Floats:
+    def sample_frequencies(
+        self, n_draws: int, n_features: int, *, random_state: Any = None
+    ) -> Floats:
         """Draws from the spectral measure of a translation-invariant kernel.
 
         By Bochner's theorem, K(x, x′) is K(x, x) times the mean of cos⟨ω, x − x′⟩ over such ω.
@@ -121,7 +126,7 @@ class Kernel(BaseEstimator, ABC):
     def _value(self) -> list[Any]:
         """The parameters, with every kind of sequence as a list."""
         return [
-            np.asarray(value).tolist() if isinstance(value, np.ndarray | tuple | range) else value
+            value if callable(value) or np.isscalar(value) else np.asarray(value, object).tolist()
             for value in self.get_params(deep=False).values()
         ]
 

@@ -39,7 +39,6 @@ class KernelCheck:
         Where X was left out, the points that took its place.
     frequency : float or None
         Where X was left out and the test failed, where the Fourier transform of h is lowest.
-    message : str
     """
 
     valid: bool
@@ -47,7 +46,7 @@ class KernelCheck:
     eigenvalues: Floats
     witness: Floats | None
     rows: Indices
-    message: str
+    _message: str
     grid: Floats | None = None
     frequency: float | None = None
 
@@ -59,7 +58,7 @@ class KernelCheck:
         return self.valid
 
     def __repr__(self) -> str:
-        return self.message
+        return self._message
 
 
 @public
@@ -121,7 +120,7 @@ def _check_transform(kernel: Kernel, tol: float) -> KernelCheck:
     if check.witness is None or not check.symmetric:
         return check
     where = f" The Fourier transform of h is lowest near the frequency {frequency:.3g}."
-    return replace(check, frequency=frequency, message=check.message + where)
+    return replace(check, frequency=frequency, _message=check._message + where)
 
 
 def _check_gram(gram: Floats, rows: Indices, size: int, tol: float) -> KernelCheck:
