@@ -134,3 +134,9 @@ def test_clear_errors():
     classifier._prices = np.full(6, np.nan)
     with pytest.raises(AttributeError, match="imported"):
         _ = classifier.mu_
+
+
+def test_reports_can_be_looked_up_in_a_collection():
+    model = SVC().fit(X, TWO)
+    for make in (lambda: model.explain(X), lambda: model.slack_report(X, TWO)):
+        assert (report := make()) in [make(), report]

@@ -90,3 +90,11 @@ def test_functions_of_strings():
     assert f.inner(section) == pytest.approx(score - model.intercept_[0])
     assert model.explain(["abcd"], top=2).score[0] == pytest.approx(score)
     assert (f + f).norm() == pytest.approx(2 / model.margin_)
+
+
+def test_functions_add_up_with_the_built_in_sum():
+    X = sample(0)[0][:3]
+    total = sum(RKHSFunction(RBF(), [x], [1.0]) for x in X)
+    np.testing.assert_allclose(total(X), rbf_kernel(X, gamma=1).sum(axis=1))
+    with pytest.raises(TypeError, match="unsupported operand"):
+        1 + total

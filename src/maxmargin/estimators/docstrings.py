@@ -60,6 +60,8 @@ _ATTRIBUTES = {
     "n_iter_": ("int or ndarray", "The iterations for each class pair or target."),
     "fit_status_": ("int", "0 if the fit converged, otherwise 1."),
     "shape_fit_": ("tuple", "The shape of the training data."),
+    "n_features_in_": ("int", "Only where X was a table."),
+    "feature_names_in_": ("ndarray of shape (n_features,)", "Only where X named its columns."),
 }
 _OF_CLASSIFIERS = {
     "classes_": ("ndarray of shape (n_classes,)", "The labels that have weight, sorted."),

@@ -212,7 +212,8 @@ class Insight:
             return np.array([numbers[label] for label in y.tolist()])
         except KeyError as error:
             raise ValueError(
-                f"y holds {error}, which the model does not know. Its classes are {list(numbers)}."
+                f"y holds {error}, which the model does not know. Its classes are {list(numbers)}. "
+                "Leave out the rows of any other."
             ) from None
 
     def _closest_contests(self, X: Data) -> Indices:

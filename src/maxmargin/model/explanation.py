@@ -13,7 +13,7 @@ from maxmargin.model.expansion import Expansion
 
 
 @public
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Explanation:
     """For each row, ``score = contribution.sum(axis=1) + rest + offset``.
 

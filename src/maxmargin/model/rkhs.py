@@ -31,6 +31,13 @@ class RKHSFunction:
         A valid kernel.
     points : array-like or sparse matrix of shape (n_points, n_features), or list of strings
     coefficients : array-like of shape (n_points,)
+
+    Attributes
+    ----------
+    kernel : Kernel
+    points : ndarray or sparse matrix of shape (n_points, n_features), or ndarray of strings
+    coefficients : ndarray of shape (n_points,)
+        Copies of the arguments.
     """
 
     # Makes a NumPy number leave its product with a function to `__rmul__`.
@@ -79,6 +86,10 @@ class RKHSFunction:
             else np.concatenate(both)
         )
         return RKHSFunction(self.kernel, points, np.r_[self.coefficients, other.coefficients])
+
+    def __radd__(self, other: int) -> RKHSFunction:
+        # The built-in sum starts from 0.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __mul__(self, factor: float) -> RKHSFunction:
         if not isinstance(factor, Real):

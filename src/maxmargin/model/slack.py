@@ -16,7 +16,7 @@ REGION_ROLES = ("inlier", "on", "outlier")
 
 
 @public
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SlackReport:
     """How each row meets its constraint in the primal problem.
 
