@@ -17,6 +17,7 @@ from maxmargin.estimators.novelty import OneClassSVM
 from maxmargin.estimators.parameters import check_parameters
 from maxmargin.estimators.running import thread_count
 from maxmargin.model import voting
+from maxmargin.model.probability import disagreement
 
 Machine = TypeVar("Machine", bound=KernelMachine)
 
@@ -144,11 +145,7 @@ def _couple_by_sweeps(first: Floats, k: int) -> Floats:
     That is up to a few thousandths short of the minimum, so an exact solve would not reproduce
     the probabilities that the model gave before.
     """
-    i, j = voting.pairs(k)
-    beats = np.zeros((len(first), k, k))
-    beats[:, i, j], beats[:, j, i] = first, 1 - first
-    quadratic = -beats * beats.transpose(0, 2, 1)
-    quadratic[:, np.arange(k), np.arange(k)] = (beats**2).sum(axis=1)
+    quadratic = disagreement(first, 1 - first, k)
     result, rows = np.full((len(first), k), 1 / k), np.arange(len(first))
     for _ in range(max(100, k)):
         p = result[rows]

@@ -21,13 +21,19 @@ def class_probabilities(scores: Floats, slopes: Floats, shifts: Floats, n_classe
     return np.hstack([first, second]) if n_classes == 2 else _couple(first, second, n_classes)
 
 
-def _couple(first: Floats, second: Floats, k: int) -> Floats:
-    """The p with Σp = 1 that minimises Σ (rⱼᵢ pᵢ − rᵢⱼ pⱼ)² (Wu, Lin and Weng, 2004)."""
+def disagreement(first: Floats, second: Floats, k: int) -> Floats:
+    """Each row's Q, with pᵀQp = Σ (rⱼᵢ pᵢ − rᵢⱼ pⱼ)² over the pairs (Wu, Lin and Weng, 2004)."""
     i, j = pairs(k)
     beats = np.zeros((len(first), k, k))
     beats[:, i, j], beats[:, j, i] = first, second
     quadratic = -beats * beats.transpose(0, 2, 1)
     quadratic[:, np.arange(k), np.arange(k)] = (beats**2).sum(axis=1)
+    return quadratic
+
+
+def _couple(first: Floats, second: Floats, k: int) -> Floats:
+    """The p with Σp = 1 that disagrees least with the pairs."""
+    quadratic = disagreement(first, second, k)
     # Adding (Σp)² moves no constrained minimum, and makes the matrix definite.
     p = np.linalg.solve(quadratic + 1.0, np.ones((len(first), k, 1)))[..., 0]
     p = np.maximum(p / p.sum(axis=1, keepdims=True), _LEAST**2)
