@@ -114,3 +114,8 @@ def test_a_missing_folder_fails_before_training(path, monkeypatch):
     monkeypatch.delattr(Control, "limit_reached")
     with pytest.raises(FileNotFoundError, match="state"):
         SVC(checkpoint=path / "below").fit(X, y)
+
+
+def test_a_folder_is_refused_as_a_checkpoint(tmp_path):
+    with pytest.raises(IsADirectoryError, match="checkpoint is the folder"):
+        SVC(checkpoint=tmp_path).fit([[0], [1]], [0, 1])

@@ -57,6 +57,8 @@ def fingerprint(X: Data, *columns: Any) -> str:
 class Checkpoint(Observer):
     def __init__(self, estimator: Any, data: str) -> None:
         self._path = os.path.abspath(estimator.checkpoint)
+        if os.path.isdir(self._path):
+            raise IsADirectoryError(f"checkpoint is the folder {self._path}. Give a file's path.")
         self._interval = float(estimator.checkpoint_interval)
         parameters = {
             name: _described(getattr(estimator, name))
