@@ -66,15 +66,25 @@ def test_ctrl_c_writes_the_state(path, monkeypatch):
     X, y, _ = sorted_by_class(3000)
     cold = SVC(C=10).fit(X, y)
 
+    reached, report = [], Control.report
+
+    def watch(control, iterations, violation, backend):
+        reached.append(np.sort(backend.coefficients()))
+        report(control, iterations, violation, backend)
+
     def interrupt(control, iterations):
         if iterations > 0.7 * cold.n_iter_[0]:
             raise KeyboardInterrupt
 
+    monkeypatch.setattr(Control, "report", watch)
     with monkeypatch.context() as patch:
         patch.setattr(Control, "limit_reached", interrupt)
         with pytest.raises(KeyboardInterrupt):
             SVC(C=10, checkpoint=path).fit(X, y)
-    assert SVC(C=10, checkpoint=path).fit(X, y).n_iter_[0] < 0.7 * cold.n_iter_[0]
+    rounds = len(reached)
+    assert_same_optimum(SVC(C=10, checkpoint=path).fit(X, y), cold)
+    assert reached[rounds - 1].any()
+    assert np.array_equal(reached[rounds], reached[rounds - 1])
 
 
 @pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
