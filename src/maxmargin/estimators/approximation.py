@@ -81,8 +81,8 @@ class _Approximation(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         X = on_host(X)
         if self.kernel_._takes_objects(X):
             if reset:  # an earlier fit may have been on a table
-                vars(self).pop("n_features_in_", None)
-                vars(self).pop("feature_names_in_", None)
+                self.__dict__.pop("n_features_in_", None)
+                self.__dict__.pop("feature_names_in_", None)
             return self.kernel_._samples(X)
         return check_features(self, X, reset=reset)
 
