@@ -16,10 +16,14 @@ def starting_near(problem: DualProblem, guess: Floats) -> DualProblem:
     positive = problem.upper > 0
     for group in (positive, ~positive) if problem.split else (True,):
         # Shrinking towards zero keeps β sparse, so grow only if that is not enough.
-        for low, high in (
-            (np.minimum(beta, 0), np.maximum(beta, 0)),
-            (problem.lower, problem.upper),
-        ):
+        ranges = [(np.minimum(beta, 0), np.maximum(beta, 0)), (problem.lower, problem.upper)]
+        # A guess that is nearly feasible keeps its bounded variables on their bounds.
+        play = 1e-3 * np.minimum(
+            np.abs(beta), np.minimum(problem.upper - beta, beta - problem.lower)
+        )
+        if abs(np.sum(problem.start - beta, where=group)) < np.sum(play, where=group):
+            ranges = [(beta - play, beta + play)]
+        for low, high in ranges:
             lack = np.sum(problem.start - beta, where=group)
             if abs(lack) <= 1e-15 * np.abs(beta).sum():
                 break

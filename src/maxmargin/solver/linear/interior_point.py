@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Floats
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design, inner
 from maxmargin.solver.linear.systems import LinearMap, inverse_of, normal_root
 from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.starts import starting_near
 
 _MAX_STEPS = 200
 _RELATIVE_GAP = 1e-12
@@ -165,20 +166,4 @@ def interior_point_start(X: Floats, problem: DualProblem, control: Control) -> F
     beta = method.snapped()
     if not np.isfinite(beta).all():
         return problem.start.copy()
-    for group, total in zip(groups, sums, strict=True):
-        _restore_sum(beta, problem, np.flatnonzero(group), total)
-    return beta
-
-
-def _restore_sum(beta: Floats, problem: DualProblem, group: Indices, total: float) -> None:
-    """Make β[group] add up to `total`, moving few variables, and free ones first."""
-    values, lower, upper = beta[group], problem.lower[group], problem.upper[group]
-    missing = total - values.sum()
-    if abs(missing) <= np.finfo(float).eps * np.abs(values).sum():
-        return
-    room = upper - values if missing > 0 else values - lower
-    free = (lower < values) & (values < upper) & (values != 0)
-    order = np.lexsort((-room, ~free))
-    taken_before = np.r_[0.0, np.cumsum(room[order])[:-1]]
-    values[order] += np.sign(missing) * np.clip(abs(missing) - taken_before, 0, room[order])
-    beta[group] = np.clip(values, lower, upper)
+    return starting_near(problem, beta).start
