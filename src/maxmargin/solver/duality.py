@@ -32,6 +32,8 @@ class Assessment:
     violation: float
     #: How much of the violation is the residuals' own error, in the same units.
     noise: float
+    #: Whether the violation is too near that error to be lowered. Known even with no margin.
+    is_rounding: bool
     primal: float
     dual: float
     #: How much of the gap is the rounding of its own sums.
@@ -61,8 +63,10 @@ def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> 
     totals = backend.totals((offsets[0], offsets[-1]))
     middle, half_spread = (offsets[0] + offsets[-1]) / 2, (offsets[0] - offsets[-1]) / 2
     margin = -half_spread if backend.kind == "nu-margin" else 1.0
-    violation = max(max(group.highest_rise - group.lowest_fall for group in groups), 0.0)
-    noise = 2 * max(group.free_error for group in groups)
+    # The residuals that matter are near the offsets, and each is rounded at that size.
+    spacing = _ROUNDOFF * max((abs(each) for each in offsets if math.isfinite(each)), default=0.0)
+    violation = max(max(group.highest_rise - group.lowest_fall for group in groups) + spacing, 0.0)
+    noise = 2 * max(group.free_error for group in groups) + spacing
 
     dual = totals.linear - totals.quadratic / 2
     dual_error = totals.quadratic_error / 2
@@ -81,6 +85,7 @@ def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> 
         tube=half_spread if backend.kind == "nu-tube" else backend.epsilon,
         violation=violation / margin if margin > noise else math.inf,
         noise=noise / margin if margin > noise else math.inf,
+        is_rounding=violation <= 4 * noise,
         primal=primal,
         dual=dual - dual_error,
         gap_noise=gap_noise + 8 * _ROUNDOFF * totals.l1 * backend.largest_target,
