@@ -12,7 +12,7 @@ import numpy as np
 
 from maxmargin._types import Floats, Indices
 from maxmargin.solver.problem import DualProblem, Kind
-from maxmargin.solver.starts import fill
+from maxmargin.solver.starts import fill, starting_near
 
 
 def classification(rows: Indices, sign: Floats, weight: Floats, C: float) -> DualProblem:
@@ -51,6 +51,16 @@ def nu_regression(rows: Indices, y: Floats, weight: Floats, C: float, nu: float)
     alpha = fill(bound, nu * bound.sum() / 2)
     lower, upper, start = np.r_[zero, -bound], np.r_[bound, zero], np.r_[alpha, -alpha]
     return DualProblem(np.tile(rows, 2), np.tile(y, 2), lower, upper, start, kind="nu-tube")
+
+
+def without_tube(problem: DualProblem, beta: Floats) -> DualProblem:
+    """ν-regression as regression with ε = 0, started from the α − α* of `beta`.
+
+    Where its solution has a ‖β‖₁ within the sum of α and α*, it solves both problems.
+    """
+    half = problem.size // 2
+    rows, y, bound = problem.rows[:half], problem.target[:half], problem.upper[:half]
+    return starting_near(regression(rows, y, bound, 1.0, 0.0), beta[:half] + beta[half:])
 
 
 def one_class(rows: Indices, weight: Floats, nu: float) -> DualProblem:
