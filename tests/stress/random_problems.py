@@ -67,7 +67,7 @@ def judge(seed):
     kept = weight > 0
     beta = oracle.signed_coefficients(model, len(y))[kept]
     X, y, weight = X[kept], y[kept] * 1.0, weight[kept]
-    if params["kernel"] == "linear" and name not in ("OneClassSVM", "SVDD"):
+    if params["kernel"] == "linear" and name != "OneClassSVM":
         X = X - X.mean(axis=0)  # the same problem, with less rounding in the check
     K = oracle.gram(params, X, X)
     if proof.status in ("optimal", "stationary"):

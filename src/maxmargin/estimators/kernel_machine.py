@@ -57,7 +57,7 @@ class KernelMachine(Insight, BaseEstimator, ABC):
     warm_start: bool
     checkpoint: Any
     n_jobs: int | None
-    #: Whether Σβ = 0.
+    #: Whether a linear kernel may move its origin, as it may where Σβ = 0.
     _balanced = True
     #: A multiplier's bound is its row's weight times its output's price: C, or what ν implies.
     _support_weight: Floats

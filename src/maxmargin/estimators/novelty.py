@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 from sklearn.base import OutlierMixin
 
 from maxmargin._public import public
-from maxmargin._types import Floats
+from maxmargin._types import Data, Floats
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.training import Fit, Trainer
+from maxmargin.kernels import Kernel, Linear
+from maxmargin.kernels.linear_tiles import centred
+from maxmargin.kernels.tiles import overflow
+from maxmargin.model.expansion import Expansion
 from maxmargin.solver import formulations
 
 
@@ -113,6 +118,9 @@ class SVDD(NoveltyDetector):
     sum to ν times the total weight.
     """
 
+    # Σβ is not zero, but the sphere moves with the data.
+    _balanced = True
+
     def _train(self, trainer: Trainer, y: None, weight: Floats) -> list[Fit]:
         if self.kernel == "precomputed":
             raise ValueError(
@@ -132,12 +140,45 @@ class SVDD(NoveltyDetector):
         self.radius_ = math.sqrt(max(squared_radius, 0.0))
         self.offset_ = np.array([-squared_radius])
 
+    def _record(
+        self,
+        kernel: Kernel,
+        origin: Floats | None,
+        X: Data,
+        y: Any,
+        weight: Floats,
+        fits: Sequence[Fit],
+    ) -> None:
+        super()._record(kernel, None, X, y, weight, fits)
+        if origin is not None:
+            # In place, since the model holds the same array.
+            self.intercept_ += origin @ origin - 2 * (origin @ self._model.w)
+
     @lazy_on_collections
     def decision_function(self, X: Any) -> Floats:
         """The squared radius less each row's squared distance from the centre."""
         X, model = self._check_X(X, reset=False), self._evaluator()
+        if isinstance(model.kernel, Linear):
+            return -self.offset_ - _squared_distances(model, X)
         threads = thread_count(self.n_jobs)
         scores = 2 * model.scores(X, threads)[:, 0] - self.intercept_
         for part, batch in model.batches(X):
             scores[part] -= self._model.kernel._bind(batch, threads, exact=False).diagonal()
         return scores
+
+
+def _squared_distances(model: Expansion, X: Data) -> Floats:
+    """From the centre of a linear sphere. Distant features would cancel in ‖x‖² − 2⟨x, w⟩."""
+    vectors, origin = centred(model.support_vectors)
+    centre = vectors.T @ model.coefficients.toarray()[:, 0]
+    distances = np.empty(X.shape[0])
+    for part, batch in model.batches(X):
+        if sp.issparse(batch):
+            moved = batch - sp.csr_array(np.ones((batch.shape[0], 1))) @ sp.csr_array(origin[None])
+            distances[part] = (moved * moved).sum(axis=1) - 2 * (moved @ centre) + centre @ centre
+        else:
+            moved = batch - origin - centre
+            distances[part] = np.einsum("ik,ik->i", moved, moved)
+    if not np.isfinite(distances).all():
+        raise overflow()
+    return distances
