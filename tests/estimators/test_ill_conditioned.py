@@ -9,9 +9,10 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.exceptions import ConvergenceWarning
 
 import maxmargin
-from maxmargin import SVC, SVR, NuSVC
+from maxmargin import SVC, SVDD, SVR, NuSVC, NuSVR
 from tests import oracle
-from tests.problems import blobs, scores, task
+from tests.problems import blobs, force_blocks, scores, task
+from tests.stress.random_problems import draw
 
 
 def unscaled(X):
@@ -126,3 +127,50 @@ def test_a_tolerance_below_float64_stalls(n):
 def test_nu_too_small_for_a_margin_is_reported(n):
     with pytest.warns(ConvergenceWarning, match="Raise nu"):
         NuSVC(kernel="linear", nu=0.05).fit(*blobs(n, spread=0.5))
+
+
+def test_a_gap_that_stretching_cannot_close_is_closed_by_descent(monkeypatch):
+    force_blocks(monkeypatch, cache=True)
+    name, params, X, y, weight, *_ = draw(878)
+    assert name == "SVR"
+    assert SVR(**params).fit(X, y, weight).certificate_.status == "optimal"
+
+
+@pytest.mark.parametrize(
+    ("scale", "params"), [(1, {"gamma": 0.01, "C": 1e9}), (1e5, {"kernel": "linear", "C": 100})]
+)
+def test_a_tube_of_no_width_keeps_the_digits_of_small_coefficients(scale, params):
+    random = np.random.default_rng(0)
+    X, y = scale * random.normal(size=(40, 60)), 0.1 * random.normal(size=40)
+    model = NuSVR(**params).fit(X, y)
+    assert model.certificate_.status == "optimal"
+    K, beta = oracle.gram(params, X, X), oracle.signed_coefficients(model, 40)
+    assert oracle.kkt_violation("NuSVR", params, K, y, np.ones(40), beta) <= 1e-3
+    assert_allclose(model.predict(X), y, atol=1e-3)
+
+
+def test_nu_classification_goes_on_while_it_has_no_margin_yet():
+    name, params, X, y, weight, *_ = draw(4561)
+    assert name == "NuSVC"
+    assert NuSVC(**params).fit(X, y, weight).certificate_.status == "optimal"
+
+
+@pytest.mark.parametrize("n", [200, 2600])
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+def test_a_linear_sphere_moves_with_the_data(layout, n):
+    X = (20 * blobs(n)[0]).round()
+    shifted = layout(X + np.array([1.7e9, 0, 0, 0]))
+    near, far = (SVDD(kernel="linear", nu=0.1).fit(each) for each in (X, shifted))
+    assert far.certificate_.status == maxmargin.certify(far, shifted).status == "optimal"
+    assert_allclose(far.decision_function(shifted), near.decision_function(X), atol=1e-3)
+    assert np.mean(far.predict(shifted) == -1) <= 0.1
+
+
+@pytest.mark.parametrize(
+    "seed", [3053, 4543, 5311], ids=["residuals coarser than tol", "no margin", "a start at w = 0"]
+)
+def test_what_float64_cannot_certify_stalls(seed):
+    name, params, X, y, weight, *_ = draw(seed)
+    with pytest.warns(ConvergenceWarning):
+        model = getattr(maxmargin, name)(**params, max_time=10).fit(X, y, weight)
+    assert model.certificate_.status == "stalled"
