@@ -23,6 +23,7 @@ from maxmargin.estimators.regression import KernelRegressor
 from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.training import Trainer
 from maxmargin.estimators.validation import check_weights, on_host, without_unweighted_values
+from maxmargin.kernels.linear_tiles import LinearRows
 from maxmargin.model import voting
 from maxmargin.model.expansion import weights_of
 from maxmargin.solver import formulations
@@ -57,7 +58,10 @@ def audit_kernel_machine(
     offsets = np.array(model.intercept_, dtype=np.float64)
     if not (np.isfinite(offsets).all() and np.isfinite(columns.data).all()):
         raise ValueError("The model's coefficients are not finite. Fit it again.")
-    if trainer.origin is not None:
+    if isinstance(ours, SVDD) and isinstance(trainer.rows, LinearRows):
+        # A linear sphere predicts from its radius, which does not depend on the origin.
+        offsets = -model.offset_ - np.sum(dense(weights_of(trainer.rows.X[support], columns)) ** 2)
+    elif trainer.origin is not None:
         offsets += trainer.origin @ weights_of(X[support], columns)
 
     certificates = []

@@ -25,11 +25,13 @@ from maxmargin.kernels.linear_tiles import LinearRows, centred
 from maxmargin.kernels.native_tiles import NativeRows
 from maxmargin.kernels.tiles import KernelRows
 from maxmargin.solver.backend import LocalBackend
+from maxmargin.solver.certificate import converged
 from maxmargin.solver.control import Control, Round
 from maxmargin.solver.decomposition import Solution, solve
+from maxmargin.solver.formulations import without_tube
 from maxmargin.solver.linear.interior_point import interior_point_start
 from maxmargin.solver.problem import HARD_KINDS, DualProblem
-from maxmargin.solver.profile import Profile
+from maxmargin.solver.profile import Profile, total
 from maxmargin.solver.starts import starting_near
 
 #: Under this many multiply-adds in all, starting threads costs more than it saves.
@@ -205,4 +207,23 @@ class Trainer:
         if problem.kind in HARD_KINDS:
             linear = self.rows.X if isinstance(self.rows, LinearRows) else None
             refuse_if_inseparable(solution.certificate, problem, beta, linear)
-        return Fit.of(solution, *net_by_row(problem, beta), backend.profile)
+        fit = Fit.of(solution, *net_by_row(problem, beta), backend.profile)
+        return self._without_overlap(fit, problem, beta) if problem.kind == "nu-tube" else fit
+
+    def _without_overlap(self, fit: Fit, problem: DualProblem, beta: Floats) -> Fit:
+        """Where the tube has no width, rows hold both α and α*, and their difference loses digits.
+        If that matters, the fit is finished in the difference itself."""
+        status, spent = fit.solution.certificate.status, fit.solution.iterations
+        budget = np.abs(problem.start).sum()
+        share = np.abs(fit.coefficients).sum() / budget
+        if not (share < 0.999 if status == "stalled" else converged(status) and share < 1e-4):
+            return fit
+        control = replace(self.control, max_iter=self.control.max_iter - spent)
+        net = self.solve(self.load(without_tube(problem, beta), self.threads), control)
+        if (
+            not converged(net.solution.certificate.status)
+            or np.abs(net.coefficients).sum() > budget
+        ):
+            return fit
+        solution = replace(net.solution, iterations=spent + net.solution.iterations)
+        return replace(net, solution=solution, profile=total([fit.profile, net.profile]))

@@ -65,7 +65,7 @@ def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: 
         if state.meets(tol):
             status = "optimal" if valid_kernel else "stationary"
         elif (status := descent.limit) is None and (stuck or not shortfall < 0.7 * best):
-            setbacks += backend.precise and shortfall < math.inf
+            setbacks += backend.precise and (shortfall < math.inf or state.violation == math.inf)
             status = _change_course(backend, state, stuck or setbacks > _MOST_SETBACKS)
         if status == "stalled" and not valid_kernel and state.violation <= tol:
             status = "stationary"  # the gap would have proved nothing
@@ -83,7 +83,11 @@ def approximate(backend: Backend, control: Control, violation: float) -> None:
 
 def _violation_unit(backend: Backend) -> float:
     """A first guess at what the violation will be divided by."""
-    return max(assess(backend, 0.0).margin, 0.0) if backend.kind == "nu-margin" else 1.0
+    if backend.kind != "nu-margin":
+        return 1.0
+    # With a goal of zero, a start that has no margin would be followed into the rounding errors.
+    least = 1e-12 * backend.largest_diagonal * backend.totals((0.0, 0.0)).l1
+    return max(assess(backend, 0.0).margin, least)
 
 
 def _largest_beta(backend: Backend) -> float:
@@ -118,7 +122,7 @@ def _change_course(backend: Backend, state: Assessment, stuck: bool) -> Status |
     if not backend.precise:
         backend.use_float64()
         return None
-    return "stalled" if stuck or state.violation <= 4 * state.noise else None
+    return "stalled" if stuck or state.is_rounding else None
 
 
 def _clear_the_margin(backend: Backend, state: Assessment, tol: float) -> Assessment:
@@ -126,7 +130,12 @@ def _clear_the_margin(backend: Backend, state: Assessment, tol: float) -> Assess
     margin. Stretching the model by that rounding moves them all clear, and closes it."""
     stretch = 4 * state.violation
     if backend.kind == "soft" and 0 < stretch <= tol / 4 and backend.inflate(1 + stretch):
-        return assess(backend, tol, offsets=[state.offset * (1 + stretch)])
+        stretched = assess(backend, tol, offsets=[state.offset * (1 + stretch)])
+        if stretched.meets(tol):
+            return stretched
+        # Left in place, the stretch would undo as much as the next descent gains.
+        backend.inflate(1 / (1 + stretch))
+        return assess(backend, tol)
     return state
 
 
