@@ -92,8 +92,8 @@ void bind_tiles(nb::module_ module) {
   nb::class_<Sources<T>>(module, "Sources")
       .def(
           "__init__",
-          [](Sources<T>* self, const OwnedRows& rows, Indices chosen) {
-            new (self) Sources<T>(rows, checked(chosen, rows.size()));
+          [](Sources<T>* self, const OwnedRows& rows, Indices chosen, int threads) {
+            new (self) Sources<T>(rows, checked(chosen, rows.size()), threads);
           },
           nb::keep_alive<1, 2>(), ReleaseGil());
 
@@ -103,6 +103,14 @@ void bind_tiles(nb::module_ module) {
              require(column.size() == scale.size(), "each source needs a scale");
              new (self) Coefficients<T>(column.size(), 1);
              for (Index s = 0; s < self->sources; ++s) self->add(s, 0, column(s), scale(s));
+           })
+      .def("__init__",
+           [](Coefficients<T>* self, Array<const double, 2> columns, Doubles scale) {
+             require(columns.shape(1) == scale.size(), "each source needs a scale");
+             new (self) Coefficients<T>(scale.size(), columns.shape(0));
+             for (Index column = 0; column < self->columns; ++column)
+               for (Index s = 0; s < self->sources; ++s)
+                 if (const double value = columns(column, s)) self->add(s, column, value, scale(s));
            })
       .def("__init__", [](Coefficients<T>* self, Indices starts, Indices sources, Doubles values,
                           Doubles scale) {
@@ -181,7 +189,7 @@ void bind_cache(nb::module_ module) {
             make_cache<T>(self, storage, diagonal, batch, [=, &targets](Span wanted, Span slots) {
               std::vector<Index> chosen;
               for (Index variable : wanted) chosen.push_back(rows(variable));
-              store_rows(Sources<T>(targets.rows, chosen), targets, threads,
+              store_rows(Sources<T>(targets.rows, chosen, threads), targets, threads,
                          [&](Index s) { return &storage(slots[s], 0); });
             });
           },

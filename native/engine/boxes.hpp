@@ -24,17 +24,20 @@ template <class T>
 struct Cluster {
   static constexpr Index kSlots = round_up(kBatch, kLanes<T>);
 
-  Index first;
-  int count;
+  Index first = 0;
+  int count = 0;
   Buffer<T> common, is_common;  // by feature
   std::vector<Index> varying;
   Buffer<T> values;  // [varying feature][source]
 
+  Cluster() = default;
   Cluster(const T* sources, Index width, Index first_source, int source_count)
       : first(first_source),
         count(source_count),
         common(round_up(width, kLanes<T>), 0),
         is_common(common) {
+    varying.reserve(width);
+    values.reserve(width * kSlots);
     for (Index k = 0; k < width; ++k) {
       const auto value = [&](Index s) {
         return sources[(first + min<Index>(s, count - 1)) * width + k];
@@ -45,7 +48,9 @@ struct Cluster {
       is_common[k] = same;
       if (same) continue;
       varying.push_back(k);
-      for (Index s = 0; s < kSlots; ++s) values.push_back(value(s));
+      values.resize(varying.size() * kSlots);
+      T* to = &values[values.size() - kSlots];
+      for (Index s = 0; s < kSlots; ++s) to[s] = value(s);
     }
   }
 };
@@ -68,9 +73,13 @@ class Boxes {
     }
   }
 
+  std::array<const T*, 2> corners(Index box) const {
+    return {low_.data() + box * stride_, high_.data() + box * stride_};
+  }
+
   // The sources whose squared distance from the box is at most `reach`.
   Batch within(T reach, Index box, const Cluster<T>& cluster) const {
-    const T *low = low_.data() + box * stride_, *high = high_.data() + box * stride_;
+    const auto [low, high] = corners(box);
     const auto outside = [](Vec<T> x, Vec<T> lo, Vec<T> hi) { return x - min(max(x, lo), hi); };
     Vec<T> common{};
     for (Index k = 0; k < stride_; k += lanes) {

@@ -43,59 +43,77 @@ struct Sources {
   };
   struct Term {
     Buffer<T> dense, bases;
-    std::vector<NonZero> nonzeros;
-    std::vector<Index> starts;
     Buffer<std::uint8_t> bytes;
+    std::vector<std::span<const NonZero>> nonzeros;  // by source
+    std::vector<Buffer<NonZero>> nonzero_store;      // by part
   };
 
   const Rows& rows;
   std::vector<Index> chosen;
   std::vector<Term> terms;
 
-  Sources(const Rows& from, std::span<const Index> which)
-      : rows(from), chosen(which.begin(), which.end()) {
-    for (const Table& table : rows.tables) terms.push_back(pack(table));
+  Sources(const Rows& from, std::span<const Index> which, int threads)
+      : rows(from), chosen(which.begin(), which.end()), terms(rows.tables.size()) {
+    for (std::size_t t = 0; t < terms.size(); ++t) allocate(rows.tables[t], terms[t]);
+    parallel_for(parts(), threads, [&](Index part) {
+      for (std::size_t t = 0; t < terms.size(); ++t) pack(rows.tables[t], terms[t], part);
+    });
   }
+  Sources(const Sources&) = delete;
 
   Index size() const { return chosen.size(); }
 
   // The batches, in the first term's features.
-  std::vector<Cluster<T>> clusters() const {
-    std::vector<Cluster<T>> all;
-    for (Index first = 0; first < size(); first += kBatch)
-      all.emplace_back(terms[0].dense.data(), rows.tables[0].width, first,
-                       min<Index>(kBatch, size() - first));
+  std::vector<Cluster<T>> clusters(int threads) const {
+    std::vector<Cluster<T>> all(ceil_div(size(), kBatch));
+    parallel_for(parts(), threads, [&](Index part) {
+      for (Index first = part * kPart; first < end_of(part); first += kBatch)
+        all[first / kBatch] = Cluster<T>(terms[0].dense.data(), rows.tables[0].width, first,
+                                         min<Index>(kBatch, size() - first));
+    });
     return all;
   }
 
  private:
-  Term pack(const Table& table) const {
-    Term term;
-    if (table.in_bytes) {
-      term.bytes.resize(size() * 4 * table.words());
-      for (Index s = 0; s < size(); ++s)
-        write_bytes(table, chosen[s], kByteShift, &term.bytes[s * 4 * table.words()]);
-    }
-    if (table.levels && !table.skip_zeros) return term;  // 16-bit levels are read in place
+  // Sources in one thread's task.
+  static constexpr Index kPart = 4 * kBatch;
+
+  Index parts() const { return ceil_div(size(), kPart); }
+  Index end_of(Index part) const { return min(size(), (part + 1) * kPart); }
+
+  void allocate(const Table& table, Term& term) const {
+    if (table.in_bytes) term.bytes.resize(size() * 4 * table.words());
+    if (table.levels && !table.skip_zeros) return;  // 16-bit levels are read in place
     term.dense.resize(size() * table.width);
-    term.starts.push_back(0);
-    if (table.skip_zeros) term.nonzeros.reserve(size() * table.width / 4);
-    Buffer<NonZero> found(table.skip_zeros ? table.width + 1 : 0);
-    for (Index s = 0; s < size(); ++s) {
-      T* row = term.dense.data() + s * table.width;
+    term.bases.resize(size());
+    if (!table.skip_zeros) return;
+    term.nonzeros.resize(size());
+    term.nonzero_store.resize(parts());
+  }
+
+  void pack(const Table& table, Term& term, Index part) const {
+    const Index begin = part * kPart, end = end_of(part), width = table.width;
+    for (Index s = begin; s < end; ++s) {
+      if (table.in_bytes)
+        write_bytes(table, chosen[s], kByteShift, &term.bytes[s * 4 * table.words()]);
+      if (term.bases.empty()) continue;
       table.prefetch(chosen, s);
-      table.read(chosen[s], row);
-      term.bases.push_back(table.base(chosen[s]));
-      if (!table.skip_zeros) continue;
-      Index count = 0;
-      for (Index k = 0; k < table.width; ++k) {
-        found[count] = {std::int32_t(k), row[k]};
-        count += row[k] != 0;
-      }
-      term.nonzeros.insert(term.nonzeros.end(), found.begin(), found.begin() + count);
-      term.starts.push_back(term.nonzeros.size());
+      table.read(chosen[s], term.dense.data() + s * width);
+      term.bases[s] = table.base(chosen[s]);
     }
-    return term;
+    if (!table.skip_zeros) return;
+    const T* row = term.dense.data() + begin * width;
+    auto& store = term.nonzero_store[part];
+    store.resize(1 + std::count_if(row, row + (end - begin) * width, [](T x) { return x != 0; }));
+    NonZero* next = store.data();
+    for (Index s = begin; s < end; ++s, row += width) {
+      const NonZero* first = next;
+      for (Index k = 0; k < width; ++k) {
+        *next = {std::int32_t(k), row[k]};
+        next += row[k] != 0;
+      }
+      term.nonzeros[s] = {first, next};
+    }
   }
 };
 
@@ -200,10 +218,13 @@ struct Targets {
 
   void enclose(Index c, std::span<const Index> part) {
     Buffer<T> point(round_up(rows.tables[0].width, kLanes<T>), 0);
-    for (std::size_t i = 0; i < part.size(); ++i) {
-      rows.tables[0].read(part[i], point.data());
-      panel_boxes.include((c * chunk + i) / panel, point.data());
-      chunk_boxes.include(c, point.data());
+    for (Index first = 0, count = part.size(); first < count; first += panel) {
+      const Index box = (c * chunk + first) / panel;
+      for (Index row : part.subspan(first, min(panel, count - first))) {
+        rows.tables[0].read(row, point.data());
+        panel_boxes.include(box, point.data());
+      }
+      for (const T* corner : panel_boxes.corners(box)) chunk_boxes.include(c, corner);
     }
   }
 };

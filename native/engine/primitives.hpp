@@ -77,8 +77,7 @@ struct TermTile {
     for (int s = 0; s < batch.count; ++s) {
       const Index member = batch.members[s];
       Vec<T> sums[vectors] = {};
-      for (Index e = source.starts[member]; e < source.starts[member + 1]; ++e) {
-        const auto [column, value] = source.nonzeros[e];
+      for (const auto [column, value] : source.nonzeros[member]) {
         const T* y = strips + column * kStrip<T>;
 #pragma GCC unroll 8
         for (int v = 0; v < vectors; ++v)
@@ -97,16 +96,15 @@ struct TermTile {
     const bool distance = table.primitive != Primitive::kDot;
     alignas(64) std::uint8_t counts[kBatch * kPanel<T>];
     for (int s = 0; s < batch.count; ++s) {
-      const Index begin = source.starts[batch.members[s]],
-                  end = source.starts[batch.members[s] + 1];
+      const auto nonzeros = source.nonzeros[batch.members[s]];
       Vec<std::uint8_t> shared[vectors] = {};
 #pragma GCC unroll 4
-      for (Index e = begin; e < end; ++e)
+      for (const auto& flag : nonzeros)
         for (int v = 0; v < vectors; ++v)
-          shared[v] += load(flags + source.nonzeros[e].column * kPanel<T> + v * bytes);
+          shared[v] += load(flags + flag.column * kPanel<T> + v * bytes);
       for (int v = 0; v < vectors; ++v) {
         const auto ones =
-            load(flags + table.width * kPanel<T> + v * bytes) + std::uint8_t(end - begin);
+            load(flags + table.width * kPanel<T> + v * bytes) + std::uint8_t(nonzeros.size());
         store(counts + s * kPanel<T> + v * bytes,
               distance ? ones - shared[v] - shared[v] : shared[v]);
       }

@@ -130,11 +130,30 @@ inline std::vector<Index> contenders(const Variables& v, const double* error, Pe
                                      PerGroup high) {
   std::vector<Index> found(v.size + 1);
   Index count = 0;
-  for (Index i = 0; i < v.size; ++i) {
-    const double doubt = error ? error[i] : 0, rise = v.rise(i), fall = v.fall(i);
+  const auto contends = []<class V>(V rise, V fall, V doubt, V least, V most) {
+    return ((rise > -kInfinity) & (rise + doubt >= least)) |
+           ((fall < kInfinity) & (fall - doubt <= most));
+  };
+  constexpr int lanes = kLanes<double>;
+  const Vec<double> epsilon = splat(v.epsilon);
+  Index i = 0;
+  for (; i + lanes <= v.size; i += lanes) {
+    const auto r = load(v.residual + i), beta = load<double>(v.beta + i), upper = load(v.upper + i);
+    const auto of_group = [&](PerGroup ends) {
+      return upper > 0 ? splat(ends[0]) : splat(ends[v.split]);
+    };
+    const auto in = contends(
+        r + rise_offset(beta, upper, epsilon), r + fall_offset(beta, load(v.lower + i), epsilon),
+        error ? load(error + i) : Vec<double>{}, of_group(low), of_group(high));
+    for (int lane = 0; lane < lanes; ++lane) {
+      found[count] = i + lane;
+      count -= in[lane];
+    }
+  }
+  for (; i < v.size; ++i) {
     found[count] = i;
-    count += int((rise > -kInfinity) & (rise + doubt >= low[v.group(i)])) |
-             ((fall < kInfinity) & (fall - doubt <= high[v.group(i)]));
+    count +=
+        contends(v.rise(i), v.fall(i), error ? error[i] : 0, low[v.group(i)], high[v.group(i)]);
   }
   found.resize(count);
   return found;

@@ -83,7 +83,7 @@ Index walk_chunk(const Sources<T>& sources, const Targets<T>& targets,
 // Calls use(chunk, batch, first_target, registers) for every tile, a chunk to a thread.
 template <class T, class Use>
 Index walk(const Sources<T>& sources, const Targets<T>& targets, int threads, Use use) {
-  const auto clusters = targets.skips() ? sources.clusters() : std::vector<Cluster<T>>{};
+  const auto clusters = targets.skips() ? sources.clusters(threads) : std::vector<Cluster<T>>{};
   std::atomic<Index> computed = 0;
   parallel_for(targets.chunks(), threads_for(sources, targets, threads), [&](Index chunk) {
     computed += walk_chunk(
@@ -99,9 +99,14 @@ const T* finish(const Targets<T>& targets, const Batch& batch, T* registers) {
   return targets.rows.run(registers, kBatch * targets.panel, batch.count * targets.panel);
 }
 
-// Writes the row of source s to row_of(s). Skipped values are left as they were.
+// Writes the row of source s to row_of(s). Skipped values are zero.
 template <class T, class RowOf>
 Index store_rows(const Sources<T>& sources, const Targets<T>& targets, int threads, RowOf row_of) {
+  if (targets.skips())
+    parallel_for(ceil_div(sources.size(), kBatch), threads, [&](Index batch) {
+      for (Index s = batch * kBatch; s < min(sources.size(), (batch + 1) * kBatch); ++s)
+        std::fill_n(row_of(s), targets.size, T(0));
+    });
   return walk(sources, targets, threads, [&](Index, const Batch& batch, Index at, T* registers) {
     const T* tile = finish(targets, batch, registers);
     const Index count = min(targets.panel, targets.size - at);

@@ -10,6 +10,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from maxmargin import SVC
+from maxmargin.backends.policy import Policy
 from maxmargin.kernels import RBF
 from maxmargin.solver import formulations
 from maxmargin.solver.control import Control
@@ -48,7 +49,7 @@ def on_cluster(problem, dask_client, stack):
     columns = {"y": Y > 0, "sample_weight": None}
     crew = stack.enter_context(spread(dask_client, in_chunks(X, (900, 1000, 700)), columns))
     kernel = prepare(crew, SVC(gamma=GAMMA), None).kernel
-    return ClusterBackend(crew, kernel, partial(share, problem), None, Control(1e-3), 1)
+    return ClusterBackend(crew, kernel, partial(share, problem), None, Policy(0), Control(1e-3), 1)
 
 
 @dataclass
@@ -134,13 +135,17 @@ def test_an_update_moves_every_residual_by_the_kernel_of_its_block(case):
     variables = backend.survey(64, NONE).variables
     block = backend.block(variables)
     residual, before = block.residual.copy(), block.beta.copy()
-    gram = np.array(block.gram)[:, : len(variables)]
     block.beta[:] = 0.3 * block.lower + 0.6 * block.upper
+    if block.inner is None:
+        expected = residual - np.array(block.gram)[:, : len(variables)] @ (block.beta - before)
+    else:
+        block.inner.move_to(block.beta)
+        expected = block.inner.residuals()
     np.testing.assert_array_equal(backend.block(variables).beta, before)
     backend.update(variables, block.beta)
     after = backend.block(variables)
     np.testing.assert_array_equal(after.beta, block.beta)
-    np.testing.assert_allclose(after.residual, residual - gram @ (block.beta - before), atol=1e-3)
+    np.testing.assert_allclose(after.residual, expected, atol=1e-3)
     case.assert_consistent(1e-3)
 
 

@@ -13,7 +13,6 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin import SVC, SVDD, SVR, NotSeparableError, NuSVC, NuSVR, OneClassSVM
-from maxmargin.solver.control import Control
 from tests.clusters import assert_same_optimum, client, in_chunks, sorted_by_class  # noqa: F401
 
 pytest.importorskip("distributed")
@@ -27,23 +26,24 @@ def scores(model, X):
 @pytest.fixture
 def at_round(monkeypatch):
     """Arranges for an action in the middle of the next fit, and lists that fit's violations."""
+    from maxmargin.backends.cluster.backend import ClusterBackend
 
     def arrange(number, action):
-        violations, limit_reached, report = [], Control.limit_reached, Control.report
+        violations, block, survey = [], ClusterBackend.block, ClusterBackend.survey
         latest = []
 
-        def noting(self, iterations, violation, backend=None):
-            latest[:] = [violation]
-            report(self, iterations, violation, backend)
+        def noting(self, *arguments):
+            latest[:] = [survey(self, *arguments)]
+            return latest[0]
 
-        def counting(self, iterations):
-            violations.extend(latest)
+        def counting(self, variables):
+            violations.append(latest[0].violation)
             if len(violations) == number:
                 action()
-            return limit_reached(self, iterations)
+            return block(self, variables)
 
-        monkeypatch.setattr(Control, "report", noting)
-        monkeypatch.setattr(Control, "limit_reached", counting)
+        monkeypatch.setattr(ClusterBackend, "survey", noting)
+        monkeypatch.setattr(ClusterBackend, "block", counting)
         return violations
 
     return arrange
@@ -227,7 +227,7 @@ def test_the_bytes_of_a_round_do_not_grow_with_the_rows():
 def test_a_killed_worker_loses_nothing(client, at_round, caplog):  # noqa: F811
     X, y, _ = sorted_by_class(5000)
     local, victim = SVC(C=10).fit(X, y), min(client.run(os.getpid).values())
-    violations = at_round(12, lambda: os.kill(victim, signal.SIGKILL))
+    violations = at_round(3, lambda: os.kill(victim, signal.SIGKILL))
     spread = SVC(C=10).fit(in_chunks(X), in_chunks(y))
     assert "Lost a worker" in caplog.text
     assert_same_optimum(spread, local)

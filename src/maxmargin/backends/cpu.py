@@ -54,7 +54,9 @@ class CpuBackend:
         policy: Policy,
         control: Control,
         threads: int,
+        residual: Floats | None = None,
     ) -> CpuBackend:
+        """`residual` is that of the start, if it is known."""
         context, order, given = Context(kernel, control, threads), None, problem
         largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max())
         tiles = policy.tiles(problem, kernel, largest_diagonal)
@@ -66,7 +68,9 @@ class CpuBackend:
         backend = cls(problem, problem.target.copy(), context, policy, tiles)
         backend.positions, backend.largest_diagonal = order, largest_diagonal
         backend.given_problem = given
-        if np.count_nonzero(problem.start):
+        if residual is not None:
+            backend.residual[:] = residual if order is None else residual[order]
+        elif np.count_nonzero(problem.start):
             backend._apply_start()
         return backend
 

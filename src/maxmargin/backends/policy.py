@@ -24,6 +24,7 @@ _STIFF = 200
 @dataclass(frozen=True)
 class Policy:
     cache_bytes: float
+    float32_allowed: bool = True
 
     def is_one_block(self, size: int, kernel: KernelRows) -> bool:
         # One native call may compute the whole matrix, and Ctrl-C waits for it.
@@ -38,7 +39,7 @@ class Policy:
 
     def tiles(self, problem: DualProblem, kernel: KernelRows, largest_diagonal: float) -> Tiles:
         """The precision in which to start."""
-        if self.is_one_block(problem.size, kernel):
+        if self.is_one_block(problem.size, kernel) or not self.float32_allowed:
             return kernel.float64()
         bound = max(problem.upper.max(), -problem.lower.min())
         target = np.abs(problem.target).max() + problem.epsilon

@@ -58,7 +58,7 @@ class Product:
         for part in self._calls(len(sources), self.context.sources_per_call(len(self.rows))):
             self.subtract_packed(
                 residual,
-                self.tiles.sources(sources[part]),
+                self.tiles.sources(sources[part], self.context.threads),
                 self.tiles.coefficients(sources[part], -change[part]),
                 float(np.abs(change[part]).sum()),
             )

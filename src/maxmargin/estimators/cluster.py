@@ -28,6 +28,7 @@ from maxmargin.backends.cluster.backend import ClusterBackend
 from maxmargin.backends.cluster.crew import Crew, WorkerLost
 from maxmargin.backends.cluster.placement import active_client, row_partitions, spread
 from maxmargin.backends.cluster.shard import Shard
+from maxmargin.backends.policy import Policy
 from maxmargin.backends.verification import net_by_row
 from maxmargin.estimators.checkpoint import Checkpoint, kept_in_file
 from maxmargin.estimators.cluster_data import Census, prepare
@@ -112,8 +113,12 @@ class _Job:
 
     def _solve(self, crew: Crew, census: Census, recipe: Recipe) -> Fit:
         estimator, number, earlier = self._estimator, len(self._fits), self._earlier_steps
-        guess, threads = self._guesses.get(number), thread_count(estimator.n_jobs)
-        backend = ClusterBackend(crew, census.kernel, recipe.build, guess, self._control, threads)
+        # LocalCluster sets OMP_NUM_THREADS=1 in this process too, and means it for its workers.
+        guess, threads = self._guesses.get(number), thread_count(estimator.n_jobs or -1)
+        policy = Policy(estimator.cache_size * 2**20)
+        backend = ClusterBackend(
+            crew, census.kernel, recipe.build, guess, policy, self._control, threads
+        )
 
         def after_round(state: Round) -> None:
             self.steps += earlier + state.iterations - self._earlier_steps

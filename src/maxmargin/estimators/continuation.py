@@ -18,11 +18,9 @@ from typing import Any
 import numpy as np
 
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.backends.policy import Policy
 from maxmargin.estimators.running import side_by_side
 from maxmargin.estimators.training import Afterwards, Fit, Trainer
 from maxmargin.estimators.warm_start import bounds_of, carried, mostly_bounded
-from maxmargin.kernels.tiles import KernelRows, Tiles
 from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.profile import Profile
@@ -34,11 +32,6 @@ _FLOAT64_STEP = 1.5
 _EASY_PASSES = 3
 #: and while C grows by no more than this factor at a time.
 _LONGEST_FLOAT64_STEP = 10.5
-
-
-class _Float64Policy(Policy):
-    def tiles(self, problem: DualProblem, kernel: KernelRows, largest_diagonal: float) -> Tiles:
-        return kernel.float64()
 
 
 @dataclass
@@ -195,7 +188,7 @@ class Continuation:
         spent = np.cumsum([bytes_kept(trainer, len(rows), folds) for rows in members])
         if type(trainer) is Trainer:
             precise = copy(trainer)
-            precise.policy = _Float64Policy(**vars(trainer.policy))
+            precise.policy = replace(trainer.policy, float32_allowed=False)
         else:  # a device chooses its own precision, and plans its memory for one problem
             spent[1:] = np.inf
         self._members = members

@@ -17,7 +17,7 @@ from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collectio
 from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.kernels import Kernel, Linear
-from maxmargin.kernels.linear_tiles import centred
+from maxmargin.kernels.linear_tiles import centred, moved
 from maxmargin.kernels.tiles import overflow
 from maxmargin.model.expansion import Expansion
 from maxmargin.solver import formulations
@@ -173,12 +173,11 @@ def _squared_distances(model: Expansion, X: Data) -> Floats:
     centre = vectors.T @ model.coefficients.toarray()[:, 0]
     distances = np.empty(X.shape[0])
     for part, batch in model.batches(X):
-        if sp.issparse(batch):
-            moved = batch - sp.csr_array(np.ones((batch.shape[0], 1))) @ sp.csr_array(origin[None])
-            distances[part] = (moved * moved).sum(axis=1) - 2 * (moved @ centre) + centre @ centre
+        rows = moved(batch, origin)
+        if sp.issparse(rows):
+            distances[part] = (rows * rows).sum(axis=1) - 2 * (rows @ centre) + centre @ centre
         else:
-            moved = batch - origin - centre
-            distances[part] = np.einsum("ik,ik->i", moved, moved)
+            distances[part] = np.einsum("ik,ik->i", rows - centre, rows - centre)
     if not np.isfinite(distances).all():
         raise overflow()
     return distances

@@ -85,7 +85,7 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
     def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
         return _Targets(self, rows)
 
-    def sources(self, rows: Indices) -> Any:
+    def sources(self, rows: Indices, threads: int = 1) -> Any:
         return self.X[rows]
 
     def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:

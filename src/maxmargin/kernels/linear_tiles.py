@@ -21,11 +21,16 @@ def centred(X: Data) -> tuple[Data, Floats]:
     sample = sample_of(X, 256)
     count = sample.shape[0]
     centre = np.where(2 * (sample != 0).sum(axis=0) > count, sample.sum(axis=0) / count, 0.0)
-    if not centre.any():
-        return X, centre
+    return moved(X, centre), centre
+
+
+def moved(X: Data, origin: Floats | None) -> Data:
+    """X less `origin`. Sparse rows stay sparse where that is zero."""
+    if origin is None or not origin.any():
+        return X
     if sp.issparse(X):
-        return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(centre[None]), centre
-    return X - centre, centre
+        return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(origin[None])
+    return X - origin
 
 
 class LinearRows(tiles.KernelRows, tiles.Tiles):
@@ -56,7 +61,7 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
     def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
         return _Targets(self, rows, threads)
 
-    def sources(self, rows: Indices) -> Any:
+    def sources(self, rows: Indices, threads: int = 1) -> Any:
         return self.X[rows]
 
     def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:

@@ -35,13 +35,16 @@ class NativeRows(tiles.KernelRows):
         self.cost = sum(features.cost for features in self.features) + 8 + 8 * len(program.steps)
         self._exact = exact
 
+    def _tiles(self, dtype: Any) -> NativeTiles:
+        return NativeTiles(self.program, self.features, self.features, dtype, self._exact)
+
     @lazy
     def _float64(self) -> NativeTiles:
-        return NativeTiles(self.program, self.features, self.features, np.float64, self._exact)
+        return self._tiles(np.float64)
 
     @lazy
     def _float32(self) -> NativeTiles | None:
-        single = NativeTiles(self.program, self.features, self.features, np.float32, self._exact)
+        single = self._tiles(np.float32)
         typical = float(np.median(np.abs(sample_of(self._diagonal, 256))))
         return single if single.rounding.floor <= 0.02 * typical else None
 
@@ -140,8 +143,8 @@ class NativeTiles(tiles.Tiles):
     def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
         return _Targets(self, rows, threads, skip)
 
-    def sources(self, rows: Indices) -> Any:
-        return self._types.Sources(self.native, rows)
+    def sources(self, rows: Indices, threads: int = 1) -> Any:
+        return self._types.Sources(self.native, rows, threads)
 
     def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
         return tiles.native_coefficients(self, rows, values)
@@ -163,7 +166,7 @@ class NativeTiles(tiles.Tiles):
             np.clip(min(size / 10, math.sqrt(tiles.WORK_PER_CALL / cost)) / 256, 1, 16)
         )
         parts = [slice(start, start + step) for start in range(0, size, step)]
-        sources = [self.sources(rows[part]) for part in parts]
+        sources = [self.sources(rows[part], threads) for part in parts]
         coefficients = [self.coefficients(rows[part], amounts[part]) for part in parts]
         values, mass, scale, computed = np.zeros(size), np.zeros(size), self.rounding.scale[rows], 0
         for at, here in enumerate(parts):

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._lazy import lazy
 from maxmargin._types import Data, Floats
 from maxmargin.kernels.base import Kernel
 from maxmargin.kernels.expression import Program, mapped
 from maxmargin.kernels.features import Features, arrange_like
-from maxmargin.kernels.linear_tiles import LinearRows, centred
+from maxmargin.kernels.linear_tiles import LinearRows, centred, moved
 from maxmargin.kernels.native_tiles import NativeRows, NativeTiles
 from maxmargin.kernels.standard import Linear
 from maxmargin.kernels.tiles import KernelRows, Tiles
@@ -69,7 +68,7 @@ class SharedKernel:
         if self.program is not None:
             return _AlignedRows(self, X, threads)
         if isinstance(self.kernel, Linear):
-            return LinearRows(self._moved(X), threads)
+            return LinearRows(moved(X, self.origin), threads)
         return self.kernel._bind(X, threads)
 
     def tiles(self, X: Data, dtype: Any) -> Tiles:
@@ -89,13 +88,6 @@ class SharedKernel:
             for term, model in zip(terms, self.reference, strict=True)
         ]
 
-    def _moved(self, X: Data) -> Data:
-        if self.origin is None or not self.origin.any():
-            return X
-        if sp.issparse(X):
-            return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(self.origin[None])
-        return X - self.origin
-
 
 class _AlignedRows(NativeRows):
     """Native rows in the shared layout, and not in the one that would suit them best."""
@@ -106,11 +98,5 @@ class _AlignedRows(NativeRows):
         self.features, self.size = shared._arranged(X, threads), X.shape[0]
         self._shared = shared
 
-    @lazy
-    def _float64(self) -> NativeTiles:
-        return self._shared._native(self.features, np.float64)
-
-    @lazy
-    def _float32(self) -> NativeTiles | None:
-        single = self._shared._native(self.features, np.float32)
-        return single if single.rounding.floor <= 0.02 * np.median(abs(self.diagonal())) else None
+    def _tiles(self, dtype: Any) -> NativeTiles:
+        return self._shared._native(self.features, dtype)

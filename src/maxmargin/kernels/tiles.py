@@ -15,7 +15,8 @@ from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.rounding import Rounding
 
-#: One coefficient for each source, or a CSC matrix with a column for each output.
+#: One coefficient for each source, or a CSC matrix with a column for each output. Native tiles
+#: also take an array with a row for each output.
 Coefficients = Any
 
 #: Multiply-adds in one native call: few enough that Ctrl-C and `max_time` are seen promptly.
@@ -58,7 +59,7 @@ class Tiles(ABC):
         """With `skip`, they may leave out values too small for this precision."""
 
     @abstractmethod
-    def sources(self, rows: Indices) -> Any:
+    def sources(self, rows: Indices, threads: int = 1) -> Any:
         """These rows in the form that `Targets` takes."""
 
     @abstractmethod
@@ -90,8 +91,8 @@ class Tiles(ABC):
     def gram(self, rows: Indices, threads: int, *, skip: bool = False) -> Floats:
         """K(rows, rows), with each row padded for the block solver."""
         out = padded_rows(len(rows), len(rows), self.dtype)
-        (out if skip else out[:, len(rows) :]).view(np.uint8).fill(0)
-        self.targets(rows, threads, skip=skip).store(self.sources(rows), out)
+        out[:, len(rows) :] = 0
+        self.targets(rows, threads, skip=skip).store(self.sources(rows, threads), out)
         return out
 
 

@@ -121,7 +121,7 @@ class Expansion:
             many = self._kept((own, "targets"), lambda: own.targets(everyone, threads))
             many.native.accumulate_swapped(other.sources(new), coefficients, values, mass, threads)
         else:
-            sources = self._kept((own, "sources"), lambda: own.sources(everyone))
+            sources = self._kept((own, "sources"), lambda: own.sources(everyone, threads))
             other.targets(new, threads).accumulate(sources, coefficients, values, mass)
         return values, mass
 

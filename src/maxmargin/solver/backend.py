@@ -37,6 +37,8 @@ class Block(NamedTuple):
     beta: Floats
     lower: Floats
     upper: Floats
+    #: In place of `gram`, the block as a problem of its own, to be solved by smaller blocks.
+    inner: LocalBackend | None = None
 
 
 class Extremes(NamedTuple):

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from maxmargin._native import engine
 from maxmargin._types import Indices
-from maxmargin.solver.backend import Backend, Survey
+from maxmargin.solver.backend import Backend, Block, Survey
 from maxmargin.solver.certificate import Certificate, Status
 from maxmargin.solver.control import Control
 from maxmargin.solver.duality import Assessment, assess
@@ -28,6 +28,8 @@ _BLOCK_SHARE = 0.2
 _SHRUNKEN_SHARE = 0.1
 #: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
 _BLOCK_WORK = 10**8
+#: Steps for each variable of a block that is solved by smaller blocks, before it reports back.
+_INNER_STEPS = 100
 #: Verifications in float64 that may show no progress before the solver gives up.
 _MOST_SETBACKS = 8
 #: The share of a block that may be the last one's free variables.
@@ -173,7 +175,7 @@ class _Descent:
             moved, free = self._round(backend, survey, goal)
             if moved == 0:
                 return False
-            size = max(size, min(2 * moved, largest))
+            size = max(size, backend.block_sizes[0], min(2 * moved, largest))
             # Many steps for each variable mean that the free ones are tightly coupled, and then
             # only a block that holds them all makes headway.
             coupled = self.iterations - before > _COUPLED * moved or watch.is_slow
@@ -203,37 +205,21 @@ class _Descent:
         block = backend.block(survey.variables)
         size, before = len(block.beta), block.beta.copy()
         whole = size == backend.size
+        violation = 0.95 * goal if whole else max(0.95 * goal, _BLOCK_SHARE * survey.violation)
         left = min(self.control.max_iter - self.iterations, self.control.steps_per_round)
-        allowed = int(min(left, _BLOCK_WORK // (size + 64)))
         started = time.perf_counter()
-        steps, gain, waited = engine.Variables(
-            block.residual,
-            block.beta,
-            block.lower,
-            block.upper,
-            backend.epsilon,
-            backend.kind in SPLIT_KINDS,
-        ).solve(
-            block.gram,
-            engine.Goal(
-                violation=0.95 * goal
-                if whole
-                else max(0.95 * goal, _BLOCK_SHARE * survey.violation),
-                max_steps=allowed,
-                largest_beta=self.largest_beta,
-                polish=whole and backend.precise,
-                waited=self._waited,
-            ),
-        )
+        if block.inner is None:
+            self._solve_by_pairs(backend, block, violation, left)
+        else:
+            self._solve_by_blocks(block.inner, violation, left)
+            block.beta[:] = block.inner.coefficients()
+            backend.profile.kernel_values += block.inner.profile.kernel_values
         backend.profile.charge("block solver", started)
         backend.profile.rounds += 1
-        self.iterations += steps
-        self.gain += gain
-        self._waited = waited if steps == allowed else 0
 
         moved = (block.beta != before).nonzero()[0]
         backend.update(survey.variables[moved], block.beta[moved])
-        if backend.kind in HARD_KINDS and not _follow_the_ray(backend, self.largest_beta):
+        if self.largest_beta < math.inf and not self._is_bounded(backend, block):
             return 0, _NONE
         if whole:
             return len(moved), _NONE
@@ -242,6 +228,40 @@ class _Descent:
         )
         by_movement = np.argsort(-np.abs(block.beta - before)[free], kind="stable")
         return len(moved), survey.variables[free[by_movement]]
+
+    def _solve_by_pairs(
+        self, backend: Backend, block: Block, violation: float, left: float
+    ) -> None:
+        size, split = len(block.beta), backend.kind in SPLIT_KINDS
+        allowed = int(min(left, _BLOCK_WORK // (size + 64)))
+        goal = engine.Goal(
+            violation=violation,
+            max_steps=allowed,
+            largest_beta=self.largest_beta,
+            polish=size == backend.size and backend.precise,
+            waited=self._waited,
+        )
+        steps, gain, waited = engine.Variables(
+            block.residual, block.beta, block.lower, block.upper, backend.epsilon, split
+        ).solve(block.gram, goal)
+        self.iterations += steps
+        self.gain += gain
+        self._waited = waited if steps == allowed else 0
+
+    def _solve_by_blocks(self, inner: Backend, violation: float, left: float) -> None:
+        allowed = min(left, max(_BLOCK_WORK // (inner.size + 64), _INNER_STEPS * inner.size))
+        control = replace(self.control, callback=None, max_iter=allowed)
+        nested = _Descent(control, self.shrinking, self.largest_beta)
+        nested._waited = self._waited
+        nested.run(inner, violation)
+        self.iterations += nested.iterations
+        self.gain += nested.gain
+        self._waited = nested._waited
+
+    def _is_bounded(self, backend: Backend, block: Block) -> bool:
+        if backend.kind in HARD_KINDS:
+            return _follow_the_ray(backend, self.largest_beta)
+        return bool(np.abs(block.beta).max() <= self.largest_beta)
 
 
 class _StallWatch:

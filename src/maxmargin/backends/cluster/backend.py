@@ -15,20 +15,21 @@ from maxmargin._types import Floats, Indices
 from maxmargin.backends.cluster.crew import Crew
 from maxmargin.backends.cluster.shard import Candidates, Outline, Shard, Update
 from maxmargin.backends.cluster.share import Sources
+from maxmargin.backends.cpu import CpuBackend
+from maxmargin.backends.policy import Policy
 from maxmargin.kernels.shared import SharedKernel, stacked
 from maxmargin.solver.backend import Block, Extremes, Survey, Totals
 from maxmargin.solver.control import Control
-from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.problem import HARD_KINDS, DualProblem
 from maxmargin.solver.profile import Profile
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
 from maxmargin.solver.starts import starting_near
 
-#: A problem up to this size, shrunken or not, is one block, and so needs only a few rounds.
-ONE_BLOCK = 2048
-#: Larger than on one machine, since each round pays for a message to every worker and back.
-BLOCK_SIZES = (1024, 1024)
-#: Rounds between attempts to shrink, which cost an exchange.
-_SHRINK_EVERY = 6
+#: A round pays for a message to every worker and back, so blocks are large, and the client solves
+#: each as one machine would solve a whole problem.
+BLOCK_SIZES = (2048, 32768)
+#: Wide rows make for smaller blocks, so that the client holds about this many bytes of them.
+_BLOCK_BYTES = 2**26
 #: However small its share, a worker may offer this many candidates.
 _LEAST_OFFER = 8
 _NONE: Indices = np.empty(0, dtype=np.int64)
@@ -43,22 +44,25 @@ class ClusterBackend:
         kernel: SharedKernel,
         build: Callable[[Shard], DualProblem],
         guess: SparseBeta | None,
+        policy: Policy,
         control: Control,
         threads: int,
     ) -> None:
         """`build` gives a shard's variables. Their starts together must be feasible."""
         self._crew, self._kernel, self._control, self._threads = crew, kernel, control, threads
-        self.profile = Profile()
+        self._policy, self.profile = policy, Profile()
         posed = crew.ask(Shard.pose, build, _NONE if guess is None else guess.names)
         outlines: dict[str, Outline] = {
             member: outline for member, outline in zip(crew.members, posed, strict=True) if outline
         }
+        row_bytes = max(each.row_bytes for each in outlines.values())
+        self._largest_block = int(np.clip(_BLOCK_BYTES / row_bytes, *BLOCK_SIZES))
         self._arrange(0, {member: outline.size for member, outline in outlines.items()})
         self.largest_diagonal = max(each.largest_diagonal for each in outlines.values())
         self.largest_target = max(each.largest_target for each in outlines.values())
-        self.precise = self.size <= ONE_BLOCK or any(each.precise for each in outlines.values())
-        self._stiff = any(each.stiff for each in outlines.values())
-        self._skip = all(each.skips for each in outlines.values())
+        self.precise = self.size <= BLOCK_SIZES[0] or any(
+            each.precise for each in outlines.values()
+        )
 
         # The variables of the cold start are among the seeds, so these can always be feasible.
         seeds = _joined([each.seeds for each in outlines.values()])
@@ -76,13 +80,17 @@ class ClusterBackend:
         self._depth, self._members = depth, [member for member in sizes if sizes[member]]
         self._edges = np.cumsum([0, *filter(None, sizes.values())])
         self.size = int(self._edges[-1])
-        self.block_sizes = (self.size, self.size) if self.size <= ONE_BLOCK else BLOCK_SIZES
         #: The variables last fetched, and whether their values have changed since.
         self._offer: Candidates | None = None
         self._stale = True
         #: An update that travels with the next request.
         self._pending: dict[str, Update] = {}
-        self._next_restriction = self.profile.rounds + _SHRINK_EVERY
+
+    @property
+    def block_sizes(self) -> tuple[int, int]:
+        """A block is as large as the model so far, which the client must hold in the end."""
+        largest = min(self._largest_block, self.size)
+        return min(max(len(self._beta), BLOCK_SIZES[0]), largest), largest
 
     def coefficients(self) -> SparseBeta:
         """Of the whole problem. Needs no worker."""
@@ -118,14 +126,14 @@ class ClusterBackend:
 
     def block(self, variables: Indices) -> Block:
         offer, at = self._fetch(variables)
-        started = time.perf_counter()
-        tiles = self._kernel.tiles(
-            offer.X, np.float64 if self.precise or self._stiff else np.float32
-        )
-        gram = tiles.gram(at, self._threads, skip=self._skip)
-        self.profile.kernel_values += len(at) ** 2
-        self.profile.charge("kernel", started)
-        return Block(gram, *(column[at] for column in offer.columns))
+        residual, beta, lower, upper = offer.columns.take(at, axis=1)
+        # A hard margin's β may be scaled only as a whole, so a block of it is an ordinary box.
+        kind = "soft" if self.kind in HARD_KINDS else self.kind
+        problem = DualProblem(at, residual, lower, upper, beta, self.epsilon, kind)
+        policy = replace(self._policy, float32_allowed=not self.precise)
+        rows = self._kernel.bind(offer.X, self._threads)
+        inner = CpuBackend.load(problem, rows, policy, self._control, self._threads, residual)
+        return Block(None, residual, beta.copy(), lower, upper, inner)
 
     def update(self, variables: Indices, beta: Floats) -> None:
         if len(variables) == 0:
@@ -143,9 +151,8 @@ class ClusterBackend:
             del self._beta[name]
 
     def restrict(self, survey: Survey) -> ClusterBackend | None:
-        if self.size <= ONE_BLOCK or self.profile.rounds < self._next_restriction:
+        if self.size <= self.block_sizes[0]:
             return None
-        self._next_restriction = self.profile.rounds + _SHRINK_EVERY
         survey = survey._replace(variables=_NONE)
         counts = dict(zip(self._members, self._call("count_contenders", survey), strict=True))
         if not 0 < 2 * sum(counts.values()) < self.size:
@@ -157,7 +164,7 @@ class ClusterBackend:
 
     def absorb(self, part: ClusterBackend) -> None:
         self._ask(Shard.widen, self._depth, part._changes())
-        self._stale, self._next_restriction = True, 0
+        self._stale = True
 
     def verify(self, *, everything: bool = False) -> None:
         if self._control.out_of_time():

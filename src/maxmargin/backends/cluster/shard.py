@@ -34,8 +34,7 @@ class Outline(NamedTuple):
     largest_diagonal: float
     largest_target: float
     precise: bool
-    stiff: bool
-    skips: bool
+    row_bytes: float
     #: The problem in the variables that may start from something other than zero.
     seeds: DualProblem
 
@@ -95,9 +94,8 @@ class Shard:
         problem = self._numbered(problem)
         seeds = np.flatnonzero((problem.start != 0) | np.isin(variable_names(problem), guessed))
         sizes = share.largest_diagonal, share.largest_target
-        return Outline(
-            problem.size, *sizes, share.precise, share.stiff, share.skips, problem.take(seeds)
-        )
+        row_bytes = 8 * (self.X.size / self.X.shape[0] + 1)
+        return Outline(problem.size, *sizes, share.precise, row_bytes, problem.take(seeds))
 
     def _numbered(self, problem: DualProblem) -> DualProblem:
         return replace(problem, rows=self.numbers[problem.rows])

@@ -40,14 +40,6 @@ class Share(CpuBackend):
     #: While a check is under way: the model, and the variables that have been checked.
     _checking: tuple[SharedKernel, Sources, Indices]
 
-    @property
-    def stiff(self) -> bool:
-        return self._context.stiff
-
-    @property
-    def skips(self) -> bool:
-        return self._context.skip
-
     def subtract(self, kernel: SharedKernel, sources: Sources) -> None:
         _subtract(self._product, self.residual, kernel, sources)
 
@@ -121,4 +113,4 @@ def _subtract(product: Product, residual: Floats, kernel: SharedKernel, sources:
         rows = np.arange(start, min(start + step, count))
         amounts = sources.amounts[rows]
         negated, l1 = tiles.coefficients(rows, -amounts), float(np.abs(amounts).sum())
-        product.subtract_packed(residual, tiles.sources(rows), negated, l1)
+        product.subtract_packed(residual, tiles.sources(rows, product.context.threads), negated, l1)
