@@ -60,8 +60,8 @@ void bind_block_solver(nb::class_<OwnedVariables>& variables) {
 
 void bind_solver(nb::module_& module) {
   nb::class_<Goal>(module, "Goal")
-      .def(nb::init<double, Index, double, bool, Index>(), "violation"_a, "max_steps"_a,
-           "largest_beta"_a, "polish"_a, "waited"_a);
+      .def(nb::init<double, Index, double, double, bool, Index>(), "violation"_a, "max_steps"_a,
+           "largest_beta"_a, "relaxation"_a, "polish"_a, "waited"_a);
 
   nb::class_<OwnedVariables> variables(module, "Variables");
   variables

@@ -24,6 +24,8 @@ struct Goal {
   Index max_steps;
   // A larger |β| shows that the problem is unbounded.
   double largest_beta;
+  // Pair steps go this many times as far as their optimum. Anything under 2 still gains.
+  double relaxation;
   // Whether to end with an exact solve on the free variables.
   bool polish;
   // Pair steps since the last Newton step, in earlier calls. One may be dearer than a whole call.
@@ -138,7 +140,7 @@ class BlockSolver {
       const T noise = 4 * kEpsilon * (std::abs(top.value) + T(v_.epsilon));
       if (!(excess > max<double>(goal.violation, noise))) return;
       const T* row_j = row(j);
-      const T length = move_pair(i, j, top.value - (residual[j] + fall[j]), row_i[j]);
+      const T length = move_pair(i, j, top.value - (residual[j] + fall[j]), row_i[j], goal);
       if (length == 0) return;
       diverged_ |= max(std::abs(v_.beta[i]), std::abs(v_.beta[j])) > goal.largest_beta;
       ++steps;
@@ -174,11 +176,12 @@ class BlockSolver {
   }
 
   // Raises β_i and lowers β_j by the same length, and returns it.
-  double move_pair(Index i, Index j, double excess, double cross) {
+  double move_pair(Index i, Index j, double excess, double cross, const Goal& goal) {
     const double curvature =
         max<double>(double(diagonal_[i]) + diagonal_[j] - 2 * cross, least_curvature(diagonal_[i]));
     const double old_i = v_.beta[i], old_j = v_.beta[j], top = v_.ceiling(i), bottom = v_.floor(j);
-    const double length = min(excess / curvature, min(top - old_i, old_j - bottom));
+    const double length =
+        min(goal.relaxation * excess / curvature, min(top - old_i, old_j - bottom));
     set(i, length == top - old_i ? top : min(top, old_i + length));
     set(j, length == old_j - bottom ? bottom : max(bottom, old_j - length));
     if (v_.beta[i] == old_i && v_.beta[j] == old_j) return 0;

@@ -15,6 +15,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from maxmargin import SVC, SVCCV, SVR, SVRCV
 from maxmargin.estimators import continuation, spreading
 from maxmargin.solver.control import Control
+from tests.problems import force_blocks
 
 SVMGUIDE = Path(__file__).parents[3] / "shared" / "data" / "text" / "svmguide1"
 WEIGHT = np.random.default_rng(0).integers(0, 4, 120).astype(float)
@@ -109,7 +110,7 @@ def test_regression_cells_match_cold_fits(several):
     assert_matches_cold_search(search, X, np.c_[y, 1e3 - y] if several else y)
 
 
-def test_problems_of_many_blocks_match_cold_fits_in_both_precisions(monkeypatch):
+def test_problems_of_many_blocks_match_cold_fits_and_score_from_their_residuals(monkeypatch):
     found, original = [], continuation.Continuation.scores
 
     def scores(self, rows):
@@ -121,12 +122,27 @@ def test_problems_of_many_blocks_match_cold_fits_in_both_precisions(monkeypatch)
         Cs=[0.1, 0.3, 10, 30], gammas=[1], epsilons=[1], cv=list(KFold().split(range(2700)))[:2]
     )
     assert_matches_cold_search(search, *targets(2700), atol=1e-4)
-    assert found[0] is not None
-    assert found[-1] is None
+    assert len(found) == 8
+    assert all(each is not None for each in found)
 
 
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("gamma", [0.1, "scale"])
+def test_folds_that_descend_together_match_cold_fits(gamma, cache, monkeypatch):
+    force_blocks(monkeypatch, cache=cache)
+    shared = {"Cs": [0.1, 0.3, 20, 1000], "gammas": [gamma], "cv": 3, "tol": 1e-8}
+    shared["cache_size"] = 0.02  # too little for the whole matrix
+    search = SVCCV(scoring=mean_score, class_weight="balanced", **shared)
+    assert_matches_cold_search(search, *labelled(3), sample_weight=WEIGHT)
+    X, y = targets()
+    assert_matches_cold_search(SVRCV(epsilons=[0, 1], **shared), X, np.c_[y, 1e3 - y])
+
+
+@pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("search", [SVCCV(), SVRCV(epsilons=[0.1])], ids=repr)
-def test_a_held_out_label_cannot_reach_its_fold(search):
+def test_a_held_out_label_cannot_reach_its_fold(search, together, monkeypatch):
+    if together:
+        force_blocks(monkeypatch)
     X, y = labelled()
 
     def decision_values(labels):

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,7 +18,13 @@ from maxmargin.backends.verification import Verifier, net_by_row
 from maxmargin.kernels.tiles import KernelRows, Tiles, overflow
 from maxmargin.solver.backend import Block, Extremes, Survey, Totals
 from maxmargin.solver.control import Control
-from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.problem import DualProblem, nonzero_columns
+
+
+class Residuals(NamedTuple):
+    values: Floats
+    #: A bound on the error of each.
+    error: Floats
 
 
 class CpuBackend:
@@ -38,13 +45,14 @@ class CpuBackend:
         self.given_problem = problem
         self._parent: CpuBackend | None = None
         self._context, self._policy = context, policy
-        self._error = np.zeros(self.size)
+        self._error = np.zeros(residual.shape)
         self._verifier: Verifier | None = None
         self._next_restriction = 0
-        self._variables = engine.Variables(
-            self.residual, self.beta, problem.lower, problem.upper, self.epsilon, problem.split
-        )
+        self._variables = self._view(self.residual, self.beta, problem.lower, problem.upper)
         self._use(tiles)
+
+    def _view(self, *arrays: Floats) -> Any:
+        return engine.Variables(*arrays, self.epsilon, self.problem.split)
 
     @classmethod
     def load(
@@ -54,10 +62,11 @@ class CpuBackend:
         policy: Policy,
         control: Control,
         threads: int,
-        residual: Floats | None = None,
-    ) -> CpuBackend:
-        """`residual` is that of the start, if it is known."""
-        context, order, given = Context(kernel, control, threads), None, problem
+        known: Residuals | None = None,
+    ) -> Self:
+        """`known` is of the start, and saves a pass over its support vectors."""
+        context = Context(kernel, control, threads, problem.start.shape[:-1])
+        order, given = None, problem
         largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max())
         tiles = policy.tiles(problem, kernel, largest_diagonal)
         if not policy.is_one_block(problem.size, kernel):
@@ -68,8 +77,8 @@ class CpuBackend:
         backend = cls(problem, problem.target.copy(), context, policy, tiles)
         backend.positions, backend.largest_diagonal = order, largest_diagonal
         backend.given_problem = given
-        if residual is not None:
-            backend.residual[:] = residual if order is None else residual[order]
+        if known is not None:
+            backend.residual[:], backend._error[:] = map(backend._in_own_order, known)
         elif np.count_nonzero(problem.start):
             backend._apply_start()
         return backend
@@ -100,10 +109,9 @@ class CpuBackend:
 
     def move_to(self, beta: Floats) -> None:
         """Takes a feasible β, in the order of the given problem."""
-        if self.positions is not None:
-            beta = beta[self.positions]
-        changed = np.flatnonzero(beta != self.beta)
-        self.update(changed, beta[changed])
+        beta = self._in_own_order(beta)
+        changed = nonzero_columns(beta != self.beta)
+        self.update(changed, beta.take(changed, axis=-1))
 
     def coefficients(self) -> Floats:
         return self._whole(self.beta)
@@ -112,7 +120,7 @@ class CpuBackend:
         if self._parent is None:
             return self._in_given_order(beta)
         outer = self._parent.beta.copy()
-        outer[self.positions] = beta
+        outer[..., self.positions] = beta
         return self._parent._whole(outer)
 
     def residuals(self) -> Floats:
@@ -122,8 +130,11 @@ class CpuBackend:
         if self.positions is None:
             return values.copy()
         ordered = np.empty_like(values)
-        ordered[self.positions] = values
+        ordered[..., self.positions] = values
         return ordered
+
+    def _in_own_order(self, values: Floats) -> Floats:
+        return values if self.positions is None else values.take(self.positions, axis=-1)
 
     def _use(self, tiles: Tiles) -> None:
         self.precise = tiles.dtype is np.float64
@@ -164,18 +175,21 @@ class CpuBackend:
         gram = product.gram(variables, self._block_tiles())
         self.profile.charge("kernel", started)
         columns = (self.residual, self.beta, problem.lower, problem.upper)
-        return Block(gram, *(column[variables] for column in columns))
+        residual, beta, lower, upper = (column.take(variables, axis=-1) for column in columns)
+        return Block(gram, residual, beta, lower, upper)
 
     def _block_tiles(self) -> Tiles:
         return self._context.kernel.float64() if self._context.stiff else self._product.tiles
 
     def update(self, variables: Indices, beta: Floats) -> None:
         started = time.perf_counter()
-        self._product.subtract_own(self.residual, variables, beta - self.beta[variables])
-        self.beta[variables] = beta
+        self._product.subtract_own(
+            self.residual, variables, beta - self.beta.take(variables, axis=-1)
+        )
+        self.beta[..., variables] = beta
         self.profile.charge("kernel", started)
 
-    def restrict(self, survey: Survey) -> CpuBackend | None:
+    def restrict(self, survey: Survey) -> Self | None:
         if self.block_sizes[0] >= self.size or self.profile.rounds < self._next_restriction:
             return None
         started = time.perf_counter()
@@ -187,26 +201,27 @@ class CpuBackend:
             self._settle_error()
             if self._product.cached_rows:
                 self._use(tiles)  # the part needs the cache's memory
-            problem = replace(self.problem.take(active), start=self.beta[active])
+            problem = replace(self.problem.take(active), start=self.beta.take(active, axis=-1))
             if self._policy.is_one_block(len(active), self._context.kernel):
                 tiles = self._block_tiles()
-            part = CpuBackend(problem, self.residual[active], self._context, self._policy, tiles)
+            residual = self.residual.take(active, axis=-1)
+            part = type(self)(problem, residual, self._context, self._policy, tiles)
             part.positions, part._parent = active, self
         self.profile.charge("selection", started)
         return part
 
-    def absorb(self, part: CpuBackend) -> None:
+    def absorb(self, part: Self) -> None:
         started = time.perf_counter()
         active = part.positions
         assert active is not None
-        self.beta[active], self.residual[active] = part.beta, part.residual
-        self._error[active] += part._settle_error()
+        self.beta[..., active], self.residual[..., active] = part.beta, part.residual
+        self._error[..., active] += part._settle_error()
         rest = np.delete(np.arange(self.size), active)
         product = Product(self._context, self._product.tiles, self.problem.rows[rest])
-        residual = self.residual[rest]
+        residual = self.residual.take(rest, axis=-1)
         product.subtract(residual, *net_by_row(part.problem, part.beta - part.problem.start))
-        self.residual[rest] = residual
-        self._error[rest] += product.take_error()
+        self.residual[..., rest] = residual
+        self._error[..., rest] += product.take_error()
         self._next_restriction = 0
         self.profile.charge("kernel", started)
 

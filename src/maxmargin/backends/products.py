@@ -23,8 +23,11 @@ from maxmargin.solver.profile import Profile
 class Context:
     """What the parts of one solve share."""
 
-    def __init__(self, kernel: KernelRows, control: Control, threads: int) -> None:
-        self.kernel, self.control, self.threads = kernel, control, threads
+    def __init__(
+        self, kernel: KernelRows, control: Control, threads: int, stack: tuple[int, ...] = ()
+    ) -> None:
+        """`stack` is the number of stacked problems, as the start of an array's shape."""
+        self.kernel, self.control, self.threads, self.stack = kernel, control, threads, stack
         self.profile = Profile()
         self.skip = False
         #: Whether blocks are solved in float64, whatever the precision of the updates.
@@ -41,7 +44,7 @@ class Product:
 
     def __init__(self, context: Context, tiles: Tiles, rows: Indices, cached_rows: int = 0) -> None:
         self.context, self.tiles, self.rows, self.cached_rows = context, tiles, rows, cached_rows
-        self._mass, self._floor = np.zeros(len(rows)), 0.0
+        self._mass, self._floor = np.zeros((*context.stack, len(rows))), 0.0
         self._counted = 0
 
     @lazy
@@ -59,8 +62,8 @@ class Product:
             self.subtract_packed(
                 residual,
                 self.tiles.sources(sources[part], self.context.threads),
-                self.tiles.coefficients(sources[part], -change[part]),
-                float(np.abs(change[part]).sum()),
+                self.tiles.coefficients(sources[part], -change[..., part]),
+                float(np.abs(change[..., part]).sum()),
             )
 
     def subtract_packed(self, residual: Floats, sources: Any, negated: Any, l1: float) -> None:
@@ -75,7 +78,9 @@ class Product:
             return self.subtract(residual, self.rows[positions], change)
         most = min(self.cached_rows, self.context.sources_per_call(len(self.rows)))
         for part in self._calls(len(positions), most):
-            negated = native_coefficients(self.tiles, self.rows[positions[part]], -change[part])
+            negated = native_coefficients(
+                self.tiles, self.rows[positions[part]], -change[..., part]
+            )
             self.cache.accumulate(
                 positions[part], negated, residual, self._mass, self.context.threads
             )

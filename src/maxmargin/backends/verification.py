@@ -10,7 +10,7 @@ import numpy as np
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.products import Context, Product
 from maxmargin.kernels.rounding import FLOAT64
-from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.problem import DualProblem, nonzero_columns
 
 #: Rows checked at a time: few enough to bound their memory, and to stop soon after `max_time`.
 _ROWS_AT_ONCE, _WORK_AT_ONCE = 1 << 15, 2e10
@@ -110,5 +110,5 @@ def net_by_row(problem: DualProblem, amounts: Floats) -> tuple[Indices, Floats]:
     if problem.kind == "nu-tube":
         rows, row_of = np.unique(rows, return_inverse=True)
         amounts = np.bincount(row_of, amounts).astype(np.float64)
-    nonzero = amounts.nonzero()[0]
-    return rows[nonzero], amounts[nonzero]
+    nonzero = nonzero_columns(amounts)
+    return rows[nonzero], amounts.take(nonzero, axis=-1)

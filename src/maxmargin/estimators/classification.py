@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
@@ -65,20 +66,25 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
         self.classes_, self.class_weight_ = classes[present], factors[present]
         return np.cumsum(present) - 1, factors
 
-    def _train(self, trainer: Trainer, y: Indices, weight: Floats) -> list[Fit]:
+    def _members(self, y: Indices, weight: Floats) -> list[Indices]:
         labels = np.where(weight > 0, y, -1)
-        members = [(labels == c).nonzero()[0] for c in range(len(self.classes_))]
+        return [(labels == c).nonzero()[0] for c in range(len(self.classes_))]
+
+    def _problems(self, y: Indices, weight: Floats) -> list[Callable[[], DualProblem]]:
+        members = self._members(y, weight)
 
         def problem(first: int, second: int) -> DualProblem:
             rows = np.concatenate([members[first], members[second]])
             positive = second if len(members) == 2 else first
             return self._problem(rows, np.where(y[rows] == positive, 1.0, -1.0), weight[rows])
 
-        pairs = list(zip(*voting.pairs(len(members)), strict=True))
-        calibrated = hasattr(self, "predict_proba")
+        return [partial(problem, *pair) for pair in combinations(range(len(members)), 2)]
+
+    def _train(self, trainer: Trainer, y: Indices, weight: Floats) -> list[Fit]:
+        members, calibrated = self._members(y, weight), hasattr(self, "predict_proba")
         fits = trainer.solve_all(
-            [partial(problem, *pair) for pair in pairs],
-            [len(members[first]) + len(members[second]) for first, second in pairs],
+            self._problems(y, weight),
+            [len(first) + len(second) for first, second in combinations(members, 2)],
             self._calibrator(trainer, y, weight) if calibrated else None,
             members,
         )

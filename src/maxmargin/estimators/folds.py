@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.metrics import check_scoring
+from sklearn.metrics import check_scoring, r2_score
 from sklearn.model_selection import check_cv
 from sklearn.utils import _safe_indexing
 
@@ -108,6 +109,8 @@ class CrossValidation:
             self.model.probability = False  # calibrating every fold would change no score
         if is_classifier(self.model) and scoring in (None, "accuracy"):
             self._scorer = _accuracy
+        elif not is_classifier(self.model) and scoring in (None, "r2"):
+            self._scorer = _r2
         if self._weighted and not _accepts_weights(self._scorer):
             self._weighted = False
             warnings.warn(
@@ -173,8 +176,9 @@ class CrossValidation:
             gamma: Continuation(
                 model._trainer(resolve_kernel(model, gamma), self.X, control, threads),
                 self.X,
+                self.y,
+                {at: self.folds[at].weight for at, m in enumerate(models) if m._gamma == gamma},
                 self.members,
-                len(self.folds),
                 model.cache_size * 2**20 / len(by_gamma),
             )
             for gamma, model in by_gamma.items()
@@ -186,7 +190,7 @@ class CrossValidation:
                     return
                 started, model = time.perf_counter(), copy(prepared)
                 model.C, continuation = cell.C, continuations[model._gamma]
-                continuation.fit(model, self.y, fold.weight, number)
+                continuation.fit(model, number)
                 if model.certificate_.status == "time_limit":
                     return
                 fitted = time.perf_counter()
@@ -218,6 +222,16 @@ def _rows_of(values: Any, rows: Indices) -> Any:
 def _accuracy(model: Any, X: Any, y: Any, sample_weight: Floats | None = None) -> float:
     """scikit-learn's would check the labels again, which can take as long as the fit."""
     return float(np.average(model.predict(X) == np.ravel(y), weights=sample_weight))
+
+
+def _r2(model: Any, X: Any, y: Any, sample_weight: Floats | None = None) -> float:
+    """As quick, where the targets vary. scikit-learn settles the other cases."""
+    predicted, average = model.predict(X), partial(np.average, axis=0, weights=sample_weight)
+    y = np.asarray(y, dtype=np.float64).reshape(predicted.shape)
+    spread = average((y - average(y)) ** 2)
+    if len(y) < 2 or not spread.all():
+        return float(r2_score(y, predicted, sample_weight=sample_weight))
+    return float(np.mean(1 - average((y - predicted) ** 2) / spread))
 
 
 def _accepts_weights(scorer: Any) -> bool:

@@ -160,7 +160,7 @@ class KernelMachine(Insight, BaseEstimator, ABC):
 
     def _layout(self, y: Any, fits: Sequence[Fit]) -> tuple[Indices, Floats, Indices]:
         """`support_`, `dual_coef_` and `n_support_`."""
-        support = np.unique(np.concatenate([fit.rows for fit in fits]))
+        support = np.bincount(np.concatenate([fit.rows for fit in fits])).nonzero()[0]
         dual_coef = np.zeros((len(fits), len(support)))
         for row, fit in zip(dual_coef, fits, strict=True):
             row[np.searchsorted(support, fit.rows)] = fit.coefficients

@@ -78,11 +78,11 @@ def regularization_path(
         X, y, weight, trainer = prepared._prepare(*map(gathered, (X, y, sample_weight)), control)
         check_bounds(max(Cs), weight)
         members = members_of(prepared, y, weight)
-        continuation = Continuation(trainer, X, members, 1, trainer.policy.cache_bytes)
+        continuation = Continuation(trainer, X, y, {0: weight}, members, trainer.policy.cache_bytes)
         for C in tqdm(sorted(set(Cs)), desc="Path", unit="C", disable=not estimator.verbose):
             model = models[C] = copy(prepared)
             model.set_params(C=C, kernel=clone(prepared).kernel, verbose=estimator.verbose)
-            continuation.fit(model, y, weight)
+            continuation.fit(model)
             warn_if_short(model, model.certificate_)
     ordered = [models[C] for C in Cs]
     return RegularizationPath(

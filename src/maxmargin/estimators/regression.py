@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -18,6 +19,11 @@ from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.estimators.validation import check_targets
 from maxmargin.solver import formulations
 from maxmargin.solver.problem import DualProblem
+
+
+def _middles(y: Floats) -> Floats:
+    """The offset absorbs any shift of the targets, and a large one would cost digits."""
+    return np.sort(y, axis=0)[len(y) // 2]
 
 
 class KernelRegressor(RegressorMixin, KernelMachine):
@@ -38,15 +44,15 @@ class KernelRegressor(RegressorMixin, KernelMachine):
             raise ValueError("The targets are so large that the objective overflows. Scale y.")
         return y, weight
 
-    def _train(self, trainer: Trainer, y: Floats, weight: Floats) -> list[Fit]:
+    def _problems(self, y: Floats, weight: Floats) -> list[Callable[[], DualProblem]]:
         rows = np.flatnonzero(weight)
-        # The offset absorbs any shift of the targets, and a large one would cost digits.
-        middles = np.sort(y[rows], axis=0)[len(rows) // 2]
-        problems = [
-            partial(self._problem, rows, column, weight[rows]) for column in (y[rows] - middles).T
-        ]
-        fits = trainer.solve_all(problems, [len(rows)] * len(problems))
-        for fit, middle in zip(fits, middles, strict=True):
+        targets = y[rows] - _middles(y[rows])
+        return [partial(self._problem, rows, column, weight[rows]) for column in targets.T]
+
+    def _train(self, trainer: Trainer, y: Floats, weight: Floats) -> list[Fit]:
+        used = y[weight > 0]
+        fits = trainer.solve_all(self._problems(y, weight), [len(used)] * y.shape[1])
+        for fit, middle in zip(fits, _middles(used), strict=True):
             fit.offset += middle
         return fits
 

@@ -7,6 +7,7 @@ when no rise exceeds a fall of the same group. There is one group, or two in a s
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -24,12 +25,14 @@ class Survey(NamedTuple):
 
     @property
     def violation(self) -> float:
-        rise, fall = self.highest_rise, self.lowest_fall
-        return max(rise[0] - fall[0], rise[1] - fall[1], 0.0)
+        return max(*map(operator.sub, self.highest_rise, self.lowest_fall), 0.0)
 
 
 class Block(NamedTuple):
-    """The problem in a few variables. The solver overwrites `beta`, so that is a copy."""
+    """The problem in a few variables. The solver overwrites `beta`, so that is a copy.
+
+    Of stacked problems, the four arrays have a row for each.
+    """
 
     #: K among the variables: a matrix with padded rows, or a native cache that computes them.
     gram: Any
@@ -76,14 +79,16 @@ class Backend(Protocol):
     epsilon: float
     #: The number of variables.
     size: int
-    #: The sizes of block that suit this back end. If the least is `size`, there is one block.
-    block_sizes: tuple[int, int]
     #: The largest |K(x, x)| and |target|.
     largest_diagonal: float
     largest_target: float
     #: Whether updates are computed in float64.
     precise: bool
     profile: Profile
+
+    @property
+    def block_sizes(self) -> tuple[int, int]:
+        """The least and largest that suit it. If the least is `size`, there is one block."""
 
     def survey(self, size: int, kept: Indices) -> Survey:
         """About `size` variables: those of `kept`, and the worst violators of each direction."""

@@ -20,10 +20,12 @@ from maxmargin.solver.backend import Backend, Block, Survey
 from maxmargin.solver.certificate import Certificate, Status
 from maxmargin.solver.control import Control
 from maxmargin.solver.duality import Assessment, assess
-from maxmargin.solver.problem import HARD_KINDS, SPLIT_KINDS
+from maxmargin.solver.problem import HARD_KINDS, SPLIT_KINDS, nonzero_columns
 
 #: A block is solved to this share of its first violation: the rest of β is still far off.
 _BLOCK_SHARE = 0.2
+#: Its pair steps overshoot by this factor, since their neighbours will move the same way.
+_RELAXATION = 1.25
 #: A shrunken problem is solved to this share, before the variables left out are looked at again.
 _SHRUNKEN_SHARE = 0.1
 #: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
@@ -35,7 +37,7 @@ _MOST_SETBACKS = 8
 #: The share of a block that may be the last one's free variables.
 _KEPT, _KEPT_IF_COUPLED = 0.5, 0.75
 #: From this many steps for each variable that moves, blocks grow, up to this many times.
-_COUPLED, _GROWTH = 8, 3
+_COUPLED, _GROWTH = 4, 3
 _NONE: Indices = np.empty(0, dtype=np.int64)
 
 
@@ -78,9 +80,11 @@ def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: 
         goal = _next_goal(backend, state, goal, tol)
 
 
-def approximate(backend: Backend, control: Control, violation: float) -> None:
-    """Descends to about this violation, with no proof."""
-    _Descent(control, True, _largest_beta(backend)).run(backend, violation)
+def approximate(backend: Backend, control: Control, violation: float) -> int:
+    """Descends to about this violation, with no proof. Returns the steps that it took."""
+    descent = _Descent(control, True, _largest_beta(backend))
+    descent.run(backend, violation)
+    return descent.iterations
 
 
 def _violation_unit(backend: Backend) -> float:
@@ -203,7 +207,7 @@ class _Descent:
     def _round(self, backend: Backend, survey: Survey, goal: float) -> tuple[int, Indices]:
         """Returns how many variables moved, and the free ones, those that moved most first."""
         block = backend.block(survey.variables)
-        size, before = len(block.beta), block.beta.copy()
+        size, before = len(survey.variables), block.beta.copy()
         whole = size == backend.size
         violation = 0.95 * goal if whole else max(0.95 * goal, _BLOCK_SHARE * survey.violation)
         left = min(self.control.max_iter - self.iterations, self.control.steps_per_round)
@@ -217,35 +221,40 @@ class _Descent:
         backend.profile.charge("block solver", started)
         backend.profile.rounds += 1
 
-        moved = (block.beta != before).nonzero()[0]
-        backend.update(survey.variables[moved], block.beta[moved])
+        moved = nonzero_columns(block.beta != before)
+        backend.update(survey.variables[moved], block.beta.take(moved, axis=-1))
         if self.largest_beta < math.inf and not self._is_bounded(backend, block):
             return 0, _NONE
         if whole:
             return len(moved), _NONE
-        free = np.flatnonzero(
+        free = nonzero_columns(
             (block.beta > block.lower) & (block.beta < block.upper) & (block.beta != 0)
         )
-        by_movement = np.argsort(-np.abs(block.beta - before)[free], kind="stable")
-        return len(moved), survey.variables[free[by_movement]]
+        movement = np.abs(block.beta - before).reshape(-1, size).max(axis=0)
+        return len(moved), survey.variables[free[np.argsort(-movement[free], kind="stable")]]
 
     def _solve_by_pairs(
         self, backend: Backend, block: Block, violation: float, left: float
     ) -> None:
-        size, split = len(block.beta), backend.kind in SPLIT_KINDS
-        allowed = int(min(left, _BLOCK_WORK // (size + 64)))
+        """Stacked problems each take the same matrix. The longest counts as their steps."""
+        size, split = block.beta.shape[-1], backend.kind in SPLIT_KINDS
+        allowed = int(min(left, _BLOCK_WORK // (block.beta.size + 64)))
         goal = engine.Goal(
             violation=violation,
             max_steps=allowed,
             largest_beta=self.largest_beta,
+            relaxation=1.0 if size == backend.size else _RELAXATION,
             polish=size == backend.size and backend.precise,
             waited=self._waited,
         )
-        steps, gain, waited = engine.Variables(
-            block.residual, block.beta, block.lower, block.upper, backend.epsilon, split
-        ).solve(block.gram, goal)
+        arrays = block.residual, block.beta, block.lower, block.upper
+        results = [
+            engine.Variables(*own, backend.epsilon, split).solve(block.gram, goal)
+            for own in (zip(*arrays, strict=True) if block.beta.ndim == 2 else [arrays])
+        ]
+        steps, _, waited = max(results)
         self.iterations += steps
-        self.gain += gain
+        self.gain += sum(gain for _, gain, _ in results)
         self._waited = waited if steps == allowed else 0
 
     def _solve_by_blocks(self, inner: Backend, violation: float, left: float) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
+
+import numpy as np
 
 from maxmargin._types import Floats, Indices
 
@@ -27,6 +30,8 @@ class DualProblem:
     Variable i belongs to row ``rows[i]`` of the data, and the model is Σ βᵢ K(xᵢ, ·) + b.
     The box contains zero. Where the problem is `split`, each variable has one sign, and the
     sum of each sign is fixed.
+
+    Several problems on the same rows can be stacked: each array but `rows` then has a row for each.
     """
 
     rows: Indices
@@ -50,8 +55,21 @@ class DualProblem:
         return replace(
             self,
             rows=self.rows[variables],
-            target=self.target[variables],
-            lower=self.lower[variables],
-            upper=self.upper[variables],
-            start=self.start[variables],
+            target=self.target.take(variables, axis=-1),
+            lower=self.lower.take(variables, axis=-1),
+            upper=self.upper.take(variables, axis=-1),
+            start=self.start.take(variables, axis=-1),
         )
+
+
+def stacked(problems: Sequence[DualProblem]) -> DualProblem:
+    """Problems that differ only in their targets, boxes and starts, as one."""
+    target, lower, upper, start = np.stack(
+        [[each.target, each.lower, each.upper, each.start] for each in problems], axis=1
+    )
+    return replace(problems[0], target=target, lower=lower, upper=upper, start=start)
+
+
+def nonzero_columns(values: np.ndarray) -> Indices:
+    """The variables that are not zero, in any of the problems if they are stacked."""
+    return (values if values.ndim == 1 else np.asarray(values.any(axis=0))).nonzero()[0]

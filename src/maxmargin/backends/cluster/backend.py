@@ -15,7 +15,7 @@ from maxmargin._types import Floats, Indices
 from maxmargin.backends.cluster.crew import Crew
 from maxmargin.backends.cluster.shard import Candidates, Outline, Shard, Update
 from maxmargin.backends.cluster.share import Sources
-from maxmargin.backends.cpu import CpuBackend
+from maxmargin.backends.cpu import CpuBackend, Residuals
 from maxmargin.backends.policy import Policy
 from maxmargin.kernels.shared import SharedKernel, stacked
 from maxmargin.solver.backend import Block, Extremes, Survey, Totals
@@ -132,7 +132,8 @@ class ClusterBackend:
         problem = DualProblem(at, residual, lower, upper, beta, self.epsilon, kind)
         policy = replace(self._policy, float32_allowed=not self.precise)
         rows = self._kernel.bind(offer.X, self._threads)
-        inner = CpuBackend.load(problem, rows, policy, self._control, self._threads, residual)
+        known = Residuals(residual, np.zeros(len(at)))  # it only proposes, so errors are harmless
+        inner = CpuBackend.load(problem, rows, policy, self._control, self._threads, known)
         return Block(None, residual, beta.copy(), lower, upper, inner)
 
     def update(self, variables: Indices, beta: Floats) -> None:

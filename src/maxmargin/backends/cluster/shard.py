@@ -89,7 +89,6 @@ class Shard:
             return None
         at_zero = replace(problem, start=np.zeros(problem.size))
         share = Share.load(at_zero, self.rows, SharePolicy(0.0), self.control, self.threads)
-        assert isinstance(share, Share)
         self._shares[0] = share
         problem = self._numbered(problem)
         seeds = np.flatnonzero((problem.start != 0) | np.isin(variable_names(problem), guessed))
