@@ -25,8 +25,9 @@ set(FLAGS_avx2 -DMAXMARGIN_VECTOR_BYTES=32 -mavx2 -mfma)
 set(FLAGS_avx512 -DMAXMARGIN_VECTOR_BYTES=64 -mavx512f -mavx512dq -mavx512bw -mavx512vl
   -mavx512vnni -mfma)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  # GCC 12 warns of its own AVX-512 header.
-  list(APPEND FLAGS_avx512 -Wno-maybe-uninitialized -Wno-uninitialized)
+  # GCC 12 warns wrongly of std::optional, and of its own AVX-512 header.
+  list(APPEND TUNING -Wno-maybe-uninitialized)
+  list(APPEND FLAGS_avx512 -Wno-uninitialized)
 endif()
 
 if(MAXMARGIN_SETS)
@@ -40,7 +41,7 @@ endif()
 function(add_native_module name)
   nanobind_add_module(${name} NOMINSIZE ${SYMBOLS} ${ARGN})
   target_include_directories(${name} PRIVATE native)
-  target_compile_options(${name} PRIVATE ${TUNING} -Wall -Wextra -ffp-contract=fast -fno-math-errno)
+  target_compile_options(${name} PRIVATE -Wall -Wextra ${TUNING} -ffp-contract=fast -fno-math-errno)
   target_link_libraries(${name} PRIVATE Threads::Threads)
   install(TARGETS ${name} LIBRARY DESTINATION maxmargin/_native)
 endfunction()

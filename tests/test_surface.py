@@ -17,7 +17,7 @@ from sklearn.base import BaseEstimator
 import maxmargin
 from maxmargin import kernels, plots
 from maxmargin.cli.console import Parser
-from maxmargin.cli.main import COMMANDS
+from maxmargin.cli.main import COMMANDS, main
 
 PROMISES = Path(__file__).with_name("surface.txt")
 PUBLIC = {
@@ -124,6 +124,15 @@ def test_the_attributes_that_constructors_set():
     function = maxmargin.RKHSFunction(kernels.RBF(), [[0.0]], [1.0])
     assert {"kernel", "points", "coefficients"} <= vars(function).keys()
     assert maxmargin.NotSeparableError("no margin", [3]).rows.tolist() == [3]
+
+
+def test_the_attributes_of_a_table_model(tmp_path):
+    table, saved = tmp_path / "rows.csv", tmp_path / "model.mm"
+    table.write_text("x,y\n" + "".join(f"{at / 2},{'ab'[at > 9]}\n" for at in range(20)))
+    assert main(["fit", str(table), "--target", "y", "-o", str(saved)]) == 0
+    model = maxmargin.load(saved)
+    assert isinstance(model.estimator, maxmargin.SVC)
+    assert model.classes_.tolist() == ["a", "b"]
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from maxmargin.backends.policy import Policy
 from maxmargin.kernels import RBF
 from maxmargin.solver import formulations
 from maxmargin.solver.control import Control
-from maxmargin.solver.decomposition import approximate, solve
+from maxmargin.solver.decomposition import solve
+from maxmargin.solver.descent import approximate
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
 from tests.clusters import client, in_chunks  # noqa: F401
 

@@ -216,3 +216,15 @@ def test_a_kernel_class_in_place_of_a_kernel_names_the_cure():
 def test_a_bad_option_is_told_its_choices(name, value, wanted):
     with pytest.raises(ValueError, match=f"'{name}' parameter of SVC must be {wanted}"):
         SVC(**{name: value}).fit([[0], [1]], [0, 1])
+
+
+def test_a_fit_on_strings_forgets_an_earlier_table():
+    model = maxmargin.SVC().fit(*blobs(20))
+    model.set_params(kernel=maxmargin.kernels.Spectrum()).fit(["aaaa", "bbbb"], [0, 1])
+    assert not hasattr(model, "n_features_in_")
+
+
+def test_random_features_that_overflow_are_an_error():
+    features = maxmargin.RandomFourierFeatures(maxmargin.kernels.RBF(1e6)).fit(np.eye(3))
+    with pytest.raises(ValueError, match="overflow"):
+        features.transform(np.full((1, 3), 1e306))

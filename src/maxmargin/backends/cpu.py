@@ -12,7 +12,7 @@ import numpy as np
 
 from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
-from maxmargin.backends.policy import Policy
+from maxmargin.backends.policy import LARGEST_NEWTON_BLOCK, Policy
 from maxmargin.backends.products import Context, Product
 from maxmargin.backends.verification import Verifier, net_by_row
 from maxmargin.kernels.tiles import KernelRows, Tiles, overflow
@@ -172,13 +172,14 @@ class CpuBackend:
                 product.cache, self.residual, self.beta.copy(), problem.lower, problem.upper
             )
         started = time.perf_counter()
-        gram = product.gram(variables, self._block_tiles())
+        small = len(variables) <= LARGEST_NEWTON_BLOCK
+        gram = product.gram(variables, self._newton_tiles() if small else product.tiles)
         self.profile.charge("kernel", started)
         columns = (self.residual, self.beta, problem.lower, problem.upper)
         residual, beta, lower, upper = (column.take(variables, axis=-1) for column in columns)
         return Block(gram, residual, beta, lower, upper)
 
-    def _block_tiles(self) -> Tiles:
+    def _newton_tiles(self) -> Tiles:
         return self._context.kernel.float64() if self._context.stiff else self._product.tiles
 
     def update(self, variables: Indices, beta: Floats) -> None:
@@ -203,7 +204,7 @@ class CpuBackend:
                 self._use(tiles)  # the part needs the cache's memory
             problem = replace(self.problem.take(active), start=self.beta.take(active, axis=-1))
             if self._policy.is_one_block(len(active), self._context.kernel):
-                tiles = self._block_tiles()
+                tiles = self._newton_tiles()
             residual = self.residual.take(active, axis=-1)
             part = type(self)(problem, residual, self._context, self._policy, tiles)
             part.positions, part._parent = active, self

@@ -19,6 +19,8 @@ _WORTH_CACHING = 100
 _FLOAT32_REACH = 3e4
 #: Beyond this |β| × K, Newton steps need eigenvalues of K that float32 would blur.
 _STIFF = 200
+#: A larger block is left to pair steps, which float32 serves at twice the speed.
+LARGEST_NEWTON_BLOCK = 700
 
 
 @dataclass(frozen=True)

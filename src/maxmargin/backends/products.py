@@ -30,7 +30,7 @@ class Context:
         self.kernel, self.control, self.threads, self.stack = kernel, control, threads, stack
         self.profile = Profile()
         self.skip = False
-        #: Whether blocks are solved in float64, whatever the precision of the updates.
+        #: Whether small blocks are solved in float64, whatever the precision of the updates.
         self.stiff = False
 
     def sources_per_call(self, targets: int) -> int:

@@ -19,7 +19,7 @@ from maxmargin._types import Floats, Indices
 from maxmargin.backends.cpu import CpuBackend, Residuals
 from maxmargin.backends.products import Product
 from maxmargin.backends.verification import net_by_row
-from maxmargin.solver.decomposition import approximate
+from maxmargin.solver.descent import approximate
 
 #: One descent in float32 lowers the violation by at most this factor; then float64 takes stock.
 _REACH = 1e-5

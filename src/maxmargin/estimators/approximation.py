@@ -16,8 +16,9 @@ from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.estimators.parameters import Rule, check_parameters, integer
 from maxmargin.estimators.running import all_or_nothing, thread_count
-from maxmargin.estimators.validation import check_features, on_host
+from maxmargin.estimators.validation import check_samples
 from maxmargin.kernels import RBF, Kernel, evaluation
+from maxmargin.kernels.tiles import overflow
 
 _RULES = {
     "kernel": Rule(
@@ -75,16 +76,14 @@ class _Approximation(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         ndarray of shape (n_samples, n_components)
         """
         check_is_fitted(self)
-        return self._features(self._check_X(X, reset=False))
+        with np.errstate(over="ignore", invalid="ignore"):
+            features = self._features(self._check_X(X, reset=False))
+        if not np.isfinite(features).all():
+            raise overflow()
+        return features
 
     def _check_X(self, X: Any, *, reset: bool) -> Data:
-        X = on_host(X)
-        if self.kernel_._takes_objects(X):
-            if reset:  # an earlier fit may have been on a table
-                self.__dict__.pop("n_features_in_", None)
-                self.__dict__.pop("feature_names_in_", None)
-            return self.kernel_._samples(X)
-        return check_features(self, X, reset=reset)
+        return check_samples(self, self.kernel_, X, reset=reset)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -11,7 +11,7 @@ from maxmargin._types import Floats, Indices
 from maxmargin.estimators.training import Fit
 from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control
-from maxmargin.solver.decomposition import approximate
+from maxmargin.solver.descent import approximate
 from maxmargin.solver.duality import assess
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import starting_near

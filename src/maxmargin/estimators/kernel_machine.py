@@ -23,6 +23,7 @@ from maxmargin.estimators.training import Fit, Observer, Trainer
 from maxmargin.estimators.validation import (
     check_bounds,
     check_features,
+    check_samples,
     check_weights,
     is_collection,
     on_host,
@@ -140,12 +141,9 @@ class KernelMachine(Insight, BaseEstimator, ABC):
 
     def _check_X(self, X: Any, *, reset: bool) -> Data:
         kernel = resolve_kernel(self, gamma=1.0) if reset else self._fitted().kernel
-        X = on_host(X)
-        if kernel._takes_objects(X):
-            return kernel._samples(X)
         if isinstance(kernel, Precomputed):
             return self._check_precomputed(X, reset)
-        return check_features(self, X, reset=reset)
+        return check_samples(self, kernel, X, reset=reset)
 
     def _check_precomputed(self, X: Any, reset: bool) -> Floats:
         if sp.issparse(X):
@@ -223,7 +221,7 @@ class KernelMachine(Insight, BaseEstimator, ABC):
     @property
     def coef_(self) -> Any:
         """The weights w of the features, of shape (n_outputs, n_features). Linear kernel only."""
-        if not isinstance(self._model.kernel, Linear):
+        if not isinstance(self._fitted().kernel, Linear):
             raise AttributeError("coef_ is only available when using a linear kernel")
         w = self._model.w.T.copy()
         coef: Any = _as_sparse(w) if sp.issparse(self.support_vectors_) else dense(w)

@@ -13,6 +13,7 @@ from sklearn.utils.validation import validate_data
 
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels import Kernel
 
 
 def check_features(estimator: Any, X: Any, *, reset: bool) -> Data:
@@ -20,6 +21,7 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Data:
 
     With `reset`, records the number and names of the features; otherwise checks them.
     """
+    X = on_host(X)
     if _is_plainly_valid(estimator, X, reset):
         # scikit-learn's general check would take longer than a small fit or one prediction.
         if reset:
@@ -41,6 +43,17 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Data:
             "such as SVC(kernel=maxmargin.kernels.Spectrum())."
         ) from error
     return X if sp.issparse(X) else np.require(np.asarray(X), requirements="A")
+
+
+def check_samples(estimator: Any, kernel: Kernel, X: Any, *, reset: bool) -> Data:
+    """The same, unless the kernel takes X as objects, such as strings."""
+    X = on_host(X)
+    if not kernel._takes_objects(X):
+        return check_features(estimator, X, reset=reset)
+    if reset:  # an earlier fit may have been on a table
+        vars(estimator).pop("n_features_in_", None)
+        vars(estimator).pop("feature_names_in_", None)
+    return kernel._samples(X)
 
 
 def _is_plainly_valid(estimator: Any, X: Any, reset: bool) -> bool:

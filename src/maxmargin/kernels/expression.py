@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from maxmargin._lazy import lazy
 from maxmargin._types import Data, Floats
 
 #: Sums over the features. `chi_squared` adds (x − y)² / (x + y); `minimum` adds min(x, y).
@@ -111,7 +112,7 @@ class Program:
         """False if a term is a Python function."""
         return all(isinstance(term.primitive, str) for term in self.terms)
 
-    @property
+    @lazy
     def gaussian_rate(self) -> float | None:
         """γ, if the kernel is exp(−γ‖x − y‖²), for which the bounds are much sharper."""
         match self.steps:

@@ -1,44 +1,24 @@
-"""Solves the dual problem a block at a time.
+"""Solves the dual problem by decomposition, and proves the answer.
 
-A round takes the worst violators, solves the problem in those variables alone, and updates every
-residual with the ones that moved. Once few variables are near violation, the same method runs on
-those alone. When the violation looks small enough it is verified in float64; if it was not, the
-descent goes on from the verified residuals, and in float64 if it must.
+It descends until the violation looks small enough, and then verifies that in float64. If it was
+not, the descent goes on from the verified residuals, and in float64 if it must.
 """
 
 from __future__ import annotations
 
 import math
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from maxmargin._native import engine
-from maxmargin._types import Indices
-from maxmargin.solver.backend import Backend, Block, Survey
+from maxmargin.solver.backend import Backend
 from maxmargin.solver.certificate import Certificate, Status
 from maxmargin.solver.control import Control
+from maxmargin.solver.descent import Descent, largest_beta_of
 from maxmargin.solver.duality import Assessment, assess
-from maxmargin.solver.problem import HARD_KINDS, SPLIT_KINDS, nonzero_columns
 
-#: A block is solved to this share of its first violation: the rest of β is still far off.
-_BLOCK_SHARE = 0.2
-#: Its pair steps overshoot by this factor, since their neighbours will move the same way.
-_RELAXATION = 1.25
-#: A shrunken problem is solved to this share, before the variables left out are looked at again.
-_SHRUNKEN_SHARE = 0.1
-#: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
-_BLOCK_WORK = 10**8
-#: Steps for each variable of a block that is solved by smaller blocks, before it reports back.
-_INNER_STEPS = 100
 #: Verifications in float64 that may show no progress before the solver gives up.
 _MOST_SETBACKS = 8
-#: The share of a block that may be the last one's free variables.
-_KEPT, _KEPT_IF_COUPLED = 0.5, 0.75
-#: From this many steps for each variable that moves, blocks grow, up to this many times.
-_COUPLED, _GROWTH = 4, 3
-_NONE: Indices = np.empty(0, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -51,7 +31,7 @@ class Solution:
 
 
 def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: bool) -> Solution:
-    descent = _Descent(control, shrinking, _largest_beta(backend))
+    descent = Descent(control, shrinking, largest_beta_of(backend))
     tol = control.tol
     # A little under tol, so that the verified violation does not miss it by a rounding.
     goal = 0.9 * tol * _violation_unit(backend)
@@ -80,13 +60,6 @@ def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: 
         goal = _next_goal(backend, state, goal, tol)
 
 
-def approximate(backend: Backend, control: Control, violation: float) -> int:
-    """Descends to about this violation, with no proof. Returns the steps that it took."""
-    descent = _Descent(control, True, _largest_beta(backend))
-    descent.run(backend, violation)
-    return descent.iterations
-
-
 def _violation_unit(backend: Backend) -> float:
     """A first guess at what the violation will be divided by."""
     if backend.kind != "nu-margin":
@@ -96,26 +69,8 @@ def _violation_unit(backend: Backend) -> float:
     return max(assess(backend, 0.0).margin, least)
 
 
-def _largest_beta(backend: Backend) -> float:
-    """The size of β at which its rounding swamps the target."""
-    if backend.kind not in HARD_KINDS:
-        return math.inf
-    return 1e16 * backend.largest_target / max(backend.largest_diagonal, 1e-100)
-
-
-def _follow_the_ray(backend: Backend, largest_beta: float) -> bool:
-    """Scales β to the best point on its ray. Returns False once it is too large to go on.
-
-    Where the hard margin has no solution, β then grows geometrically and not step by step.
-    """
-    totals = backend.totals((0.0, 0.0))
-    if 0 < 2 * totals.quadratic < totals.linear:
-        backend.inflate(min(totals.linear / totals.quadratic, 1e3))
-    return totals.l1 <= largest_beta
-
-
 def _next_goal(backend: Backend, state: Assessment, goal: float, tol: float) -> float:
-    reached = backend.survey(1, _NONE).violation
+    reached = backend.survey(1, np.empty(0, np.int64)).violation
     if state.violation == math.inf:  # no margin yet
         return min(goal, reached) / 10
     if state.violation > tol:
@@ -143,157 +98,3 @@ def _clear_the_margin(backend: Backend, state: Assessment, tol: float) -> Assess
         backend.inflate(1 / (1 + stretch))
         return assess(backend, tol)
     return state
-
-
-class _Descent:
-    """Lowers the violation, as far as the back end's residuals tell it."""
-
-    def __init__(self, control: Control, shrinking: bool, largest_beta: float) -> None:
-        self.control, self.shrinking, self.largest_beta = control, shrinking, largest_beta
-        self.iterations = 0
-        self.limit: Status | None = None
-        #: The objective's increase so far.
-        self.gain = 0.0
-        #: Steps since the last Newton step, in blocks that were cut short.
-        self._waited = 0
-
-    def run(self, backend: Backend, goal: float) -> bool:
-        """Returns whether the violation reached `goal`."""
-        size, largest = backend.block_sizes
-        kept, watch = _NONE, _StallWatch(backend)
-        while True:
-            survey = backend.survey(size, kept)
-            self.control.report(self.iterations, survey.violation, backend)
-            if survey.violation <= goal:
-                return True
-            self.limit = self.control.limit_reached(self.iterations)
-            if self.limit or watch.has_stalled(survey.violation, self.gain):
-                return False
-            if self.shrinking and (part := backend.restrict(survey)) is not None:
-                reached = self._run_part(part, backend.size, survey.violation, goal)
-                backend.absorb(part)
-                if not reached:
-                    return False
-                continue
-            before = self.iterations
-            moved, free = self._round(backend, survey, goal)
-            if moved == 0:
-                return False
-            size = max(size, backend.block_sizes[0], min(2 * moved, largest))
-            # Many steps for each variable mean that the free ones are tightly coupled, and then
-            # only a block that holds them all makes headway.
-            coupled = self.iterations - before > _COUPLED * moved or watch.is_slow
-            share = _KEPT_IF_COUPLED if coupled else _KEPT
-            if coupled and len(free) > share * size:
-                size = min(size + size // 4, max(_GROWTH * largest, size))
-            kept = free[: int(share * size)]
-
-    def _run_part(self, part: Backend, whole_size: int, violation: float, goal: float) -> bool:
-        """Goes on with a shrunken problem until that has cost as much as returning from it will."""
-        values, steps = part.profile.kernel_values, self.iterations
-        price = (whole_size - part.size) * part.size / 2
-        while True:
-            violation = max(goal, _SHRUNKEN_SHARE * violation)
-            if not self.run(part, violation):
-                return False
-            spent = (
-                part.profile.kernel_values
-                - values
-                + (self.iterations - steps) * min(part.size, 1024)
-            )
-            if violation <= goal or spent >= price:
-                return True
-
-    def _round(self, backend: Backend, survey: Survey, goal: float) -> tuple[int, Indices]:
-        """Returns how many variables moved, and the free ones, those that moved most first."""
-        block = backend.block(survey.variables)
-        size, before = len(survey.variables), block.beta.copy()
-        whole = size == backend.size
-        violation = 0.95 * goal if whole else max(0.95 * goal, _BLOCK_SHARE * survey.violation)
-        left = min(self.control.max_iter - self.iterations, self.control.steps_per_round)
-        started = time.perf_counter()
-        if block.inner is None:
-            self._solve_by_pairs(backend, block, violation, left)
-        else:
-            self._solve_by_blocks(block.inner, violation, left)
-            block.beta[:] = block.inner.coefficients()
-            backend.profile.kernel_values += block.inner.profile.kernel_values
-        backend.profile.charge("block solver", started)
-        backend.profile.rounds += 1
-
-        moved = nonzero_columns(block.beta != before)
-        backend.update(survey.variables[moved], block.beta.take(moved, axis=-1))
-        if self.largest_beta < math.inf and not self._is_bounded(backend, block):
-            return 0, _NONE
-        if whole:
-            return len(moved), _NONE
-        free = nonzero_columns(
-            (block.beta > block.lower) & (block.beta < block.upper) & (block.beta != 0)
-        )
-        movement = np.abs(block.beta - before).reshape(-1, size).max(axis=0)
-        return len(moved), survey.variables[free[np.argsort(-movement[free], kind="stable")]]
-
-    def _solve_by_pairs(
-        self, backend: Backend, block: Block, violation: float, left: float
-    ) -> None:
-        """Stacked problems each take the same matrix. The longest counts as their steps."""
-        size, split = block.beta.shape[-1], backend.kind in SPLIT_KINDS
-        allowed = int(min(left, _BLOCK_WORK // (block.beta.size + 64)))
-        goal = engine.Goal(
-            violation=violation,
-            max_steps=allowed,
-            largest_beta=self.largest_beta,
-            relaxation=1.0 if size == backend.size else _RELAXATION,
-            polish=size == backend.size and backend.precise,
-            waited=self._waited,
-        )
-        arrays = block.residual, block.beta, block.lower, block.upper
-        results = [
-            engine.Variables(*own, backend.epsilon, split).solve(block.gram, goal)
-            for own in (zip(*arrays, strict=True) if block.beta.ndim == 2 else [arrays])
-        ]
-        steps, _, waited = max(results)
-        self.iterations += steps
-        self.gain += sum(gain for _, gain, _ in results)
-        self._waited = waited if steps == allowed else 0
-
-    def _solve_by_blocks(self, inner: Backend, violation: float, left: float) -> None:
-        allowed = min(left, max(_BLOCK_WORK // (inner.size + 64), _INNER_STEPS * inner.size))
-        control = replace(self.control, callback=None, max_iter=allowed)
-        nested = _Descent(control, self.shrinking, self.largest_beta)
-        nested._waited = self._waited
-        nested.run(inner, violation)
-        self.iterations += nested.iterations
-        self.gain += nested.gain
-        self._waited = nested._waited
-
-    def _is_bounded(self, backend: Backend, block: Block) -> bool:
-        if backend.kind in HARD_KINDS:
-            return _follow_the_ray(backend, self.largest_beta)
-        return bool(np.abs(block.beta).max() <= self.largest_beta)
-
-
-class _StallWatch:
-    """Tells rounds that make progress from rounds that only shuffle rounding errors."""
-
-    def __init__(self, backend: Backend) -> None:
-        sweep = backend.size // backend.block_sizes[1]
-        self._patience = 3 if backend.block_sizes[0] >= backend.size else 30 + 10 * sweep
-        self._negligible = 1e-12 if backend.precise else 1e-7
-        self._violation, self._gain = math.inf, 0.0
-        self._since_fall = self._since_gain = 0
-
-    @property
-    def is_slow(self) -> bool:
-        return self._since_fall > self._patience
-
-    def has_stalled(self, violation: float, gain: float) -> bool:
-        self._since_fall += 1
-        self._since_gain += 1
-        if violation < 0.9 * self._violation:
-            self._violation, self._since_fall = violation, 0
-        if gain - self._gain > self._negligible * gain:
-            self._gain, self._since_gain = gain, 0
-        idle = min(self._since_fall, self._since_gain) > self._patience
-        # A kernel function that contradicts itself can report gains for ever.
-        return idle or self._since_fall > 100 * self._patience

@@ -17,8 +17,8 @@ from maxmargin.solver.starts import fill, starting_near
 
 def classification(rows: Indices, sign: Floats, weight: Floats, C: float) -> DualProblem:
     """β = yα, with 0 ≤ α ≤ C × weight."""
-    bound = C * weight
-    lower, upper = np.where(sign > 0, 0.0, -bound), np.where(sign > 0, bound, 0.0)
+    bound = C * weight * sign
+    lower, upper = np.minimum(bound, 0.0), np.maximum(bound, 0.0)
     kind: Kind = "hard" if math.inf == C else "soft"
     return DualProblem(rows, sign, lower, upper, np.zeros(len(rows)), kind=kind)
 
