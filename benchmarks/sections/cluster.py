@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import statistics
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ import numpy as np
 from benchmarks.bench import Bench
 from benchmarks.contenders import OURS
 from benchmarks.isolation import Measurement
-from benchmarks.job import MEGABYTE, seconds
+from benchmarks.job import MEGABYTE, median_seconds, seconds
 from benchmarks.report import Report, duration, number, rounded, times
 from benchmarks.workloads import Data
 
 _WORKLOAD, _WORKERS = "covtype-100k", 2
+#: Rows of covtype. In the last two, the free support vectors outnumber the largest block.
+_SIZES = {"small": 25_000, "suite": 100_000, "large": 200_000, "largest": 400_000}
 #: Sizes of a problem whose support vectors are few however many rows it has.
 _EASY_ROWS, _EASY_WIDTH = (50_000, 400_000), 20
 
@@ -31,17 +33,19 @@ _ROUND_TRIP_SECONDS, _BYTES_PER_SECOND = 2e-4, 10e9 / 8
 def run(bench: Bench, report: Report) -> None:
     if not bench.chosen([_WORKLOAD]):
         return
-    job = bench.job(OURS, _WORKLOAD)
-    measured = bench.run(f"{_WORKLOAD} on a cluster", partial(_measure, job.data, job.params))
-    local, quarter, whole, few, many = (
-        Measurement(measured.values.get(name, {}), measured.error)
-        for name in ("local", "quarter", "whole", "few", "many")
-    )
-    _speed(report, local, whole)
-    _rounds(report, quarter, whole)
-    _memory(report, few, many)
-    if measured.error is None:
-        _projection(report, quarter, whole)
+    jobs = {name: bench.job(OURS, "covtype", rows) for name, rows in _SIZES.items()}
+    loaders = {name: job.data for name, job in jobs.items()}
+    task = partial(_measure, loaders, jobs["suite"].params)
+    measured = bench.run("covtype on a cluster", task)
+    fits = {
+        name: Measurement(measured.values.get(name, {}), measured.error)
+        for name in ("local", *_SIZES, "few", "many")
+    }
+    _speed(report, fits["local"], fits["suite"])
+    _rounds(report, [fits[name] for name in _SIZES])
+    _memory(report, fits["few"], fits["many"])
+    if measured.error is None and fits["large"]["rows"] < fits["largest"]["rows"]:
+        _projection(report, fits["large"], fits["largest"])
 
 
 def _speed(report: Report, local: Measurement, whole: Measurement) -> None:
@@ -61,10 +65,12 @@ def _speed(report: Report, local: Measurement, whole: Measurement) -> None:
     report.target("the optimum is the local one", _WORKLOAD, agree and whole["status"] == "optimal")
 
 
-def _rounds(report: Report, quarter: Measurement, whole: Measurement) -> None:
-    for fit in (quarter, whole):
+def _rounds(report: Report, fits: Sequence[Measurement]) -> None:
+    for fit in fits:
         cells = {
             "rows": number(fit["rows"], "{:,}"),
+            "support vectors": number(fit["support_vectors"], "{:,}"),
+            "fit, s": duration(fit),
             "rounds": number(fit["rounds"], "{:,}"),
             **{
                 f"{part}, ms": rounded(1e3 * fit[f"{part}_seconds"] / fit["rounds"])
@@ -72,9 +78,11 @@ def _rounds(report: Report, quarter: Measurement, whole: Measurement) -> None:
             },
             "kB moved": rounded(fit["round_bytes"] / 1e3),
         }
-        report.row("The cost of a round", cells)
-    steady = whole["round_bytes"] <= 1.25 * quarter["round_bytes"]
-    report.target("four times the rows add under 25% to a round's bytes", "covtype", steady)
+        report.row("The cost of a round on covtype", cells)
+    for fewer, more in pairwise(fits):
+        steady = more["round_bytes"] <= 1.25 * fewer["round_bytes"]
+        case = f"{fewer['rows']:,} to {more['rows']:,} rows"
+        report.target("more rows add under 25% to a round's bytes", case, steady)
 
 
 def _memory(report: Report, few: Measurement, many: Measurement) -> None:
@@ -83,18 +91,22 @@ def _memory(report: Report, few: Measurement, many: Measurement) -> None:
             "rows": number(fit["rows"], "{:,}"),
             "data, MB": rounded(8 * _EASY_WIDTH * fit["rows"] / MEGABYTE),
             "support vectors": number(fit["support_vectors"], "{:,}"),
+            "kB moved in a round": rounded(fit["round_bytes"] / 1e3),
             "client's peak, MB": rounded(fit["peak_megabytes"]),
         }
         report.row("The client's memory, on two well-separated classes", cells)
     # Less than one number for each further row.
     allowed = few["peak_megabytes"] + 8 * (many["rows"] - few["rows"]) / MEGABYTE
     report.target("the client's memory ignores the rows", "blobs", many["peak_megabytes"] < allowed)
-    report.notes.append("The client's peak counts what Python and NumPy allocate during the fit.")
+    report.notes.append(
+        "The client solves its blocks on both cores, while the workers wait. Its peak counts what "
+        "Python and NumPy allocate during the fit."
+    )
 
 
-def _projection(report: Report, quarter: Measurement, whole: Measurement) -> None:
+def _projection(report: Report, half: Measurement, whole: Measurement) -> None:
     def power(name: str) -> float:
-        return math.log(whole[name] / quarter[name], whole["rows"] / quarter["rows"])
+        return math.log(whole[name] / half[name], whole["rows"] / half["rows"])
 
     growth = _ROWS / whole["rows"]
     # Two small sizes can flatter: the work is at least n × support vectors in the long run.
@@ -121,23 +133,24 @@ def _projection(report: Report, quarter: Measurement, whole: Measurement) -> Non
     )
 
 
-def _measure(load: Callable[[], Data], params: dict[str, Any]) -> dict[str, Any]:
+def _measure(loaders: Mapping[str, Callable[[], Data]], params: dict[str, Any]) -> dict[str, Any]:
     import dask.array as da
 
     from maxmargin import SVC
 
-    X, y, _, _ = load()
+    X, y, _, _ = loaders["suite"]()
     found = {"local": _timed(SVC(**params, n_jobs=_WORKERS), X, y)}
     with _local_cluster() as client:
 
-        def spread(rows: int) -> Any:
-            parts = np.array_split(X[:rows], 2 * _WORKERS)
+        def spread(rows: np.ndarray) -> Any:
+            parts = np.array_split(rows, 2 * _WORKERS)
             futures = zip(client.scatter(parts), parts, strict=True)
             return da.concatenate([da.from_delayed(f, p.shape, p.dtype) for f, p in futures])
 
-        SVC().fit(spread(400), y[:400])  # the workers import the library
-        for name, rows in (("quarter", len(y) // 4), ("whole", len(y))):
-            found[name] = _timed(SVC(**params), spread(rows), y[:rows])
+        SVC().fit(spread(X[:400]), y[:400])  # the workers import the library
+        for name in sorted(loaders, key=lambda name: name != "suite"):
+            X, y, _, _ = loaders[name]()
+            found[name] = _timed(SVC(**params), spread(X), y)
         for name, rows in zip(("few", "many"), _EASY_ROWS, strict=True):
             noise = da.random.default_rng(0).random((rows, _EASY_WIDTH), chunks=(rows // 4, -1))
             labels = da.arange(rows, chunks=rows // 4) % 2
@@ -162,11 +175,16 @@ def _local_cluster() -> Iterator[Any]:
 
 def _timed(model: Any, X: Any, y: Any) -> dict[str, Any]:
     """The median of three fits, or one fit if it is long."""
-    laps = [seconds(model.fit, X, y)]
-    laps += [seconds(model.fit, X, y) for _ in range(2 if laps[0] < 6 else 0)]
+    laps: list[float] = []
+
+    def lap() -> float:
+        laps.append(seconds(model.fit, X, y))
+        return laps[-1]
+
     found = {
-        "fit_seconds": statistics.median(laps),
+        "fit_seconds": median_seconds(lap, lap()),
         "rows": len(y),
+        "support_vectors": len(model.support_),
         "rounds": model._profile.rounds,
         "status": model.certificate_.status,
         "primal": model.certificate_.primal_objective,
@@ -176,7 +194,7 @@ def _timed(model: Any, X: Any, y: Any) -> dict[str, Any]:
         waited, computed = (sum(t[k] for t in traffic.values()) for k in ("seconds", "computing"))
         found["workers_seconds"], found["messages_seconds"] = computed, waited - computed
         found["client_seconds"] = laps[-1] - waited
-        found["round_bytes"] = traffic["advance"]["bytes"] / traffic["advance"]["calls"]
+        found["round_bytes"] = _round_bytes(model)
     return found
 
 
@@ -185,4 +203,14 @@ def _traced(model: Any, X: Any, y: Any) -> dict[str, Any]:
     model.fit(X, y)
     peak = tracemalloc.get_traced_memory()[1] / MEGABYTE
     tracemalloc.stop()
-    return {"rows": len(y), "support_vectors": len(model.support_), "peak_megabytes": peak}
+    return {
+        "rows": len(y),
+        "support_vectors": len(model.support_),
+        "peak_megabytes": peak,
+        "round_bytes": _round_bytes(model),
+    }
+
+
+def _round_bytes(model: Any) -> float:
+    rounds = model._traffic["advance"]
+    return rounds["bytes"] / rounds["calls"]

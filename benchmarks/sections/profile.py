@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import statistics
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from threadpoolctl import threadpool_limits
 
 from benchmarks import probes
-from benchmarks.bench import Bench, speed_up
+from benchmarks.bench import Bench
 from benchmarks.contenders import OURS
 from benchmarks.isolation import Measurement
 from benchmarks.job import seconds
@@ -26,10 +27,11 @@ def run(bench: Bench, report: Report) -> None:
     peak = bench.run("float32 matrix product", _peak)["flops"]
     for name in bench.chosen(SUITE):
         job = bench.job(OURS, name, n_jobs=1)
-        one = bench.measure(f"{name}, one core", job, probes.solver_profile, workload_size)
-        every = bench.measure(name, bench.job(OURS, name))
+        one = bench.measure(
+            f"{name}, one core", job, probes.solver_profile, workload_size, _core_gain
+        )
         rate = one["kernel_values"] / one["fit_seconds"]
-        gain = speed_up(every, one)
+        gain = one["core_gain"]
         cells = {
             "workload": name,
             "seconds": duration(one),
@@ -45,8 +47,19 @@ def run(bench: Bench, report: Report) -> None:
     report.notes.append(
         "A pass is n × support vectors kernel values, summed over the class pairs. Rates are over "
         "the whole fit. A value counts as two flops for each feature of dense data, and the peak "
-        f"is a float32 BLAS product on one core: {rounded(peak / 1e9)} Gflop/s."
+        f"is a float32 BLAS product on one core: {rounded(peak / 1e9)} Gflop/s. Integer "
+        "products and skipped zeros can pass that peak. A problem of one block computes its kernel "
+        "rows within the block solver's share. The last column is a median of three pairs of fits."
     )
+
+
+def _core_gain(model: Any, data: Data) -> dict[str, Any]:
+    """One core and all in turns, since a shared machine's speed drifts."""
+
+    def fit(n_jobs: int | None) -> float:
+        return seconds(clone(model).set_params(n_jobs=n_jobs).fit, data.X_train, data.y_train)
+
+    return {"core_gain": statistics.median(fit(1) / fit(None) for _ in range(3))}
 
 
 def workload_size(model: Any, data: Data) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ class ClassBlocks:
 
     def gram(self, rows: Indices, profile: Profile) -> Floats:
         """For `rows` that are one class and then another."""
+        started = time.perf_counter()
         split, size = len(self._members[int(rows[0])]), len(rows)
         sources, _, first = self._of_class(int(rows[0]), profile)
         _, targets, second = self._of_class(int(rows[split]), profile)
@@ -51,6 +53,7 @@ class ClassBlocks:
         gram[:split, :split], gram[:split, split:size] = first, across
         gram[split:, :split], gram[split:, split:size] = across.T, second
         gram[:, size:] = 0
+        profile.charge("kernel", started)
         return gram
 
     def _of_class(self, name: int, profile: Profile) -> tuple[Any, Any, Floats]:
