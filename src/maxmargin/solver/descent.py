@@ -22,6 +22,8 @@ from maxmargin.solver.problem import HARD_KINDS, SPLIT_KINDS, nonzero_columns
 
 #: A block is solved to this share of its first violation: the rest of β is still far off.
 _BLOCK_SHARE = 0.2
+#: Near the end it is solved to this share of the goal, or the next block would push it back over.
+_PAST_GOAL = 0.4
 #: Its pair steps overshoot by this factor, since their neighbours will move the same way.
 _RELAXATION = 1.25
 #: A shrunken problem is solved to this share, before the variables left out are looked at again.
@@ -109,7 +111,9 @@ class Descent:
         block = backend.block(survey.variables)
         size, before = len(survey.variables), block.beta.copy()
         whole = size == backend.size
-        violation = 0.95 * goal if whole else max(0.95 * goal, _BLOCK_SHARE * survey.violation)
+        violation = (
+            0.95 * goal if whole else max(_PAST_GOAL * goal, _BLOCK_SHARE * survey.violation)
+        )
         left = min(self.control.max_iter - self.iterations, self.control.steps_per_round)
         started = time.perf_counter()
         if block.inner is None:
