@@ -19,7 +19,7 @@ EXTRAS := dask,onnx,plots,tables
 # Folders are listed too, so that a deleted file counts as a change.
 SOURCES := CMakeLists.txt $(shell find native src -name __pycache__ -prune -o -print)
 NATIVE_TESTS := tests/kernels tests/model \
-	$(patsubst %,tests/estimators/test_%.py,optimum input running ill_conditioned linear)
+	$(patsubst %,tests/estimators/test_%.py,optimum input running ill_conditioned linear tuning)
 need_data = $(if $(DATA),,$(error Name the folder of data sets: make $@ DATA=FOLDER))
 
 .PHONY: help demo test lint docs benchmark gpu dist installs oldest stress sanitize arm clean
@@ -73,7 +73,7 @@ stress: $(VENV)/product $(VENV)/extras ## Threads, leaks, a memory cap, a full d
 	$(PYTEST) tests/stress/abuse.py $(ARGS)
 	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.random_problems
 
-sanitize: sanitize-address sanitize-thread ## Test under the sanitizers (needs Linux, GCC and AVX2)
+sanitize: sanitize-address sanitize-thread ## Test under the sanitizers (needs Linux and GCC)
 
 sanitize-%: $(VENV)/product $(VENV)/extras
 	bash tests/stress/sanitize.sh $* $(NATIVE_TESTS) $(ARGS)

@@ -10,13 +10,15 @@ case $kind in
     *) echo "There is no sanitizer '$kind'. Choose address or thread." >&2; exit 2 ;;
 esac
 folder=$PWD/build/sanitize-$kind
+# The widest that this processor has, or the one that MAXMARGIN_SIMD names.
+simd=$(python -c 'from maxmargin._native import INSTRUCTION_SET; print(INSTRUCTION_SET)')
 
 rm -rf "$folder/site" "$folder"/report.*
 python -m pip install --quiet --no-build-isolation --no-deps --target "$folder/site" . \
     -C build-dir="$folder/objects" -C install.strip=false \
-    -C cmake.define.MAXMARGIN_SETS=avx2 -C cmake.define.MAXMARGIN_SANITIZE=$sanitizers
+    -C cmake.define.MAXMARGIN_SETS="$simd" -C cmake.define.MAXMARGIN_SANITIZE=$sanitizers
 
-export PYTHONPATH=$folder/site MAXMARGIN_SIMD=avx2 OPENBLAS_NUM_THREADS=1
+export PYTHONPATH=$folder/site MAXMARGIN_SIMD=$simd OPENBLAS_NUM_THREADS=1
 # Reports go to files, since pytest would lose the output of a process that aborts.
 # The interpreter leaks by design; `make stress` looks for growth instead.
 export ASAN_OPTIONS=log_path=$folder/report:detect_leaks=0
