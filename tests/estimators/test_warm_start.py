@@ -1,9 +1,13 @@
+import itertools
+
 import numpy as np
 import pytest
 from sklearn.base import clone
 from sklearn.datasets import make_classification
+from sklearn.exceptions import ConvergenceWarning
 
-from maxmargin import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, regularization_path
+from maxmargin import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, certify, regularization_path
+from maxmargin.solver.control import Control
 
 ESTIMATORS = [SVC(), NuSVC(nu=0.4), SVR(), NuSVR(), OneClassSVM(nu=0.3), SVDD(nu=0.3)]
 
@@ -110,6 +114,25 @@ def test_a_path_takes_fewer_steps_than_cold_fits():
     models = regularization_path(SVC(gamma=0.01), X, y, np.logspace(-1, 1, 5)).models
     cold = [clone(model).fit(X, y) for model in models]
     assert sum(m.n_iter_.sum() for m in models) < sum(m.n_iter_.sum() for m in cold) / 1.5
+
+
+def test_a_path_of_many_blocks_is_certified_by_an_independent_check():
+    X, y = make_classification(2600, 5, flip_y=0.1, random_state=0)
+    for model in regularization_path(SVC(), X, y, [0.1, 0.3, 30, 3000]).models:
+        proof = certify(model, X, y)
+        assert proof.status == model.certificate_.status == "optimal"
+        assert proof.dual_objective == pytest.approx(model.certificate_.dual_objective, rel=1e-9)
+
+
+def test_a_path_that_runs_out_of_time_keeps_its_progress(monkeypatch):
+    calls = itertools.count()
+    monkeypatch.setattr(Control, "out_of_time", lambda self: next(calls) > 20)
+    X, y = make_classification(2600, 5, flip_y=0.1, random_state=0)
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        short = regularization_path(SVC(), X, y, [10]).models[0].certificate_
+    monkeypatch.undo()
+    best = SVC(C=10).fit(X, y).certificate_
+    assert 0 < short.dual_objective < best.dual_objective < short.primal_objective
 
 
 def test_a_path_refuses_bad_arguments():

@@ -32,12 +32,15 @@ class Policy:
         # One native call may compute the whole matrix, and Ctrl-C waits for it.
         return size <= ONE_BLOCK and (size * size * kernel.cost <= 1e10 or size <= BLOCK_SIZES[0])
 
+    def is_costly(self, kernel: KernelRows) -> bool:
+        return kernel.cost >= _WORTH_CACHING
+
     def block_sizes(self, size: int, kernel: KernelRows) -> tuple[int, int]:
         if self.is_one_block(size, kernel):
             return size, size
         least, largest = BLOCK_SIZES
         # With cached rows, the block's own matrix is much of what a round computes.
-        return least, max(largest // 2, least) if kernel.cost >= _WORTH_CACHING else largest
+        return least, max(largest // 2, least) if self.is_costly(kernel) else largest
 
     def tiles(self, problem: DualProblem, kernel: KernelRows, largest_diagonal: float) -> Tiles:
         """The precision in which to start."""
@@ -54,14 +57,14 @@ class Policy:
     def cached_rows(self, size: int, kernel: KernelRows, tiles: Tiles) -> int:
         if self.is_one_block(size, kernel):
             return size
-        if kernel.keeps_w or kernel.cost < _WORTH_CACHING:
+        if kernel.keeps_w or not self.is_costly(kernel):
             return 0
         rows = int(min(self.cache_bytes / (size * np.dtype(tiles.dtype).itemsize), size))
         return rows if rows >= BLOCK_SIZES[0] else 0
 
     def cache_need(self, size: int, kernel: KernelRows) -> float:
         """The bytes of `cache_bytes` that a problem of this size may take."""
-        if self.is_one_block(size, kernel) or kernel.keeps_w or kernel.cost < _WORTH_CACHING:
+        if self.is_one_block(size, kernel) or kernel.keeps_w or not self.is_costly(kernel):
             return 0.0
         return min(self.cache_bytes, size * size * (4.0 if kernel.float32() else 8.0))
 

@@ -25,7 +25,7 @@ from maxmargin.solver.descent import approximate
 _REACH = 1e-5
 _MOST_DESCENTS = 4
 #: Steps for each variable that the problems take together. In a longer descent their worst
-#: violators differ, and blocks of their own gain more than sharing saves.
+#: violators differ, and unless the kernel is costly, blocks of their own gain more than sharing.
 _STEPS_TOGETHER = 0.5
 #: And alone, before the rest is left to the full solver, which has remedies for a stiff problem.
 _STEPS_ALONE, _STEPS_IF_STIFF = 200, 20
@@ -48,19 +48,21 @@ class StackedBackend(CpuBackend):
     def descend(self, start: Floats) -> tuple[Checked, Indices]:
         """Goes from a feasible `start` to about the tolerance. Returns each problem's steps too.
 
-        If time runs out, the result is the last that was checked.
+        If time runs out, the result is the last that was checked, and `coefficients` go further.
         """
         control, steps = self._context.control, np.zeros(len(start), dtype=np.int64)
         each = _STEPS_IF_STIFF if self._context.stiff else _STEPS_ALONE
         most = min(each * self.size, control.max_iter)
+        may_part = len(start) > 1 and not self._policy.is_costly(self._context.kernel)
+        together = math.ceil(_STEPS_TOGETHER * self.size) if may_part else most
         checked = Checked(self.beta.copy(), Residuals(self.residual.copy(), self._error.copy()))
         self.move_to(start)
         violations = self._violations()
         for _ in range(_MOST_DESCENTS):
             goal = max(0.8 * control.tol, _REACH * violations.max())
-            allowed = min(math.ceil(_STEPS_TOGETHER * self.size), most - steps.max())
+            allowed = min(together, most - steps.max())
             steps += approximate(self, replace(control, callback=None, max_iter=allowed), goal)
-            for at in np.flatnonzero(self._violations() > goal).tolist():
+            for at in np.flatnonzero(may_part & (self._violations() > goal)).tolist():
                 steps[at] += self._descend_alone(at, goal, most - steps[at])
             if (latest := self._checked_since(checked)) is None:
                 break

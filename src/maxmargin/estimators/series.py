@@ -52,14 +52,18 @@ class StackedSeries:
     def solve(self, step: Step, fold: int) -> Result:
         if step.C != self._C:
             self._descend(step)
-        trainer, problem, checked = self._trainer, self._problems[fold], self._checked[fold]
+        trainer, checked = self._trainer, self._checked[fold]
+        problem = replace(self._problems[fold], start=self._solutions[fold])
+        backend: LocalBackend
+        if np.array_equal(problem.start, checked.beta):
+            # Most often there is nothing left to do, and in float64 that needs no further check.
+            policy = replace(trainer.policy, float32_allowed=False)
+            backend = CpuBackend.load(
+                problem, trainer.rows, policy, trainer.control, step.threads, checked.residuals
+            )
+        else:  # time ran out
+            backend = trainer.load(problem, step.threads)
         control = replace(trainer.control, max_iter=trainer.control.max_iter - self._steps[fold])
-        # Most often there is nothing left to do, and in float64 that needs no further check.
-        policy = replace(trainer.policy, float32_allowed=False)
-        backend = CpuBackend.load(
-            replace(problem, start=checked.beta),
-            *(trainer.rows, policy, trainer.control, step.threads, checked.residuals),
-        )
         fit = trainer.solve(backend, control)
         fit.solution = replace(fit.solution, iterations=fit.solution.iterations + self._steps[fold])
         self._solutions[fold] = backend.coefficients()
@@ -79,7 +83,8 @@ class StackedSeries:
             stack, trainer.rows, trainer.policy, trainer.control, step.threads, known
         )
         (beta, (values, error)), steps = backend.descend(np.array(starts))
-        self._C, self._problems, self._solutions = step.C, problems, {}
+        self._C, self._problems = step.C, problems
+        self._solutions = dict(zip(problems, backend.coefficients(), strict=True))
         for at, fold in enumerate(problems):
             self._checked[fold] = Checked(beta[at], Residuals(values[at], error[at]))
             self._steps[fold] = int(steps[at])
@@ -90,7 +95,7 @@ class StackedSeries:
             zero = np.zeros(problem.size)
             return problem.start, Checked(zero, Residuals(problem.target, zero))
         checked, old, new = self._checked[fold], bounds_of(self._problems[fold]), bounds_of(problem)
-        start = starting_near(problem, carried(self._solutions.get(fold, checked.beta), old, new))
+        start = starting_near(problem, carried(self._solutions[fold], old, new))
         if mostly_bounded(checked.beta, old):
             beta, ratio = carried(checked.beta, old, new), C / self._C
             values, error = checked.residuals
@@ -149,12 +154,10 @@ class ChainedSeries:
         if (better := self._trainer.cold_start(problem)) is not problem:
             self._keep = False
             return self._trainer.load(better, step.threads)
+        if last is None and self._keep:
+            return self._share(problem, step)
         if last is None:
-            return (
-                self._share(problem, step)
-                if self._keep
-                else self._trainer.load(problem, step.threads)
-            )
+            return self._trainer.load(problem, step.threads)
         if last.backend is not None:
             return _scaled(last.backend, step.C / last.C)
         guess = carried(last.beta, last.bound, bounds_of(problem))
