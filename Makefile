@@ -19,7 +19,8 @@ EXTRAS := dask,onnx,plots,tables
 # Folders are listed too, so that a deleted file counts as a change.
 SOURCES := CMakeLists.txt $(shell find native src -name __pycache__ -prune -o -print)
 NATIVE_TESTS := tests/kernels tests/model \
-	$(patsubst %,tests/estimators/test_%.py,optimum input running ill_conditioned linear tuning)
+	$(patsubst %,tests/estimators/test_%.py,optimum input running ill_conditioned linear) \
+	tests/estimators/test_tuning.py::test_folds_that_descend_together_match_cold_fits
 need_data = $(if $(DATA),,$(error Name the folder of data sets: make $@ DATA=FOLDER))
 
 .PHONY: help demo test lint docs benchmark gpu dist installs oldest stress sanitize arm clean
