@@ -15,37 +15,48 @@ inline constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
 template <class T>
 inline constexpr T kRounder = T(1.5) * T(std::uint64_t{1} << kMantissaBits<T>);
 
-template <class T, std::size_t count>
-[[gnu::always_inline]] inline Vec<T> polynomial(Vec<T> x,
-                                                const std::array<T, count>& highest_first) {
-  Vec<T> value = splat(highest_first[0]);
-  for (std::size_t k = 1; k < count; ++k) value = value * x + highest_first[k];
-  return value;
-}
-
-// 2^x for x below the overflow threshold. In float32 the result stops falling at 2^-80, which
-// keeps later products clear of slow subnormal numbers; in float64 it becomes zero at 2^-1020.
+// Chebyshev fits of 2^f on [−½, ½], the highest power first.
 template <class T>
-[[gnu::always_inline]] inline Vec<T> exp2_bounded(Vec<T> x) {
+inline constexpr std::array kExp2Fit{
+    4.45496059818651839e-10, 7.0725859492692237e-9,  1.01780624458457735e-7,
+    1.32154425879216897e-6,  1.52527338298361184e-5, 1.54035304417360502e-4,
+    1.33335581464169353e-3,  9.61812910760688853e-3, 5.55041086648215943e-2,
+    2.40226506959100982e-1,  6.93147180559945309e-1, 1.0};
+template <>
+inline constexpr std::array kExp2Fit<float>{1.33813025e-3f, 9.66636852e-3f, 5.55038101e-2f,
+                                            2.40223490e-1f, 6.93147181e-1f, 1.0f};
+
+// Replaces x by 2^x, for x below the overflow threshold. In float32 the result stops falling at
+// 2^-80, which keeps later products clear of slow subnormal numbers; in float64 it becomes zero at
+// 2^-1020. The vectors go in step: each is one long chain, and a core looks only so far ahead.
+template <class T, int vectors>
+[[gnu::always_inline]] inline void exp2_bounded(Vec<T> (&x)[vectors]) {
   constexpr bool single = std::is_same_v<T, float>;
   const Vec<T> least = splat(T(single ? -80 : -1020));
-  const Vec<T> clamped = max(least, x);
-  const Vec<T> shifted = clamped + kRounder<T>;
-  const Vec<T> fraction = clamped - (shifted - kRounder<T>);
-  const Bits<T> exponent = Bits<T>(shifted) << kMantissaBits<T>;
-  // Chebyshev fits of 2^f on [−½, ½].
-  if constexpr (single) {
-    constexpr std::array fit{1.33813025e-3f, 9.66636852e-3f, 5.55038101e-2f,
-                             2.40223490e-1f, 6.93147181e-1f, 1.0f};
-    return Vec<T>(Bits<T>(polynomial(fraction, fit)) + exponent);
-  } else {
-    constexpr std::array fit{
-        4.45496059818651839e-10, 7.0725859492692237e-9,  1.01780624458457735e-7,
-        1.32154425879216897e-6,  1.52527338298361184e-5, 1.54035304417360502e-4,
-        1.33335581464169353e-3,  9.61812910760688853e-3, 5.55041086648215943e-2,
-        2.40226506959100982e-1,  6.93147180559945309e-1, 1.0};
-    return Vec<T>((Bits<T>(polynomial(fraction, fit)) + exponent) & (x > least));
+  Vec<T> shifted[vectors], fraction[vectors], power[vectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < vectors; ++v) {
+    const Vec<T> clamped = max(least, x[v]);
+    shifted[v] = clamped + kRounder<T>;
+    fraction[v] = clamped - (shifted[v] - kRounder<T>);
+    power[v] = splat(kExp2Fit<T>[0]);
   }
+#pragma GCC unroll 12
+  for (std::size_t k = 1; k < kExp2Fit<T>.size(); ++k)
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; ++v) power[v] = power[v] * fraction[v] + kExp2Fit<T>[k];
+#pragma GCC unroll 4
+  for (int v = 0; v < vectors; ++v) {
+    const Bits<T> bits = Bits<T>(power[v]) + (Bits<T>(shifted[v]) << kMantissaBits<T>);
+    x[v] = Vec<T>(single ? bits : bits & (x[v] > least));
+  }
+}
+
+template <class T>
+[[gnu::always_inline]] inline Vec<T> exp2_bounded(Vec<T> x) {
+  Vec<T> one[] = {x};
+  exp2_bounded<T>(one);
+  return one[0];
 }
 
 template <class T>

@@ -43,9 +43,7 @@ struct Sums {
 // commonest kernel a trip through memory.
 struct Finished {
   template <class V>
-  V operator()(V k) const {
-    return k;
-  }
+  void operator()(V&) const {}
   template <class V>
   static V magnitude(V k) {
     return abs(k);
@@ -54,8 +52,10 @@ struct Finished {
 template <class T>
 struct Decaying {
   T rate;
-  [[gnu::always_inline]] Vec<T> operator()(Vec<T> distance) const {
-    return exp2_bounded<T>(rate * distance);
+  template <int vectors>
+  [[gnu::always_inline]] void operator()(Vec<T> (&distances)[vectors]) const {
+    for (Vec<T>& distance : distances) distance *= rate;
+    exp2_bounded<T>(distances);
   }
   static Vec<T> magnitude(Vec<T> k) { return k; }
 };
@@ -68,11 +68,14 @@ inline void add_run(const typename Coefficients<T>::Run& run, const T* const* ro
   Vec<T> value[vectors] = {}, mass[vectors] = {};
   for (const auto& entry : run.entries) {
     if (!rows[entry.slot]) continue;
+    Vec<T> k[vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; ++v) k[v] = load(rows[entry.slot] + offset + v * lanes);
+    last(k);
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; ++v) {
-      const Vec<T> k = last(load(rows[entry.slot] + offset + v * lanes));
-      value[v] += entry.value * k;
-      mass[v] += entry.weight * Last::magnitude(k);
+      value[v] += entry.value * k[v];
+      mass[v] += entry.weight * Last::magnitude(k[v]);
     }
   }
   alignas(64) T values[width], masses[width];

@@ -29,9 +29,9 @@ struct Step {
 template <class T>
 void run_step(const Step& step, const T* x, const T* y, T* out, Index count) {
   using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
   // Two vectors a turn: the functions are long chains, and one would leave the core half idle.
   const auto map = [&](auto function) {
-    constexpr int lanes = kLanes<T>;
     for (Index i = 0; i < count; i += 2 * lanes) {
       const V first = function(load(x + i), load(y + i));
       const V second = function(load(x + i + lanes), load(y + i + lanes));
@@ -45,7 +45,13 @@ void run_step(const Step& step, const T* x, const T* y, T* out, Index count) {
       return map([=](V u, V) { return a * u + b; });
     case Operation::kDecay: {
       const T rate = step.a * std::numbers::log2e;
-      return map([=](V u, V) { return exp2_bounded<T>(rate * u); });
+      for (Index i = 0; i < count; i += 2 * lanes) {
+        V both[] = {rate * load(x + i), rate * load(x + i + lanes)};
+        exp2_bounded<T>(both);
+        store(out + i, both[0]);
+        store(out + i + lanes, both[1]);
+      }
+      return;
     }
     case Operation::kExp:
       return map([](V u, V) { return exp2<T>(std::numbers::log2e_v<T> * u); });
