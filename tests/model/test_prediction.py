@@ -46,7 +46,7 @@ def test_scores_are_accurate_to_float64():
 @pytest.mark.parametrize("kernel", ["rbf", "poly"])
 def test_rows_that_float32_cannot_place_are_rechecked(classes, kernel):
     X, y = blobs(1600, classes)
-    model = SVC(kernel=kernel, C=30, decision_function_shape="ovo").fit(X, y)
+    model = SVC(kernel=kernel, C=3, decision_function_shape="ovo").fit(X, y)
 
     def exact(rows):
         scores = model.decision_function(rows).reshape(len(rows), -1)
@@ -85,3 +85,12 @@ def test_very_sparse_rows_are_never_all_made_dense(layout, monkeypatch):
     tracemalloc.stop()
     assert peak < 8 * 4000 * 1000 / 10
     assert_allclose(scores[::97], model.decision_function(probe[::97].toarray()), atol=1e-12)
+
+
+def test_float32_is_not_tried_where_its_error_spans_the_margin():
+    rng = np.random.default_rng(0)
+    X, y, new = rng.normal(size=(1500, 6)), rng.integers(2, size=1500), rng.normal(size=(4000, 6))
+    mild, stiff = (SVC(C=C, gamma=0.05).fit(X, y) for C in (1, 1e4))
+    assert mild._model.rough_scores(new, 1) is not None
+    assert stiff._model.rough_scores(new, 1) is None
+    assert_array_equal(stiff.predict(new), stiff.decision_function(new) >= 0)

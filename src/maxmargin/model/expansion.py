@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -23,6 +25,7 @@ _CELLS_PER_BATCH = 1 << 22
 _WORTH_FLOAT32 = 2e7
 #: So few new samples would leave most lanes of a vector idle, so the support vectors fill them.
 _FEW = 2
+_MARGIN_WIDTH = 2.0
 
 
 @dataclass
@@ -89,13 +92,28 @@ class Expansion:
             rows = self._rows(threads, exact=exact)
             if count * size * rows.cost < _WORTH_FLOAT32 or (own := rows.float32()) is None:
                 return None
-            if (other := own.alongside(batch, threads)) is not None:
-                values, error = self._sums(own, other, batch, threads)
-                values += self.offsets[:, None]
-                error *= other.rounding.scale
-                error += other.rounding.floor * abs(self.coefficients).sum(axis=0)[:, None]
-                return values, error
+            if self._kept((own, "blurs"), partial(self._blurs_the_margin, own, threads)):
+                return None
+            if (scores := self._bounded_scores(own, batch, threads)) is not None:
+                return scores
         return None
+
+    def _bounded_scores(
+        self, own: Tiles, batch: Data, threads: int
+    ) -> tuple[Floats, Floats] | None:
+        if (other := own.alongside(batch, threads)) is None:
+            return None
+        values, error = self._sums(own, other, batch, threads)
+        values += self.offsets[:, None]
+        error *= other.rounding.scale
+        error += other.rounding.floor * abs(self.coefficients).sum(axis=0)[:, None]
+        return values, error
+
+    def _blurs_the_margin(self, own: Tiles, threads: int) -> bool:
+        """Whether errors span the margin, as with a large C, and would leave most rows in doubt."""
+        sample = self.support_vectors[:: math.ceil(self.support_vectors.shape[0] / 16)]
+        scores = self._bounded_scores(own, sample, threads)
+        return scores is not None and float(np.median(scores[1])) > _MARGIN_WIDTH
 
     def _dense_columns(self) -> int:
         """How many numbers a row takes beside the packed support vectors, however sparse it is."""
