@@ -10,8 +10,7 @@ from tests.backends.device.devices import needs_cuda, on_each_device, torch, two
 # isort: split
 from torch.overrides import TorchFunctionMode
 
-from maxmargin.backends.device import Device
-from maxmargin.backends.device.backend import BLOCK_SIZES
+from maxmargin.backends.device import Device, backend
 
 #: Whatever else would make the host wait for a value or for a shape.
 HIDDEN_WAITS = {
@@ -71,7 +70,9 @@ def rounds_of(model, count, monkeypatch):
     ids=["rbf", "nu", "linear"],
 )
 def test_a_round_moves_a_block_whatever_the_number_of_rows(estimator, params, device, monkeypatch):
-    block, heaviest = BLOCK_SIZES[1], []
+    block, heaviest = backend.BLOCK_SIZES[1], []
+    # Growing blocks would stand at different sizes when `max_iter` ends the two fits.
+    monkeypatch.setattr(backend, "BLOCK_SIZES", (block, block))
     for count in (6000, 24_000):
         rounds = rounds_of(estimator(device=device, **params), count, monkeypatch)
         assert len(rounds) >= 3
