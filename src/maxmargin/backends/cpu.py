@@ -195,29 +195,41 @@ class CpuBackend:
             return None
         started = time.perf_counter()
         self._next_restriction = self.profile.rounds + 2
-        active = self._variables.contenders(survey.lowest_fall, survey.highest_rise)
+        active = self.contenders(survey)
         part = None
         if self._policy.should_shrink(self.size, len(active), self._product.cached_rows):
             tiles = self._product.tiles
             self._settle_error()
             if self._product.cached_rows:
                 self._use(tiles)  # the part needs the cache's memory
-            problem = replace(self.problem.take(active), start=self.beta.take(active, axis=-1))
             if self._policy.is_one_block(len(active), self._context.kernel):
                 tiles = self._newton_tiles()
-            residual = self.residual.take(active, axis=-1)
-            part = type(self)(problem, residual, self._context, self._policy, tiles)
-            part.positions, part._parent = active, self
+            part = self._part(active, tiles)
         self.profile.charge("selection", started)
         return part
 
-    def absorb(self, part: Self) -> None:
-        started = time.perf_counter()
+    def contenders(self, survey: Survey) -> Indices:
+        """The variables that form a violating pair with one of the survey's extremes."""
+        return self._variables.contenders(survey.lowest_fall, survey.highest_rise)
+
+    def _part(self, active: Indices, tiles: Tiles) -> Self:
+        problem = replace(self.problem.take(active), start=self.beta.take(active, axis=-1))
+        residual = self.residual.take(active, axis=-1)
+        part = type(self)(problem, residual, self._context, self._policy, tiles)
+        part.positions, part._parent = active, self
+        return part
+
+    def _copy_back(self, part: Self) -> Indices:
+        """Returns the other variables, whose residuals have yet to follow the part's changes."""
         active = part.positions
         assert active is not None
         self.beta[..., active], self.residual[..., active] = part.beta, part.residual
         self._error[..., active] += part._settle_error()
-        rest = np.delete(np.arange(self.size), active)
+        return np.delete(np.arange(self.size), active)
+
+    def absorb(self, part: Self) -> None:
+        started = time.perf_counter()
+        rest = self._copy_back(part)
         product = Product(self._context, self._product.tiles, self.problem.rows[rest])
         residual = self.residual.take(rest, axis=-1)
         product.subtract(residual, *net_by_row(part.problem, part.beta - part.problem.start))
@@ -235,26 +247,32 @@ class CpuBackend:
         error = self._settle_error()
         verifier = self._verifier = self._verifier or Verifier(self._context, self.problem)
         verifier.begin(self.beta, from_scratch=self.precise)
-        # The objective needs every support vector. Any other row matters only if its error
-        # could carry it among the extremes.
+        # The objective needs every support vector.
         support = np.arange(self.size) if everything else np.flatnonzero(self.beta)
         verifier.check(support, self.residual, error)
         _, rise, fall = self._variables.select(1, support[:0], 1)
-        doubtful = self._variables.contenders(np.minimum(rise, fall), np.maximum(rise, fall), error)
-        verifier.check(doubtful, self.residual, error)
+        verifier.check(self._doubtful(rise, fall), self.residual, error)
         self.profile.charge("check", started)
+
+    def _doubtful(self, rise: Sequence[float], fall: Sequence[float]) -> Indices:
+        """The variables whose error could carry them among these extremes."""
+        low, high = np.minimum(rise, fall), np.maximum(rise, fall)
+        return self._variables.contenders(low, high, self._error)
 
     def use_float64(self) -> None:
         self._settle_error()
         self._use(self._context.kernel.float64())
         self.verify(everything=True)
 
+    def can_inflate(self, factor: float) -> bool:
+        beta = factor * self.beta
+        return bool(((self.problem.lower <= beta) & (beta <= self.problem.upper)).all())
+
     def inflate(self, factor: float) -> bool:
-        beta, problem = factor * self.beta, self.problem
-        if (beta > problem.upper).any() or (beta < problem.lower).any():
+        if not self.can_inflate(factor):
             return False
-        self.beta[:] = beta
-        self.residual[:] = problem.target - factor * (problem.target - self.residual)
+        self.beta *= factor
+        self.residual[:] = self.problem.target - factor * (self.problem.target - self.residual)
         self._settle_error()[:] *= factor
         if self._verifier is not None:
             self._verifier.scale(factor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,24 +47,15 @@ class Share(CpuBackend):
         self._use(self._context.kernel.float64())
 
     def count_contenders(self, survey: Survey) -> int:
-        return len(self._variables.contenders(survey.lowest_fall, survey.highest_rise))
+        return len(self.contenders(survey))
 
     def narrowed(self, survey: Survey) -> Share:
         """The variables that contend with the extremes of the whole cluster."""
-        active = self._variables.contenders(survey.lowest_fall, survey.highest_rise)
-        problem = replace(self.problem.take(active), start=self.beta[active])
-        tiles = self._product.tiles
-        part = Share(problem, self.residual[active], self._context, self._policy, tiles)
-        part.positions = active
-        return part
+        return self._part(self.contenders(survey), self._product.tiles)
 
     def take_back(self, part: Share | None, kernel: SharedKernel, changes: Sources) -> None:
         """`part` is None if no variable of this share contended."""
-        rest = np.arange(self.size)
-        if part is not None and (active := part.positions) is not None:
-            self.beta[active], self.residual[active] = part.beta, part.residual
-            self._error[active] += part._settle_error()
-            rest = np.delete(rest, active)
+        rest = np.arange(self.size) if part is None else self._copy_back(part)
         self._subtract_from(rest, self._product.tiles, kernel, changes)
 
     def check_support(self, kernel: SharedKernel, model: Sources, everything: bool) -> Survey:
@@ -78,13 +68,8 @@ class Share(CpuBackend):
     def check_doubtful(self, survey: Survey) -> None:
         kernel, model, checked = self._checking
         del self._checking
-        ends = np.array([survey.highest_rise, survey.lowest_fall])
-        doubtful = self._variables.contenders(ends.min(axis=0), ends.max(axis=0), self._error)
+        doubtful = self._doubtful(survey.highest_rise, survey.lowest_fall)
         self._recompute(np.setdiff1d(doubtful, checked), kernel, model)
-
-    def can_inflate(self, factor: float) -> bool:
-        beta = factor * self.beta
-        return bool(((self.problem.lower <= beta) & (beta <= self.problem.upper)).all())
 
     def _recompute(self, variables: Indices, kernel: SharedKernel, model: Sources) -> None:
         self._settle_error()[variables] = 0.0
