@@ -7,8 +7,13 @@ from typing import NamedTuple
 
 import clarabel
 import numpy as np
+import pytest
 import scipy.sparse as sp
 from scipy.spatial.distance import cdist
+
+#: scikit-learn 1.7 reads Crammer–Singer's iteration count past the end of an array, and so may warn
+#: that it has not converged. Use this only where the test fails if the peer really has not.
+ignore_liblinear_iterations = pytest.mark.filterwarnings("ignore:Liblinear failed to converge")
 
 
 def dense(a):

@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import maxmargin as mm
 from maxmargin import certify
+from tests.oracle import ignore_liblinear_iterations
 
 random = np.random.default_rng(0)
 X = random.normal(size=(90, 4))
@@ -70,6 +71,7 @@ def test_tells_a_tight_scikit_learn_fit_from_a_loose_one(name, parameters, y, we
 
 
 @pytest.mark.parametrize(("name", "parameters", "y"), LINEAR_CASES)
+@ignore_liblinear_iterations
 def test_judges_scikit_learn_linear_models(name, parameters, y):
     model = getattr(svm, name)(**parameters, tol=1e-9, max_iter=10**6, random_state=0).fit(X, y)
     assert certify(model, X, y, tol=1e-3).status == "optimal"

@@ -13,6 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from maxmargin import LinearSVC, LinearSVR, l1_min_c
 from maxmargin.solver.control import Control
+from tests.oracle import ignore_liblinear_iterations
 
 VARIANTS = [{}, {"loss": "hinge"}, {"penalty": "l1"}, {"multi_class": "crammer_singer"}]
 
@@ -28,6 +29,7 @@ def test_scikit_learn_contract(estimator, check):
 
 @pytest.mark.parametrize("params", VARIANTS)
 @pytest.mark.parametrize("classes", [2, 3])
+@ignore_liblinear_iterations
 def test_weights_and_intercept_mean_what_they_do_in_scikit_learn(params, classes):
     X, y = make_classification(120, 4, n_informative=4, n_redundant=0, n_classes=classes,
                                random_state=0)  # fmt: skip
