@@ -79,7 +79,7 @@ sanitize: sanitize-address sanitize-thread ## Test under the sanitizers (needs L
 sanitize-%: $(VENV)/product $(VENV)/extras
 	bash tests/stress/sanitize.sh $* $(NATIVE_TESTS) $(ARGS)
 
-arm: $(VENV)/group-build ## Test for Arm (needs Debian 12, qemu-user and g++-aarch64-linux-gnu)
+arm: $(VENV)/group-build ## Test for Arm (needs Debian 12, qemu-user-static and g++-aarch64-linux-gnu)
 	bash tests/stress/arm.sh $(NATIVE_TESTS) $(ARGS)
 
 clean: ## Remove all that these targets made

@@ -28,10 +28,11 @@ if [[ ! -x $folder/python ]]; then
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
         numpy scipy scikit-learn joblib tqdm clarabel pandas pytest pytest-xdist
     # The launcher names itself as the program, so that child processes are emulated too.
+    # The static QEMU has no plugin support, which aborts when a forked child starts a thread.
     cat > "$folder/python" << END
 #!/bin/sh
 export PYTHONHOME='$root/usr' PYTHONPATH='$folder/site:$folder/dependencies'
-exec qemu-aarch64 -cpu cortex-a72 -L '$root' -0 "\$0" '$root/usr/bin/python$version' "\$@"
+exec qemu-aarch64-static -cpu cortex-a72 -L '$root' -0 "\$0" '$root/usr/bin/python$version' "\$@"
 END
     chmod +x "$folder/python"
 fi
