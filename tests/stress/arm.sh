@@ -28,7 +28,7 @@ if [[ ! -x $folder/python ]]; then
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
         numpy scipy scikit-learn joblib tqdm clarabel pandas pytest pytest-xdist
     # The launcher names itself as the program, so that child processes are emulated too.
-    # The static QEMU has no plugin support, which aborts when a forked child starts a thread.
+    # Static, because the other QEMU aborts in its plugin code when a forked child starts a thread.
     cat > "$folder/python" << END
 #!/bin/sh
 export PYTHONHOME='$root/usr' PYTHONPATH='$folder/site:$folder/dependencies'
