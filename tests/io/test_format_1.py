@@ -8,7 +8,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import maxmargin as mm
-from tests.io.models import outputs
+from tests.io.recorded import assert_as_recorded
 from tests.io.test_damaged_models import split
 
 FOLDER = Path(__file__).parent / "format_1"
@@ -18,12 +18,7 @@ RECORDED = json.loads((FOLDER / "recorded.json").read_text())
 
 @pytest.mark.parametrize("name", RECORDED)
 def test_an_old_file_predicts_what_it_did(name):
-    found = outputs(mm.load(FOLDER / f"{name}.mm"), RECORDED[name]["X"])
-    for method, expected in RECORDED[name]["outputs"].items():
-        if found[method].dtype.kind == "f":
-            np.testing.assert_allclose(found[method], expected, rtol=1e-10, atol=1e-10)
-        else:
-            assert found[method].tolist() == expected
+    assert_as_recorded(mm.load(FOLDER / f"{name}.mm"), RECORDED[name])
 
 
 def test_the_documentation_is_enough_to_evaluate_a_file():
