@@ -35,6 +35,14 @@ def _gives_probabilities(estimator: Any) -> bool:
     return True
 
 
+def follows_votes(model: KernelClassifier) -> bool:
+    """Whether the likeliest class must win the vote, as it can if no sigmoid has an offset.
+
+    This is read from the fitted state, since `probability` may have been set anew after the fit.
+    """
+    return not model.probB_.any()
+
+
 class KernelClassifier(ClassifierMixin, KernelMachine):
     class_weight: Any
     probability: bool
@@ -172,6 +180,8 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
     def _probabilities(self, scores: Floats) -> Floats:
         n_classes = len(self.classes_)
         coupled = probability.class_probabilities(scores, self.probA_, self.probB_, n_classes)
+        if not follows_votes(self):
+            return coupled
         return probability.put_first(
             coupled, voting.winners(scores, n_classes, break_ties=self.break_ties)
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from maxmargin._atomic import File, atomic_write
 from maxmargin._public import public
-from maxmargin.estimators.classification import KernelClassifier
+from maxmargin.estimators.classification import KernelClassifier, follows_votes
 from maxmargin.estimators.imported import is_imported, reordered_pairs
 from maxmargin.estimators.kernel_machine import KernelMachine
 from maxmargin.estimators.linear import LinearSVC
@@ -156,7 +156,9 @@ def _classify_by_pairs(estimator: Any, scores: Tensor, classes: np.ndarray) -> N
         )
         return
     p = onnx_voting.class_probabilities(scores, estimator.probA_, estimator.probB_, k)
-    _output("probabilities", p if conventions else onnx_voting.put_first(p, chosen, k), k)
+    if not conventions and follows_votes(estimator):
+        p = onnx_voting.put_first(p, chosen, k)
+    _output("probabilities", p, k)
 
 
 def _detect(estimator: Any, X: Tensor, scores: Tensor) -> None:
