@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
+from maxmargin import _blas
 from maxmargin._arrays import sample_of
 from maxmargin._types import Floats
 from maxmargin.backends.cpu import CpuBackend
@@ -85,14 +86,18 @@ def _low_rank_start(
     tiles = kernel.float64()
     gram = tiles.gram(landmarks, threads)[:, : len(landmarks)]
     sizes = np.sqrt(np.maximum(gram.diagonal(), 1e-300))
-    factor, pivots, rank, _ = lapack.dpstrf(gram / sizes / sizes[:, None], tol=1e-13, lower=True)
+    cosines = gram / sizes / sizes[:, None]
+    with _blas.one_thread():
+        factor, pivots, rank, _ = lapack.dpstrf(cosines, tol=1e-13, lower=True)
     if not 0 < rank <= 0.9 * len(landmarks):
         return None
     pivots = pivots[:rank] - 1
     values = np.empty((rank, problem.size))
     tiles.targets(problem.rows, threads).store(tiles.sources(landmarks[pivots]), values)
     values /= sizes[pivots, None]
-    features = solve_triangular(factor[:rank, :rank], values, lower=True, check_finite=False).T
+    with _blas.one_thread():
+        features = solve_triangular(factor[:rank, :rank], values, lower=True, check_finite=False).T
     del values
-    guess = interior_point_start(features, replace(problem, rows=np.arange(problem.size)), control)
+    linear = replace(problem, rows=np.arange(problem.size))
+    guess = interior_point_start(features, linear, control, threads)
     return None if control.out_of_time() else guess

@@ -7,11 +7,13 @@ from abc import ABC, abstractmethod
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 from numpy.random import RandomState
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from maxmargin import _blas
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.estimators.parameters import Rule, check_parameters, integer
@@ -132,7 +134,10 @@ class RandomFourierFeatures(_Approximation):
         return size
 
     def _features(self, X: Data) -> Floats:
-        waves = X @ self.frequencies_.T
+        if sp.issparse(X):
+            waves = X @ self.frequencies_.T
+        else:
+            waves = _blas.product(X, self.frequencies_.T, thread_count(None))
         waves += self.phases_
         np.cos(waves, out=waves)
         waves *= self.amplitude_
@@ -180,14 +185,17 @@ class Nystroem(_Approximation):
     def _draw(self, X: Data, random: RandomState) -> int:
         self.component_indices_ = random.permutation(X.shape[0])[: self.n_components]
         self.components_ = X[self.component_indices_]
-        values, vectors = np.linalg.eigh(self._against_components(self.components_))
+        gram = self._against_components(self.components_)
+        with _blas.one_thread(gram.size):
+            values, vectors = np.linalg.eigh(gram)
         if values[0] < -1e-6 * values[-1]:
             raise ValueError(
                 f"The Gram matrix of {self.kernel_!r} has the eigenvalue {values[0]:.3g} on this "
                 "data, so no features have it as their dot product. Use a valid kernel."
             )
         kept = values > _NEGLIGIBLE * values[-1]
-        self.normalization_ = vectors[:, kept] / np.sqrt(values[kept]) @ vectors[:, kept].T
+        scaled = vectors[:, kept] / np.sqrt(values[kept])
+        self.normalization_ = _blas.product(scaled, vectors[:, kept].T, thread_count(self.n_jobs))
         return len(values)
 
     def _features(self, X: Data) -> Floats:
@@ -195,7 +203,8 @@ class Nystroem(_Approximation):
         step = max(_CELLS_PER_BATCH // self._n_features_out, 1)
         for start in range(0, X.shape[0], step):
             part = slice(start, start + step)
-            np.matmul(self._against_components(X[part]), self.normalization_, out=features[part])
+            values = self._against_components(X[part])
+            features[part] = _blas.product(values, self.normalization_, thread_count(self.n_jobs))
         return features
 
     def _against_components(self, X: Data) -> Floats:

@@ -10,6 +10,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
+from maxmargin import _blas
 from maxmargin._arrays import check_structure
 from maxmargin._public import public
 from maxmargin._types import Floats
@@ -265,7 +266,8 @@ def l1_min_c(
     for label in range(len(classes)):
         signs = np.where(labels == label, 1.0, -1.0)
         constant = abs(signs.sum()) * intercept_scaling if fit_intercept else 0.0
-        pull = max(pull, np.abs(signs @ X).max(), constant)
+        with _blas.one_thread(X.size):
+            pull = max(pull, np.abs(signs @ X).max(), constant)
     if pull == 0:
         raise ValueError(
             "Ill-posed l1_min_c: every feature has the same sum in each class as in the rest, so "

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.validation import check_is_fitted
 
+from maxmargin import _blas
 from maxmargin._types import Data, Floats
 from maxmargin.estimators.parameters import BOOLEAN, POSITIVE, Rule, one_of
 from maxmargin.estimators.running import controlled, side_by_side, thread_count
@@ -97,7 +99,9 @@ class LinearMachine(BaseEstimator):
     def _scores(self, X: Any) -> Floats:
         check_is_fitted(self, "coef_")
         X = check_features(self, X, reset=False)
-        return safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
+        if sp.issparse(X) or sp.issparse(self.coef_):
+            return safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
+        return _blas.product(X, self.coef_.T, thread_count(self.n_jobs)) + self.intercept_
 
 
 def rows_that_count(weights: Floats, *arrays: Any) -> tuple[Any, ...]:

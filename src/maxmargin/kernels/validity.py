@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state, check_scalar
 
+from maxmargin import _blas
 from maxmargin._public import public
 from maxmargin._types import Floats, Indices
 from maxmargin.kernels import fourier
@@ -124,7 +125,8 @@ def _check_transform(kernel: Kernel, tol: float) -> KernelCheck:
 
 
 def _check_gram(gram: Floats, rows: Indices, size: int, tol: float) -> KernelCheck:
-    eigenvalues, vectors = np.linalg.eigh(gram / 2 + gram.T / 2)
+    with _blas.one_thread(gram.size):
+        eigenvalues, vectors = np.linalg.eigh(gram / 2 + gram.T / 2)
     rounding = tol * np.abs(eigenvalues).max()
     asymmetry = np.abs(gram - gram.T).max()
     symmetric = bool(asymmetry <= rounding)

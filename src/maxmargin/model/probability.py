@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import expit
 
+from maxmargin import _blas
 from maxmargin._types import Floats, Indices
 from maxmargin.model.voting import pairs
 
@@ -35,7 +36,8 @@ def _couple(first: Floats, second: Floats, k: int) -> Floats:
     """The p with Σp = 1 that disagrees least with the pairs."""
     quadratic = disagreement(first, second, k)
     # Adding (Σp)² moves no constrained minimum, and makes the matrix definite.
-    p = np.linalg.solve(quadratic + 1.0, np.ones((len(first), k, 1)))[..., 0]
+    with _blas.one_thread(k * k):
+        p = np.linalg.solve(quadratic + 1.0, np.ones((len(first), k, 1)))[..., 0]
     p = np.maximum(p / p.sum(axis=1, keepdims=True), _LEAST**2)
     return p / p.sum(axis=1, keepdims=True)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin import _blas
 from maxmargin._native import linear as native
-from maxmargin._types import Data, Floats
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.solver.control import Control
 
 #: Dense data with at most this share of non-zeros is stored as sparse.
@@ -111,8 +111,15 @@ class Design:
         """Xᵀ diag(weights) X, for weights ≥ 0. Out of time, it is that of the first rows."""
         total = np.zeros((self.n_features, self.n_features))
         if not self.sparse:
-            for block in self.weighted_blocks(weights, control):
-                total += block.T @ block
+
+            def square(rows: Indices) -> Floats:
+                block = self.weighted_rows(rows, weights)
+                return block.T @ block
+
+            for term in _blas.in_order(square, self.blocks_in_use(weights), self.threads):
+                total += term
+                if control.out_of_time():
+                    break
             return total
         values, columns, starts = self._arrays
         term = np.empty_like(total)
@@ -125,14 +132,13 @@ class Design:
                 break
         return total + np.tril(total, -1).T
 
-    def weighted_blocks(self, weights: Floats, control: Control) -> Iterator[Floats]:
-        """The rows √weightᵢ xᵢ that are not zero, in dense blocks, until time is out."""
-        used = np.flatnonzero(weights)
-        size = max(1024, 2**17 // self.n_features)
-        for first in range(0, len(used), size):
-            rows = used[first : first + size]
-            block = self.matrix[rows].toarray() if self.sparse else self.matrix[rows]
-            block *= np.sqrt(weights[rows])[:, None]
-            yield block
-            if control.out_of_time():
-                return
+    def blocks_in_use(self, weights: Floats) -> list[Indices]:
+        """The rows whose weight is not zero, in blocks that suit BLAS."""
+        used, size = np.flatnonzero(weights), max(1024, 2**17 // self.n_features)
+        return [used[first : first + size] for first in range(0, len(used), size)]
+
+    def weighted_rows(self, rows: Indices, weights: Floats) -> Floats:
+        """√weightᵢ xᵢ for each of `rows`, as a dense matrix."""
+        block = self.matrix[rows].toarray() if self.sparse else self.matrix[rows]
+        block *= np.sqrt(weights[rows])[:, None]
+        return block

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maxmargin import _blas
 from maxmargin._types import Floats
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design, inner
@@ -140,7 +141,9 @@ class InteriorPoint:
         return _Point(*(x + length * d for x, d in zip(self.point, direction, strict=True)))
 
 
-def interior_point_start(X: Floats, problem: DualProblem, control: Control) -> Floats:
+def interior_point_start(
+    X: Floats, problem: DualProblem, control: Control, threads: int = 1
+) -> Floats:
     """A feasible β close to the optimum of `problem`, for K = X[rows] X[rows]ᵀ and a finite box.
 
     It heeds the deadline of `control`, but not its tolerance or its limit on iterations.
@@ -154,16 +157,17 @@ def interior_point_start(X: Floats, problem: DualProblem, control: Control) -> F
     points = np.asarray(X[problem.rows], dtype=float)
     mean = points.mean(axis=0)
     method = InteriorPoint(
-        Design(np.column_stack([points - mean, *groups])),
+        Design(np.column_stack([points - mean, *groups]), threads),
         problem,
         ridge=np.r_[np.ones_like(mean), np.zeros_like(sums)],
         shift=np.r_[-sums.sum() * mean, sums],
         control=control,
     )
-    for _ in method.steps():
-        if control.out_of_time():
-            return problem.start.copy()
-    beta = method.snapped()
+    with _blas.one_thread(max(method.design.matrix.shape) * method.design.n_features):
+        for _ in method.steps():
+            if control.out_of_time():
+                return problem.start.copy()
+        beta = method.snapped()
     if not np.isfinite(beta).all():
         return problem.start.copy()
     return starting_near(problem, beta).start

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maxmargin import _blas
 from maxmargin._types import Floats
 from maxmargin.solver.certificate import GAP_FACTOR, Certificate
 from maxmargin.solver.control import Control
@@ -30,13 +31,20 @@ class Solution(NamedTuple):
 def solve_l2(design: Design, loss: Loss, control: Control, seed: int) -> Solution:
     """minimise  ½‖w‖² + loss(X w)."""
     steps = l2_steps(design, loss, control, np.random.default_rng(seed))
-    return _run(origin(design, loss), steps, partial(_certify_l2, design, loss), control)
+    with _blas.one_thread(_largest_matrix(design, loss)):
+        return _run(origin(design, loss), steps, partial(_certify_l2, design, loss), control)
 
 
 def solve_l1(design: Design, loss: Box, control: Control, seed: int) -> Solution:
     """minimise  ‖w‖₁ + loss(X w), for a squared loss."""
     steps = l1_steps(design, loss, control, np.random.default_rng(seed))
-    return _run(next(steps), steps, partial(_certify_l1, design, loss), control)
+    with _blas.one_thread(_largest_matrix(design, loss)):
+        return _run(next(steps), steps, partial(_certify_l1, design, loss), control)
+
+
+def _largest_matrix(design: Design, loss: Loss) -> int:
+    """The entries of X or of the Hessian, whichever has more."""
+    return max(design.n_rows * design.n_features, origin(design, loss).w.size ** 2)
 
 
 # Overflow ends the run, and shows in the certificate.

@@ -56,8 +56,11 @@ def normal_root(design: Design, weights: Floats, ridge: Floats, control: Control
         return root
     # Nearly parallel columns, such as timestamps and a constant: QR keeps twice the digits.
     root = np.diag(np.sqrt(ridge + np.finfo(float).eps ** 2 * matrix.diagonal()))
-    for block in design.weighted_blocks(weights, control):
+    for rows in design.blocks_in_use(weights):
+        block = design.weighted_rows(rows, weights)
         root = qr(np.vstack([block, root]), mode="r", check_finite=False)[0][: len(root)]
+        if control.out_of_time():
+            break
     return root
 
 

@@ -1,0 +1,155 @@
+"""Keeps BLAS and LAPACK on the calling thread, so that `n_jobs` alone decides how many run.
+
+Their own threads spin while they wait for each other, which is ruinous on a busy machine, and
+their number changes the rounding. Large products are instead cut into blocks that depend only on
+the shapes, and shared among our threads.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+
+from maxmargin._types import Floats
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+#: BLAS starts no threads for matrices with fewer entries than this.
+_LEAST_THREADED = 64 * 64
+#: A block of a product has about this many multiplications: far more than handing it over costs.
+_BLOCK_WORK = 2**22
+#: With fewer rows in a block, BLAS spends its time packing the other factor.
+_LEAST_BLOCK_ROWS = 512
+
+_lock = threading.RLock()
+#: The thread of each `one_thread` block that is running.
+_holders: dict[object, int] = {}
+#: What to set each library back to. A setting that is one thread's own is filed under its ident.
+_settings: dict[tuple[Any, int | None], int] = {}
+
+
+def one_thread(entries: float = math.inf) -> AbstractContextManager[None]:
+    """Holds BLAS to one thread, for work whose largest matrix has this many entries.
+
+    Blocks may nest, and overlap in threads. Most libraries have one setting for the whole
+    process, which comes back when the last block ends. So keep users' functions out of a block.
+    """
+    return _held() if entries >= _LEAST_THREADED else nullcontext()
+
+
+def in_order(
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> Iterator[Result]:
+    """`map` on several threads, for use inside `one_thread`. Few results wait at a time."""
+    if threads == 1 or len(items) <= 1:
+        yield from map(work, items)
+        return
+    errors = np.geterr()
+
+    def held(item: Item) -> Result:
+        # A new thread inherits neither setting.
+        with one_thread(), np.errstate(**errors):
+            return work(item)
+
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(held, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def product(left: Floats, right: Floats, threads: int) -> Floats:
+    """A dense matrix times a matrix or a vector, with the same bits for any `threads`."""
+    height = max(_LEAST_BLOCK_ROWS, _BLOCK_WORK // max(right.size, 1))
+    if len(left) <= height:
+        with one_thread(max(left.size, right.size, len(left) * math.prod(right.shape[1:]))):
+            return left @ right
+    result = np.empty((len(left), *right.shape[1:]), np.result_type(left, right))
+
+    def fill(top: int) -> None:
+        np.matmul(left[top : top + height], right, out=result[top : top + height])
+
+    with one_thread():
+        list(in_order(fill, range(0, len(left), height), threads))
+    return result
+
+
+@contextmanager
+def _held() -> Iterator[None]:
+    holder, thread = object(), threading.get_ident()
+    try:
+        with _lock:
+            _holders[holder] = thread
+            for library in _libraries():
+                if (count := library.num_threads or 1) > 1:
+                    _settings[library, thread if _is_set_by_thread(library) else None] = count
+                    _set(library, 1)
+        yield
+    finally:
+        try:
+            _release(holder)
+        except BaseException:  # Ctrl-C may land in the first attempt
+            _release(holder)
+            raise
+
+
+def _release(*holders: object) -> None:
+    with _lock:
+        for holder in holders:
+            _holders.pop(holder, None)
+        for (library, owner), count in list(_settings.items()):
+            if owner is None:
+                due = not _holders
+            else:
+                due = owner == threading.get_ident() and owner not in _holders.values()
+            if due:
+                _set(library, count)
+                del _settings[library, owner]
+
+
+@functools.cache
+def _libraries() -> list[Any]:
+    """NumPy's and SciPy's, which are often two. Finding them takes milliseconds."""
+    import scipy.linalg  # noqa: F401 (only a library that is loaded can be found)
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def _is_set_by_thread(library: Any) -> bool:
+    return library.internal_api == "mkl" or getattr(library, "threading_layer", "") == "openmp"
+
+
+def _set(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    # Recent threadpoolctl would ignore every other thread from now on, and one of those may be
+    # the last to leave.
+    if hasattr(library, "clear_controlling_thread"):
+        library.clear_controlling_thread()
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none of them, so their blocks would never end."""
+    _lock.release()
+    survivor = threading.get_ident()
+    for key in [key for key in _settings if key[1] not in (None, survivor)]:
+        del _settings[key]
+    _release(*(holder for holder, thread in _holders.items() if thread != survivor))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_other_threads
+    )
