@@ -264,12 +264,6 @@ void bind_preparation(nb::module_& module) {
         return quantise(matrix_of(dense), quantum, levels.data(), threads);
       },
       "dense"_a, "quantum"_a, "levels"_a.noconvert(), "threads"_a, ReleaseGil());
-  module.def("order_by_locality", [](Array<const double, 2> dense) {
-    std::vector<Index> rows(dense.shape(0));
-    std::iota(rows.begin(), rows.end(), 0);
-    without_gil([&] { order_by_locality(matrix_of(dense), rows.data(), rows.size()); });
-    return to_numpy(std::move(rows));
-  });
 }
 
 }  // namespace

@@ -1,13 +1,15 @@
 #include "engine/bindings.hpp"
 
 namespace maxmargin {
+void bind_locality(nb::module_& module);
 void bind_strings(nb::module_& module);
-}
+}  // namespace maxmargin
 
 MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   // Models may outlive the interpreter's last collection, which is no leak.
   nanobind::set_leak_warnings(false);
   maxmargin::bind_kernels(module);
+  maxmargin::bind_locality(module);
   maxmargin::bind_solver(module);
   maxmargin::bind_strings(module);
 }

@@ -64,33 +64,4 @@ inline bool quantise(const Matrix& matrix, double quantum, std::int16_t* levels,
   return exact;
 }
 
-// Orders rows as the leaves of a k-d tree, so that runs of them lie in small boxes.
-inline void order_by_locality(const Matrix& matrix, Index* rows, Index count) {
-  constexpr Index kLeaf = 32, kSample = 128;
-  if (count <= kLeaf || matrix.width == 0) return;
-  const Index step = ceil_div(count, kSample), sampled = ceil_div(count, step);
-  std::vector<double> mean(matrix.width), spread(matrix.width);
-  for (Index i = 0; i < count; i += step)
-    add_scaled(mean.data(), 1.0 / sampled, matrix[rows[i]], matrix.width);
-  for (Index i = 0; i < count; i += step)
-    for (Index k = 0; k < matrix.width; ++k)
-      spread[k] += (matrix[rows[i]][k] - mean[k]) * (matrix[rows[i]][k] - mean[k]);
-  const Index axis = std::ranges::max_element(spread) - spread.begin();
-
-  // Cutting at the mean parts the two values of an indicator, which the median would not.
-  Index cut;
-  {
-    std::vector<std::pair<double, Index>> keyed(count);
-    for (Index i = 0; i < count; ++i) keyed[i] = {matrix[rows[i]][axis], rows[i]};
-    cut = std::ranges::count_if(keyed, [&](auto key) { return key.first < mean[axis]; });
-    const Index unit = count > 4 * kLeaf ? 2 * kLeaf : kLeaf;
-    cut = std::clamp(cut, count / 64, count - count / 64);  // bounds the depth
-    cut = std::clamp((cut + unit / 2) / unit * unit, unit, (count - 1) / unit * unit);
-    std::ranges::nth_element(keyed, keyed.begin() + cut);
-    for (Index i = 0; i < count; ++i) rows[i] = keyed[i].second;
-  }
-  order_by_locality(matrix, rows, cut);
-  order_by_locality(matrix, rows + cut, count - cut);
-}
-
 }  // namespace maxmargin

@@ -16,6 +16,7 @@ from maxmargin.kernels import rounding as bounds
 from maxmargin.kernels import tiles
 from maxmargin.kernels.expression import Program, mapped
 from maxmargin.kernels.features import Features, arrange, arrange_like, rare_norms
+from maxmargin.kernels.locality import rank_by_locality
 from maxmargin.kernels.rounding import Rounding
 
 #: Gaussian values below these may be skipped. They are under the rounding of a value near 1.
@@ -65,9 +66,7 @@ class NativeRows(tiles.KernelRows):
         rows = sample_of(np.arange(self.size), 128)
         if np.median(self._float64.gram(rows, 1)) > _NEGLIGIBLE[np.float32]:
             return None
-        rank = np.empty(self.size, dtype=np.int64)
-        rank[engine.order_by_locality(features.dense)] = np.arange(self.size)
-        return rank
+        return rank_by_locality(features.dense)
 
     def diagonal(self) -> Floats:
         return self._diagonal
