@@ -20,6 +20,8 @@ import scipy.sparse as sp
 from maxmargin._atomic import atomic_write
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.estimators.training import Observer
+from maxmargin.kernels import FromFunction
+from maxmargin.kernels.samples import as_objects, unwrapped
 from maxmargin.solver.control import Round
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
@@ -32,7 +34,19 @@ _DEFINING = ("C", "nu", "epsilon", "kernel", "gamma", "degree", "coef0", "class_
 def checkpointing(
     estimator: Any, X: Data, y: Any, weight: Floats
 ) -> AbstractContextManager[Checkpoint]:
-    return kept_in_file(estimator, fingerprint(X, y, weight))
+    return kept_in_file(estimator, fingerprint(_as_hashed(estimator, X), y, weight))
+
+
+def _as_hashed(estimator: Any, X: Data) -> Any:
+    """Samples in the one form by which the files of every release know them."""
+    if estimator.kernel == "precomputed":
+        return X.astype(np.float64, copy=False)
+    if sp.issparse(X) or X.ndim > 1:
+        return X
+    samples = unwrapped(X)
+    if hasattr(samples, "columns"):  # a data frame's own hash depends on its layout in memory
+        return [(name, np.asarray(samples[name]).tolist()) for name in samples.columns]
+    return samples if len(getattr(samples, "shape", ())) > 1 else as_objects(samples)
 
 
 @contextmanager
@@ -156,7 +170,10 @@ def _described(value: Any) -> str:
     if isinstance(value, numbers.Real):
         return repr(float(value))
     if hasattr(value, "get_params"):
-        return type(value).__name__ + _described(value.get_params(deep=False))
+        parameters = value.get_params(deep=False)
+        if isinstance(value, FromFunction) and not value.raw:
+            del parameters["raw"]  # the files of earlier releases lack it
+        return type(value).__name__ + _described(parameters)
     if isinstance(value, dict):
         items = sorted(f"{_described(key)}: {_described(each)}" for key, each in value.items())
         return "{" + ", ".join(items) + "}"

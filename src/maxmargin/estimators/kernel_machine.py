@@ -22,7 +22,7 @@ from maxmargin.estimators.running import all_or_nothing, controlled, thread_coun
 from maxmargin.estimators.training import Fit, Observer, Trainer
 from maxmargin.estimators.validation import (
     check_bounds,
-    check_features,
+    check_gram,
     check_samples,
     check_weights,
     is_collection,
@@ -32,6 +32,7 @@ from maxmargin.estimators.validation import (
 from maxmargin.estimators.warm_start import WarmStart
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.kernels.samples import Intake, unwrapped
 from maxmargin.model.expansion import Expansion
 from maxmargin.solver import profile
 from maxmargin.solver.certificate import combine, converged
@@ -83,12 +84,20 @@ class KernelMachine(Insight, BaseEstimator, ABC):
             if is_collection(X):
                 from maxmargin.estimators.cluster import fit_on_cluster
 
+                self._refuse_raw_function()
                 X = fit_on_cluster(self, X, y, sample_weight, control)
             else:
                 X = self._fit_here(X, y, sample_weight, control, observer)
         if self.fit_status_:
             warn_if_short(self, self.certificate_, self._stall_advice(X))
         return self
+
+    def _refuse_raw_function(self) -> None:
+        if isinstance(self.kernel, Kernel) and Intake.RAW in self.kernel._intake():
+            raise ValueError(
+                "A cluster holds its rows as numbers, so a function cannot have them raw. Use "
+                "raw=False, or fit on X.compute()."
+            )
 
     def _stall_advice(self, X: Data) -> str:
         return _scale_advice(self, X)
@@ -142,19 +151,9 @@ class KernelMachine(Insight, BaseEstimator, ABC):
     def _check_X(self, X: Any, *, reset: bool) -> Data:
         kernel = resolve_kernel(self, gamma=1.0) if reset else self._fitted().kernel
         if isinstance(kernel, Precomputed):
-            return self._check_precomputed(X, reset)
-        return check_samples(self, kernel, X, reset=reset)
-
-    def _check_precomputed(self, X: Any, reset: bool) -> Floats:
-        if sp.issparse(X):
-            raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
-        X = check_features(self, X, reset=reset)
-        if reset and X.shape[0] != X.shape[1]:
-            raise ValueError(
-                f"Precomputed matrix must be a square matrix, and this one is {X.shape[0]}x"
-                f"{X.shape[1]}. Pass the kernel's values between all pairs of training rows."
-            )
-        return X
+            return check_gram(self, X, reset=reset)
+        fitted = None if reset else self._model.support_vectors
+        return check_samples(self, kernel, X, reset=reset, fitted=fitted)
 
     def _layout(self, y: Any, fits: Sequence[Fit]) -> tuple[Indices, Floats, Indices]:
         """`support_`, `dual_coef_` and `n_support_`."""
@@ -212,7 +211,7 @@ class KernelMachine(Insight, BaseEstimator, ABC):
         self.dual_coef_ = _as_sparse(dual_coef) if sp.issparse(vectors) else dual_coef
         if self.kernel == "precomputed" or not isinstance(self.kernel, str | Kernel):
             vectors = np.empty((0, 0))
-        self.support_vectors_ = _as_sparse(vectors) if sp.issparse(vectors) else vectors
+        self.support_vectors_ = _as_sparse(vectors) if sp.issparse(vectors) else unwrapped(vectors)
 
     def _scores(self, X: Any) -> Floats:
         X = self._check_X(X, reset=False)
@@ -245,9 +244,9 @@ def _as_sparse(matrix: Any) -> Any:
 
 def _scale_advice(estimator: Any, X: Data) -> str:
     """Names the features whose size is what float64 cannot resolve, if there are such."""
-    if X.ndim != 2 or estimator.kernel == "precomputed" or X.shape[1] > 1 << 24:
+    if X.ndim != 2 or X.dtype != float or estimator.kernel == "precomputed" or X.shape[1] > 1 << 24:
         return ""
-    sizes = dense(abs(sample_of(X, 1024)).max(axis=0)).ravel()
+    sizes = np.nan_to_num(dense(abs(sample_of(X, 1024)).max(axis=0))).ravel()
     large = np.argsort(-sizes)[: min(np.count_nonzero(sizes >= max(30, sizes.max() / 100)), 5)]
     if not len(large):
         return ""

@@ -14,10 +14,14 @@ from sklearn.utils.validation import validate_data
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
+from maxmargin.kernels.samples import Intake, as_objects, as_table, is_padded, unwrapped
+
+#: From this many values, a copy of a Gram matrix costs more than scikit-learn's general check.
+_LARGE_GRAM = 1 << 16
 
 
-def check_features(estimator: Any, X: Any, *, reset: bool) -> Data:
-    """X as a finite float64 C array or canonical CSR array. The caller's is never written to.
+def check_features(estimator: Any, X: Any, *, reset: bool, finite: bool = True) -> Data:
+    """X as a float64 C array or canonical CSR array. The caller's is never written to.
 
     With `reset`, records the number and names of the features; otherwise checks them.
     """
@@ -32,7 +36,13 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Data:
         X = X if X.dtype.kind == "c" else canonical_csr(X)
     try:
         X = validate_data(
-            estimator, X, reset=reset, accept_sparse="csr", dtype=np.float64, order="C"
+            estimator,
+            X,
+            reset=reset,
+            accept_sparse="csr",
+            dtype=np.float64,
+            order="C",
+            ensure_all_finite=finite,
         )
     except ValueError as error:
         if "string" not in str(error).partition("\n")[0]:
@@ -45,15 +55,51 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Data:
     return X if sp.issparse(X) else np.require(np.asarray(X), requirements="A")
 
 
-def check_samples(estimator: Any, kernel: Kernel, X: Any, *, reset: bool) -> Data:
-    """The same, unless the kernel takes X as objects, such as strings."""
-    X = on_host(X)
+def check_samples(
+    estimator: Any, kernel: Kernel, X: Any, *, reset: bool, fitted: Data = None
+) -> Data:
+    """X in the form that the kernel takes. `fitted` are samples of the fit that X is to meet."""
+    intake = kernel._intake()
+    X = unwrapped(X) if Intake.RAW in intake else on_host(X)
+    lenient = intake is Intake.LENIENT and not reset
+    if lenient and not hasattr(estimator, "n_features_in_"):
+        # One batch may look like a table of numbers, though the samples of the fit were none.
+        return kernel._samples(_listed_like(X, fitted))
     if not kernel._takes_objects(X):
-        return check_features(estimator, X, reset=reset)
+        if lenient and not hasattr(estimator, "feature_names_in_"):
+            table = as_table(X, finite=False)
+            if is_padded(table) or is_padded(fitted):
+                return table
+        return check_features(estimator, X, reset=reset, finite=intake is not Intake.LENIENT)
     if reset:  # an earlier fit may have been on a table
         vars(estimator).pop("n_features_in_", None)
         vars(estimator).pop("feature_names_in_", None)
+    if Intake.RAW | Intake.STRICT in intake and len(getattr(X, "shape", ())) == 2:
+        # The other parts know the columns by their positions.
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
     return kernel._samples(X)
+
+
+def _listed_like(X: Any, fitted: Data) -> Any:
+    if not (isinstance(X, list | tuple) and isinstance(fitted, np.ndarray)):
+        return X
+    return as_objects(X) if fitted.ndim == 1 else np.asarray(X)
+
+
+def check_gram(estimator: Any, X: Any, *, reset: bool) -> Floats:
+    """A precomputed kernel's values. A large matrix keeps its precision and its order."""
+    if sp.issparse(X):
+        raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
+    if isinstance(X, np.ndarray) and X.dtype.char in "fd" and X.size > _LARGE_GRAM:
+        X = validate_data(estimator, X, reset=reset)
+    else:
+        X = check_features(estimator, X, reset=reset)
+    if reset and X.shape[0] != X.shape[1]:
+        raise ValueError(
+            f"Precomputed matrix must be a square matrix, and this one is {X.shape[0]}x"
+            f"{X.shape[1]}. Pass the kernel's values between all pairs of training rows."
+        )
+    return np.asarray(X)
 
 
 def _is_plainly_valid(estimator: Any, X: Any, reset: bool) -> bool:

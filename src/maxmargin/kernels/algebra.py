@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import reduce
 from inspect import signature
 from numbers import Integral
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from maxmargin.kernels.base import Kernel
 from maxmargin.kernels.expression import Expression, Step, Term, add, affine, after_map, multiply
 from maxmargin.kernels.measures import Measure
 from maxmargin.kernels.parameters import checked, non_negative, whole
+from maxmargin.kernels.samples import Given, Intake, as_given
 from maxmargin.kernels.tiles import overflow
 
 _SUM, _PRODUCT, _POWER, _CALL = range(4)
@@ -36,7 +40,11 @@ class _Composite(Kernel):
         ]
 
     def _operands(self) -> list[Expression]:
-        return [part._lower() for part in self._parts()]
+        raw = Intake.RAW in self._intake()
+        return [(_on_raw(part) if raw else part)._lower() for part in self._parts()]
+
+    def _intake(self) -> Intake:
+        return reduce(or_, (part._intake() for part in self._parts()))
 
     @property
     def is_valid(self) -> bool:
@@ -47,6 +55,8 @@ class _Composite(Kernel):
         return any(part._takes_objects(X) for part in self._parts())
 
     def _samples(self, X: Any) -> Data:
+        if Intake.RAW in self._intake():
+            return as_given(X)
         for part in self._parts():
             X = part._samples(X)
         return X
@@ -229,13 +239,41 @@ class OnColumns(_Composite):
         columns = self._selection().within(n_features)
         return measures.embedded(self.kernel._measure(len(columns)), columns, n_features)
 
+    def _intake(self) -> Intake:
+        return super()._intake() | Intake.STRICT
+
     def _takes_objects(self, X: Any) -> bool:
+        if Intake.RAW in self._intake():
+            return True
         if super()._takes_objects(np.zeros((1, 1))):
             raise TypeError("OnColumns takes kernels on numbers. Pass the column of strings alone.")
         return False
 
     def _samples(self, X: Any) -> Data:
-        return Kernel._samples(self, X)
+        return as_given(X) if Intake.RAW in self._intake() else Kernel._samples(self, X)
+
+
+class _Converting(_Composite):
+    """A kernel beside a raw function, which converts each batch for itself."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def _intake(self) -> Intake:
+        return Intake.RAW
+
+    def _lower(self) -> Expression:
+        return after_map(self.kernel._lower(), self.kernel._samples)
+
+
+def _on_raw(kernel: Kernel) -> Kernel:
+    """The same kernel, for samples as they were given. It converts no column that it leaves out."""
+    if Intake.RAW in kernel._intake():
+        return kernel
+    if not isinstance(kernel, _Composite):
+        return _Converting(kernel)
+    parts = zip(kernel._part_names, map(_on_raw, kernel._parts()), strict=True)
+    return copy(kernel).set_params(**dict(parts))
 
 
 def _shown(part: Any, precedence: int) -> str:
@@ -262,6 +300,10 @@ class _Selection:
         return [column % width for column in self.columns]
 
     def __call__(self, X: Data) -> Data:
+        if len(shape := X.given_shape if isinstance(X, Given) else X.shape) < 2:
+            raise TypeError("OnColumns needs samples with columns. Pass an array or a data frame.")
+        if isinstance(X, Given):
+            return X.columns(self.within(shape[1]))
         chosen = X[:, self.within(X.shape[1])]
         return chosen.sorted_indices() if sp.issparse(chosen) else np.ascontiguousarray(chosen)
 

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Set, Sized
 from importlib import import_module
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_random_state, check_scalar
 
-from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import evaluation
 from maxmargin.kernels.expression import Expression
 from maxmargin.kernels.measures import Measure
+from maxmargin.kernels.samples import Intake, as_objects, as_table, holds_text, is_padded, unwrapped
 from maxmargin.kernels.tiles import KernelRows
 
 
@@ -45,12 +44,8 @@ class Kernel(BaseEstimator, ABC):
         """The Gram matrix K(X, Y), of shape (len(X), len(Y)). Y defaults to X."""
         X = self._samples(X)
         Y = X if Y is None else self._samples(Y)
-        if X.ndim != Y.ndim:
-            raise ValueError("Only one of X and Y is a table of numbers. Give both in one form.")
-        if X.shape[1:] != Y.shape[1:]:
-            raise ValueError(
-                f"X has {X.shape[1]} features and Y has {Y.shape[1]}. Give both the same columns."
-            )
+        if Intake.RAW not in self._intake():
+            _check_alike(X, Y)
         return evaluation.matrix(self._lower(), X, Y)
 
     def sample_frequencies(
@@ -137,53 +132,35 @@ class Kernel(BaseEstimator, ABC):
             "no random Fourier features. Nystroem approximates any valid kernel."
         )
 
+    def _intake(self) -> Intake:
+        return Intake.STRICT
+
     def _takes_objects(self, X: Any) -> bool:
-        """Whether X is to be read as a sequence of strings or other objects, and not as numbers."""
+        """Whether X is to be read as something other than a table of numbers."""
         return False
 
     def _samples(self, X: Any) -> Data:
+        X = unwrapped(X)
         if self._takes_objects(X):
             return as_objects(X)
-        if _holds_text(X):
+        if holds_text(X):
             raise TypeError(
                 f"{self!r} takes a table of numbers, and was given strings. Encode them, or use "
                 "a kernel on strings: Spectrum, WeightedDegree or Subsequence."
             )
-        if hasattr(X, "nnz"):
-            check_structure(X)
-            X = canonical_csr(X)
-        return check_array(X, accept_sparse="csr", dtype=float, order="C")
+        return as_table(X)
 
     def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
         return evaluation.bind(self._lower(), X, threads, exact=exact)
 
 
-def as_objects(X: Any) -> Data:
-    """A sequence of samples of any type as a one-dimensional array."""
-    # An iterator would be used up by a first look, and a set has no order to match the labels.
-    if isinstance(X, str | bytes | Set | Mapping) or not isinstance(X, Sized):
-        raise TypeError(
-            f"Expected a sequence of samples, and got one {type(X).__name__}. "
-            "Pass a list, even for a single sample."
-        )
-    if len(shape := getattr(X, "shape", (0,))) != 1:
+def _check_alike(X: Data, Y: Data) -> None:
+    if (X.ndim == 2) != (Y.ndim == 2):
+        raise ValueError("Only one of X and Y is a table of numbers. Give both in one form.")
+    if X.ndim == 2 and X.shape[1] != Y.shape[1] and not (is_padded(X) or is_padded(Y)):
         raise ValueError(
-            f"Expected a sequence of samples, and got a table of shape {shape}. "
-            "Pass the one column that holds them."
+            f"X has {X.shape[1]} features and Y has {Y.shape[1]}. Give both the same columns."
         )
-    if not len(X):
-        raise ValueError("Found 0 samples. At least one is required.")
-    return np.fromiter(cast(Iterable[Any], X), dtype=object)
-
-
-def _holds_text(X: Any) -> bool:
-    """Strings of digits count too: NumPy would read them as numbers without a word."""
-    if hasattr(X, "nnz"):
-        return False
-    cells = np.asarray(X)
-    if cells.dtype == object:
-        return any(isinstance(cell, str | bytes) for cell in cells.flat)
-    return cells.dtype.kind in "SUT"
 
 
 def _combine(name: str, kernel: Kernel, other: Any) -> Any:

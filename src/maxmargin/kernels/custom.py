@@ -17,13 +17,38 @@ from maxmargin.kernels.base import Kernel
 from maxmargin.kernels.expression import BatchFunction, Expression, FeatureMap, Term
 from maxmargin.kernels.measures import Measure
 from maxmargin.kernels.parameters import checked
+from maxmargin.kernels.samples import (
+    Intake,
+    as_given,
+    as_objects,
+    as_table,
+    holds_text,
+    is_numeric_table,
+    unwrapped,
+)
 
 #: The most numbers handed to a function of the differences at once.
 _DIFFERENCES_PER_CALL = 1 << 18
 
 
+class _OnAnySamples(Kernel):
+    """A user's function reads the samples, and is the judge of what they may hold."""
+
+    def _intake(self) -> Intake:
+        return Intake.LENIENT
+
+    def _takes_objects(self, X: Any) -> bool:
+        return self._intake() is Intake.RAW or not is_numeric_table(X)
+
+    def _samples(self, X: Any) -> Data:
+        if not (self._takes_objects(X) or holds_text(X)):
+            return as_table(X, finite=False)
+        is_array = isinstance(X, np.ndarray) or len(getattr(unwrapped(X), "shape", ())) > 1
+        return as_given(X) if is_array or self._intake() is Intake.RAW else as_objects(X)
+
+
 @public
-class FromFeatures(Kernel):
+class FromFeatures(_OnAnySamples):
     """⟨φ(x), φ(x′)⟩ for your feature map φ. Always valid, and run in the native tiles.
 
     Parameters
@@ -38,9 +63,6 @@ class FromFeatures(Kernel):
     def __init__(self, function: FeatureMap) -> None:
         self.function = function
 
-    def _takes_objects(self, X: Any) -> bool:
-        return not _is_numeric_table(X)
-
     def _lower(self) -> Expression:
         return Term("dot", (_CheckedMap(_function_of(self)),))
 
@@ -54,9 +76,7 @@ class _Vouched(Kernel):
 
     @property
     def is_valid(self) -> bool:
-        return bool(
-            checked(self, "valid", lambda x: isinstance(x, bool | np.bool_), "True or False")
-        )
+        return _switch(self, "valid")
 
 
 @public
@@ -90,25 +110,43 @@ class FromDifference(_Vouched):
 
 
 @public
-class FromFunction(_Vouched):
+class FromFunction(_Vouched, _OnAnySamples):
     """A kernel given by a function of two batches of samples.
 
     Parameters
     ----------
     function : callable
-        ``function(A, B)`` returns the matrix of shape (len(A), len(B)). A fit calls it on tiles,
-        never on all the data at once. The samples may be rows of numbers, or any objects.
+        ``function(A, B)`` returns the matrix of shape (len(A), len(B)). A fit calls it on parts
+        of the data. A table of numbers arrives in float64, with any NaN that it holds; a list or
+        Series, as an array of objects; any other array or table, as it is.
     valid : bool, default=False
         Your word that the kernel is positive semidefinite, which lets a fit be "optimal".
+    raw : bool, default=False
+        Whether A and B are always rows of the input as it was given, such as a data frame with
+        its column names and types, an array of integers, or a list.
     """
 
     function: BatchFunction
+    #: The pickles of earlier releases lack it.
+    raw = False
 
-    def _takes_objects(self, X: Any) -> bool:
-        return not _is_numeric_table(X)
+    def __init__(self, function: BatchFunction, *, valid: bool = False, raw: bool = False) -> None:
+        super().__init__(function, valid=valid)
+        self.raw = raw
+
+    def _intake(self) -> Intake:
+        return Intake.RAW if _switch(self, "raw") else Intake.LENIENT
 
     def _lower(self) -> Expression:
-        return Term(_function_of(self))
+        return Term(_OnUnwrapped(_function_of(self)))
+
+
+@dataclass(frozen=True)
+class _OnUnwrapped:
+    function: BatchFunction
+
+    def __call__(self, A: Data, B: Data) -> Floats:
+        return self.function(unwrapped(A), unwrapped(B))
 
 
 @dataclass(frozen=True)
@@ -126,7 +164,7 @@ class _CheckedMap:
         return features
 
     def _features(self, X: Data) -> Data:
-        features = self.function(X)
+        features = self.function(unwrapped(X))
         if sp.issparse(features):
             check_structure(features)
         else:
@@ -173,6 +211,10 @@ def _function_of(kernel: Kernel) -> Any:
     return checked(kernel, "function", callable, "callable")
 
 
+def _switch(kernel: Kernel, name: str) -> bool:
+    return bool(checked(kernel, name, lambda x: isinstance(x, bool | np.bool_), "True or False"))
+
+
 def _is_real(values: Data) -> bool:
     return values.dtype.kind in "biuf"
 
@@ -187,13 +229,3 @@ def _alike(a: Data, b: Data) -> bool:
         return False
     gap, size = (np.abs(_stored(each)).max(initial=0.0) for each in (a - b, b))
     return bool(gap <= 1e-2 * size + 1e-12)
-
-
-def _is_numeric_table(X: Any) -> bool:
-    if len(getattr(X, "shape", ())) == 2:
-        return True
-    try:
-        array = np.asarray(X)
-    except ValueError:  # ragged
-        return False
-    return array.ndim == 0 or array.size == 0 or (array.ndim == 2 and _is_real(array))

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from maxmargin._native import engine
 from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.kernels.base import Kernel, as_objects
+from maxmargin.kernels.base import Kernel
 from maxmargin.kernels.expression import Expression, Term, ThreadedFunction
 from maxmargin.kernels.parameters import number, whole
 
@@ -31,7 +31,7 @@ class _OnStrings(Kernel):
         return True
 
     def _samples(self, X: Any) -> Data:
-        samples = as_objects(X)
+        samples = super()._samples(X)
         for row, sample in enumerate(samples):
             if not isinstance(sample, str):
                 raise TypeError(
