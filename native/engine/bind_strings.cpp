@@ -1,4 +1,5 @@
-// The subsequence kernel's dynamic program, with one string against a vector of others.
+// The subsequence kernel's dynamic program, with one string against a vector of others. One pair
+// can take minutes, so the work can be left after any character and taken up again.
 #include <numeric>
 
 #include "common/threads.hpp"
@@ -22,10 +23,15 @@ std::vector<String> split(const Codes& codes, const Indices& starts) {
 }
 
 // One string in each lane. Shorter ones are padded with a character that matches nothing.
+//
+// Entry j of level l sums over the matches of length l between what has been read so far and the
+// first j characters of the lane's string, each decayed up to the ends of the two parts.
 class Panel {
  public:
-  Panel(std::span<const String> strings, Index length, double decay)
-      : length_(length), decay_(decay) {
+  Panel(Index length, double decay) : length_(length), decay_(decay) {}
+
+  void hold(std::span<const String> strings) {
+    size_ = 0;
     for (const String& string : strings) size_ = std::max<Index>(size_, string.size());
     characters_.assign(size_ * kWidth, -1);
     for (std::size_t lane = 0; lane < strings.size(); ++lane)
@@ -33,86 +39,145 @@ class Panel {
         characters_[j * kWidth + lane] = strings[lane][j];
   }
 
-  // Entry j of level l sums over the matches of length l between the part of s read so far and
-  // the first j characters of the lane's string, each decayed up to the ends of the two parts.
-  V against(String s) {
-    V total{};
-    if (length_ > std::min<Index>(size_, s.size())) return total;
-    const Index stride = (size_ + 1) * kWidth;
-    levels_.assign(length_ * stride, 0);
-    std::fill_n(levels_.begin(), stride, 1);
+  // Starts on another string.
+  void begin(String s) {
+    std::fill_n(totals_, kWidth, 0);
+    unread_ = length_ > std::min<Index>(size_, s.size()) ? String{} : s;
+    if (unread_.empty()) return;
+    levels_.assign(length_ * stride(), 0);
+    std::fill_n(levels_.begin(), stride(), 1);
+  }
+
+  // Goes on for about this many cells, and returns how many it took.
+  Index read(Index cells) {
+    if (unread_.empty()) return 0;
+    const Index size = size_, step = stride(), each = length_ * size;
+    const Index count = std::min<Index>(ceil_div(cells, each), unread_.size());
     const double decay = decay_, both = decay * decay;
-    for (const std::uint32_t code : s) {
+    const double* characters = characters_.data();
+    V total = load(totals_);
+    for (const std::uint32_t code : unread_.first(count)) {
       const V character = splat<double>(code);
       const auto extended = [&](const double* shorter, Index j) {
         const V matches = both * load(shorter + j * kWidth);
-        return load(characters_.data() + j * kWidth) == character ? matches : V{};
+        return load(characters + j * kWidth) == character ? matches : V{};
       };
       // From the top down, so that the level below does not yet count this character.
-      double* level = levels_.data() + (length_ - 1) * stride;
-      for (Index j = 0; j < size_; ++j) total += extended(level, j);
-      for (; level != levels_.data(); level -= stride) {
+      double* level = levels_.data() + (length_ - 1) * step;
+      for (Index j = 0; j < size; ++j) total += extended(level, j);
+      for (; level != levels_.data(); level -= step) {
         V ending_here{};
-        for (Index j = 0; j < size_; ++j) {
-          ending_here = decay * ending_here + extended(level - stride, j);
+        for (Index j = 0; j < size; ++j) {
+          ending_here = decay * ending_here + extended(level - step, j);
           double* entry = level + (j + 1) * kWidth;
           store(entry, decay * load(entry) + ending_here);
         }
       }
     }
-    return total;
+    store(totals_, total);
+    unread_ = unread_.subspan(count);
+    return count * each;
+  }
+
+  bool has_read_all() const { return unread_.empty(); }
+  double total(Index lane) const { return totals_[lane]; }
+
+ private:
+  Index stride() const { return (size_ + 1) * kWidth; }
+
+  Index length_, size_ = 0;
+  double decay_, totals_[kWidth] = {};
+  Buffer<double> characters_, levels_;
+  String unread_;
+};
+
+// Fills a matrix with the values of all pairs or, without `right`, a column with each string's own.
+class Subsequences {
+ public:
+  Subsequences(Codes left_codes, Indices left_starts,
+               std::optional<std::pair<Codes, Indices>> right, Index length, double decay,
+               Array<double, 2> out, int threads)
+      : left_codes_(left_codes),
+        right_codes_(right ? right->first : Codes()),
+        out_(out),
+        own_(!right),
+        left_(split(left_codes, left_starts)),
+        right_(right ? split(right->first, right->second) : std::vector<String>()),
+        order_(out.shape(1)),
+        tasks_(ceil_div(order_.size(), kWidth) * left_.size()) {
+    require(length > 0 && threads > 0, "a subsequence needs a character, and the work a thread");
+    require(out.shape(0) == left_.size() && out.shape(1) == (own_ ? 1 : right_.size()),
+            "the output needs a value for each pair of strings");
+    workers_.assign(std::min<Index>(threads, tasks_), {Panel(length, decay)});
+    // Strings of like length share a panel, which wastes the least on padding.
+    std::iota(order_.begin(), order_.end(), 0);
+    if (!own_)
+      std::ranges::stable_sort(order_, std::greater{}, [&](Index j) { return right_[j].size(); });
+  }
+
+  // Gives each thread about this many cells. Returns whether work is left.
+  bool advance(Index cells) {
+    require(cells > 0, "no work is done in no cells");
+    parallel_for(workers_.size(), workers_.size(), [&](Index w) { work(workers_[w], cells); });
+    return next_ < tasks_ || std::ranges::any_of(workers_, &Worker::busy);
   }
 
  private:
-  Index length_, size_ = 0;
-  double decay_;
-  Buffer<double> characters_, levels_;
-};
+  // What it costs to start a task, in cells, so that empty strings count too.
+  static constexpr Index kOverhead = 16;
 
-void subsequences(Codes left_codes, Indices left_starts, Codes right_codes, Indices right_starts,
-                  Index length, double decay, Array<double, 2> out, int threads) {
-  const auto left = split(left_codes, left_starts), right = split(right_codes, right_starts);
-  require(length > 0, "a subsequence has at least one character");
-  require(out.shape(0) == left.size() && out.shape(1) == right.size(),
-          "the output needs a value for each pair of strings");
-  // Strings of like length share a panel, which wastes the least on padding.
-  const Index rows = left.size(), columns = right.size();
-  std::vector<Index> order(columns);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](Index j) { return right[j].size(); });
+  // A task is one left string against the panel that starts at `first` in the order.
+  struct alignas(64) Worker {
+    Panel panel;
+    Index row = 0, first = -1, lanes = 0;
+    bool busy = false;
+  };
 
-  constexpr Index kRowsPerTask = 16;
-  const Index bands = ceil_div(rows, kRowsPerTask);
-  parallel_for(ceil_div(columns, kWidth) * bands, threads, [&](Index task) {
-    const Index first = task / bands * kWidth, top = task % bands * kRowsPerTask;
-    std::vector<String> strings;
-    for (Index j = first; j < std::min(first + kWidth, columns); ++j)
-      strings.push_back(right[order[j]]);
-    Panel panel(strings, length, decay);
-    for (Index i = top; i < std::min(top + kRowsPerTask, rows); ++i) {
-      const V values = panel.against(left[i]);
-      for (std::size_t lane = 0; lane < strings.size(); ++lane)
-        out(i, order[first + lane]) = values[lane];
+  void work(Worker& worker, Index cells) {
+    while (cells > 0 && (worker.busy || take_task(worker))) {
+      cells -= worker.panel.read(cells) + kOverhead;
+      worker.busy = !worker.panel.has_read_all();
+      for (Index lane = 0; lane < worker.lanes && !worker.busy; ++lane)
+        out_(worker.row, order_[worker.first + lane]) = worker.panel.total(lane);
     }
-  });
-}
+  }
 
-void own_subsequences(Codes codes, Indices starts, Index length, double decay, Array<double> out) {
-  const auto strings = split(codes, starts);
-  require(length > 0, "a subsequence has at least one character");
-  require(out.size() == strings.size(), "the output needs a value for each string");
-  for (std::size_t i = 0; i < strings.size(); ++i)
-    out(i) = Panel({&strings[i], 1}, length, decay).against(strings[i])[0];
-}
+  bool take_task(Worker& worker) {
+    const Index task = next_++, rows = left_.size(), first = task / rows * kWidth;
+    if (task >= tasks_) return false;
+    worker.row = task % rows;
+    if (own_ || first != worker.first) {
+      worker.first = first;
+      worker.lanes = std::min<Index>(kWidth, order_.size() - first);
+      std::vector<String> strings;
+      for (Index lane = 0; lane < worker.lanes; ++lane)
+        strings.push_back(own_ ? left_[worker.row] : right_[order_[first + lane]]);
+      worker.panel.hold(strings);
+    }
+    worker.panel.begin(left_[worker.row]);
+    return true;
+  }
+
+  // The strings view these.
+  const Codes left_codes_, right_codes_;
+  Array<double, 2> out_;
+  const bool own_;
+  const std::vector<String> left_, right_;
+  std::vector<Index> order_;
+  const Index tasks_;
+  std::atomic<Index> next_ = 0;
+  std::vector<Worker> workers_;
+};
 
 }  // namespace
 
 void bind_strings(nb::module_& module) {
-  module.def("subsequences", subsequences, "left_codes"_a, "left_starts"_a, "right_codes"_a,
-             "right_starts"_a, "length"_a, "decay"_a, "out"_a.noconvert(), "threads"_a,
-             ReleaseGil());
-  module.def("own_subsequences", own_subsequences, "codes"_a, "starts"_a, "length"_a, "decay"_a,
-             "out"_a.noconvert(), ReleaseGil());
+  nb::class_<Subsequences>(module, "Subsequences")
+      .def(nb::init<Codes, Indices, std::optional<std::pair<Codes, Indices>>, Index, double,
+                    Array<double, 2>, int>(),
+           "left_codes"_a, "left_starts"_a, "right"_a.none(), "length"_a, "decay"_a,
+           "out"_a.noconvert(), "threads"_a)
+      .def("advance", &Subsequences::advance, "cells"_a, ReleaseGil());
 }
 
 }  // namespace maxmargin

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -11,7 +12,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from maxmargin import SVC
-from maxmargin.kernels import RBF, Normalized, Spectrum, Subsequence, WeightedDegree, evaluation
+from maxmargin._deadline import TimeIsUp, limited_by
+from maxmargin.kernels import (
+    RBF,
+    Normalized,
+    Spectrum,
+    Subsequence,
+    WeightedDegree,
+    evaluation,
+    strings,
+)
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 RANDOM = np.random.default_rng(0)
@@ -121,3 +131,21 @@ def test_real_sequences_are_classified_from_raw_strings(name, kernel, accuracy):
     model = SVC(kernel=kernel).fit(data["X_train"], data["y_train"])
     assert model.certificate_.status == "optimal"
     assert model.score(data["X_test"], data["y_test"]) >= accuracy
+
+
+@pytest.mark.parametrize("kernel", [Subsequence(), Spectrum(2), WeightedDegree()])
+def test_values_do_not_depend_on_how_the_work_is_cut(kernel, monkeypatch):
+    whole = Normalized(kernel)(WORDS)
+    monkeypatch.setattr(strings, "_CELLS_AT_ONCE", 7)
+    monkeypatch.setattr(strings, "_CHARACTERS_AT_ONCE", 7)
+    assert_array_equal(Normalized(kernel)(WORDS), whole)
+
+
+@pytest.mark.parametrize("diagonal", [False, True])
+def test_one_long_pair_can_be_left_half_way(diagonal):
+    """To the end, it would take many minutes."""
+    words, expression = np.array(["acgt" * 200_000], dtype=object), Subsequence()._lower()
+    seconds = iter([2.0, 1.0, 0.0])
+    evaluate = evaluation.diagonal if diagonal else partial(evaluation.matrix, B=words, threads=2)
+    with limited_by(lambda: next(seconds)), pytest.raises(TimeIsUp):
+        evaluate(expression, words)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin._deadline import stop_if_late
 from maxmargin._native import engine
 from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
@@ -20,8 +21,8 @@ from maxmargin.kernels.parameters import number, whole
 
 #: Substrings are hashed to this many columns, so two given ones collide with a chance of 2⁻⁶².
 _COLUMNS = 1 << 62
-#: Cells of the dynamic program in one native call: few enough that Ctrl-C is seen promptly.
-_CELLS_PER_CALL = 1e9
+#: Cells of the dynamic program, and characters to hash, between two looks at Ctrl-C and `max_time`.
+_CELLS_AT_ONCE, _CHARACTERS_AT_ONCE = 10**7, 1 << 18
 
 
 class _OnStrings(Kernel):
@@ -133,11 +134,21 @@ def _mix(state: Indices) -> Indices:
     return state ^ (state >> 31)
 
 
+def _in_parts(features: Callable[[Data], Data], X: Data) -> Data:
+    """Sorting the substrings of a whole corpus would be one long call."""
+    part_of = np.cumsum(np.fromiter(map(len, X), np.int64, len(X))) // _CHARACTERS_AT_ONCE
+    parts = [features(part) for part in np.split(X, np.flatnonzero(np.diff(part_of)) + 1)]
+    return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
+
+
 @dataclass(frozen=True)
 class _SubstringCounts:
     length: int
 
     def __call__(self, X: Data) -> Data:
+        return _in_parts(self._features, X)
+
+    def _features(self, X: Data) -> Data:
         ((row, column),) = deque(_Text.of(X).substrings(self.length, placed=False), maxlen=1)
         return sp.csr_array((np.ones(len(row)), (row, column)), shape=(len(X), _COLUMNS))
 
@@ -147,6 +158,9 @@ class _PlacedSubstrings:
     degree: int
 
     def __call__(self, X: Data) -> Data:
+        return _in_parts(self._features, X)
+
+    def _features(self, X: Data) -> Data:
         rows, columns = zip(*_Text.of(X).substrings(self.degree, placed=True), strict=True)
         weights = (self.degree - np.arange(len(rows))) / math.comb(self.degree + 1, 2)
         values = np.repeat(np.sqrt(weights), [len(row) for row in rows])
@@ -160,17 +174,13 @@ class _GappedMatches(ThreadedFunction):
     decay: float
 
     def __call__(self, A: Data, B: Data, threads: int = 1) -> Floats:
-        right = _Text.of(B)
-        cells = self.length * max(map(len, A)) * len(right.codes)
-        step = max(int(_CELLS_PER_CALL / (cells + 1)), 1)
-        values = np.empty((len(A), len(B)))
-        for start in range(0, len(A), step):
-            part = slice(start, start + step)
-            left = _Text.of(A[part])
-            engine.subsequences(*left, *right, self.length, self.decay, values[part], threads)
-        return values
+        return self._filled(np.empty((len(A), len(B))), A, _Text.of(B), threads)
 
     def diagonal(self, X: Data) -> Floats:
-        values = np.empty(len(X))
-        engine.own_subsequences(*_Text.of(X), self.length, self.decay, values)
+        return self._filled(np.empty((len(X), 1)), X, None, threads=1)[:, 0]
+
+    def _filled(self, values: Floats, left: Data, right: _Text | None, threads: int) -> Floats:
+        job = engine.Subsequences(*_Text.of(left), right, self.length, self.decay, values, threads)
+        while job.advance(_CELLS_AT_ONCE):
+            stop_if_late()
         return values
