@@ -120,7 +120,7 @@ def test_from_several_threads():
 @pytest.mark.parametrize(
     ("limit", "status"), [({"max_iter": 7}, "iteration_limit"), ({"max_time": 1e-9}, "time_limit")]
 )
-def test_a_limit_gives_a_usable_model_and_a_true_certificate(name, n, limit, status):
+def test_a_limit_gives_a_model_and_a_true_certificate(name, n, limit, status):
     X, y = task(name, n=n)
     with pytest.warns(ConvergenceWarning, match=f"{next(iter(limit))}.*KKT violation of"):
         model = getattr(maxmargin, name)(gamma=0.5, **limit).fit(X, y)

@@ -52,7 +52,7 @@ class LinearSVR(RegressorMixin, LinearMachine):
     max_iter : int, default=1000
         The most passes over the data and Newton steps for each problem, or -1 for no limit.
     max_time : float or None, default=None
-        Seconds after which the fit stops, with a usable model and a warning.
+        Seconds after which the fit stops, with the model that it has and a warning.
     n_jobs : int or None, default=None
         The number of threads. None is every usable core. The model does not depend on it.
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import joblib
+import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin.solver.certificate import Certificate, converged
@@ -20,6 +21,10 @@ from maxmargin.solver.control import Control, Round
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+#: A model is called usable if its optimality conditions hold to a tenth of the margin, and its
+#: objective is within this share of the optimum. The gap alone says little when C is small.
+_USABLE_VIOLATION, _USABLE_GAP = 0.1, 0.01
 
 
 @functools.cache
@@ -126,9 +131,27 @@ def warn_if_short(estimator: Any, certificate: Certificate, stall_advice: str = 
         ),
     }[certificate.status]
     warnings.warn(
-        f"{type(estimator).__name__} failed to converge: it {cause}. The model is usable, with "
-        f"a KKT violation of {certificate.kkt_violation:.3g} (tol is {estimator.tol:g}) and a "
-        f"relative duality gap of {certificate.relative_gap:.3g}. {advice}",
+        f"{type(estimator).__name__} failed to converge: it {cause}, with a KKT violation of "
+        f"{certificate.kkt_violation:.3g} (tol is {estimator.tol:g}) and a relative duality gap of "
+        f"{certificate.relative_gap:.3g}. {_verdict(certificate, estimator.n_iter_)} {advice}",
         ConvergenceWarning,
         stacklevel=3,
     )
+
+
+def _verdict(certificate: Certificate, iterations: Any) -> str:
+    """What the model is worth. One problem that is far off spoils it, however small in the sums."""
+    parts = certificate.parts or (certificate,)
+    steps = np.broadcast_to(iterations, len(parts)).tolist()
+    far = [taken for part, taken in zip(parts, steps, strict=True) if not _is_near(part)]
+    if not far:
+        return "The model is close to the optimum, and usable."
+    if not (untouched := far.count(0)):
+        return "The model may be far from the optimum: test it before you rely on it."
+    which = "It" if untouched == len(parts) else f"Of its {len(parts)} problems, {untouched}"
+    return f"{which} took no step, so do not rely on the model."
+
+
+def _is_near(part: Certificate) -> bool:
+    near = part.kkt_violation <= _USABLE_VIOLATION and part.relative_gap <= _USABLE_GAP
+    return near or converged(part.status)
