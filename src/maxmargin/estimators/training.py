@@ -23,6 +23,7 @@ from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.batch_tiles import BatchRows
 from maxmargin.kernels.linear_tiles import LinearRows, centred
 from maxmargin.kernels.native_tiles import NativeRows
+from maxmargin.kernels.remembered import remembered
 from maxmargin.kernels.tiles import KernelRows
 from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.certificate import converged
@@ -93,7 +94,6 @@ class Trainer:
     ) -> None:
         """`balanced` says that Σβ = 0, so that a linear kernel may move its origin."""
         self.kernel, self.control, self.threads = kernel, control, threads
-        self.policy = Policy(cache_bytes=estimator.cache_size * 2**20)
         self.shrinking = bool(estimator.shrinking)
         self.observers: list[Observer] = []
         #: Subtracted from the rows. The offsets of fits are for the data so moved.
@@ -105,6 +105,8 @@ class Trainer:
             self.rows = LinearRows(X, threads)
         else:
             self.rows = kernel._bind(X, threads)
+        self.rows, cache_bytes = remembered(self.rows, estimator.cache_size * 2**20)
+        self.policy = Policy(cache_bytes)
 
     def solve_all(
         self,

@@ -16,9 +16,6 @@ from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
 from maxmargin.kernels.samples import Intake, as_objects, as_table, is_padded, unwrapped
 
-#: From this many values, a copy of a Gram matrix costs more than scikit-learn's general check.
-_LARGE_GRAM = 1 << 16
-
 
 def check_features(estimator: Any, X: Any, *, reset: bool, finite: bool = True) -> Data:
     """X as a float64 C array or canonical CSR array. The caller's is never written to.
@@ -87,13 +84,14 @@ def _listed_like(X: Any, fitted: Data) -> Any:
 
 
 def check_gram(estimator: Any, X: Any, *, reset: bool) -> Floats:
-    """A precomputed kernel's values. A large matrix keeps its precision and its order."""
+    """A precomputed kernel's values. They may fill the memory, so they are not converted."""
     if sp.issparse(X):
         raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
-    if isinstance(X, np.ndarray) and X.dtype.char in "fd" and X.size > _LARGE_GRAM:
-        X = validate_data(estimator, X, reset=reset)
-    else:
-        X = check_features(estimator, X, reset=reset)
+    X = on_host(X)
+    if not _is_plainly_valid(estimator, X, reset):
+        X = validate_data(estimator, X, reset=reset, dtype=[np.float64, np.float32])
+    elif reset:
+        estimator.n_features_in_ = X.shape[1]
     if reset and X.shape[0] != X.shape[1]:
         raise ValueError(
             f"Precomputed matrix must be a square matrix, and this one is {X.shape[0]}x"

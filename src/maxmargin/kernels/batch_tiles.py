@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._arrays import dense, sample_of
+from maxmargin._deadline import seconds_left, stop_if_late
 from maxmargin._lazy import lazy
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import tiles
 from maxmargin.kernels.expression import BatchFunction
 from maxmargin.kernels.rounding import float64_noise
+from maxmargin.kernels.symmetry import agree, check_symmetric, largest_of
 
 #: The most kernel values asked of the function at once.
 _TILE = 1 << 19
-#: Values that should be equal may differ by this share of the largest: they may come from float32.
-_NOISE = 1e-5
+#: The diagonal and the checks take batches of this share of the samples, and so of their pairs.
+_SHARE = 1 / 16
+#: How long a call may be expected to run past the deadline, in seconds.
+_GRACE = 0.1
+#: Values a second, until the function has been timed.
+_FIRST_PACE = 1e3
 
 
 def call_checked(function: BatchFunction, A: Data, B: Data) -> Floats:
@@ -35,42 +43,42 @@ def call_checked(function: BatchFunction, A: Data, B: Data) -> Floats:
     return values.astype(np.float64, copy=False)
 
 
-def check_symmetric(gram: Floats) -> None:
-    allowed = _NOISE * max(gram.max(), -gram.min())
-    for top in range(0, len(gram), 256):
-        for left in range(top, len(gram), 256):
-            down, across = slice(top, top + 256), slice(left, left + 256)
-            if np.abs(gram[down, across] - gram[across, down].T).max() > allowed:
-                raise ValueError(
-                    "The kernel is not symmetric on the training samples: K(a, b) differs from "
-                    "K(b, a). Use their mean, (K + K.T) / 2."
-                )
-
-
 class BatchRows(tiles.KernelRows, tiles.Tiles):
     dtype = np.float64
+    #: Unknown, and taken to be high: rows are then cached, and rounds are short.
+    cost = 2e4
 
-    def __init__(self, function: BatchFunction, X: Data, cost: float = 2e4) -> None:
-        """An unknown cost is taken to be high: rows are then cached, and rounds are short."""
-        self.cost = cost
+    def __init__(self, function: BatchFunction, X: Data) -> None:
         self.function, self.X, self.size = function, X, X.shape[0]
         self.rounding = float64_noise(self.size)
+        self._pace = _FIRST_PACE
+
+    def between(self, A: Data, B: Data) -> Floats:
+        """K(A, B): in one call, unless that would outlast the fit's time."""
+        parts, top = [], 0
+        while top < A.shape[0]:
+            stop_if_late()
+            affordable = self._pace * (seconds_left() + _GRACE) / B.shape[0]
+            height, started = int(min(max(affordable, 1), A.shape[0])), time.perf_counter()
+            part = A if height == A.shape[0] and not top else A[top : top + height]
+            parts.append(call_checked(self.function, part, B))
+            self._pace = parts[-1].size / (time.perf_counter() - started)
+            top += height
+        return parts[0] if len(parts) == 1 else np.vstack(parts)
 
     @lazy
     def _diagonal(self) -> Floats:
         self._check_consistency()
-        batches = (self.X[start : start + 64] for start in range(0, self.size, 64))
-        return np.concatenate([call_checked(self.function, A, A).diagonal() for A in batches])
+        step = int(np.clip(_SHARE * self.size, 1, 64))
+        batches = (self.X[start : start + step] for start in range(0, self.size, step))
+        return np.concatenate([self.between(A, A).diagonal() for A in batches])
 
     def _check_consistency(self) -> None:
-        sample = sample_of(self.X, 256)
-        gram = call_checked(self.function, sample, sample)
-        check_symmetric(gram)
-        some = np.arange(len(gram))[::-2]
-        if (
-            np.abs(call_checked(self.function, sample, sample[some]) - gram[:, some]).max()
-            > _NOISE * np.abs(gram).max()
-        ):
+        sample = sample_of(self.X, int(np.clip(3 * _SHARE * self.size, 3, 256)))
+        gram = self.between(sample, sample)
+        largest, some = largest_of(gram), np.arange(len(gram))[::-2]
+        check_symmetric(gram, largest)
+        if not agree(self.between(sample, sample[some]), gram[:, some], largest):
             raise ValueError(
                 "The kernel's value for two samples changes with the batches that hold them. It "
                 "is called on parts of the data, so it must depend on the two samples alone."
@@ -96,11 +104,27 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
         return BatchRows(self.function, X)
 
 
+class NumberedRows(BatchRows):
+    """Values that are looked up by the numbers of their rows."""
+
+    def __init__(
+        self, look_up: BatchFunction, size: int, diagonal: Callable[[], Floats], cost: float
+    ) -> None:
+        super().__init__(look_up, np.arange(size))
+        self._own_values, self.cost = diagonal, cost
+
+    def between(self, A: Data, B: Data) -> Floats:
+        return self.function(A, B)
+
+    def diagonal(self) -> Floats:
+        return self._own_values()
+
+
 class _Targets(tiles.Targets):
     def __init__(self, owner: BatchRows, rows: Indices) -> None:
         self._owner, self._rows = owner, rows
 
-    def _tiles(self, sources: Data) -> Any:
+    def _tiles(self, sources: Data) -> Iterator[tuple[slice, slice, Floats]]:
         """Yields slices of the sources and of the targets, and K between them."""
         height = min(max(sources.shape[0], 1), 512)
         width = min(_TILE // height, 4096)
@@ -109,7 +133,7 @@ class _Targets(tiles.Targets):
             batch = self._owner.X[self._rows[across]]
             for top in range(0, sources.shape[0], height):
                 down = slice(top, top + height)
-                yield down, across, call_checked(self._owner.function, batch, sources[down]).T
+                yield down, across, self._owner.between(batch, sources[down]).T
 
     def store(self, sources: Any, out: Floats) -> None:
         for down, across, tile in self._tiles(sources):

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.batch_tiles import BatchRows, check_symmetric
+from maxmargin.kernels.batch_tiles import NumberedRows
 from maxmargin.kernels.expression import Expression, Term
+from maxmargin.kernels.symmetry import check_symmetric, largest_of
 from maxmargin.kernels.tiles import KernelRows
+
+#: Gathering a value in NumPy is so much slower than reading the native cache that rows are cached.
+_LOOK_UP_COST = 1000
 
 
 def _columns(values: Floats, training_rows: Indices) -> Floats:
@@ -26,6 +32,17 @@ class Precomputed(Kernel):
     def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
         if X.ndim == 1:
             return super()._bind(X, threads)
-        check_symmetric(X)
-        # Looked up by number, since taking whole rows first would copy the matrix.
-        return BatchRows(lambda a, b: X[np.ix_(b, a)].T, np.arange(len(X)), cost=1000)
+        gram = X.T if X.flags.f_contiguous else X  # its rows are what is read
+        look_up = _entries if check_symmetric(gram, largest_of(gram)) else symmetric_part
+        diagonal = gram.diagonal().astype(np.float64)
+        return NumberedRows(partial(look_up, gram), len(gram), lambda: diagonal, _LOOK_UP_COST)
+
+
+def _entries(gram: Floats, targets: Indices, sources: Indices) -> Floats:
+    """Taking whole rows first would copy the matrix."""
+    return gram[np.ix_(sources, targets)].astype(np.float64, copy=False).T
+
+
+def symmetric_part(gram: Floats, rows: Indices, columns: Indices) -> Floats:
+    """Entries of (K + Kᵀ) / 2 in float64. That is the matrix of the training problem."""
+    return _entries(gram, rows, columns) / 2 + _entries(gram, columns, rows).T / 2
