@@ -45,6 +45,25 @@ def test_probabilities_are_named_for_their_labels_and_text_stays_text(run):
     assert out["prediction"] == written[probabilities.argmax(axis=0)].tolist()
 
 
+@pytest.mark.parametrize(
+    ("words", "setting"),
+    [
+        ("--probability train.csv", True),
+        ("train.csv --probability calibrated", "calibrated"),
+        ("--probability=calibrated train.csv", "calibrated"),
+    ],
+)
+def test_each_setting_of_probability_travels(run, words, setting):
+    flags = "-o m.mm --target sold --ignore price -C 0.05 --class-weight =top=30 --no-validation"
+    assert ("calibrated" in run(f"fit {words} {flags}").err) == (setting is True)
+    run("export m.mm -o copy.mm")
+    for line in ("inspect copy.mm", "evaluate copy.mm test.csv"):
+        assert json.loads(run(f"{line} --json").out)["model"]["probability"] == setting
+    run("predict copy.mm test.csv -o out.csv --probability")
+    share = np.array(read_csv("out.csv")["probability =top"], float).mean()
+    assert (abs(share - np.mean(TEST["sold"] == "=top")) < 0.03) == (setting == "calibrated")
+
+
 def test_scores_are_those_of_scikit_learn(run):
     facts = json.loads(run("evaluate m.mm test.csv --json").out)["evaluation"]
     predicted = maxmargin.load("m.mm").predict(TEST).astype(str)

@@ -7,9 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
-
-from maxmargin.cli.libsvm_probability import platt_sigmoid
 
 needs_libsvm = pytest.mark.skipif(not shutil.which("svm-train"), reason="needs LIBSVM's tools")
 
@@ -109,17 +106,6 @@ def test_probabilities(run, svm_type, labels):
         tables.append(np.loadtxt("ours", skiprows=1)[:, 1:])
     # The folds differ.
     assert np.abs(np.subtract(*tables)).mean() < 0.02
-
-
-def test_the_sigmoid_is_a_logistic_regression_on_soft_labels():
-    rng = np.random.default_rng(0)
-    positive = np.arange(40) < 10
-    scores = 100 * (rng.normal(size=40) + positive)
-    soft = np.where(positive, 11 / 12, 1 / 32)
-    peer = LogisticRegression(C=1e12, tol=1e-12, solver="newton-cholesky")
-    peer.fit(np.tile(scores, 2)[:, None], np.repeat([1, 0], 40), np.append(soft, 1 - soft))
-    expected = peer.coef_.item(), peer.intercept_.item()
-    assert platt_sigmoid(scores, positive) == pytest.approx(expected, rel=1e-5)
 
 
 @needs_libsvm

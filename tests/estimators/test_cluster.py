@@ -185,6 +185,7 @@ def test_bad_input_is_named_and_leaves_nothing(client):  # noqa: F811
         ("Every sample weight is zero", SVR(), (X, y, 0)),
         ("nu is infeasible", NuSVC(), (X, last)),
         ("probability=True", SVC(probability=True), (X, y)),
+        ("probability='calibrated'", SVC(probability="calibrated"), (X, y)),
     ]:
         with pytest.raises(ValueError, match=message):
             model.fit(in_chunks(arguments[0]), *arguments[1:])

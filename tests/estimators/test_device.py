@@ -78,10 +78,11 @@ def test_hard_margin(device):
 
 
 @on_each_device
-def test_probabilities_of_several_classes_from_sparse_rows(device):
+@pytest.mark.parametrize("setting", [True, "calibrated"])
+def test_probabilities_of_several_classes_from_sparse_rows(device, setting):
     X, y = two_classes(300)
     X, y = sp.csr_array(X * (np.abs(X) > 0.3)), y + (X[:, 2] > 0)
-    ours, native = fit_both(SVC(probability=True, random_state=0), device, X, y)
+    ours, native = fit_both(SVC(probability=setting, random_state=0), device, X, y)
     np.testing.assert_allclose(ours.predict_proba(X), native.predict_proba(X), atol=0.02)
     np.testing.assert_array_equal(ours.predict(X), native.predict(X))
 

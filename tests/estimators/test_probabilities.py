@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 
 from maxmargin import SVC, NuSVC
 from maxmargin.backends.cpu import CpuBackend
-from maxmargin.estimators import calibration
+from maxmargin.estimators import calibration, sigmoids
 from maxmargin.model import probability
 from maxmargin.solver.control import Control
 from tests.problems import blobs, force_blocks
@@ -59,7 +59,8 @@ def test_weights_shift_the_probabilities():
     random = np.random.default_rng(0)
     y = np.arange(4000) % 2
     X = random.normal(size=(4000, 1)) + 2 * y[:, None] - 1
-    model = SVC(kernel="linear", probability=True, class_weight={1: 3}).fit(X, y)
+    with pytest.warns(UserWarning, match="count class weights"):
+        model = SVC(kernel="linear", probability=True, class_weight={1: 3}).fit(X, y)
     assert_allclose(model.predict_proba([[0.0]])[0, 1], 0.75, atol=0.04)
 
 
@@ -107,15 +108,15 @@ def test_put_first_moves_the_least(seed):
 
 @pytest.mark.parametrize("kind", [SVC, NuSVC])
 def test_once_time_is_up_the_training_scores_calibrate(kind, monkeypatch):
-    held_out_scores = calibration.held_out_scores
+    held_out_scores = calibration.HeldOutScores
 
     def late(*arguments):
         monkeypatch.setattr(Control, "out_of_time", lambda self: True)
         monkeypatch.delattr(CpuBackend, "variant")  # it would cost a pass over the kernel
         return held_out_scores(*arguments)
 
-    monkeypatch.setattr(calibration, "held_out_scores", late)
+    monkeypatch.setattr(calibration, "HeldOutScores", late)
     X, y = blobs(200)
     model = kind(probability=True).fit(X, y)
-    slope = calibration.sigmoid_slope(model.decision_function(X), y == 1, np.ones(len(y)))
+    slope = sigmoids.sigmoid_slope(model.decision_function(X), y == 1, np.ones(len(y)))
     assert_allclose(-model.probA_, slope, rtol=1e-4)

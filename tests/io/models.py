@@ -53,6 +53,7 @@ def data(model, n_classes=3, form=np.asarray):
 def estimators():
     return [
         mm.SVC(probability=True, class_weight={0: 2.0}, random_state=0),
+        mm.SVC(probability="calibrated", class_weight={0: 5.0}, random_state=0),
         mm.SVC(kernel="linear", break_ties=True),
         mm.SVC(kernel="precomputed", decision_function_shape="ovo"),
         mm.NuSVC(kernel="poly", nu=0.9, coef0=1.0),

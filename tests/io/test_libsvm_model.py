@@ -98,6 +98,20 @@ def test_an_import_keeps_its_probabilities(tmp_path, labels):
 
 
 @needs_libsvm
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_calibrated_probabilities_go_to_libsvm_and_back(tmp_path, n_classes):
+    X, y, new = problem(0)
+    y = np.unique(y, return_inverse=True)[1].clip(max=n_classes - 1)
+    model = SVC(probability="calibrated", class_weight={0: 9}, random_state=0)
+    expected = model.fit(X + y[:, None] / 2, y).predict_proba(new)
+    to_libsvm(model, tmp_path / "model")
+    theirs = svm_predict(tmp_path, new, probabilities=True)[:, 1:]
+    np.testing.assert_allclose(theirs, expected, atol=0.01)
+    back = from_libsvm(tmp_path / "model", n_features=X.shape[1])
+    np.testing.assert_allclose(back.predict_proba(new), expected, atol=0.01)
+
+
+@needs_libsvm
 def test_ties_follow_the_order_of_the_labels(tmp_path):
     X, y, new = problem(0)
     model = SVC().fit(X, y)

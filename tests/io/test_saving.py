@@ -22,6 +22,7 @@ STRING_KERNELS = [
 ]
 OTHERS = [
     mm.SVCCV(Cs=[1, 10], gammas=["scale", 0.5], cv=2, probability=True),
+    mm.SVCCV(Cs=[1], gammas=[0.5], cv=2, probability="calibrated"),
     mm.SVRCV(Cs=2, gammas=1, epsilons=np.array([0.1]), cv=2),
     mm.RandomFourierFeatures(n_components=9),
     mm.Nystroem(kernels.Laplacian() + 1, n_components=9),
@@ -43,7 +44,7 @@ def assert_same_model(model, X):
     assert outputs(again, X).keys() == outputs(model, X).keys()
     for name, value in outputs(model, X).items():
         assert_same(getattr(again, name)(X), value)
-    assert vars(again).keys() == vars(model).keys() - {"_profile"}
+    assert vars(again).keys() == vars(model).keys() - {"_profile", "_excess_loss"}
     for name, value in vars(model).items():
         if name.endswith("_") and name != "best_estimator_":
             assert_same(getattr(again, name), value)

@@ -32,12 +32,16 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = _NEGATIVE_NUMBER
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Lets a flag with two values carry the first, as LIBSVM's `-w1 5` does."""
+        """Lets a flag with two values carry the first, as LIBSVM's `-w1 5` does, and a flag
+        that is named `--a=b` be written `--a b`."""
         pairs = {
             flag for action in self._actions if action.nargs == 2 for flag in action.option_strings
         }
-        words = []
+        words: list[str] = []
         for word in args:
+            if words and f"{words[-1]}={word}" in self._option_string_actions:
+                words[-1] += f"={word}"
+                continue
             is_joined = word[:2] in pairs and _NUMBER.match(word[2:])
             words += [word[:2], word[2:]] if is_joined else [word]
         return super().parse_known_args(words, namespace)

@@ -11,8 +11,8 @@ import scipy.sparse as sp
 from maxmargin._types import Floats, Indices
 from maxmargin.cli.console import UsageError, shows_progress, tell
 from maxmargin.cli.folds import deal_folds
-from maxmargin.cli.libsvm_probability import SVC, NuSVC, laplace_scale
 from maxmargin.cli.model_flags import given_parameters
+from maxmargin.estimators.classification import SVC, NuSVC
 from maxmargin.estimators.novelty import OneClassSVM
 from maxmargin.estimators.parameters import ParameterError, check_parameters
 from maxmargin.estimators.regression import SVR, NuSVR
@@ -23,6 +23,8 @@ from maxmargin.io.libsvm_text import KERNEL_TYPES, SVM_TYPES, LibsvmModel
 _ESTIMATORS = (SVC, NuSVC, OneClassSVM, SVR, NuSVR)
 _KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
 _NOISE_FOLDS = 5
+#: A residual beyond this many standard deviations is an outlier, and not noise.
+_OUTLIER = 5
 
 
 class LibsvmTrainer:
@@ -41,7 +43,7 @@ class LibsvmTrainer:
             "cache_size": flags.m,
             "tol": flags.e,
             "shrinking": bool(flags.h),
-            "probability": bool(flags.b),
+            "probability": "calibrated" if flags.b else False,
             "random_state": 0,
             "verbose": shows_progress() and not flags.q,
             **given_parameters(flags),
@@ -79,7 +81,7 @@ class LibsvmTrainer:
         record, estimator = self._fit(data)
         if self._flags.b and not self._classifies:
             residuals = data.labels - self.cross_validate(data, _NOISE_FOLDS, by_probability=False)
-            record = replace(record, prob_a=np.array([laplace_scale(residuals)]))
+            record = replace(record, prob_a=np.array([_laplace_scale(residuals)]))
         return record, estimator
 
     def _fit(self, data: LibsvmData, **changes: Any) -> tuple[LibsvmModel, Any]:
@@ -132,6 +134,12 @@ class LibsvmTrainer:
             else:
                 predicted[held] = predictor.predict(part)
         return predicted
+
+
+def _laplace_scale(residuals: Floats) -> float:
+    """The likeliest σ of the density exp(−|z| / σ) / 2σ, once outliers are set aside."""
+    sizes = np.abs(residuals)
+    return float(sizes[sizes <= _OUTLIER * np.sqrt(2) * sizes.mean()].mean())
 
 
 def _check_labels(data: LibsvmData) -> None:

@@ -26,7 +26,7 @@ def _number(meaning: str, kind: Any = float) -> dict[str, Any]:
     return {"type": kind, "metavar": "N" if kind is int else "X", "help": meaning}
 
 
-def _switch(value: bool, meaning: str) -> dict[str, Any]:
+def _switch(value: bool | str, meaning: str) -> dict[str, Any]:
     return {"action": "store_const", "const": value, "help": meaning}
 
 
@@ -49,7 +49,10 @@ _MODEL = {
         "--class-weight",
         {"action": "append", "metavar": "LABEL=X", "help": "may be repeated; or 'balanced'"},
     ),
-    "probability": ("--probability", _switch(True, "calibrate, for 'predict --probability'")),
+    "probability": (
+        "--probability",
+        _switch(True, "fit probabilities that agree with the prediction"),
+    ),
     "break_ties": ("--break-ties", _switch(True, "settle equal votes by the scores")),
     "penalty": ("--penalty", {"choices": ("l2", "l1"), "help": "for LinearSVC"}),
     "loss": (
@@ -97,6 +100,9 @@ def add_model_flags(parser: ArgumentParser) -> None:
     )
     group.add_argument("--tune", action="store_true", help="search C, gamma and epsilon (SVC, SVR)")
     _add(group, _MODEL)
+    # A flag of its own, since an optional value would swallow the file in `--probability DATA`.
+    calibrated = _switch("calibrated", "fit probabilities that match how often each class occurs")
+    group.add_argument("--probability=calibrated", dest="probability", **calibrated)
     _add(parser.add_argument_group("running"), _SOLVER | _CHECKPOINT | _HARDWARE)
 
 

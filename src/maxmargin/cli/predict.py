@@ -59,7 +59,8 @@ def _names(job: ModelOnTable, arguments: Namespace) -> list[str]:
     if arguments.with_probabilities:
         if not hasattr(estimator, "predict_proba"):
             raise ValueError(
-                f"{arguments.model} gives no probabilities; fit an SVC or NuSVC with --probability"
+                f"{arguments.model} gives no probabilities; fit an SVC or NuSVC with --probability "
+                "or --probability=calibrated"
             )
         names += [f"probability {label}" for label in labels]
     if arguments.scores:

@@ -1,81 +1,134 @@
-"""Fits the sigmoid that turns a class pair's score into a probability."""
+"""The two settings of `probability`: each class pair's sigmoids, and what the choice costs."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import warnings
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import chdtrc
 
 from maxmargin._types import Floats, Indices
+from maxmargin.estimators.held_out import HeldOutScores, assign_folds
+from maxmargin.estimators.sigmoids import Sigmoid, platt_sigmoid, promised_gain, sigmoid_slope
 from maxmargin.estimators.training import Fit
 from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control
-from maxmargin.solver.descent import approximate
-from maxmargin.solver.duality import assess
 from maxmargin.solver.problem import DualProblem
-from maxmargin.solver.starts import starting_near
 
-FOLDS = 3
-#: The folds settle one number between them, which is not sensitive to their last digits.
-_FOLD_VIOLATION = 0.1
-
-
-def assign_folds(labels: Indices, weight: Floats, random: np.random.RandomState) -> Indices:
-    """Deals the rows of each class, shuffled, into the folds."""
-    rows = random.permutation(np.flatnonzero(weight))
-    folds = np.zeros(len(labels), dtype=np.intp)
-    folds[rows[np.argsort(labels[rows], kind="stable")]] = np.arange(len(rows)) % FOLDS
-    return folds
+#: Scores that differ by less than this share of their spread are hardly told apart by the folds.
+_RESOLUTION = 0.1
+#: A log-loss that is higher by more than this share is worth a warning.
+_TOLERATED_EXCESS = 0.03
+#: The share of fits that may warn by chance. Searches make hundreds of fits.
+_FALSE_ALARMS = 1e-3
+#: By chance, an offset gains less than this log-likelihood in 19 pairs of 20.
+_SLIGHT_GAIN = 2.0
 
 
-def held_out_scores(
-    problem: DualProblem, backend: LocalBackend, fit: Fit, folds: Indices, control: Control
-) -> Floats:
-    """Each row's score under the model of the other folds, started from the full solution.
+class _Comparison(NamedTuple):
+    """A pair's log-loss under each setting, summed over its held-out rows by sample weight."""
 
-    A held-out row stays in the problem with β pinned to zero, so its score is in its residual.
+    following: float
+    calibrated: float
+    #: The weight that counts as one independent row: Σw² / Σw (Kish, 1965).
+    row_weight: float
+
+
+class Calibrator:
+    """Fits a sigmoid to each class pair as it is solved, from any thread.
+
+    If `calibrated`, it has an offset and leaves out the class weights. Otherwise it follows the
+    pair's vote, and is compared with the calibrated one.
     """
-    sign, margin = np.where(problem.upper > 0, 1.0, -1.0), fit.margin
-    scores = (problem.target - backend.residuals()) / margin + fit.offset
-    if control.out_of_time():
-        return scores
-    beta = backend.coefficients()
-    if problem.kind == "nu-margin":  # the same model as a soft margin, which any fold can meet
-        beta = beta / margin
-        problem = DualProblem(
-            problem.rows, sign, problem.lower / margin, problem.upper / margin, beta
+
+    def __init__(
+        self,
+        y: Indices,
+        weight: Floats,
+        class_weight: Floats,
+        random: np.random.RandomState,
+        control: Control,
+        *,
+        calibrated: bool,
+    ) -> None:
+        """`weight` is each row's in training, which includes its class's factor."""
+        self._y, self._weight, self._sample_weight = y, weight, weight / class_weight[y]
+        self._folds = assign_folds(y, weight, random)
+        self._control, self._calibrated = control, calibrated
+        self._sigmoids: dict[tuple[int, int], Sigmoid] = {}
+        self._comparisons: list[_Comparison] = []
+
+    def calibrate(self, problem: DualProblem, backend: LocalBackend, fit: Fit) -> None:
+        rows, positive = problem.rows, problem.upper > 0
+        labels, weight = self._y[rows], self._sample_weight[rows]
+        held_out = HeldOutScores(problem, backend, fit, self._folds[rows], self._control)
+        if self._calibrated:
+            sigmoid, _ = _calibrated(held_out, positive, weight)
+        else:
+            sigmoid = Sigmoid(sigmoid_slope(held_out.rough, positive, self._weight[rows]))
+            self._comparisons.append(_compare(sigmoid, held_out, positive, weight))
+        self._sigmoids[labels.min(), labels.max()] = sigmoid
+
+    def parameters(self) -> tuple[Floats, Floats]:
+        """`probA_` and `probB_`, in LIBSVM's convention."""
+        slopes, shifts = np.array(
+            [self._sigmoids[pair] for pair in sorted(self._sigmoids)]
+        ).T.copy()
+        # A shift there counts against a pair's first class, which is positive unless there are two.
+        return -slopes, shifts if len(shifts) == 1 else 0.0 - shifts
+
+    def excess_loss(self) -> float:
+        """By what share following the votes raises the log-loss, or 0 if chance could explain it.
+
+        Offsets fitted to noise would gain half a χ², with a degree of freedom for each.
+        """
+        if not self._comparisons:
+            return 0.0
+        # Threads finish in any order, and the sums must not depend on it.
+        following, calibrated, row_weight = np.array(sorted(self._comparisons)).T
+        gain = ((following - calibrated) / row_weight).sum()
+        if not (gain > 0 and chdtrc(len(row_weight), 2 * gain) < _FALSE_ALARMS):
+            return 0.0
+        # On rows that it was not fitted to, each offset does worse by one row's weight (Akaike).
+        return float(following.sum() / (calibrated + row_weight).sum() - 1)
+
+
+def _calibrated(
+    held_out: HeldOutScores, positive: np.ndarray, weight: Floats
+) -> tuple[Sigmoid, Floats]:
+    """The sigmoid with an offset, and the scores that it was fitted to.
+
+    A model that is nearly constant may vary by little but the solver's error, while its folds have
+    found a signal. It does no better on new rows than on its own, so the worse scores count.
+    """
+    candidates = [held_out.refined()] + ([held_out.full] if held_out.are_too_rough else [])
+    resolution = _RESOLUTION * held_out.spread
+    fitted = [
+        (platt_sigmoid(scores, positive, weight, resolution), scores) for scores in candidates
+    ]
+    return max(fitted, key=lambda each: each[0].log_loss(each[1], positive, weight))
+
+
+def _compare(
+    following: Sigmoid, held_out: HeldOutScores, positive: np.ndarray, weight: Floats
+) -> _Comparison:
+    """Most pairs have little to gain, which one step of Newton's method shows."""
+    row_weight = (weight / weight.sum() * weight).sum()
+    gain = promised_gain(held_out.rough, positive, weight, following)
+    if gain < _SLIGHT_GAIN * row_weight and not held_out.are_too_rough:
+        loss = following.log_loss(held_out.rough, positive, weight)
+        return _Comparison(loss, max(loss - gain, 0.0), row_weight)
+    calibrated, scores = _calibrated(held_out, positive, weight)
+    loss, least = (each.log_loss(scores, positive, weight) for each in (following, calibrated))
+    return _Comparison(loss, least, row_weight)
+
+
+def warn_if_costly(excess_loss: float) -> None:
+    if excess_loss > _TOLERATED_EXCESS:
+        warnings.warn(
+            "With probability=True the probabilities agree with predict and count class weights, "
+            f"and here that raises their held-out log-loss by about {excess_loss:.0%}. For "
+            'probabilities that match how often each class occurs, use probability="calibrated".',
+            stacklevel=3,
         )
-        backend = backend.variant(problem)
-    for fold in range(FOLDS):
-        held = folds == fold
-        remaining = sign[~held]
-        if not beta[held].any() or abs(remaining.sum()) == len(remaining) or control.out_of_time():
-            continue  # the full model is the fold's too, or the fold lacks a class
-        lower, upper = np.where(held, 0.0, problem.lower), np.where(held, 0.0, problem.upper)
-        part = backend.variant(starting_near(replace(problem, lower=lower, upper=upper), beta))
-        approximate(part, control, _FOLD_VIOLATION)
-        offset = assess(part, control.tol).offset
-        scores[held] = sign[held] - part.residuals()[held] + offset
-    return scores
-
-
-def sigmoid_slope(scores: Floats, positive: np.ndarray, weight: Floats) -> float:
-    """The a > 0 for which σ(a × score) is the likeliest probability of the positive class.
-
-    With no offset, the probability crosses ½ where the prediction changes. As in Platt (1999),
-    the labels are softened by one imaginary row of each class, so that a stays finite.
-    """
-    weight = weight * max(1.0, len(weight) / weight.sum())
-    totals = np.where(positive, weight[positive].sum(), weight[~positive].sum())
-    margins, doubt = np.where(positive, scores, -scores), 1 / (totals + 2)
-    # The loss's derivative is concave enough in a for Newton's method to rise to its root.
-    slope = 0.0
-    for _ in range(100):
-        wrong = expit(-slope * margins)
-        curvature = (weight * margins**2 * wrong * (1 - wrong)).sum()
-        step = (weight * margins * (wrong - doubt)).sum() / curvature if curvature > 0 else 0.0
-        slope += step
-        if step <= 1e-4 * slope:
-            break
-    return float(max(slope, 1e-3 / max(np.abs(scores).max(), 1e-300)))

@@ -17,20 +17,20 @@ from sklearn.utils.metaestimators import available_if
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.estimators import calibration
+from maxmargin.estimators.calibration import Calibrator, warn_if_costly
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.running import thread_count
-from maxmargin.estimators.training import Afterwards, Fit, Trainer
+from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.estimators.validation import check_labels, class_weights
 from maxmargin.model import probability, voting
 from maxmargin.solver import formulations
-from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.problem import DualProblem
 
 
 def _gives_probabilities(estimator: Any) -> bool:
-    if isinstance(estimator.probability, str) or not estimator.probability:
+    setting = estimator.probability
+    if not (setting == "calibrated" if isinstance(setting, str) else setting):
         raise AttributeError("predict_proba is not available when probability=False")
     return True
 
@@ -45,10 +45,14 @@ def follows_votes(model: KernelClassifier) -> bool:
 
 class KernelClassifier(ClassifierMixin, KernelMachine):
     class_weight: Any
-    probability: bool
+    probability: bool | str
     random_state: Any
     break_ties: bool
     decision_function_shape: str
+    probA_: Floats
+    probB_: Floats
+    #: What `probability=True` cost at its last fit, as a share of the calibrated log-loss.
+    _excess_loss = 0.0
 
     @abstractmethod
     def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem: ...
@@ -58,7 +62,10 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
 
         A sample weight of k gives the model of that row repeated k times.
         """
-        return self._fit(X, y, sample_weight)
+        self._fit(X, y, sample_weight)
+        if len(self.probA_):
+            warn_if_costly(self._excess_loss)
+        return self
 
     def _check_y(self, y: Any, weight: Floats) -> tuple[Indices, Floats]:
         classes, labels = check_labels(y, len(weight))
@@ -89,28 +96,19 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
         return [partial(problem, *pair) for pair in combinations(range(len(members)), 2)]
 
     def _train(self, trainer: Trainer, y: Indices, weight: Floats) -> list[Fit]:
-        members, calibrated = self._members(y, weight), hasattr(self, "predict_proba")
-        fits = trainer.solve_all(
-            self._problems(y, weight),
-            [len(first) + len(second) for first, second in combinations(members, 2)],
-            self._calibrator(trainer, y, weight) if calibrated else None,
-            members,
+        members, problems = self._members(y, weight), self._problems(y, weight)
+        sizes = [len(first) + len(second) for first, second in combinations(members, 2)]
+        if not hasattr(self, "predict_proba"):
+            self.probA_, self.probB_ = np.empty(0), np.empty(0)
+            return trainer.solve_all(problems, sizes, None, members)
+        random, calibrated = check_random_state(self.random_state), self.probability == "calibrated"
+        calibrator = Calibrator(
+            y, weight, self.class_weight_, random, trainer.control, calibrated=calibrated
         )
-        self.probA_ = -np.array([fit.slope for fit in fits if calibrated])
-        self.probB_ = np.zeros_like(self.probA_)
+        fits = trainer.solve_all(problems, sizes, calibrator.calibrate, members)
+        self.probA_, self.probB_ = calibrator.parameters()
+        self._excess_loss = calibrator.excess_loss()
         return fits
-
-    def _calibrator(self, trainer: Trainer, y: Indices, weight: Floats) -> Afterwards:
-        folds = calibration.assign_folds(y, weight, check_random_state(self.random_state))
-
-        def calibrate(problem: DualProblem, backend: LocalBackend, fit: Fit) -> None:
-            rows = problem.rows
-            scores = calibration.held_out_scores(
-                problem, backend, fit, folds[rows], trainer.control
-            )
-            fit.slope = calibration.sigmoid_slope(scores, problem.upper > 0, weight[rows])
-
-        return calibrate
 
     def _layout(self, y: Indices, fits: Sequence[Fit]) -> tuple[Indices, Floats, Indices]:
         n_classes = len(self.classes_)
@@ -165,7 +163,11 @@ class KernelClassifier(ClassifierMixin, KernelMachine):
     @available_if(_gives_probabilities)
     @lazy_on_collections
     def predict_proba(self, X: Any) -> Floats:
-        """Probabilities of shape (n_samples, n_classes). The likeliest is what `predict` gives."""
+        """Probabilities of shape (n_samples, n_classes).
+
+        With ``probability=True`` the likeliest class is what `predict` gives. With "calibrated" it
+        need not be.
+        """
         X, model = self._check_X(X, reset=False), self._evaluator()
         if not len(self.probA_):
             raise NotFittedError(
@@ -215,7 +217,7 @@ class SVC(KernelClassifier):
         gamma: float | str = "scale",
         coef0: float = 0.0,
         shrinking: bool = True,
-        probability: bool = False,
+        probability: bool | str = False,
         tol: float = 1e-3,
         cache_size: float = 200,
         class_weight: dict[Any, float] | str | None = None,
@@ -275,7 +277,7 @@ class NuSVC(KernelClassifier):
         gamma: float | str = "scale",
         coef0: float = 0.0,
         shrinking: bool = True,
-        probability: bool = False,
+        probability: bool | str = False,
         tol: float = 1e-3,
         cache_size: float = 200,
         class_weight: dict[Any, float] | str | None = None,

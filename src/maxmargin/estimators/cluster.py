@@ -82,8 +82,8 @@ def _refuse_unsupported(estimator: Any, X: Any, y: Any) -> None:
         raise ValueError("A cluster trains on its workers' processors. Use device='cpu'.")
     if hasattr(estimator, "predict_proba"):
         raise ValueError(
-            "probability=True is not available on a cluster. Fit without it, then calibrate on "
-            "held-out rows with CalibratedClassifierCV(FrozenEstimator(model))."
+            f"probability={estimator.probability!r} is not available on a cluster. Fit without it, "
+            "then calibrate on held-out rows with CalibratedClassifierCV(FrozenEstimator(model))."
         )
 
 

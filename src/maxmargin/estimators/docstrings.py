@@ -26,7 +26,12 @@ _PARAMETERS = {
     ),
     "coef0": ("float", "The constant of 'poly' and 'sigmoid'."),
     "shrinking": ("bool", "Whether to set aside the rows that are far from the margin."),
-    "probability": ("bool", "Whether to calibrate `predict_proba`. It changes no prediction."),
+    "probability": (
+        "bool or 'calibrated'",
+        "Enables `predict_proba`, and changes no prediction. 'calibrated' matches how often each "
+        "class occurs, whatever the class weights. True agrees with `predict` and counts class "
+        "weights, and warns where that costs over 3% in log-loss, as it can with a rare class.",
+    ),
     "tol": ("float", "The largest KKT violation, and a tenth of the largest relative gap."),
     "cache_size": ("float", "Megabytes for kernel rows, used where they are costly to compute."),
     "class_weight": ("dict or 'balanced'", "A factor on the weight of each class's rows."),

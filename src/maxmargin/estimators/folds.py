@@ -103,7 +103,8 @@ class CrossValidation:
         needs = getattr(self._scorer, "_response_method", None if scoring else "predict")
         if needs == "predict_proba" and not hasattr(self.model, needs):
             raise ValueError(
-                f"scoring={scoring!r} needs probabilities. Use SVCCV(probability=True)."
+                f"scoring={scoring!r} needs probabilities. Use SVCCV(probability='calibrated'), "
+                "or probability=True for those that agree with predict."
             )
         if needs not in (None, "predict_proba") and is_classifier(self.model):
             self.model.probability = False  # calibrating every fold would change no score

@@ -75,7 +75,9 @@ RULES: dict[str, Rule] = {
     "n_jobs": integer(lambda value: value != 0, "an integer other than 0") | NONE,
     "nu": number(lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
     # scikit-learn's default, which arrives with parameters copied from its estimators.
-    "probability": Rule((BOOLEAN | one_of("deprecated")).accepts, BOOLEAN.description),
+    "probability": Rule(
+        (BOOLEAN | one_of("calibrated", "deprecated")).accepts, "True or False, or 'calibrated'"
+    ),
     "random_state": integer(lambda value: 0 <= value < 2**32, "an integer from 0 to 2**32 - 1")
     | Rule(lambda value: isinstance(value, np.random.RandomState), "a RandomState")
     | NONE,

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from maxmargin._public import public
 from maxmargin._types import Floats, Indices
+from maxmargin.estimators.calibration import warn_if_costly
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.continuation import Continuation, members_of
 from maxmargin.estimators.grids import checked_values
@@ -84,6 +85,8 @@ def regularization_path(
             model.set_params(C=C, kernel=clone(prepared).kernel, verbose=estimator.verbose)
             continuation.fit(model)
             warn_if_short(model, model.certificate_)
+    if isinstance(estimator, SVC):
+        warn_if_costly(max(model._excess_loss for model in models.values()))
     ordered = [models[C] for C in Cs]
     return RegularizationPath(
         Cs=np.array(Cs),

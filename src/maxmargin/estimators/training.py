@@ -50,8 +50,6 @@ class Fit:
     margin: float
     solution: Solution
     profile: Profile
-    #: The slope of its sigmoid, if probabilities were asked for.
-    slope: float = math.nan
 
     @classmethod
     def of(cls, solution: Solution, rows: Indices, beta: Floats, profile: Profile) -> Fit:

@@ -240,7 +240,7 @@ class SVCCV(ClassifierMixin, _Search):
         kernel: Any = "rbf",
         degree: int = 3,
         coef0: float = 0.0,
-        probability: bool = False,
+        probability: bool | str = False,
         tol: float = 1e-3,
         cache_size: float = 200,
         class_weight: dict[Any, float] | str | None = None,

@@ -15,6 +15,7 @@ from maxmargin.estimators.linear import LinearSVC
 from maxmargin.estimators.linear_base import LinearMachine
 from maxmargin.estimators.linear_regression import LinearSVR
 from maxmargin.io.exchange import IMPORTED_TYPES, five_types, standard_kernel, unwrapped
+from maxmargin.io.import_check import check_import
 
 #: The kernel machines, in the order of LIBSVM's flag -s, and then the linear models.
 _NAMES = ("SVC", "NuSVC", "OneClassSVM", "SVR", "NuSVR", "LinearSVC", "LinearSVR")
@@ -37,6 +38,11 @@ def from_sklearn(model: Any) -> Any:
     estimator
         With the same parameters, votes and probabilities. Its `certificate_` is None; `certify`
         computes one from the training data.
+
+    Notes
+    -----
+    Both models are tried on a few rows, since a subclass may predict by more than its attributes.
+    Other scores or labels raise a ValueError. Other probabilities are left out, with a warning.
     """
     name = next((name for name in _NAMES if isinstance(model, _their_class(name))), None)
     if name is None:
@@ -51,16 +57,18 @@ def from_sklearn(model: Any) -> Any:
         _copy(model, ours, _LINEAR)
         ours.__dict__.update(coef_=ours.coef_.astype(float), certificate_=None)
         ours.intercept_ = ours.intercept_.astype(float) if np.ndim(ours.intercept_) else 0.0
-        return ours
-    if callable(model.kernel):
+    else:
+        _import_machine(model, ours)
+    check_import(model, ours)
+    return ours
+
+
+def _import_machine(svm: Any, model: Any) -> None:
+    if callable(svm.kernel):
         raise ValueError(
             "A model with a callable kernel cannot be converted. Fit maxmargin's own estimator "
             "with that kernel, or precompute it."
         )
-    return _import_machine(model, ours)
-
-
-def _import_machine(svm: Any, model: Any) -> Any:
     vectors, size = svm.support_vectors_, len(svm.support_)
     if sp.issparse(vectors):
         check_structure(vectors)
@@ -92,7 +100,6 @@ def _import_machine(svm: Any, model: Any) -> Any:
         model.probA_, model.probB_ = svm._probA.copy(), svm._probB.copy()
         model.probability = len(model.probA_) > 0
         model._follow(Conventions(tuple(range(k)), couples_two_classes=True))
-    return model
 
 
 @public
