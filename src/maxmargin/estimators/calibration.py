@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,7 @@ class Calibrator:
     ) -> None:
         """`weight` is each row's in training, which includes its class's factor."""
         self._y, self._weight, self._sample_weight = y, weight, weight / class_weight[y]
+        self._n_classes = len(class_weight)
         self._folds = assign_folds(y, weight, random)
         self._control, self._calibrated = control, calibrated
         self._sigmoids: dict[tuple[int, int], Sigmoid] = {}
@@ -72,9 +74,9 @@ class Calibrator:
 
     def parameters(self) -> tuple[Floats, Floats]:
         """`probA_` and `probB_`, in LIBSVM's convention."""
-        slopes, shifts = np.array(
-            [self._sigmoids[pair] for pair in sorted(self._sigmoids)]
-        ).T.copy()
+        # A pair that `max_time` cut off has no sigmoid of its own.
+        pairs, plain = combinations(range(self._n_classes), 2), Sigmoid(1.0)
+        slopes, shifts = np.array([self._sigmoids.get(pair, plain) for pair in pairs]).T.copy()
         # A shift there counts against a pair's first class, which is positive unless there are two.
         return -slopes, shifts if len(shifts) == 1 else 0.0 - shifts
 

@@ -93,6 +93,9 @@ class Checkpoint(Observer):
         self._names[number] = names = variable_names(problem)
         return self.saved[number].at(names) if number in self.saved else None
 
+    def has_guess(self, number: int) -> bool:
+        return number in self.saved
+
     def after_round(self, number: int, state: Round) -> None:
         names = self._names[number]
         self.follow(number, lambda: SparseBeta.of(names, state.backend.coefficients()))

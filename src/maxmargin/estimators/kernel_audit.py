@@ -68,6 +68,9 @@ def audit_kernel_machine(
     for output, (problem, offset) in enumerate(_problems(ours, trainer, y, weight, offsets)):
         coefficients = np.zeros(len(weight))
         coefficients[support] = columns[:, [output]].toarray()[:, 0]
+        if problem.kind == "nu-margin" and not coefficients.any():  # `max_time` left it out
+            certificates.append(Certificate("suboptimal", np.inf, np.inf, -np.inf))
+            continue
         # What the fit divided β by.
         scale = 1.0
         if problem.kind == "nu-margin" or isinstance(ours, SVDD):

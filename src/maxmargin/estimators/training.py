@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from maxmargin._arrays import dense
+from maxmargin._deadline import TimeIsUp, limited_by
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.class_blocks import ClassBlocks
 from maxmargin.backends.cpu import CpuBackend
@@ -29,6 +32,7 @@ from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.certificate import converged
 from maxmargin.solver.control import Control, Round
 from maxmargin.solver.decomposition import Solution, solve
+from maxmargin.solver.duality import assess
 from maxmargin.solver.formulations import without_tube
 from maxmargin.solver.linear.interior_point import interior_point_start
 from maxmargin.solver.problem import HARD_KINDS, DualProblem
@@ -37,6 +41,8 @@ from maxmargin.solver.starts import starting_near
 
 #: Under this many multiply-adds in all, starting threads costs more than it saves.
 _WORTH_LANES = 2e7
+#: A kernel still at work this long after `max_time` is abandoned: seconds, or a share of it.
+_GRACE, _GRACE_SHARE = 0.25, 0.1
 
 
 @dataclass
@@ -71,12 +77,35 @@ class Observer:
         """A guess at β, which need not be feasible. A later observer's guess prevails."""
         return None
 
+    def has_guess(self, number: int) -> bool:
+        """Whether `start` holds earlier work, which is kept even when no time is left."""
+        return False
+
     def knows_every_row(self, problem: DualProblem) -> bool:
         """If not, an interior point is a better start than its guess, where one can be had."""
         return True
 
     def after_round(self, number: int, state: Round) -> None:
         """Also called once the problem is solved."""
+
+
+class _Progress(Observer):
+    """Remembers a problem's last round, in case a slow kernel is abandoned in the next."""
+
+    _last: Round | None = None
+
+    def after_round(self, number: int, state: Round) -> None:
+        self._last = state
+
+    def salvaged(self, problem: DualProblem) -> Fit:
+        """β is feasible, but the residuals may be half updated: they only suggest the offset."""
+        if self._last is None:
+            solution = Solution.unproven(tube=problem.epsilon)
+            return Fit.of(solution, *net_by_row(problem, problem.start), Profile())
+        backend = self._last.backend
+        guess = assess(backend, 0.0)
+        solution = Solution.unproven(guess.offset, guess.tube, self._last.iterations)
+        return Fit.of(solution, *net_by_row(problem, backend.coefficients()), backend.profile)
 
 
 class Trainer:
@@ -94,6 +123,8 @@ class Trainer:
         self.kernel, self.control, self.threads = kernel, control, threads
         self.shrinking = bool(estimator.shrinking)
         self.observers: list[Observer] = []
+        left = control.deadline - time.monotonic()
+        self._cutoff = control.deadline + max(_GRACE, _GRACE_SHARE * left)
         #: Subtracted from the rows. The offsets of fits are for the data so moved.
         self.origin: Floats | None = None
         self.rows: KernelRows
@@ -116,24 +147,34 @@ class Trainer:
         """Solves problems side by side, the largest first. Each is built only when it is due.
 
         If the problems are pairs of `classes`, each has the rows of one and then of the other.
+        Once time is up, the rest are left as the zero function, with no call of `afterwards`.
         """
         lanes, blocks = self.lanes(sizes), self._class_blocks(classes, max(sizes))
+        order = sorted(range(len(sizes)), key=lambda at: -sizes[at])
+        first = problems[order[0]]()
+        unproven, unspent = Solution.unproven(tube=first.epsilon), Profile()
 
         def work(at: int) -> Fit:
-            problem = problems[at]()
-            backend = self.load(self._started(at, problem), max(self.threads // lanes, 1))
-            if blocks and blocks.pays and isinstance(backend, CpuBackend):
-                backend.take_gram(blocks.gram(problem.rows, backend.profile))
-            fit = self.solve(backend, self._observed(at))
-            if blocks:
-                blocks.note(problem.size, len(fit.rows))
-            if afterwards is not None:
-                afterwards(problem, backend, fit)
-            return fit
+            if at != order[0] and self.control.out_of_time() and not self._has_guess(at):
+                return Fit.of(unproven, first.rows[:0], first.start[:0], unspent)
+            given = first if at == order[0] else problems[at]()
+            problem, progress, fit = self._started(at, given), _Progress(), None
+            with limited_by(lambda: self._cutoff - time.monotonic()), suppress(TimeIsUp):
+                backend = self.load(problem, max(self.threads // lanes, 1))
+                if blocks and blocks.pays and isinstance(backend, CpuBackend):
+                    backend.take_gram(blocks.gram(problem.rows, backend.profile))
+                fit = self.solve(backend, self._observed(at, progress))
+                if blocks:
+                    blocks.note(problem.size, len(fit.rows))
+                if afterwards is not None:
+                    afterwards(given, backend, fit)
+            return fit or progress.salvaged(problem)
 
-        order = sorted(range(len(sizes)), key=lambda at: -sizes[at])
         fits = dict(zip(order, side_by_side(work, order, lanes, self.control), strict=True))
         return [fits[at] for at in range(len(sizes))]
+
+    def _has_guess(self, number: int) -> bool:
+        return any(observer.has_guess(number) for observer in self.observers)
 
     def _class_blocks(self, classes: Sequence[Indices], largest: int) -> ClassBlocks | None:
         """Only where a kernel value costs more than copying it."""
@@ -153,17 +194,19 @@ class Trainer:
                 return starting_near(problem, guess) if cold is problem else cold
         return self.cold_start(problem)
 
-    def _observed(self, number: int) -> Control:
-        if not self.observers:
+    def _observed(self, number: int, progress: _Progress) -> Control:
+        cautious = isinstance(self.rows, BatchRows) and self._cutoff < math.inf
+        observers = [*self.observers, progress] if cautious else self.observers
+        if not observers:
             return self.control
 
         def callback(state: Round) -> None:
             self.control.report(*state)
-            for observer in self.observers:
+            for observer in observers:
                 observer.after_round(number, state)
 
-        steps = min(observer.steps_per_round for observer in self.observers)
-        return replace(self.control, callback=callback, steps_per_round=steps)
+        steps = min(observer.steps_per_round for observer in observers)
+        return replace(self.control, callback=callback, steps_per_round=steps, cautious=cautious)
 
     def lanes(self, sizes: Sequence[int]) -> int:
         """How many problems to solve at once. Their caches must share `cache_size`."""

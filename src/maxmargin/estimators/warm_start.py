@@ -40,7 +40,8 @@ class WarmStart(Observer):
     def __init__(self, estimator: Any) -> None:
         self._estimator = estimator
         self._support, self._coefficients = estimator.support_, estimator._model.coefficients
-        self._outputs, self._n_rows = _outputs(estimator), estimator.shape_fit_[0]
+        self._n_rows = estimator.shape_fit_[0]
+        self._numbers = {pair: number for number, pair in enumerate(_outputs(estimator))}
         # An imported model does not know its bounds.
         self._weight = getattr(estimator, "_support_weight", np.ones(len(self._support)))
         self._prices = getattr(estimator, "_prices", None)
@@ -68,18 +69,22 @@ class WarmStart(Observer):
             beta, price = beta / price, 1.0
         return carried(beta, price * weight, bounds_of(problem))
 
+    def has_guess(self, number: int) -> bool:
+        output, starts = self._former(number)[0], self._coefficients.indptr
+        return output is not None and bool(starts[output + 1] > starts[output])
+
     def knows_every_row(self, problem: DualProblem) -> bool:
         return bool(problem.rows.max() < self._n_rows)
 
     def _former(self, number: int) -> tuple[int | None, float]:
         """The last fit's number for this problem, and the sign between their coefficients."""
-        if not self._outputs:
+        if not self._numbers:
             return (number if number < self._coefficients.shape[1] else None), 1.0
         self._new_outputs = self._new_outputs or _outputs(self._estimator)
         pair = self._new_outputs[number]
         for labels, sign in ((pair, 1.0), (pair[::-1], -1.0)):
-            if labels in self._outputs:
-                return self._outputs.index(labels), sign
+            if labels in self._numbers:
+                return self._numbers[labels], sign
         return None, 1.0
 
     def _by_variable(self, values: Floats, problem: DualProblem) -> Floats:

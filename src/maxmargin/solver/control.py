@@ -36,6 +36,8 @@ class Control:
     deadline: float = math.inf
     callback: Callable[[Round], None] | None = None
     steps_per_round: float = math.inf
+    #: Whether a round may at most double the steps so far, so that abandoning it loses little.
+    cautious: bool = False
     #: Only the main thread sees Ctrl-C. It passes it on through this.
     cancelled: threading.Event = field(default_factory=threading.Event)
 

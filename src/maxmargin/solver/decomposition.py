@@ -29,6 +29,23 @@ class Solution:
     certificate: Certificate
     iterations: int
 
+    @classmethod
+    def unproven(cls, offset: float = 0.0, tube: float = 0.0, iterations: int = 0) -> Solution:
+        """Claims nothing of β, since time ran out before it could be assessed."""
+        state = Assessment(
+            offset=offset,
+            margin=1.0,
+            tube=tube,
+            violation=math.inf,
+            noise=math.inf,
+            is_rounding=False,
+            primal=math.inf,
+            dual=-math.inf,
+            gap_noise=0.0,
+            squared_norm=0.0,
+        )
+        return cls(state, state.certificate("time_limit"), iterations)
+
 
 def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: bool) -> Solution:
     descent = Descent(control, shrinking, largest_beta_of(backend))

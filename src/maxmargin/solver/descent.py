@@ -36,6 +36,8 @@ _INNER_STEPS = 100
 _KEPT, _KEPT_IF_COUPLED = 0.5, 0.75
 #: From this many steps for each variable that moves, blocks grow, up to this many times.
 _COUPLED, _GROWTH = 4, 3
+#: The steps of a cautious first round.
+_FIRST_STEPS = 4
 _NONE: Indices = np.empty(0, dtype=np.int64)
 
 
@@ -115,6 +117,8 @@ class Descent:
             0.95 * goal if whole else max(_PAST_GOAL * goal, _BLOCK_SHARE * survey.violation)
         )
         left = min(self.control.max_iter - self.iterations, self.control.steps_per_round)
+        if whole and self.control.cautious:
+            left = min(left, max(self.iterations, _FIRST_STEPS))
         started = time.perf_counter()
         if block.inner is None:
             self._solve_by_pairs(backend, block, violation, left)
