@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.exceptions import ConvergenceWarning
 
 import maxmargin
-from maxmargin import SVC, SVR, NuSVC, NuSVR, certify
+from maxmargin import SVC, SVR, NuSVC, NuSVR, certify, regularization_path
 from maxmargin.estimators.training import Trainer
 from tests import oracle
 from tests.problems import KERNEL_ESTIMATORS, blobs, force_blocks, scores, task
@@ -84,6 +84,28 @@ def test_earlier_work_is_kept_when_no_time_is_left(memory, tmp_path):
     X, y = many_problems(model)
     before = model.fit(X, y).decision_function(X)
     assert_allclose(model.set_params(max_time=1e-9).fit(X, y).decision_function(X), before)
+
+
+@pytest.mark.parametrize("make", [SVC, SVR, NuSVR])
+@pytest.mark.parametrize("limit", [5.5, 28.5])
+def test_a_path_carries_its_last_fits_forward(make, limit, clock, monkeypatch):
+    solve = Trainer.solve
+
+    def slow_solve(*arguments):
+        fit = solve(*arguments)
+        clock.now += 1
+        return fit
+
+    monkeypatch.setattr(Trainer, "solve", slow_solve)
+    model = make(max_time=limit, n_jobs=1)
+    X, y = many_problems(model)
+    if make is SVC:
+        model.set_params(decision_function_shape="ovo")
+    with pytest.warns(ConvergenceWarning):
+        first, _, last = regularization_path(model, X, y, [1, 2, 4]).models
+    assert clock.now <= limit + 3
+    assert_allclose(scores(last, X)[:, 1:], scores(first, X)[:, 1:])
+    assert certify(last, X, y).kkt_violation <= last.certificate_.kkt_violation
 
 
 def slow_gaussian(clock, n):

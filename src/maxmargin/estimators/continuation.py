@@ -14,7 +14,9 @@ from maxmargin.estimators.running import side_by_side
 from maxmargin.estimators.series import ChainedSeries, Result, StackedSeries, Step
 from maxmargin.estimators.training import Afterwards, Fit, Trainer
 from maxmargin.kernels.native_tiles import NativeRows
+from maxmargin.solver.decomposition import Solution
 from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.profile import Profile
 
 
 def _holds_matrix(trainer: Trainer, size: int) -> bool:
@@ -56,6 +58,9 @@ class Continuation:
         self._series = self._series or self._plan(model)
         if model.C != self._C:
             self._problems = {at: model._problems(self._y, w) for at, w in self._weights.items()}
+        if fold != self._fold:
+            self._results = []
+        self._unproven = Solution.unproven(tube=float(getattr(model, "epsilon", 0.0)))
         self._fold, self._C, weight = fold, float(model.C), self._weights[fold]
         fits = model._train(self, self._y, weight)
         model._record(self.trainer.kernel, self.trainer.origin, self._X, self._y, weight, fits)
@@ -88,11 +93,20 @@ class Continuation:
         threads = max(self.trainer.threads // lanes, 1)
 
         def work(at: int) -> Result:
+            if at and self.control.out_of_time():
+                return Result(self._left_as_it_was(at), None)
             builders = {fold: each[at] for fold, each in self._problems.items()}
             return self._series[at].solve(Step(self._C, builders, threads, afterwards), self._fold)
 
         self._results = side_by_side(work, range(len(sizes)), lanes, self.control)
         return [result.fit for result in self._results]
+
+    def _left_as_it_was(self, number: int) -> Fit:
+        """The fit for the last C is feasible for this one, which is no smaller."""
+        if not self._results or not len((last := self._results[number].fit).rows):
+            return Fit.of_zero(self._unproven)
+        solution = Solution.unproven(last.solution.primal.offset, last.solution.primal.tube)
+        return Fit.of(solution, last.rows, last.coefficients, Profile())
 
     def scores(self, rows: Indices) -> Floats | None:
         """The last fit's scores, of shape (len(rows), outputs), if the residuals hold them all."""

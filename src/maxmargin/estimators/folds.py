@@ -192,7 +192,7 @@ class CrossValidation:
                 started, model = time.perf_counter(), copy(prepared)
                 model.C, continuation = cell.C, continuations[model._gamma]
                 continuation.fit(model, number)
-                if model.certificate_.status == "time_limit":
+                if any(part.status == "time_limit" for part in model.certificate_.parts):
                     return
                 fitted = time.perf_counter()
                 score = self._score(model, fold.test, continuation.scores(fold.test))

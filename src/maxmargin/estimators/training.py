@@ -43,6 +43,7 @@ from maxmargin.solver.starts import starting_near
 _WORTH_LANES = 2e7
 #: A kernel still at work this long after `max_time` is abandoned: seconds, or a share of it.
 _GRACE, _GRACE_SHARE = 0.25, 0.1
+_NO_ROWS, _NO_COEFFICIENTS = np.empty(0, dtype=np.intp), np.empty(0)
 
 
 @dataclass
@@ -61,6 +62,10 @@ class Fit:
     def of(cls, solution: Solution, rows: Indices, beta: Floats, profile: Profile) -> Fit:
         margin = solution.primal.margin if solution.primal.violation < math.inf else 1.0
         return cls(rows, beta / margin, solution.primal.offset / margin, margin, solution, profile)
+
+    @classmethod
+    def of_zero(cls, solution: Solution) -> Fit:
+        return cls(_NO_ROWS, _NO_COEFFICIENTS, 0.0, 1.0, solution, Profile())
 
 
 #: Called with each problem, its solved back end and its fit, while the kernel rows are at hand.
@@ -152,11 +157,11 @@ class Trainer:
         lanes, blocks = self.lanes(sizes), self._class_blocks(classes, max(sizes))
         order = sorted(range(len(sizes)), key=lambda at: -sizes[at])
         first = problems[order[0]]()
-        unproven, unspent = Solution.unproven(tube=first.epsilon), Profile()
+        unproven = Solution.unproven(tube=first.epsilon)
 
         def work(at: int) -> Fit:
             if at != order[0] and self.control.out_of_time() and not self._has_guess(at):
-                return Fit.of(unproven, first.rows[:0], first.start[:0], unspent)
+                return Fit.of_zero(unproven)
             given = first if at == order[0] else problems[at]()
             problem, progress, fit = self._started(at, given), _Progress(), None
             with limited_by(lambda: self._cutoff - time.monotonic()), suppress(TimeIsUp):
