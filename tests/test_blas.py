@@ -12,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from maxmargin import SVC, LinearSVC, LinearSVR, Nystroem, RandomFourierFeatures, _blas
 from maxmargin.kernels import FromFunction
+from maxmargin.model.probability import _couple
 
 BLAS = ThreadpoolController().select(user_api="blas")
 USERS_CHOICE = 3
@@ -125,7 +126,7 @@ def test_fits_that_overlap_give_the_bits_of_one_alone():
 
 
 USES = {
-    "probabilities": lambda: SVC(probability=True).fit(*sample(192, 2, 64)).predict_proba([[3, 3]]),
+    "probabilities": lambda: _couple(*np.full((2, 1, 64 * 63 // 2), 0.5), 64),
     "squared hinge": lambda: LinearSVC().fit(*sample(600, 20, 3)),
     "l1": lambda: LinearSVC(penalty="l1").fit(*sample(100, 300)),
     "tube": lambda: LinearSVR().fit(*sample(600, 20)),

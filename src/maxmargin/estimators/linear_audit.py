@@ -20,10 +20,10 @@ from maxmargin.estimators.linear_base import LinearMachine
 from maxmargin.estimators.linear_regression import LinearSVR
 from maxmargin.estimators.validation import check_features
 from maxmargin.solver.certificate import GAP_FACTOR, Certificate
-from maxmargin.solver.linear.design import Design, largest
+from maxmargin.solver.linear.design import Design, inner, largest
 from maxmargin.solver.linear.losses import CrammerSinger
+from maxmargin.solver.linear.proof import bounded_scores
 from maxmargin.solver.linear.solve import solve_l1
-from maxmargin.solver.linear.strategy import l2_objective
 
 #: The second reference is solved to this share of the tolerance.
 _SHARPER = 1e-3
@@ -42,12 +42,10 @@ class _Reference(LinearMachine):
         for problem, proof in enumerate(self.certificate_.parts):
             loss = self._loss_of(problem)
             w, own = (self._weights(each, loss, problem) for each in (model, self))
-            scores = design.times(w)
-            if self._is_l1:
-                primal = float(np.abs(w).sum()) + loss.value(scores)
-            else:
-                primal = l2_objective(loss, w, scores)
-            violation = proof.kkt_violation + largest(design.times(w - own))
+            penalty = float(np.abs(w).sum()) if self._is_l1 else inner(w, w) / 2
+            primal = penalty + loss.value(*bounded_scores(design, w, extended=True))
+            apart, error = bounded_scores(design, w - own, extended=True)
+            violation = proof.kkt_violation + largest(np.abs(apart) + error)
             found = Certificate("optimal", violation, primal, proof.dual_objective)
             meets = violation <= tol and found.relative_gap <= GAP_FACTOR * tol
             certificates.append(found if meets else replace(found, status="suboptimal"))

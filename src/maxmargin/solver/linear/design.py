@@ -18,6 +18,8 @@ _SPARSE_SHARE = 0.3
 BLAS_SPEED = 16
 #: Multiplications in a sparse loop between two looks at the clock.
 _SLICE_WORK = 1e8
+#: A copy of this many entries, even in extended precision, takes only tens of megabytes.
+_SLICE_ENTRIES = 1e6
 
 
 def inner(a: Floats, b: Floats) -> float:
@@ -75,6 +77,17 @@ class Design:
     def transposed(self) -> Design:
         return Design(self.matrix.T.tocsr() if self.sparse else self.matrix.T, self.threads)
 
+    def compact(self, rows: Indices) -> tuple[Design, Indices]:
+        """Some rows, without the sparse columns that they leave empty, and the columns kept."""
+        part = self.matrix[rows]
+        if not self.sparse:
+            return Design(part, self.threads), np.arange(self.n_features)
+        used = np.bincount(part.indices, minlength=1) > 0
+        places, columns = np.cumsum(used, dtype=np.int32) - 1, np.flatnonzero(used)
+        shape = len(rows), len(columns)
+        narrow = sp.csr_array((part.data, places[part.indices], part.indptr), shape)
+        return Design(narrow, self.threads), columns
+
     @cached_property
     def squared_row_norms(self) -> Floats:
         norms = np.empty(self.n_rows)
@@ -97,10 +110,10 @@ class Design:
         self.rows.transposed_times(beta.ravel(), beta[0].size, w.ravel(), self.threads)
         return w
 
-    def rounding(self, beta: Floats) -> Floats:
-        """The error that float64 leaves in each entry of Xᵀβ."""
-        unit = np.finfo(float).eps * (4 + np.sqrt(self.n_rows))
-        return unit * np.multiply.outer(self.column_norms, np.sqrt(np.square(beta).sum(axis=0)))
+    def slices(self) -> list[slice]:
+        """The rows in runs that are small enough to copy."""
+        size = int(self.n_rows * _SLICE_ENTRIES / self.product_work) + 1
+        return [slice(first, first + size) for first in range(0, self.n_rows, size)]
 
     def gram_diagonal(self, weights: Floats) -> Floats:
         diagonal = np.empty(self.n_features)

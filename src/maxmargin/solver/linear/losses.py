@@ -64,18 +64,21 @@ class Box:
         where = (self.cost > 0) & self.smooth
         return np.divide(0.5, self.cost, out=np.zeros_like(self.cost), where=where)
 
-    def value(self, scores: Floats) -> float:
+    def value(self, scores: Floats, error: Floats | float = 0.0) -> float:
+        """The loss. Here and in `violation`, the worst for any scores within `error` of these."""
         residual = self.target - scores
-        miss = np.maximum(residual * (self.upper > 0), -residual * (self.lower < 0))
+        miss = np.maximum(
+            (error + residual) * (self.upper > 0), (error - residual) * (self.lower < 0)
+        )
         miss = np.maximum(miss - self.epsilon, 0)
         return inner(self.cost, miss * miss if self.smooth else miss)
 
     def gain(self, beta: Floats) -> float:
         return inner(self.target - self.epsilon * np.sign(beta) - self.ridge * beta / 2, beta)
 
-    def violation(self, scores: Floats, beta: Floats) -> float:
+    def violation(self, scores: Floats, beta: Floats, error: Floats | float = 0.0) -> float:
         slope = self.target - scores - self.ridge * beta
-        up, down = slope, -slope
+        up, down = error + slope, error - slope
         if self.epsilon:
             up = up - np.where(beta >= 0, self.epsilon, -self.epsilon)
             down = down - np.where(beta <= 0, self.epsilon, -self.epsilon)
@@ -93,9 +96,13 @@ class Box:
         """Make a nearly feasible β feasible, in place."""
         return np.minimum(np.maximum(beta, self.lower, out=beta), self.upper, out=beta)
 
+    def free(self, beta: Floats) -> np.ndarray:
+        """Whether each variable is off its bounds, and off the kink at zero."""
+        inside = (self.lower < beta) & (beta < self.upper)
+        return inside & (beta != 0) if self.epsilon else inside
+
     def curvature(self, beta: Floats, rate: Floats) -> BoxCurvature:
-        free = (self.lower < beta) & (beta < self.upper)
-        return BoxCurvature(rate * (free & (beta != 0) if self.epsilon else free))
+        return BoxCurvature(rate * self.free(beta))
 
     def sweeper(self, design: Design) -> Sweep:
         data = design.squared_row_norms, self.target, self.lower, self.upper, self.ridge
@@ -142,16 +149,19 @@ class CrammerSinger:
     def _own(self) -> tuple[Indices, Indices]:
         return np.arange(len(self.labels)), self.labels
 
-    def value(self, scores: Floats) -> float:
-        residual = self.target - scores
+    def value(self, scores: Floats, error: Floats | float = 0.0) -> float:
+        residual = self.target - scores + (2 * self.target - 1) * error
         return inner(self.cost, residual[self._own] - residual.min(axis=1))
 
     def gain(self, beta: Floats) -> float:
         return float(beta[self._own].sum())
 
-    def violation(self, scores: Floats, beta: Floats) -> float:
+    def violation(self, scores: Floats, beta: Floats, error: Floats | float = 0.0) -> float:
         slope = self.target - scores
-        return float(((slope - slope.min(axis=1, keepdims=True)) * (beta < self.upper)).max())
+        low = slope - error
+        lowest, second = np.partition(low, 1, axis=1)[:, :2].T[:, :, None]
+        lead = slope + error - np.where(low == lowest, second, lowest)
+        return float((lead * (beta < self.upper)).max(initial=0.0))
 
     def respond(self, scores: Floats, centre: Floats | float, rate: Floats) -> Floats:
         """As `Box.respond`."""

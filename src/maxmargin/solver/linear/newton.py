@@ -26,7 +26,7 @@ from maxmargin.solver.linear.systems import (
 )
 
 #: A factorisation that costs at most this many passes is used without trying conjugate gradients.
-_CHEAP_PASSES = 40
+CHEAP_PASSES = 40
 _MAX_CG_STEPS = 1000
 #: How many steps, or moves of the centre, may achieve nothing before the method gives up.
 _PATIENCE = 8
@@ -39,7 +39,7 @@ class Newton:
     def __init__(self, design: Design, loss: Loss, w: Floats, control: Control) -> None:
         self.design, self.loss, self.w, self.control = design, loss, w, control
         self.factor_passes = direct_passes(design, w[0].size)
-        self.direct = self.factor_passes <= _CHEAP_PASSES
+        self.direct = self.factor_passes <= CHEAP_PASSES
 
     def smooth_steps(self) -> Iterator[Iterate]:
         for iterate, error in self._steps(0.0, 2 * self.loss.cost):

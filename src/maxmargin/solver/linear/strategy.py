@@ -14,9 +14,10 @@ from maxmargin._types import Floats
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.descent import coordinate_descent
 from maxmargin.solver.linear.design import Design, inner, largest
+from maxmargin.solver.linear.free_rows import FreeRows
 from maxmargin.solver.linear.interior_point import InteriorPoint
 from maxmargin.solver.linear.losses import Box, Iterate, Loss
-from maxmargin.solver.linear.newton import Newton
+from maxmargin.solver.linear.newton import CHEAP_PASSES, Newton
 from maxmargin.solver.linear.sparse_newton import proximal_newton
 from maxmargin.solver.linear.systems import MAX_DIRECT_SIZE, cholesky, direct_passes
 from maxmargin.solver.problem import DualProblem
@@ -24,6 +25,10 @@ from maxmargin.solver.problem import DualProblem
 #: Coordinate descent stops at this share of `tol`. Its last passes are its cheapest.
 _DESCENT_MARGIN = 0.25
 _MAX_PASSES = 700
+#: Passes between two steps on the free rows. Easy data is solved in the first two periods.
+_FREE_ROWS_PERIOD = 12
+#: The augmented Lagrangian seldom needs more steps. They cost about one interior-point solve.
+_MAX_PROXIMAL_STEPS = 150
 #: After this many Newton steps of under `_SHORT` of their length, C is approached gradually.
 _MAX_SHORT_STEPS = 4
 _SHORT = 0.2
@@ -55,23 +60,10 @@ def l1_steps(design: Design, loss: Box, control: Control, random: Generator) -> 
 def l2_steps(design: Design, loss: Loss, control: Control, random: Generator) -> Iterator[Iterate]:
     """Coordinate descent, for about as long as a second-order method would take; then that."""
     w, beta, *_ = origin(design, loss)
-    step_passes = direct_passes(design, w[0].size)
-    if loss.smooth:
-        budget = 0 if step_passes <= 10 else min(4 * step_passes, 100)
-    else:
-        budget = min(30 * (step_passes + 1), 300)
-    goal = _DESCENT_MARGIN * control.tol
-    steps, worst = coordinate_descent(design, loss, w, beta, goal, random), 0.0
-    for passes, step in enumerate(islice(steps, _MAX_PASSES if budget else 0), start=1):
-        yield step._replace(violation=step.violation / _DESCENT_MARGIN)
-        # Where only conjugate gradients could take over, steady progress earns more passes.
-        worst = max(worst, step.violation)
-        steady = np.isinf(step_passes) and goal < step.violation < worst / 5 ** (passes / budget)
-        if passes >= budget and not steady:
-            break
-
-    if budget and l2_objective(loss, w, design.times(w)) > loss.value(np.zeros_like(beta)):
-        w = np.zeros_like(w)
+    if passes := _descent_budget(design, loss):
+        yield from _first_order(design, loss, w, beta, passes, control, random)
+        if l2_objective(loss, w, design.times(w)) > loss.value(np.zeros_like(beta)):
+            w = np.zeros_like(w)
     if design.n_rows <= min(design.n_features / 2, MAX_DIRECT_SIZE):
         for step in _in_row_space(design, loss, beta, control):
             yield step
@@ -81,6 +73,40 @@ def l2_steps(design: Design, loss: Loss, control: Control, random: Generator) ->
         yield from newton.smooth_steps() if loss.smooth else newton.proximal_steps(beta)
     else:
         yield from _second_order(design, loss, w, beta, control)
+
+
+def _descent_budget(design: Design, loss: Loss) -> float:
+    """How many passes coordinate descent is given."""
+    step_passes = direct_passes(design, loss.target[0].size)
+    if loss.smooth:
+        return 0 if step_passes <= 10 else min(4 * step_passes, 100)
+    if isinstance(loss, Box) and step_passes <= CHEAP_PASSES:
+        return 3 * (step_passes + 3)
+    return min(30 * (step_passes + 1), 300)
+
+
+def _first_order(
+    design: Design,
+    loss: Loss,
+    w: Floats,
+    beta: Floats,
+    budget: float,
+    control: Control,
+    random: Generator,
+) -> Iterator[Iterate]:
+    """Coordinate descent, in place. Where Newton's steps are dear, steady progress earns more."""
+    dear = direct_passes(design, w[0].size) > CHEAP_PASSES
+    free_rows = FreeRows(design, loss, control) if dear and isinstance(loss, Box) else None
+    goal = _DESCENT_MARGIN * control.tol
+    steps, worst = coordinate_descent(design, loss, w, beta, goal, random), 0.0
+    for passes, step in enumerate(islice(steps, _MAX_PASSES), start=1):
+        yield step._replace(violation=step.violation / _DESCENT_MARGIN)
+        worst = max(worst, step.violation)
+        steady = dear and goal < step.violation < worst / 5 ** (passes / budget)
+        if passes >= budget and not steady:
+            return
+        if free_rows and passes > _FREE_ROWS_PERIOD and passes % _FREE_ROWS_PERIOD == 0:
+            free_rows.improve(w, beta)
 
 
 def _second_order(
@@ -95,7 +121,7 @@ def _second_order(
             control=control,
         )
     if isinstance(loss, Box) and np.isfinite(direct_passes(design)):
-        return _interior_steps(design, loss, control)
+        return _kinked_steps(design, loss, w, beta, control)
     return Newton(design, loss, w, control).proximal_steps(beta)
 
 
@@ -108,14 +134,26 @@ def _in_row_space(design: Design, loss: Loss, beta: Floats, control: Control) ->
         yield step._replace(w=design.transposed_times(combination))
 
 
-def _interior_steps(design: Design, loss: Box, control: Control) -> Iterator[Iterate]:
+def _kinked_steps(
+    design: Design, loss: Box, w: Floats, beta: Floats, control: Control
+) -> Iterator[Iterate]:
+    """The augmented Lagrangian, whose Hessian has only the rows near a kink. If that is slow or
+    stalls, an interior point, which starts afresh but is indifferent to the data's scale."""
+    for best in islice(Newton(design, loss, w, control).proximal_steps(beta), _MAX_PROXIMAL_STEPS):
+        yield best
+    lowest = l2_objective(loss, best.w, design.times(best.w))
+
     w, beta, *_ = origin(design, loss)
     rows = np.arange(design.n_rows)
     problem = DualProblem(rows, loss.target, loss.lower, loss.upper, beta, loss.epsilon)
     method = InteriorPoint(design, problem, np.ones_like(w), w, control)
     for gap in method.steps():
-        beta = loss.repair(method.beta(method.point.distances[0]))
-        yield _unfinished(Iterate(method.point.w, beta, gap), control)
+        # Its early points are far worse than the last model, and a limit may end the fit there.
+        w = method.point.w
+        if (objective := l2_objective(loss, w, design.times(w))) < lowest:
+            beta = loss.repair(method.beta(method.point.distances[0]))
+            best, lowest = Iterate(w, beta, gap), objective
+        yield _unfinished(best, control)
     yield from Newton(design, loss, method.point.w, control).proximal_steps(method.snapped())
 
 
