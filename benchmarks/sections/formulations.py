@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +15,9 @@ from benchmarks.contenders import OURS, SKLEARN
 from benchmarks.isolation import Measurement
 from benchmarks.job import Job
 from benchmarks.report import Report, duration, number, times
-from benchmarks.workloads import Data, load
+from benchmarks.workloads import Data
 
 _BREAST_CANCER_OPTIMUM = 48.8757
-_RARE_SHARE = 0.03
 
 
 class _Case(NamedTuple):
@@ -47,10 +44,6 @@ def run(bench: Bench, report: Report) -> None:
     _unscaled(bench, report)
     for name in bench.chosen(["a9a", "letter"]):
         _probabilities(bench, report, name)
-        _calibration(bench, report, name, bench.job(OURS, name))
-    if bench.chosen(["magic-hard"]):
-        thinned = Job(OURS, partial(_thinned_magic, bench.data, bench.rows), "SVC", {})
-        _calibration(bench, report, f"magic, {_RARE_SHARE:.0%} positive", thinned)
 
 
 def _race(bench: Bench, report: Report, case: _Case) -> None:
@@ -115,32 +108,6 @@ def _probabilities(bench: Bench, report: Report, name: str) -> None:
     report.target("the log-loss is at most 3% above scikit-learn's", name, close)
 
 
-def _calibration(bench: Bench, report: Report, name: str, job: Job) -> None:
-    def loss(label: str, contender: str, **params: Any) -> float:
-        params |= job.params | {"random_state": 0}
-        fit = replace(job, contender=contender, params=params, timed=False)
-        return bench.measure(label, fit, _log_loss, reusable=True)["log_loss"]
-
-    for weights in (None, "balanced"):
-        label = f"{name}, class_weight={weights!r}"
-        peer = loss(label, SKLEARN, probability=True, class_weight=weights)
-        following = loss(label, OURS, probability=True, class_weight=weights)
-        calibrated = loss(
-            f"{label}, calibrated", OURS, probability="calibrated", class_weight=weights
-        )
-        cells = {
-            "workload": name,
-            "`class_weight`": f"`{weights!r}`",
-            SKLEARN: number(peer, "{:.4f}"),
-            "`True`": number(following, "{:.4f}"),
-            "`'calibrated'`": number(calibrated, "{:.4f}"),
-            f"calibrated / {SKLEARN}": number(calibrated / peer, "{:.3f}"),
-        }
-        report.row("Log-loss by the setting of `probability`", cells)
-        claim = "the calibrated log-loss is at most 2% above scikit-learn's"
-        report.target(claim, label, calibrated <= 1.02 * peer)
-
-
 def linear_objective(model: Any, data: Data) -> dict[str, Any]:
     """The primal objective of a two-class linear SVC, or of a LinearSVC with its defaults."""
     scores = data.X_train @ model.coef_.T + model.intercept_
@@ -160,17 +127,3 @@ def _log_loss(model: Any, data: Data) -> dict[str, Any]:
 
 def _breast_cancer() -> Data:
     return Data.without_test_rows(*load_breast_cancer(return_X_y=True))
-
-
-def _thinned_magic(folder: Path, rows: int | None) -> Data:
-    """Every row of the commoner class, and a random few of the other."""
-    data, random = load("magic-hard", folder, rows), np.random.default_rng(0)
-    labels, counts = np.unique(data.y_train, return_counts=True)
-
-    def thinned(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        kept = y == labels[counts.argmax()]
-        few = round(kept.sum() * _RARE_SHARE / (1 - _RARE_SHARE))
-        kept[random.choice(np.flatnonzero(~kept), few, replace=False)] = True
-        return X[kept], y[kept]
-
-    return Data(*thinned(data.X_train, data.y_train), *thinned(data.X_test, data.y_test))

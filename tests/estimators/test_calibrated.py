@@ -9,10 +9,10 @@ from scipy.special import softmax
 from sklearn import svm
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.datasets import make_classification
+from sklearn.datasets import load_digits, make_classification
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import cross_val_score, train_test_split
 
 from maxmargin import SVC, SVCCV, NuSVC, regularization_path
 from maxmargin.estimators.sigmoids import platt_sigmoid
@@ -69,6 +69,15 @@ def test_scores_that_huddle_far_within_the_margin(C, blocks, monkeypatch):
         for each in (SVC(C=C, **CALIBRATED), peer)
     )
     assert ours < 1.02 * theirs
+
+
+def test_many_well_separated_classes_lose_no_confidence():
+    X, y = load_digits(return_X_y=True)
+    X, T, y, u = train_test_split(X, y, train_size=900, random_state=0)
+    with warnings.catch_warnings(action="ignore"):  # scikit-learn deprecates its own
+        theirs = svm.SVC(C=10, **FOLLOWING).fit(X, y).predict_proba(T)
+    ours = SVC(C=10, **CALIBRATED).fit(X, y).predict_proba(T)
+    assert log_loss(u, ours) < 1.02 * log_loss(u, theirs)
 
 
 def test_folds_whose_offsets_swing_with_one_row():

@@ -17,7 +17,7 @@ from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control
 from maxmargin.solver.problem import DualProblem
 
-#: Scores that differ by less than this share of their spread are hardly told apart by the folds.
+#: The folds hardly tell scores apart within this share of the margin, or of a smaller spread.
 _RESOLUTION = 0.1
 #: A log-loss that is higher by more than this share is worth a warning.
 _TOLERATED_EXCESS = 0.03
@@ -105,7 +105,7 @@ def _calibrated(
     found a signal. It does no better on new rows than on its own, so the worse scores count.
     """
     candidates = [held_out.refined()] + ([held_out.full] if held_out.are_too_rough else [])
-    resolution = _RESOLUTION * held_out.spread
+    resolution = _RESOLUTION * min(held_out.spread, 1.0)
     fitted = [
         (platt_sigmoid(scores, positive, weight, resolution), scores) for scores in candidates
     ]

@@ -96,6 +96,8 @@ class HeldOutScores:
 
     def refined(self) -> Floats:
         """From folds that are solved finely enough for `spread`, and on the full model's scale."""
+        if self.spread >= 1:  # the margins set the scale and the offset, of every fold alike
+            return self.rough
         result = self.full.copy()
         # Where the optimum is a constant, no number of steps would be enough.
         control = replace(self._control, max_iter=min(self._control.max_iter, len(result)))
