@@ -6,6 +6,7 @@ SECTIONS = {
     "small": "small fits against scikit-learn, and the threads inside a grid search",
     "scale": "all of covtype and Fashion-MNIST, memory, and growth with the rows",
     "formulations": "ν, one-class, linear and probability models against scikit-learn",
+    "calibration": "the log-loss of each setting of probability, against scikit-learn",
     "kernels": "the cost of composite and Matérn kernels beside RBF",
     "tuning": "SVCCV and SVRCV against GridSearchCV",
     "cli": "the command's start-up, and svm-train against LIBSVM",

@@ -90,9 +90,9 @@ def _probabilities(bench: Bench, report: Report, name: str) -> None:
     label = f"{name} with probabilities"
     job = bench.job(OURS, name, probability=True, random_state=0)
     plain = bench.measure(name, bench.job(OURS, name))
-    ours = bench.measure(label, job, _log_loss)
+    ours = bench.measure(label, job, held_out_loss)
     reference = replace(job, contender=SKLEARN, timed=False)
-    peer = bench.measure(label, reference, _log_loss, reusable=True)
+    peer = bench.measure(label, reference, held_out_loss, reusable=True)
     cost = speed_up(plain, ours)
     cells = {
         "workload": name,
@@ -120,7 +120,7 @@ def linear_objective(model: Any, data: Data) -> dict[str, Any]:
     return {"objective": float(penalty + model.C * np.sum(hinge**2))}
 
 
-def _log_loss(model: Any, data: Data) -> dict[str, Any]:
+def held_out_loss(model: Any, data: Data) -> dict[str, Any]:
     probabilities = model.predict_proba(data.X_test)
     return {"log_loss": float(log_loss(data.y_test, probabilities, labels=model.classes_))}
 

@@ -1,0 +1,66 @@
+"""The log-loss of each setting of `probability`, against scikit-learn's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.bench import Bench
+from benchmarks.contenders import OURS, SKLEARN
+from benchmarks.job import Job
+from benchmarks.report import Report, number
+from benchmarks.sections.formulations import held_out_loss
+from benchmarks.workloads import Data, load
+
+_RARE_SHARE = 0.03
+
+
+def run(bench: Bench, report: Report) -> None:
+    jobs = {name: bench.job(OURS, name) for name in bench.chosen(["a9a", "letter"])}
+    if bench.chosen(["magic-hard"]):
+        thinned = partial(_thinned_magic, bench.data, bench.rows)
+        jobs[f"magic, {_RARE_SHARE:.0%} positive"] = Job(OURS, thinned, "SVC", {})
+    for name, job in jobs.items():
+        for class_weight in (None, "balanced"):
+            _compare(bench, report, name, job, class_weight)
+
+
+def _compare(bench: Bench, report: Report, name: str, job: Job, class_weight: Any) -> None:
+    label = f"{name}, class_weight={class_weight!r}"
+
+    def loss(contender: str, setting: bool | str) -> float:
+        changes = {"probability": setting, "class_weight": class_weight, "random_state": 0}
+        fit = replace(job, contender=contender, params=job.params | changes, timed=False)
+        title = f"{label}, probability={setting!r}"
+        return bench.measure(title, fit, held_out_loss, reusable=True)["log_loss"]
+
+    peer, following, calibrated = loss(SKLEARN, True), loss(OURS, True), loss(OURS, "calibrated")
+    cells = {
+        "workload": name,
+        "`class_weight`": f"`{class_weight!r}`",
+        SKLEARN: number(peer, "{:.4f}"),
+        "`True`": number(following, "{:.4f}"),
+        "`'calibrated'`": number(calibrated, "{:.4f}"),
+        f"calibrated / {SKLEARN}": number(calibrated / peer, "{:.3f}"),
+    }
+    report.row("Log-loss by the setting of `probability`", cells)
+    claim = "the calibrated log-loss is at most 2% above scikit-learn's"
+    report.target(claim, label, calibrated <= 1.02 * peer)
+
+
+def _thinned_magic(folder: Path, rows: int | None) -> Data:
+    """Every row of the commoner class, and a random few of the other."""
+    data, random = load("magic-hard", folder, rows), np.random.default_rng(0)
+    labels, counts = np.unique(data.y_train, return_counts=True)
+
+    def thinned(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        kept = y == labels[counts.argmax()]
+        few = round(kept.sum() * _RARE_SHARE / (1 - _RARE_SHARE))
+        kept[random.choice(np.flatnonzero(~kept), few, replace=False)] = True
+        return X[kept], y[kept]
+
+    return Data(*thinned(data.X_train, data.y_train), *thinned(data.X_test, data.y_test))
