@@ -127,12 +127,13 @@ class FromFunction(_Vouched, _OnAnySamples):
     """
 
     function: BatchFunction
-    #: The pickles of earlier releases lack it.
-    raw = False
 
     def __init__(self, function: BatchFunction, *, valid: bool = False, raw: bool = False) -> None:
         super().__init__(function, valid=valid)
         self.raw = raw
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"raw": False, **state})  # the pickles of earlier releases lack it
 
     def _intake(self) -> Intake:
         return Intake.RAW if _switch(self, "raw") else Intake.LENIENT
