@@ -21,7 +21,7 @@ struct OwnedTable {
 
   OwnedTable(Primitive primitive, Array<const double, 2> dense_part, Doubles centre_row,
              Doubles squared_norms, std::optional<Rare> rare_part, std::optional<Levels> integers,
-             bool skip_zeros)
+             bool skip_zeros, double guarded_above)
       : dense(dense_part),
         centre(centre_row),
         norms(squared_norms),
@@ -30,6 +30,7 @@ struct OwnedTable {
     view = {primitive,    Index(dense.shape(0)), Index(dense.shape(1)),
             dense.data(), centre.data(),         norms.data()};
     view.skip_zeros = skip_zeros;
+    view.guarded_above = guarded_above;
     require(Index(centre.size()) == view.width && Index(norms.size()) == view.size,
             "the centre or the norms do not match the table");
     if (rare) {
@@ -272,6 +273,8 @@ void bind_kernels(nb::module_& module) {
   module.attr("ROW_PADDING") = kRowPadding;
   module.attr("FEATURE_RUN") = kFeatureRun;
   module.attr("BATCH") = kBatch;
+  module.attr("DISTANCE_LOSS") = kDistanceLoss;
+  module.attr("DOT_LOSS") = kDotLoss;
 
   nb::enum_<Primitive>(module, "Primitive")
       .value("dot", Primitive::kDot)
@@ -294,9 +297,9 @@ void bind_kernels(nb::module_& module) {
 
   nb::class_<OwnedTable>(module, "Table")
       .def(nb::init<Primitive, Array<const double, 2>, Doubles, Doubles, std::optional<Rare>,
-                    std::optional<Levels>, bool>(),
+                    std::optional<Levels>, bool, double>(),
            "primitive"_a, "dense"_a, "centre"_a, "norms"_a, "rare"_a.none(), "levels"_a.none(),
-           "skip_zeros"_a);
+           "skip_zeros"_a, "guarded_above"_a);
   nb::class_<OwnedRows>(module, "Rows")
       .def(nb::init<std::vector<OwnedTable>,
                     const std::vector<std::tuple<Operation, int, int, double, double>>&>())

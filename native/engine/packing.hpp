@@ -124,6 +124,7 @@ struct Targets {
     Buffer<std::int32_t> level_strips, level_bases;  // [strip][word][target]
     Buffer<std::uint8_t> flags;                      // [panel][feature][target]
     std::vector<InvertedIndex<T>> rare;              // one for each chunk
+    double longest = 0;                              // of the rows, where dot products are guarded
   };
 
   const Rows& rows;
@@ -136,6 +137,8 @@ struct Targets {
   const T reach;
   std::vector<Term> terms;
   Boxes<T> panel_boxes, chunk_boxes;
+  // The targets' rows, where values may have to be computed again.
+  std::vector<Index> numbers;
 
   Targets(const Rows& from, std::span<const Index> chosen, double squared_reach, int threads)
       : rows(from),
@@ -147,6 +150,7 @@ struct Targets {
         reach(squared_reach),
         terms(rows.tables.size()) {
     for (std::size_t t = 0; t < terms.size(); ++t) allocate(rows.tables[t], terms[t]);
+    if (std::is_same_v<T, double>) prepare_mending(chosen);
     if (skips()) {
       panel_boxes.resize(ceil_div(size, panel), rows.tables[0].width);
       chunk_boxes.resize(chunks(), rows.tables[0].width);
@@ -179,6 +183,16 @@ struct Targets {
       term.bases.resize(padded);
     }
     if (table.has_rare()) term.rare.resize(chunks());
+  }
+
+  void prepare_mending(std::span<const Index> chosen) {
+    for (std::size_t t = 0; t < terms.size(); ++t) {
+      const Table& table = rows.tables[t];
+      if (table.has_rare() || table.is_guarded()) numbers.assign(chosen.begin(), chosen.end());
+      if (!table.is_guarded()) continue;
+      for (Index row : chosen)
+        terms[t].longest = max(terms[t].longest, std::sqrt(table.norms[row]));
+    }
   }
 
   // Padding repeats the last row, so that its lanes hold ordinary numbers.

@@ -68,7 +68,15 @@ struct Table {
   double quantum = 0;
   // Whether the levels lie from 0 to 255, and are multiplied as bytes.
   bool in_bytes = false;
+  // A dot product is guarded against cancellation where ‖x‖ ‖y‖ is above this.
+  double guarded_above = kInfinity;
 
+  bool is_guarded() const { return guarded_above < kInfinity; }
+  // Whether its values are distances that cancel only in the rare columns.
+  bool is_direct_distance() const {
+    return primitive == Primitive::kSquaredDistance || primitive == Primitive::kManhattan ||
+           primitive == Primitive::kChiSquared;
+  }
   bool has_rare() const { return rare_starts != nullptr; }
   // Levels of 0 and 1, fewer than 128 ones to a row: products are then counts that fit a byte.
   bool is_binary() const { return levels && skip_zeros; }

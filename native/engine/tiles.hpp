@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "engine/cancellation.hpp"
 #include "engine/primitives.hpp"
 
 namespace maxmargin {
@@ -15,6 +16,33 @@ int threads_for(const Sources<T>& sources, const Targets<T>& targets, int thread
   Index cost = 16;
   for (const Table& table : targets.rows.tables) cost += table.width;
   return sources.size() * targets.size * cost < kParallelWork ? 1 : threads;
+}
+
+// Adds to a tile of `count` sources their overlaps in rare columns, whose rows lie `span` apart.
+template <class T>
+void add_rare(const Table& table, int count, Index panel, const T* overlaps, Index span, T* out) {
+  // Cancellation must not leave a distance below zero.
+  const Vec<T> least = splat(T(table.primitive == Primitive::kDot ? -kInfinity : 0));
+  for (int s = 0; s < count; ++s, out += panel, overlaps += span)
+    for (Index t = 0; t < panel; t += kLanes<T>)
+      store(out + t, max(least, load(out + t) + load(overlaps + t)));
+}
+
+// Computes again the values of one term's tile that have cancelled.
+inline void mend(const Sources<double>& sources, const Targets<double>& targets, Index term,
+                 const Batch& batch, Index first_target, const double* overlaps, Index span,
+                 double* out) {
+  const Table &own = sources.rows.tables[term], &other = targets.rows.tables[term];
+  if (!other.is_guarded() && !(other.has_rare() && other.is_direct_distance())) return;
+  const auto rows = std::span(targets.numbers)
+                        .subspan(first_target, min(targets.panel, targets.size - first_target));
+  for (int s = 0; s < batch.count; ++s, out += targets.panel) {
+    const Index row = sources.chosen[batch[s]];
+    if (other.is_guarded())
+      mend_dots(own, row, other, rows, targets.terms[term].longest, out);
+    else
+      mend_distances(own, row, other, rows, overlaps + s * span, out);
+  }
 }
 
 // Calls use(batch, first_target, registers) for the tiles of one chunk, sources in ascending order,
@@ -63,15 +91,11 @@ Index walk_chunk(const Sources<T>& sources, const Targets<T>& targets,
                     panel,
                     out}
             .compute();
-        if (!rows.tables[term].has_rare()) continue;
-        // Cancellation must not leave a distance below zero.
-        const Vec<T> least =
-            splat(T(rows.tables[term].primitive == Primitive::kDot ? -kInfinity : 0));
-        for (int s = 0; s < batch.count; ++s, out += panel) {
-          const T* overlap = &overlaps[(term * kBatch + s) * span + at];
-          for (Index t = 0; t < panel; t += kLanes<T>)
-            store(out + t, max(least, load(out + t) + load(overlap + t)));
-        }
+        const T* own_overlaps = rare ? &overlaps[term * kBatch * span + at] : nullptr;
+        if (rows.tables[term].has_rare())
+          add_rare(rows.tables[term], batch.count, panel, own_overlaps, span, out);
+        if constexpr (std::is_same_v<T, double>)
+          mend(sources, targets, term, batch, begin + at, own_overlaps, span, out);
       }
       use(batch, begin + at, registers.data());
       computed += batch.count * panel;

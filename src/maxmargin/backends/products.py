@@ -44,7 +44,9 @@ class Product:
 
     def __init__(self, context: Context, tiles: Tiles, rows: Indices, cached_rows: int = 0) -> None:
         self.context, self.tiles, self.rows, self.cached_rows = context, tiles, rows, cached_rows
-        self._mass, self._floor = np.zeros((*context.stack, len(rows))), 0.0
+        #: The sums from which `Rounding` gives the error, and the error of skipped values.
+        self._mass, self._weights = np.zeros((*context.stack, len(rows))), np.zeros(2)
+        self._skipped = 0.0
         self._counted = 0
 
     @lazy
@@ -63,14 +65,17 @@ class Product:
                 residual,
                 self.tiles.sources(sources[part], self.context.threads),
                 self.tiles.coefficients(sources[part], -change[..., part]),
-                float(np.abs(change[..., part]).sum()),
+                self.tiles.rounding.weigh(sources[part], change[..., part]),
             )
 
-    def subtract_packed(self, residual: Floats, sources: Any, negated: Any, l1: float) -> None:
-        """The sources may be other tiles' that these go alongside. `l1` is ‖change‖₁."""
+    def subtract_packed(
+        self, residual: Floats, sources: Any, negated: Any, weights: Floats
+    ) -> None:
+        """The sources may be other tiles' that these go alongside. They `weigh` the change."""
         computed = self._targets.accumulate(sources, negated, residual, self._mass)
         self.context.profile.kernel_values += computed
-        self._floor += l1 * (self.tiles.rounding.floor + self._targets.skipped)
+        self._weights += weights
+        self._skipped += weights[0] * self._targets.skipped
 
     def subtract_own(self, residual: Floats, positions: Indices, change: Floats) -> None:
         """The sources are among `rows`, so their kernel rows can come from the cache."""
@@ -84,8 +89,7 @@ class Product:
             self.cache.accumulate(
                 positions[part], negated, residual, self._mass, self.context.threads
             )
-        if self.tiles.rounding.floor:
-            self._floor += self.tiles.rounding.floor * float(np.abs(change).sum())
+        self._weights += self.tiles.rounding.weigh(self.rows[positions], change)
         computed = self.cache.rows_computed
         self.context.profile.kernel_values += (computed - self._counted) * len(self.rows)
         self._counted = computed
@@ -102,8 +106,8 @@ class Product:
 
     def take_error(self) -> Floats:
         """The error that the products have added to each residual since the last call."""
-        error = self.tiles.rounding.scale[self.rows] * self._mass + self._floor
-        self._mass[:], self._floor = 0.0, 0.0
+        error = self.tiles.rounding.error(self.rows, self._mass, self._weights) + self._skipped
+        self._mass[:], self._weights[:], self._skipped = 0.0, 0.0, 0.0
         return error
 
     def _calls(self, count: int, step: int) -> Iterator[slice]:

@@ -142,9 +142,8 @@ class _Job:
             refuse_if_inseparable(solution.certificate, support, support.start, None)
         solution = replace(solution, iterations=earlier + solution.iterations)
         fit = Fit.of(solution, *net_by_row(support, support.start), backend.profile)
-        fit.offset += recipe.shift
         self._earlier_steps = 0
-        return fit
+        return fit.shifted(recipe.shift, control.tol)
 
     def _record(self, crew: Crew, census: Census) -> Data:
         """Makes the model as if the support vectors were all the data, then renumbers them."""

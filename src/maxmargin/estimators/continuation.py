@@ -62,7 +62,7 @@ class Continuation:
             self._results = []
         self._unproven = Solution.unproven(tube=float(getattr(model, "epsilon", 0.0)))
         self._fold, self._C, weight = fold, float(model.C), self._weights[fold]
-        fits = model._train(self, self._y, weight)
+        fits = self._fits = model._train(self, self._y, weight)
         model._record(self.trainer.kernel, self.trainer.origin, self._X, self._y, weight, fits)
 
     def _plan(self, model: Any) -> list[ChainedSeries | StackedSeries]:
@@ -111,7 +111,7 @@ class Continuation:
     def scores(self, rows: Indices) -> Floats | None:
         """The last fit's scores, of shape (len(rows), outputs), if the residuals hold them all."""
         columns = []
-        for (fit, sums), members in zip(self._results, self._members, strict=True):
+        for fit, (_, sums), members in zip(self._fits, self._results, self._members, strict=True):
             places = np.minimum(np.searchsorted(members, rows), len(members) - 1)
             if sums is None or (members[places] != rows).any():
                 return None

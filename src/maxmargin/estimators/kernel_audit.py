@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,33 +10,37 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._arrays import dense
+from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.backends.cpu import CpuBackend
-from maxmargin.backends.policy import Policy
-from maxmargin.backends.products import Context
 from maxmargin.estimators.classification import KernelClassifier
 from maxmargin.estimators.kernel_choice import resolve_kernel
 from maxmargin.estimators.kernel_machine import KernelMachine
 from maxmargin.estimators.novelty import SVDD
 from maxmargin.estimators.regression import KernelRegressor
 from maxmargin.estimators.running import thread_count
-from maxmargin.estimators.training import Trainer
 from maxmargin.estimators.validation import check_weights, on_host, without_unweighted_values
-from maxmargin.kernels.linear_tiles import LinearRows
+from maxmargin.kernels import Linear
+from maxmargin.kernels.samples import unwrapped
+from maxmargin.kernels.tiles import overflow
 from maxmargin.model import voting
-from maxmargin.model.expansion import weights_of
 from maxmargin.solver import formulations
+from maxmargin.solver.backend import Extremes, Totals
 from maxmargin.solver.certificate import Certificate
-from maxmargin.solver.control import Control
 from maxmargin.solver.duality import assess
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import fill
+from maxmargin.witness.rounded import ROUNDOFF, Rounded
+from maxmargin.witness.scores import KernelScores, LinearScores
+
+Scores = KernelScores | LinearScores
 
 #: The relative error that rounding may leave in a bound, and in a sum after many steps.
 _BOUND_ROUNDING, _SUM_ROUNDING = 1e-11, 1e-9
 _CURE = "Pass the X, y and sample_weight of the fit, in the same order, and keep its parameters."
 
 
+# An overflow is reported once it reaches the residuals.
+@np.errstate(all="ignore")
 def audit_kernel_machine(
     model: Any, ours: Any, X: Any, y: Any, sample_weight: Any, tol: float
 ) -> list[Certificate]:
@@ -53,19 +56,18 @@ def audit_kernel_machine(
 
     if not weight.all() and ours.kernel != "precomputed":
         X = without_unweighted_values(X, weight)
-    threads = thread_count(ours.n_jobs)
-    trainer = Trainer(ours, kernel, X, Control(tol), threads, balanced=ours._balanced)
-    offsets = np.array(model.intercept_, dtype=np.float64)
+    offsets: Floats = np.array(model.intercept_, dtype=np.float64)
     if not (np.isfinite(offsets).all() and np.isfinite(columns.data).all()):
         raise ValueError("The model's coefficients are not finite. Fit it again.")
-    if isinstance(ours, SVDD) and isinstance(trainer.rows, LinearRows):
-        # A linear sphere predicts from its radius, which does not depend on the origin.
-        offsets = -model.offset_ - np.sum(dense(weights_of(trainer.rows.X[support], columns)) ** 2)
-    elif trainer.origin is not None:
-        offsets += trainer.origin @ weights_of(X[support], columns)
+    scores: Scores
+    if isinstance(kernel, Linear):
+        scores = LinearScores(X, support, columns, movable=ours._balanced)
+        offsets = _moved_offsets(model, scores)
+    else:
+        scores = KernelScores(kernel, X, support, columns, thread_count(ours.n_jobs))
 
     certificates = []
-    for output, (problem, offset) in enumerate(_problems(ours, trainer, y, weight, offsets)):
+    for output, (problem, offset, sums) in enumerate(_outputs(ours, scores, y, weight, offsets)):
         coefficients = np.zeros(len(weight))
         coefficients[support] = columns[:, [output]].toarray()[:, 0]
         if problem.kind == "nu-margin" and not coefficients.any():  # `max_time` left it out
@@ -75,10 +77,21 @@ def audit_kernel_machine(
         scale = 1.0
         if problem.kind == "nu-margin" or isinstance(ours, SVDD):
             size = 1.0 if isinstance(ours, SVDD) else np.abs(coefficients).sum()
-            scale = np.abs(problem.start).sum() / (size or 1.0)
-        problem = _started_at(problem, scale * coefficients)
-        certificates.append(_judge(problem, trainer, float(scale * offset), float(scale)))
+            scale = float(np.abs(problem.start).sum() / (size or 1.0))
+        evidence = _Evidence(_started_at(problem, scale * coefficients), sums, scale)
+        certificates.append(_judge(evidence, float(scale * offset), scale, tol, kernel.is_valid))
     return certificates
+
+
+def _moved_offsets(model: Any, scores: LinearScores) -> Floats:
+    """A linear model's offsets, once the rows are taken from the origin of `scores`."""
+    if isinstance(model, SVDD):
+        # A linear sphere predicts from its radius, which does not depend on the origin.
+        return -model.offset_ - np.sum(scores.w**2)
+    if not scores.origin.any():
+        return model.intercept_
+    # By the w that the model predicts with, whose last digits a distant origin magnifies.
+    return model.intercept_ + model.coef_.astype(np.longdouble) @ scores.origin
 
 
 def _check_outputs(model: Any, ours: Any, y: Any) -> None:
@@ -118,33 +131,58 @@ def _support_rows(model: Any, X: Data, sample_weight: Floats) -> Indices:
     raise ValueError(f"X is not the training data: it lacks the support vectors. {_CURE}")
 
 
-def _equal(A: Data, B: Data) -> bool:
+def _equal(A: Any, B: Any) -> bool:
+    """Of two sets of samples, or of two samples. NaN may pad them, and equals itself."""
+    A, B = (
+        np.asarray(each) if hasattr(each, "columns") else each for each in map(unwrapped, (A, B))
+    )
     if sp.issparse(A) or sp.issparse(B):
-        return (sp.csr_array(A) != sp.csr_array(B)).nnz == 0
-    return all(map(np.array_equal, A, B)) if A.dtype == object else np.array_equal(A, B)
+        A, B = sp.csr_array(A), sp.csr_array(B)
+        return (A != B).nnz == np.isnan(A.data).sum() == np.isnan(B.data).sum()
+    if isinstance(A, list | tuple) or getattr(A, "dtype", np.dtype(float)).kind == "O":
+        return len(A) == len(B) and all(map(_equal, A, B))
+    return np.array_equal(A, B, equal_nan=np.asarray(A).dtype.kind == "f")
 
 
-def _problems(
-    ours: Any, trainer: Trainer, y: Any, weight: Floats, offsets: Floats
-) -> Iterator[tuple[DualProblem, float]]:
-    """Each output's problem, and the model's offset in it."""
+def _outputs(
+    ours: Any, scores: Scores, y: Any, weight: Floats, offsets: Floats
+) -> Iterator[tuple[DualProblem, float, Rounded]]:
+    """Each output's problem, the model's offset in it, and Kβ at each of its rows."""
     rows = np.flatnonzero(weight)
     if isinstance(ours, KernelClassifier):
-        pairs = zip(*voting.pairs(len(ours.classes_)), offsets, strict=True)
-        for first, second, offset in pairs:
-            pair = rows[np.isin(y[rows], (first, second))]
-            sign = np.where(y[pair] == (second if len(offsets) == 1 else first), 1.0, -1.0)
-            yield ours._problem(pair, sign, weight[pair]), offset
-    elif isinstance(ours, KernelRegressor):
+        yield from _class_pairs(ours, scores, y, weight, offsets)
+        return
+    sums = scores.at(rows, np.arange(len(offsets)))
+    if isinstance(ours, KernelRegressor):
         # Σβ = 0, so this shift changes no objective, and it saves digits.
-        middles = np.median(y[rows], axis=0)
-        for target, offset in zip((y[rows] - middles).T, offsets - middles, strict=True):
-            yield ours._problem(rows, target, weight[rows]), offset
+        middles = np.quantile(y[rows], 0.5, axis=0, method="lower")
+        for at, middle in enumerate(middles):
+            problem = ours._problem(rows, y[rows, at] - middle, weight[rows])
+            yield problem, offsets[at] - middle, sums[np.searchsorted(rows, problem.rows), at]
     elif isinstance(ours, SVDD):
-        diagonal = trainer.rows.diagonal()[rows]
-        yield formulations.enclosing_sphere(rows, weight[rows], ours.nu, diagonal), offsets[0] / 2
+        diagonal = scores.diagonal()[rows]
+        problem = formulations.enclosing_sphere(rows, weight[rows], ours.nu, diagonal.value)
+        yield problem, offsets[0] / 2, sums[:, 0] + Rounded(0.0, diagonal.error / 2)
     else:
-        yield formulations.one_class(rows, weight[rows], ours.nu), offsets[0]
+        yield formulations.one_class(rows, weight[rows], ours.nu), offsets[0], sums[:, 0]
+
+
+def _class_pairs(
+    ours: Any, scores: Scores, y: Indices, weight: Floats, offsets: Floats
+) -> Iterator[tuple[DualProblem, float, Rounded]]:
+    firsts, seconds = voting.pairs(len(ours.classes_))
+    members = [np.flatnonzero((y == c) & (weight > 0)) for c in range(len(ours.classes_))]
+    # A class's rows are scored only in its own pairs: a column for each other class.
+    against = [
+        scores.at(rows, np.flatnonzero((firsts == c) | (seconds == c)))
+        for c, rows in enumerate(members)
+    ]
+    for first, second, offset in zip(firsts, seconds, offsets, strict=True):
+        rows = np.r_[members[first], members[second]]
+        sign = np.where(y[rows] == (second if len(offsets) == 1 else first), 1.0, -1.0)
+        one, other = against[first][:, second - 1], against[second][:, first]
+        sums = Rounded(np.r_[one.value, other.value], np.r_[one.error, other.error])
+        yield ours._problem(rows, sign, weight[rows]), offset, sums
 
 
 def _started_at(problem: DualProblem, coefficients: Floats) -> DualProblem:
@@ -184,29 +222,42 @@ def _split_by_sign(problem: DualProblem, net: Floats) -> Floats:
     return np.r_[alpha + both, minus_alpha_star - both]
 
 
-def _judge(problem: DualProblem, trainer: Trainer, offset: float, margin: float) -> Certificate:
-    """Of the model with the problem's start as β and this offset. ν-classification has a margin."""
-    tol, context = trainer.control.tol, Context(trainer.rows, trainer.control, trainer.threads)
-    backend = CpuBackend(
-        problem, problem.target.copy(), context, Policy(cache_bytes=0), trainer.rows.float64()
-    )
-    backend.verify(everything=True)
+class _Evidence:
+    """Implements `solver.backend.Evidence`, for a problem's start, whose Kβ is `scale` × `sums`."""
 
+    precise = True
+
+    def __init__(self, problem: DualProblem, sums: Rounded, scale: float) -> None:
+        self.kind, self.epsilon, self._problem = problem.kind, problem.epsilon, problem
+        self.largest_target = float(np.abs(problem.target).max())
+        residual = problem.target - scale * sums.value
+        self._error = ROUNDOFF * (scale * sums.error + np.abs(residual))
+        if not np.isfinite(self._error).all():
+            raise overflow()
+        arrays = residual, problem.start, problem.lower, problem.upper
+        self._variables = engine.Variables(*arrays, problem.epsilon, problem.split)
+
+    def extremes(self) -> list[Extremes]:
+        groups = range(1 + self._problem.split)
+        return [Extremes(*self._variables.extremes(self._error, group)) for group in groups]
+
+    def totals(self, offsets: Sequence[float]) -> Totals:
+        return Totals(*self._variables.totals(self._problem.target, self._error, offsets))
+
+
+def _judge(
+    evidence: _Evidence, offset: float, margin: float, tol: float, valid_kernel: bool
+) -> Certificate:
+    """Of the model with this offset. ν-classification also has a margin."""
     offsets = [offset]
-    if problem.kind == "nu-margin":
+    if evidence.kind == "nu-margin":
         offsets = [offset - margin, offset + margin]
-    elif problem.kind == "nu-tube":
-        tube = assess(backend, tol).tube  # no part of the function, so the best one will do
+    elif evidence.kind == "nu-tube":
+        tube = assess(evidence, tol).tube  # no part of the function, so the best one will do
         offsets = [offset + tube, offset - tube]
-    state = assess(backend, tol, offsets)
-
-    # That violation is of β alone. The offset must also lie between the rises and the falls.
-    misplaced = max(
-        max(group.highest_rise - at, at - group.lowest_fall)
-        for group, at in zip(backend.extremes(), offsets, strict=True)
-    )
-    if math.isfinite(state.violation):
-        state = replace(state, violation=max(state.violation, misplaced / state.margin))
+    state = assess(evidence, tol, offsets)
+    # The violation is of β alone. The offset must also lie between the rises and the falls.
+    state = replace(state, violation=max(state.violation, state.misplacement))
     if not state.meets(tol):
         return state.certificate("suboptimal")
-    return state.certificate("optimal" if trainer.kernel.is_valid else "stationary")
+    return state.certificate("optimal" if valid_kernel else "stationary")

@@ -55,6 +55,7 @@ def lazy_on_collections(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any
 
 class KernelMachine(Insight, BaseEstimator, ABC):
     kernel: Any
+    tol: float
     device: str
     warm_start: bool
     checkpoint: Any
@@ -182,7 +183,12 @@ class KernelMachine(Insight, BaseEstimator, ABC):
         offsets = np.array([fit.offset for fit in fits])
         self._adopt(kernel, support, vectors, dual_coef, n_support, offsets)
         if origin is not None:
-            offsets -= origin @ self._model.w
+            w = dense(self._model.w[np.flatnonzero(origin)]).astype(np.longdouble)
+            terms = origin[origin != 0, None] * w
+            errors = np.finfo(np.longdouble).eps * np.abs(terms).sum(axis=0)
+            moves = zip(fits, terms.sum(axis=0), errors, strict=True)
+            fits = [fit.shifted(-amount, self.tol, error) for fit, amount, error in moves]
+            offsets[:] = [fit.offset for fit in fits]
         self._support_weight = weight[support]
         self._prices = np.array([getattr(self, "C", 1.0) / fit.margin for fit in fits])
         self._tubes = np.array([fit.solution.primal.tube for fit in fits])

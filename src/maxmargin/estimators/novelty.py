@@ -167,10 +167,15 @@ class SVDD(NoveltyDetector):
         return scores
 
 
+def linear_centre(model: Expansion) -> tuple[Floats, Floats]:
+    """An origin among the support vectors, and a linear sphere's centre as seen from there."""
+    vectors, origin = centred(model.support_vectors)
+    return origin, vectors.T @ model.coefficients.toarray()[:, 0]
+
+
 def _squared_distances(model: Expansion, X: Data) -> Floats:
     """From the centre of a linear sphere. Distant features would cancel in ‖x‖² − 2⟨x, w⟩."""
-    vectors, origin = centred(model.support_vectors)
-    centre = vectors.T @ model.coefficients.toarray()[:, 0]
+    origin, centre = linear_centre(model)
     distances = np.empty(X.shape[0])
     for part, batch in model.batches(X):
         rows = moved(batch, origin)

@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from maxmargin._public import public
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.training import Fit, Trainer
@@ -52,9 +52,13 @@ class KernelRegressor(RegressorMixin, KernelMachine):
     def _train(self, trainer: Trainer, y: Floats, weight: Floats) -> list[Fit]:
         used = y[weight > 0]
         fits = trainer.solve_all(self._problems(y, weight), [len(used)] * y.shape[1])
-        for fit, middle in zip(fits, _middles(used), strict=True):
-            fit.offset += middle
-        return fits
+        return [fit.shifted(by, self.tol) for fit, by in zip(fits, _middles(used), strict=True)]
+
+    def _stall_advice(self, X: Data) -> str:
+        advice, size = super()._stall_advice(X), np.abs(self.intercept_).max()
+        if not advice and np.spacing(size) > self.tol:
+            return f"The targets lie near {size:.3g}. Subtract a constant from them, or raise tol."
+        return advice
 
     @lazy_on_collections
     def predict(self, X: Any) -> Floats:

@@ -67,6 +67,12 @@ class Fit:
     def of_zero(cls, solution: Solution) -> Fit:
         return cls(_NO_ROWS, _NO_COEFFICIENTS, 0.0, 1.0, solution, Profile())
 
+    def shifted(self, amount: Any, tol: float, error: float = 0.0) -> Fit:
+        """With an amount, known to `error`, in its offset. The certificate counts what is lost."""
+        offset = float(self.offset + amount)
+        lost = float(abs(offset - amount - self.offset) + error)
+        return replace(self, offset=offset, solution=self.solution.with_offset_off_by(lost, tol))
+
 
 #: Called with each problem, its solved back end and its fit, while the kernel rows are at hand.
 Afterwards = Callable[[DualProblem, LocalBackend, Fit], None]

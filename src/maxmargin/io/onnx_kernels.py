@@ -91,7 +91,8 @@ def _apply(feature_map: FeatureMap, X: Tensor, width: int) -> tuple[Tensor, int]
         case algebra._Selection(columns):
             return X.take(np.array(columns) % width, axis=1), len(columns)
         case stationary._OnCircle(period):
-            angle = graph.op("Mod", X, period, fmod=1) * (2 * math.pi / period)
+            phase = graph.op("Mod", X, period, fmod=1)
+            angle = (phase - period * graph.op("Round", phase / period)) * (2 * math.pi / period)
             parts = graph.op("Sin", angle), 2 * graph.op("Sin", angle / 2) ** 2
             return graph.op("Concat", *parts, axis=1), 2 * width
     raise ValueError("This kernel's feature map is Python code, which ONNX cannot hold.")

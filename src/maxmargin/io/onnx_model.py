@@ -12,7 +12,7 @@ from maxmargin.estimators.imported import is_imported, reordered_pairs
 from maxmargin.estimators.kernel_machine import KernelMachine
 from maxmargin.estimators.linear import LinearSVC
 from maxmargin.estimators.linear_base import LinearMachine
-from maxmargin.estimators.novelty import SVDD, NoveltyDetector
+from maxmargin.estimators.novelty import SVDD, NoveltyDetector, linear_centre
 from maxmargin.io import cells, onnx_voting
 from maxmargin.io.columns import CategoricalColumn, NumericColumn, NumericTarget, TextColumn
 from maxmargin.io.encoding import TableEncoding
@@ -162,7 +162,11 @@ def _classify_by_pairs(estimator: Any, scores: Tensor, classes: np.ndarray) -> N
 
 
 def _detect(estimator: Any, X: Tensor, scores: Tensor) -> None:
-    if isinstance(estimator, SVDD):
+    if isinstance(estimator, SVDD) and isinstance(estimator._model.kernel, Linear):
+        origin, centre = linear_centre(estimator._model)
+        away = X - origin - centre
+        scores = -estimator.offset_ - (away * away).sum(1)
+    elif isinstance(estimator, SVDD):
         own = kernel_diagonal(
             estimator._model.kernel._lower(), X, estimator._model.support_vectors.shape[1]
         )

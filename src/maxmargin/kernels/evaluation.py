@@ -11,7 +11,10 @@ import scipy.sparse as sp
 from maxmargin._types import Data, Floats
 from maxmargin.kernels.batch_tiles import BatchRows, call_checked
 from maxmargin.kernels.expression import Expression, Program, Step, Term, ThreadedFunction, mapped
+from maxmargin.kernels.features import Form, arrange
+from maxmargin.kernels.forms import noise_of
 from maxmargin.kernels.native_tiles import NativeRows
+from maxmargin.kernels.noise import Noise, float64_rounding
 from maxmargin.kernels.tiles import KernelRows, overflow
 
 
@@ -20,26 +23,43 @@ def bind(expression: Expression, X: Data, threads: int, *, exact: bool = True) -
     program = Program(expression)
     if program.is_native:
         return NativeRows(program, X, threads, exact=exact)
-    return BatchRows(partial(matrix, expression, threads=threads), X)
+    rows = BatchRows(partial(matrix, expression, threads=threads), X)
+    terms = [_noise(term, X, threads, alone=not program.steps) for term in program.terms]
+    rows.rounding = float64_rounding(program, terms, X.shape[0])
+    return rows
+
+
+def _noise(term: Term, X: Data, threads: int, *, alone: bool) -> Noise:
+    """Of a term as `_in_numpy` computes it. A user's function defines its values: it has none."""
+    if isinstance(term.primitive, str):
+        features = arrange(mapped(X, term.maps), term.primitive, threads)
+        return noise_of(term, Form(term.primitive), features, features)
+    size = 0.0 if alone else np.abs(diagonal(term, X))
+    if isinstance(term.primitive, ThreadedFunction):
+        return Noise(size, term.primitive.roundings)
+    return Noise(size, signed=True)
 
 
 def matrix(expression: Expression, A: Data, B: Data, threads: int = 1) -> Floats:
-    """K(A, B) in float64: native tiles for each part that allows them, NumPy for the rest."""
-    if Program(expression).is_native:
-        values = _native_matrix(expression, A, B, threads)
-    elif isinstance(expression, Term):
-        function = expression.primitive
-        assert callable(function)
-        if isinstance(function, ThreadedFunction):
-            function = partial(function, threads=threads)
-        values = call_checked(function, mapped(A, expression.maps), mapped(B, expression.maps))
-    else:
-        operands = [matrix(operand, A, B, threads) for operand in expression.operands]
-        with np.errstate(all="ignore"):
-            values = run_step(np, expression, operands[0], operands[-1])
+    """K(A, B) in float64: by the native tiles if it is all native, and otherwise term by term."""
+    evaluate = _native_matrix if Program(expression).is_native else _in_numpy
+    values = evaluate(expression, A, B, threads)
     if not np.isfinite(values).all():
         raise overflow()
     return values
+
+
+def _in_numpy(expression: Expression, A: Data, B: Data, threads: int) -> Floats:
+    if isinstance(expression, Step):
+        operands = [_in_numpy(operand, A, B, threads) for operand in expression.operands]
+        with np.errstate(all="ignore"):
+            return run_step(np, expression, operands[0], operands[-1])
+    function = expression.primitive
+    if isinstance(function, str):
+        return _native_matrix(expression, A, B, threads)
+    if isinstance(function, ThreadedFunction):
+        function = partial(function, threads=threads)
+    return call_checked(function, mapped(A, expression.maps), mapped(B, expression.maps))
 
 
 def diagonal(expression: Expression, X: Data) -> Floats:

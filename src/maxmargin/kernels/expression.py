@@ -25,6 +25,11 @@ BatchFunction = Callable[[Data, Data], Floats]
 class ThreadedFunction(ABC):
     """A function of two batches that shares its work among threads and knows its diagonal."""
 
+    @property
+    def roundings(self) -> float:
+        """The relative error of a value, in units of float64's roundoff."""
+        return 8.0
+
     @abstractmethod
     def __call__(self, A: Data, B: Data, threads: int = 1) -> Floats: ...
 
@@ -38,6 +43,8 @@ class Term:
 
     primitive: Primitive | BatchFunction
     maps: tuple[FeatureMap, ...] = ()
+    #: Of a distance: whether its maps round the features, which moves the rows a little.
+    rounded: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -31,13 +32,24 @@ class Layout:
 
     #: The columns kept dense, or None for all.
     frequent: Indices | None
-    #: Subtracted from the dense columns.
+    #: Subtracted from the dense columns, in the forms whose bounds count the rounding of that.
     centre: Floats
     skip_zeros: bool
     #: If not 0, the data are expected to be small whole multiples of this.
     quantum: float
     #: Whether those multiples are expected to lie from 0 to 255.
     in_bytes: bool = False
+
+
+class Form(NamedTuple):
+    """How the native tiles compute a term."""
+
+    primitive: str
+    #: Whether in integers.
+    exact: bool = False
+    centred: bool = False
+    #: A dot product that cancels is summed again without rounding where ‖x‖ ‖y‖ is above this.
+    guarded_above: float = math.inf
 
 
 @dataclass
@@ -56,6 +68,20 @@ class Features:
         return float(self.norms.max(initial=0.0))
 
     @lazy
+    def mean_norm(self) -> float:
+        return float(self.norms.sum()) / max(len(self.norms), 1)
+
+    @lazy
+    def longest_row(self) -> float:
+        """Bounds the distance of any row from the origin."""
+        return math.sqrt(self.largest_norm) + float(np.abs(self.layout.centre).sum())
+
+    @lazy
+    def signed(self) -> bool:
+        stored = [self.dense] if self.rare is None else [self.dense, self.rare[2]]
+        return any(values.min(initial=0.0) < 0 for values in stored)
+
+    @lazy
     def longest_rare_row(self) -> int:
         return 0 if self.rare is None else int(np.diff(self.rare[0]).max(initial=0))
 
@@ -70,16 +96,17 @@ class Features:
             width / 2 if self.levels is not None or self.layout.skip_zeros else width
         )
 
-    def table(self, primitive: str, exact: bool) -> Any:
-        products = primitive in ("dot", "expanded_distance")
+    def table(self, form: Form) -> Any:
+        products = form.primitive in ("dot", "expanded_distance")
         return engine.Table(
-            engine.Primitive[primitive],
+            engine.Primitive[form.primitive],
             self.dense,
-            self.layout.centre,
+            self.layout.centre if form.centred else np.zeros_like(self.layout.centre),
             self.norms,
             self.rare,
-            (self.levels, self.layout.quantum, self.layout.in_bytes) if exact else None,
+            (self.levels, self.layout.quantum, self.layout.in_bytes) if form.exact else None,
             self.layout.skip_zeros and products,
+            form.guarded_above,
         )
 
 
@@ -123,15 +150,7 @@ def _frequent_columns(X: Data) -> Indices | None:
         return None
     columns, counts = np.unique(X.indices, return_counts=True)
     most = min(int(cells / rows), np.count_nonzero(counts >= _FREQUENT * rows))
-    return np.union1d(columns[np.argsort(-counts, kind="stable")[:most]], _huge_columns(X))
-
-
-def _huge_columns(X: Data) -> Indices:
-    """Such as a timestamp. Only in dense form can a distance be taken without cancellation."""
-    sizes = np.abs(X.data)
-    huge = np.flatnonzero(sizes > 1e3 * np.median(sample_of(sizes, 1024))) if X.nnz else X.indices
-    columns, first = np.unique(X.indices[huge[np.argsort(-sizes[huge])]], return_index=True)
-    return columns[np.argsort(first)[:32]]
+    return np.sort(columns[np.argsort(-counts, kind="stable")[:most]])
 
 
 def _split(X: Data, frequent: Indices | None) -> tuple[Floats, Any]:
@@ -159,7 +178,7 @@ def _quantum(sample: Floats) -> float:
     )
 
 
-def rare_norms(rare: tuple[Indices, Indices, Floats]) -> Floats:
+def _rare_norms(rare: tuple[Indices, Indices, Floats]) -> Floats:
     starts, _, values = rare
     row = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
     with np.errstate(over="ignore"):
@@ -169,7 +188,7 @@ def rare_norms(rare: tuple[Indices, Indices, Floats]) -> Floats:
 def _measure(layout: Layout, dense: Floats, rare: Any, threads: int) -> Features:
     norms = engine.squared_distances(dense, layout.centre, threads)
     if rare is not None:
-        norms += rare_norms(rare)
+        norms += _rare_norms(rare)
     features = Features(layout, dense, rare, norms, None)
     if not features.largest_norm < 1e300:
         raise ValueError(

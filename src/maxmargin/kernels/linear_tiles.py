@@ -15,13 +15,27 @@ from maxmargin.kernels.expression import Program, Term
 from maxmargin.kernels.native_tiles import NativeRows
 from maxmargin.kernels.rounding import FLOAT64, Rounding
 
+#: Rows from which an origin is taken: sorting more would slow small, wide fits.
+_MEDIAN_ROWS = 15
+
+
+def origin_of(X: Data) -> Floats:
+    """A typical value of each column that is mostly non-zero, and zero for the others.
+
+    It is a median, which no outlier moves, and which leaves nothing of a constant column.
+    """
+    sample = sample_of(X, 256)
+    filled = np.flatnonzero(2 * (sample != 0).sum(axis=0) > sample.shape[0])
+    few = np.sort(dense(sample_of(sample, _MEDIAN_ROWS)[:, filled]), axis=0)
+    origin = np.zeros(X.shape[1])
+    origin[filled] = few[len(few) // 2]
+    return origin
+
 
 def centred(X: Data) -> tuple[Data, Floats]:
-    """X with its mostly non-zero columns centred, and the centre that was subtracted."""
-    sample = sample_of(X, 256)
-    count = sample.shape[0]
-    centre = np.where(2 * (sample != 0).sum(axis=0) > count, sample.sum(axis=0) / count, 0.0)
-    return moved(X, centre), centre
+    """X less its origin, and that origin. A value is rounded only at the size that it ends with."""
+    origin = origin_of(X)
+    return moved(X, origin), origin
 
 
 def moved(X: Data, origin: Floats | None) -> Data:
@@ -101,10 +115,11 @@ class _Targets(tiles.Targets):
 
     def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
         columns, size = coefficients
-        w = (self._narrowed(sources).T @ columns).astype(np.float64)
-        values += (self._X @ dense(w)).T
-        # |⟨x, y⟩| may be small by cancellation, so the rounding goes by ‖x‖ ‖y‖, in the scales.
-        mass += np.asarray(size)[..., None]
+        w = dense((self._narrowed(sources).T @ columns).astype(np.float64))
+        values += (self._X @ w).T
+        # |⟨x, w⟩| may be small by cancellation, so the rounding goes by ‖x‖ ‖w‖, in the scales.
+        length = np.sqrt(FLOAT64 * (w * w).sum(axis=0))
+        mass += np.asarray(size + 2 * length)[..., None]
         return len(self._rows)
 
     def cache(self, capacity: int, diagonal: Floats) -> Any:

@@ -12,17 +12,18 @@ from maxmargin._arrays import sample_of
 from maxmargin._lazy import lazy
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels import forms, tiles
 from maxmargin.kernels import rounding as bounds
-from maxmargin.kernels import tiles
 from maxmargin.kernels.expression import Program, mapped
-from maxmargin.kernels.features import Features, arrange, arrange_like, rare_norms
+from maxmargin.kernels.features import Features, arrange, arrange_like
 from maxmargin.kernels.locality import rank_by_locality
+from maxmargin.kernels.noise import float64_rounding
 from maxmargin.kernels.rounding import Rounding
 
 #: Gaussian values below these may be skipped. They are under the rounding of a value near 1.
 _NEGLIGIBLE = {np.float32: 2.0**-27, np.float64: 2.0**-53}
-#: In float64, the expanded distance may lose this many units of rounding to cancellation.
-_CANCELLATION = 1000
+#: Among fewer rows, too few tiles could be skipped to repay putting the rows in order.
+_LEAST_ORDERED = 4096
 
 
 class NativeRows(tiles.KernelRows):
@@ -59,7 +60,7 @@ class NativeRows(tiles.KernelRows):
     @lazy
     def _locality(self) -> Indices | None:
         features = self.features[0]
-        if self.program.gaussian_rate is None or self.size < 4096:
+        if self.program.gaussian_rate is None or self.size < _LEAST_ORDERED:
             return None
         if features.rare is not None or features.levels is not None:
             return None
@@ -94,9 +95,12 @@ class NativeTiles(tiles.Tiles):
         self.program, self.features, self.reference = program, features, reference
         self.dtype, self.exact = dtype, exact
         self._types = tiles.native_types(dtype)
-        self._forms = [self._form(at) for at in range(len(features))]
+        self._forms = [
+            forms.form_of(program, term, model, dtype, exact=exact)
+            for term, model in zip(program.terms, reference, strict=True)
+        ]
         self.native = engine.Rows(
-            [own.table(*form) for own, form in zip(features, self._forms, strict=True)],
+            [own.table(form) for own, form in zip(features, self._forms, strict=True)],
             [
                 (
                     engine.Operation[step.operation],
@@ -108,36 +112,20 @@ class NativeTiles(tiles.Tiles):
                 for step in program.steps
             ],
         )
-        self.rounding = self._rounding()
 
-    def _form(self, at: int) -> tuple[str, bool]:
-        """A term's native primitive, and whether it runs in integers."""
-        term, reference = self.program.terms[at], self.reference[at]
-        exact = self.exact and reference.levels is not None
-        if term.primitive != "squared_distance":
-            return str(term.primitive), exact
-        rate = self.program.gaussian_rate
+    @lazy
+    def rounding(self) -> Rounding:
+        program, size = self.program, len(self.features[0].norms)
         if self.dtype is np.float64:
-            expand = rate is not None and rate * reference.largest_norm <= _CANCELLATION
-        else:  # a square root would magnify the cancellation near zero
-            expand = all(step.operation != "sqrt" for step in self.program.steps)
-        return "expanded_distance" if expand else "squared_distance", exact
-
-    def _rounding(self) -> Rounding:
-        size, single = len(self.features[0].norms), self.dtype is np.float32
-        rate, (form, exact) = self.program.gaussian_rate, self._forms[0]
-        if rate is not None and (single or (form == "expanded_distance" and not exact)):
+            terms = map(forms.noise_of, program.terms, self._forms, self.features, self.reference)
+            return float64_rounding(program, list(terms), size)
+        if (rate := program.gaussian_rate) is not None:
             sharp = bounds.gaussian_rounding(
-                rate, self.features[0], self.reference[0], single=single, exact=exact
+                rate, self.features[0], self.reference[0], exact=self._forms[0].exact
             )
             return sharp or Rounding(np.zeros(size), math.inf)
-        if rate is not None and (rare := self.features[0].rare) is not None:
-            # Rare columns are expanded in either form.
-            return Rounding(np.sqrt(2 * bounds.FLOAT64 * (1 + rate * rare_norms(rare))))
-        if not single:
-            return bounds.float64_noise(size)
         sides = list(zip(self.features, self.reference, strict=True))
-        return Rounding(np.zeros(size), bounds.float32_error(self.program, sides))
+        return Rounding(np.zeros(size), bounds.float32_error(program, sides))
 
     def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
         return _Targets(self, rows, threads, skip)
@@ -182,18 +170,23 @@ class NativeTiles(tiles.Tiles):
                     *(values[there], mass[there]),
                     threads,
                 )
-        return values, scale * mass + targets.skipped * np.abs(amounts).sum(), computed
+        weights = self.rounding.weigh(rows, amounts)
+        return (
+            values,
+            self.rounding.error(rows, mass, weights) + targets.skipped * weights[0],
+            computed,
+        )
 
     def alongside(self, X: Data, threads: int) -> tiles.Tiles | None:
         features = []
-        for term, own, (_, exact) in zip(
-            self.program.terms, self.features, self._forms, strict=True
-        ):
-            features.append(arrange_like(mapped(X, term.maps), own.layout, threads, exact=exact))
-            if exact and features[-1].levels is None:
+        for term, own, form in zip(self.program.terms, self.features, self._forms, strict=True):
+            features.append(
+                arrange_like(mapped(X, term.maps), own.layout, threads, exact=form.exact)
+            )
+            if form.exact and features[-1].levels is None:
                 return None
         other = NativeTiles(self.program, features, self.reference, self.dtype, self.exact)
-        return other if other.rounding.floor < math.inf else None
+        return other if self.dtype is np.float64 or other.rounding.floor < math.inf else None
 
 
 class _Targets(tiles.Targets):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maxmargin._native import engine
-from maxmargin._types import Floats
+from maxmargin._types import Floats, Indices
 from maxmargin.kernels.expression import Program, Step
 from maxmargin.kernels.features import Features
 
@@ -20,17 +20,31 @@ FLOAT32, FLOAT64 = 2.0**-24, 2.0**-53
 
 @dataclass(frozen=True)
 class Rounding:
-    """Σⱼ cⱼ K(xᵢ, xⱼ) is off by at most scaleᵢ Σⱼ scaleⱼ |cⱼ K(xᵢ, xⱼ)| + floor Σⱼ |cⱼ|.
+    """Σⱼ cⱼ K(xᵢ, xⱼ) is off by at most
 
-    In float32 this is a worst-case bound. In float64, where roundings that all fell the same
-    way would still be negligible for any well-posed problem, it is the level of the noise.
+        scaleᵢ Σⱼ scaleⱼ |cⱼ K(xᵢ, xⱼ)|  +  floor Σⱼ |cⱼ|  +  spreadᵢ Σⱼ spreadⱼ |cⱼ|.
+
+    In float32 this is a worst-case bound. In float64 it is the level of the noise: see `noise`.
     """
 
     scale: Floats
     floor: float = 0.0
+    spread: Floats | None = None
+
+    def weigh(self, rows: Indices, amounts: Floats) -> Floats:
+        """The two sums over the sources that need no kernel value."""
+        sizes = np.abs(amounts)
+        spread = 0.0 if self.spread is None else (sizes * self.spread[rows]).sum()
+        return np.array([sizes.sum(), spread])
+
+    def error(self, rows: Indices, mass: Floats, weights: Floats) -> Floats:
+        """Of the sums at these rows. `mass` is the first sum, and `weights` are the others."""
+        error = self.scale[rows] * mass + self.floor * weights[0]
+        return error if self.spread is None else error + self.spread[rows] * weights[1]
 
 
 def float64_noise(size: int) -> Rounding:
+    """Of values that are taken as exact."""
     return Rounding(np.full(size, math.sqrt(2 * FLOAT64)))
 
 
@@ -45,26 +59,22 @@ def _roundings(features: Features, exact: bool = False) -> int:
 
 
 def gaussian_rounding(
-    rate: float, features: Features, reference: Features, *, single: bool, exact: bool
+    rate: float, features: Features, reference: Features, *, exact: bool
 ) -> Rounding | None:
-    """For exp(−rate × (‖x‖² + ‖y‖² − 2⟨x, y⟩)). None if float32 is not good enough.
+    """For exp(−rate × (‖x‖² + ‖y‖² − 2⟨x, y⟩)) in float32. None if that is not good enough.
 
     The exponent is off by δ ≤ growth × (‖x‖² + ‖y‖²), so the value by the factor e^δ. Any
     a > 0 splits that sum into a product: it is at most (a + ‖x‖²)(a + ‖y‖²) / a.
     """
-    if single:
-        if not 1e-25 < reference.largest_norm < 1e25 or rate > 1e25:
-            return None
-        chain = max(_roundings(features, exact), _roundings(reference, exact))
-        growth = 1.1 * rate * FLOAT32 * (chain + 4)
-        if growth * reference.largest_norm > 0.025:
-            return None
-        # The exponential, the coefficient, and the sum over a batch of sources.
-        constant = FLOAT32 * (engine.BATCH + 8)
-    else:
-        growth, constant = rate * FLOAT64, 2 * FLOAT64
-    a = constant + growth * float(reference.norms.sum()) / max(len(reference.norms), 1)
-    return Rounding((a + growth * features.norms) / math.sqrt(a), 2.0**-78 if single else 0.0)
+    if not 1e-25 < reference.largest_norm < 1e25 or rate > 1e25:
+        return None
+    chain = max(_roundings(features, exact), _roundings(reference, exact))
+    growth = 1.1 * rate * FLOAT32 * (chain + 4)
+    if growth * reference.largest_norm > 0.025:
+        return None
+    # The exponential, the coefficient, and the sum over a batch of sources.
+    a = FLOAT32 * (engine.BATCH + 8) + growth * reference.mean_norm
+    return Rounding((a + growth * features.norms) / math.sqrt(a), 2.0**-78)
 
 
 class _Interval(NamedTuple):
@@ -96,6 +106,8 @@ def float32_error(program: Program, sides: Sequence[Sequence[Features]]) -> floa
             most = 2 * math.sqrt(filled * norm)
             registers.append(_Interval(0, most, 2 * chain * FLOAT32 * most))
     for step in program.steps:
+        if step.a and not 1e-30 < abs(step.a) < 1e30:
+            return math.inf  # float32 cannot hold the constant
         first, last = (program.register(step.operands[end]) for end in (0, -1))
         try:
             result = _propagate(step, registers[first], registers[last])

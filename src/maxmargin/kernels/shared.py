@@ -55,7 +55,9 @@ class SharedKernel:
         rows, exact = [0], True
         for own, model in zip(self._arranged(X, threads), self.reference, strict=True):
             rows.append(int(own.norms.argmax()))
-            if own.rare is not None:
+            rows.append(int(own.dense.min(axis=1, initial=0.0).argmin()))  # negative values cancel
+            if own.rare is not None and len(own.rare[2]):
+                rows.append(int(np.searchsorted(own.rare[0], own.rare[2].argmin(), "right")) - 1)
                 rows.append(int(np.diff(own.rare[0]).argmax()))
             exact &= own.levels is not None or model.levels is None
         return X[np.unique(rows)], exact

@@ -156,7 +156,7 @@ class Periodic(Kernel):
         self.periodicity = periodicity
 
     def _lower(self) -> Expression:
-        chord = Term("squared_distance", (_OnCircle(length(self, "periodicity")),))
+        chord = Term("squared_distance", (_OnCircle(length(self, "periodicity")),), rounded=True)
         return decay(chord, 0.5 / length(self, "length_scale") ** 2)
 
     def _measure(self, n_features: int) -> Measure:
@@ -171,7 +171,10 @@ class _OnCircle:
 
     def __call__(self, X: Data) -> Data:
         values = X.data if sp.issparse(X) else X
-        angle = np.fmod(values, self.period) * (2 * math.pi / self.period)
+        # Both steps are exact, and leave the angle's rounding in proportion to the features.
+        phase = np.fmod(values, self.period)
+        phase -= self.period * np.rint(phase / self.period)
+        angle = phase * (2 * math.pi / self.period)
         parts = [np.sin(angle), 2 * np.sin(angle / 2) ** 2]
         if not sp.issparse(X):
             return np.hstack(parts)
@@ -183,6 +186,11 @@ class _OnCircle:
 class _Bessel(ThreadedFunction):
     nu: float
     rate: float
+
+    @property
+    def roundings(self) -> float:
+        # SciPy's K_ν is good to about 1e-14, and the exponent reaches 20 ν near zero.
+        return 100 + 20 * self.nu
 
     def __call__(self, A: Data, B: Data, threads: int = 1) -> Floats:
         # The kernel is zero long before 1e4, and the Bessel function gives up at large arguments.

@@ -15,7 +15,7 @@ from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.expression import Program
-from maxmargin.kernels.linear_tiles import centred
+from maxmargin.kernels.linear_tiles import moved, origin_of
 from maxmargin.kernels.native_tiles import NativeRows, NativeTiles
 from maxmargin.kernels.tiles import WORK_PER_CALL, KernelRows, Tiles, overflow
 
@@ -26,6 +26,8 @@ _WORTH_FLOAT32 = 2e7
 #: So few new samples would leave most lanes of a vector idle, so the support vectors fill them.
 _FEW = 2
 _MARGIN_WIDTH = 2.0
+#: What a term may lose when its coefficient underflows float32, whose kernels stay under 1e25.
+_UNDERFLOW = 1e25 * 2.0**-149
 
 
 @dataclass
@@ -107,6 +109,7 @@ class Expansion:
         values += self.offsets[:, None]
         error *= other.rounding.scale
         error += other.rounding.floor * abs(self.coefficients).sum(axis=0)[:, None]
+        error += _UNDERFLOW * self.support_vectors.shape[0]
         return values, error
 
     def _blurs_the_margin(self, own: Tiles, threads: int) -> bool:
@@ -153,9 +156,9 @@ def weights_of(support_vectors: Data, coefficients: sp.csc_array) -> Any:
     """Σⱼ coefficients[j] xⱼ, accurate even when the features are far from zero."""
     if support_vectors.shape[0] == 0:
         return np.zeros((support_vectors.shape[1], coefficients.shape[1]))
-    around, centre = centred(support_vectors)
     # The terms cancel, so they are summed in extended precision.
-    w = (coefficients.T @ around.astype(np.longdouble)).T.astype(np.float64)
+    centre = origin_of(support_vectors)
+    w = (coefficients.T @ moved(support_vectors.astype(np.longdouble), centre)).T.astype(np.float64)
     # A sum that should be zero is only rounding, which a distant centre would magnify.
     outputs, values = coefficients.shape[1], coefficients.data
     column = np.repeat(np.arange(outputs), np.diff(coefficients.indptr))

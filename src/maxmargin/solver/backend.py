@@ -74,16 +74,28 @@ class Totals(NamedTuple):
     l1: float
 
 
-class Backend(Protocol):
+class Evidence(Protocol):
+    """A β with its residuals: all that a certificate is made from."""
+
     kind: Kind
     epsilon: float
+    #: The largest |target|.
+    largest_target: float
+    #: Whether the residuals are kept in float64.
+    precise: bool
+
+    def extremes(self) -> list[Extremes]:
+        """One for each group."""
+
+    def totals(self, offsets: Sequence[float]) -> Totals:
+        """With `offsets` as the multipliers of the two groups' sums."""
+
+
+class Backend(Evidence, Protocol):
     #: The number of variables.
     size: int
-    #: The largest |K(x, x)| and |target|.
+    #: The largest |K(x, x)|.
     largest_diagonal: float
-    largest_target: float
-    #: Whether updates are computed in float64.
-    precise: bool
     profile: Profile
 
     @property
@@ -111,12 +123,6 @@ class Backend(Protocol):
 
     def inflate(self, factor: float) -> bool:
         """Multiplies β by a factor, unless that would leave the box."""
-
-    def extremes(self) -> list[Extremes]:
-        """One for each group."""
-
-    def totals(self, offsets: Sequence[float]) -> Totals:
-        """With `offsets` as the multipliers of the two groups' sums."""
 
 
 class LocalBackend(Backend, Protocol):

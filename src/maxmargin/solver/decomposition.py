@@ -7,12 +7,12 @@ not, the descent goes on from the verified residuals, and in float64 if it must.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from maxmargin.solver.backend import Backend
-from maxmargin.solver.certificate import Certificate, Status
+from maxmargin.solver.certificate import Certificate, Status, converged
 from maxmargin.solver.control import Control
 from maxmargin.solver.descent import Descent, largest_beta_of
 from maxmargin.solver.duality import Assessment, assess
@@ -37,6 +37,7 @@ class Solution:
             margin=1.0,
             tube=tube,
             violation=math.inf,
+            misplacement=math.inf,
             noise=math.inf,
             is_rounding=False,
             primal=math.inf,
@@ -45,6 +46,16 @@ class Solution:
             squared_norm=0.0,
         )
         return cls(state, state.certificate("time_limit"), iterations)
+
+    def with_offset_off_by(self, error: float, tol: float) -> Solution:
+        """Of a model that holds the offset so much too high or too low."""
+        violation, status = self.primal.misplacement + error, self.certificate.status
+        if not violation > self.certificate.kkt_violation:
+            return self
+        status = "stalled" if converged(status) and violation > tol else status
+        return replace(
+            self, certificate=replace(self.primal, violation=violation).certificate(status)
+        )
 
 
 def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: bool) -> Solution:

@@ -10,13 +10,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from maxmargin.solver.backend import Backend, Extremes, Totals
+from maxmargin.solver.backend import Evidence, Extremes, Totals
 from maxmargin.solver.certificate import GAP_FACTOR, Certificate, Status
 from maxmargin.solver.problem import HARD_KINDS
 
 _ROUNDOFF = 2.0**-52
-#: How far below its place the offset of a novelty detector is set, relatively.
-_CLEARANCE = 1e-12
+#: How far below its place the offset of a novelty detector is set: relatively, and at most.
+_CLEARANCE, _MOST_CLEARANCE = 1e-12, 1e-6
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Assessment:
     tube: float
     #: In the units of the model, so after the division by `margin`.
     violation: float
+    #: How far the offset is outside the range that the KKT conditions allow it. Negative inside.
+    misplacement: float
     #: How much of the violation is the residuals' own error, in the same units.
     noise: float
     #: Whether the violation is too near that error to be lowered. Known even with no margin.
@@ -55,7 +57,7 @@ class Assessment:
         return Certificate(status, self.violation, self.primal, self.dual)
 
 
-def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> Assessment:
+def assess(backend: Evidence, tol: float, offsets: list[float] | None = None) -> Assessment:
     """`offsets` are the multipliers of the groups' sums. By default, the ones that β implies."""
     groups = backend.extremes()
     if offsets is None:
@@ -66,6 +68,10 @@ def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> 
     # The residuals that matter are near the offsets, and each is rounded at that size.
     spacing = _ROUNDOFF * max((abs(each) for each in offsets if math.isfinite(each)), default=0.0)
     violation = max(max(group.highest_rise - group.lowest_fall for group in groups) + spacing, 0.0)
+    misplacement = max(
+        max(group.highest_rise - offset, offset - group.lowest_fall)
+        for group, offset in zip(groups, offsets, strict=True)
+    )
     noise = 2 * max(group.free_error for group in groups) + spacing
 
     dual = totals.linear - totals.quadratic / 2
@@ -84,6 +90,7 @@ def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> 
         margin=margin,
         tube=half_spread if backend.kind == "nu-tube" else backend.epsilon,
         violation=violation / margin if margin > noise else math.inf,
+        misplacement=misplacement / margin if margin > noise else math.inf,
         noise=noise / margin if margin > noise else math.inf,
         is_rounding=violation <= 4 * noise,
         primal=primal,
@@ -93,7 +100,7 @@ def assess(backend: Backend, tol: float, offsets: list[float] | None = None) -> 
     )
 
 
-def _multiplier(group: Extremes, backend: Backend) -> float:
+def _multiplier(group: Extremes, backend: Evidence) -> float:
     """A value between the group's highest rise and lowest fall, as the KKT conditions ask."""
     rise, fall = group.highest_rise, group.lowest_fall
     if backend.kind in HARD_KINDS:
@@ -101,7 +108,7 @@ def _multiplier(group: Extremes, backend: Backend) -> float:
     if backend.kind == "novelty":
         # Clear of the rounding of a later prediction, so that no free row turns out an outlier.
         top = rise if math.isfinite(rise) else fall
-        return top + 4 * group.free_error + _CLEARANCE * abs(top)
+        return top + 4 * group.free_error + min(_CLEARANCE * abs(top), _MOST_CLEARANCE)
     if group.free_count:
         return group.free_sum / group.free_count
     finite = [end for end in (rise, fall) if math.isfinite(end)]
@@ -109,7 +116,7 @@ def _multiplier(group: Extremes, backend: Backend) -> float:
 
 
 def _hard_primal(
-    backend: Backend, group: Extremes, totals: Totals, offset: float, tol: float
+    backend: Evidence, group: Extremes, totals: Totals, offset: float, tol: float
 ) -> float:
     """½‖w‖² of a point that meets every constraint, or infinity if β gives none."""
     half_norm = (totals.quadratic + totals.quadratic_error) / 2

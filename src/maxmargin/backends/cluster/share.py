@@ -97,5 +97,7 @@ def _subtract(product: Product, residual: Floats, kernel: SharedKernel, sources:
         product.context.control.out_of_time()
         rows = np.arange(start, min(start + step, count))
         amounts = sources.amounts[rows]
-        negated, l1 = tiles.coefficients(rows, -amounts), float(np.abs(amounts).sum())
-        product.subtract_packed(residual, tiles.sources(rows, product.context.threads), negated, l1)
+        negated, weights = tiles.coefficients(rows, -amounts), tiles.rounding.weigh(rows, amounts)
+        product.subtract_packed(
+            residual, tiles.sources(rows, product.context.threads), negated, weights
+        )

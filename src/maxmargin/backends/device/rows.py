@@ -11,14 +11,14 @@ from torch import Tensor
 from maxmargin._types import Data
 from maxmargin.backends.device.link import SMALLEST_TILE, Device
 from maxmargin.backends.device.terms import Layout, expanded_sources, pairwise
+from maxmargin.kernels import noise
 from maxmargin.kernels.evaluation import run_step
 from maxmargin.kernels.expression import Program, mapped
+from maxmargin.kernels.forms import CANCELLATION
 from maxmargin.kernels.rounding import FLOAT64
 
 #: The most variables in a block, and so the most sources in a tile.
 LARGEST_BLOCK = 2048
-#: A distance may lose this many units of rounding to cancellation, to be one matrix product.
-_CANCELLATION = 1000
 #: Numbers held for each row at the peak of a solve: two variables' state, sorting and shrinking.
 _CELLS_PER_ROW = 100
 #: Tiles alive besides a program's registers: the last result, and temporaries.
@@ -46,9 +46,12 @@ class DeviceRows:
         self._tables = [
             layout.upload(own, device) for layout, own in zip(self._layouts, features, strict=True)
         ]
-        #: For each row, the units of rounding that it adds to a value, relative to that value.
-        self._noise = device.zeros(self.size) + 1.0
         self._forms = [self._form(at) for at in range(len(features))]
+        terms = [self._noise(at) for at in range(len(features))]
+        self._move_to_centres(self._tables)
+        rounding = noise.float64_rounding(program, terms, self.size)
+        self._scale, self._floor = device.put(rounding.scale), float(rounding.floor)
+        self._spread = None if rounding.spread is None else device.put(rounding.spread)
         self.is_linear = self._forms == ["dot"] and not program.steps
         #: Whether matrix products do all the work on the features.
         self.by_products = set(self._forms) <= {"dot", "expanded_distance"}
@@ -76,11 +79,27 @@ class DeviceRows:
         only_decays = readers and all(step.operation == "decay" for step in readers)
         if term.primitive != "squared_distance" or not only_decays:
             return str(term.primitive)
-        loss = max(-step.a for step in readers) * self._tables[at][:, -1]
-        if not self.device.get(loss.max()) <= _CANCELLATION:
-            return "squared_distance"
-        self._noise += loss
-        return "expanded_distance"
+        loss = max(-step.a for step in readers) * self.device.get(self._tables[at][:, -1].max())
+        return "expanded_distance" if loss <= CANCELLATION else "squared_distance"
+
+    def _noise(self, at: int) -> noise.Noise:
+        form, table, get = self._forms[at], self._tables[at], self.device.get
+        is_distance = self.program.terms[at].primitive == "squared_distance"
+        lengths = get(torch.linalg.vector_norm(table[:, :-2] if is_distance else table, dim=1))
+        if form == "dot":
+            return noise.dot_noise(lengths**2, signed=bool(get(table.min() < 0)))
+        if form == "minimum":
+            return noise.minimum_noise(lengths**2, table.shape[1])
+        blur = noise.blur_of(float(lengths.max())) * self.program.terms[at].rounded
+        if form == "expanded_distance":
+            norms = get(table[:, -1])
+            return noise.expanded_noise(norms, float(norms.mean()))._replace(blur=blur)
+        return noise.Noise(0.0, 2.0, blur=blur)  # `cdist` takes a root, which is squared again
+
+    def _move_to_centres(self, tables: list[Tensor]) -> None:
+        for form, layout, table in zip(self._forms, self._layouts, tables, strict=True):
+            if form == "expanded_distance":
+                layout.move_to_centre(table, self.device)
 
     def tiles(self, sources: Tensor, targets: Tensor) -> Iterator[Tile]:
         return self._tiles(sources, targets, self._tables)
@@ -126,8 +145,8 @@ class DeviceRows:
         if self.is_linear:
             return self._through_w(sources, amounts, targets)
         size = amounts.abs()
-        weights = torch.stack([amounts, size, size * self._noise[sources]])
-        sums = self.device.zeros(3, len(targets))
+        weights = torch.stack([amounts, size * self._scale[sources]])
+        sums = self.device.zeros(2, len(targets))
         positive = self.program.steps and self.program.steps[-1].operation in ("decay", "exp")
         for down, across, tile in self.tiles(sources, targets) if tiles is None else tiles:
             if positive:
@@ -135,7 +154,10 @@ class DeviceRows:
             else:
                 sums[:1, across].add_(weights[:1, down] @ tile)
                 sums[1:, across].add_(weights[1:, down] @ tile.abs())
-        return sums[0], FLOAT64 * (self._noise[targets] * sums[1] + sums[2])
+        error = self._scale[targets] * sums[1] + self._floor * size.sum()
+        if self._spread is not None:
+            error += self._spread[targets] * (size * self._spread[sources]).sum()
+        return sums[0], error
 
     def _through_w(
         self, sources: Tensor, amounts: Tensor, targets: Tensor
@@ -154,6 +176,7 @@ class DeviceRows:
             layout.upload(mapped(X, term.maps), self.device)
             for layout, term in zip(self._layouts, self.program.terms, strict=True)
         ]
+        self._move_to_centres(tables)
         sums = self.device.zeros(count, outputs)
         everyone = self.device.arange(self.size)
         for down, across, tile in self._tiles(everyone, self.device.arange(count), tables):

@@ -30,7 +30,7 @@ class Layout:
     """How the samples of a term are laid out. Those that are to meet in a tile must share it.
 
     Of sparse data only the columns in use are kept, and one more that stands for all the rest.
-    A squared distance's rows are centred, and end in 1 and their squared norm.
+    A squared distance's rows end in 1 and their squared distance from a centre.
     """
 
     def __init__(self, primitive: str, X: Data) -> None:
@@ -59,10 +59,15 @@ class Layout:
             else:
                 into.copy_(device.put(part))
         if self.primitive == "squared_distance":
-            features -= device.put(self._centre)
-            table[:, -2].fill_(1.0)
-            table[:, -1] = torch.linalg.vector_norm(features, dim=1).square_()
+            centre = device.put(self._centre)
+            for rows in table.split(step):
+                rows[:, -2].fill_(1.0)
+                rows[:, -1] = torch.linalg.vector_norm(rows[:, :-2] - centre, dim=1).square_()
         return table
+
+    def move_to_centre(self, table: Tensor, device: Device) -> None:
+        """Only for the expanded distance, whose noise counts the rounding of this."""
+        table[:, :-2] -= device.put(self._centre)
 
     def _narrowed(self, X: Data) -> Data:
         if self._columns is None:

@@ -1,0 +1,53 @@
+"""Arithmetic on arrays that carries each value's rounding error along."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+ROUNDOFF = 2.0**-53
+
+
+@dataclass(frozen=True)
+class Rounded:
+    value: Any
+    #: To first order, in units of the roundoff.
+    error: Any = 0.0
+
+    @classmethod
+    def once(cls, value: Any, inherited: Any = 0.0) -> Rounded:
+        """The result of one operation, whose operands' errors have become `inherited`."""
+        return cls(value, np.abs(value) + inherited)
+
+    def __add__(self, other: Rounded | float) -> Rounded:
+        other = other if isinstance(other, Rounded) else Rounded(other)
+        return Rounded.once(self.value + other.value, self.error + other.error)
+
+    def __mul__(self, other: Rounded | float) -> Rounded:
+        if not isinstance(other, Rounded):
+            return Rounded.once(self.value * other, self.error * abs(other))
+        inherited = self.error * np.abs(other.value) + other.error * np.abs(self.value)
+        return Rounded.once(self.value * other.value, inherited)
+
+    def __pow__(self, exponent: float) -> Rounded:
+        slope = abs(exponent) * np.abs(self.value) ** (exponent - 1) if exponent else 0.0
+        return Rounded.once(self.value**exponent, slope * self.error)
+
+    def exp(self) -> Rounded:
+        value = np.exp(self.value)
+        return Rounded(value, value * (1 + self.error))
+
+    def tanh(self) -> Rounded:
+        steepest = 1 - np.tanh(np.maximum(np.abs(self.value) - ROUNDOFF * self.error, 0)) ** 2
+        return Rounded.once(np.tanh(self.value), np.minimum(steepest * self.error, 2 / ROUNDOFF))
+
+    def inverse(self, power: float) -> Rounded:
+        """1 / value ** power, of values that are not negative, and zero where they are zero."""
+        base = np.where(self.value > 0, self.value, np.inf)
+        value = base**-power
+        return Rounded(value, value * (1 + power * self.error / base))
+
+    def __getitem__(self, index: Any) -> Rounded:
+        return Rounded(self.value[index], self.error[index])

@@ -1,0 +1,97 @@
+"""A model's functions on its training rows, each with its rounding error."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin import _blas
+from maxmargin._arrays import dense
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels import Kernel
+from maxmargin.kernels.expression import Program
+from maxmargin.witness.formulas import diagonal, formula
+from maxmargin.witness.rounded import Rounded
+
+#: The rows and the support vectors of a block of kernel values, which should stay in the cache.
+_BLOCK = 128, 512
+
+
+class KernelScores:
+    """Σⱼ coefficients[j] K(X[support[j]], ·), with a column of coefficients for each output."""
+
+    def __init__(
+        self, kernel: Kernel, X: Data, support: Indices, coefficients: sp.csc_array, threads: int
+    ) -> None:
+        self._formula, self._count = formula(kernel, X), X.shape[0]
+        self._support, self._coefficients = support, coefficients
+        # A user's function may not be safe to call from several threads, and keeps its BLAS.
+        self._is_ours = Program(kernel._lower()).is_native
+        self._threads = threads if self._is_ours else 1
+
+    def diagonal(self) -> Rounded:
+        return diagonal(self._formula, self._count)
+
+    def at(self, rows: Indices, outputs: Indices) -> Rounded:
+        """Of shape (len(rows), len(outputs))."""
+        chosen, (height, width) = self._coefficients[:, outputs].tocsr(), _BLOCK
+        parts = [slice(left, left + width) for left in range(0, len(self._support), width)]
+        blocks = [(self._support[part], chosen[part], abs(chosen[part])) for part in parts]
+
+        def band(top: int) -> Floats:
+            own = rows[top : top + height]
+            total, error = np.zeros((2, len(own), len(outputs)), np.longdouble)
+            for vectors, coefficients, sizes in blocks:
+                K = self._formula(own, vectors)
+                total += K.value @ coefficients
+                error += (K.error + np.abs(K.value)) @ sizes
+            return np.array([total, error], dtype=np.float64)
+
+        with _blas.one_thread() if self._is_ours else nullcontext():
+            bands = list(_blas.in_order(band, range(0, len(rows), height), self._threads))
+        return Rounded(*np.concatenate(bands, axis=1))
+
+
+class LinearScores:
+    """The same for the linear kernel, through w, on the rows less `origin`.
+
+    Where the problem does not depend on the origin, the sums as stated cancel beyond any precision
+    (for a timestamp, 1e18 against 1), so the rows are taken from each column's median.
+    """
+
+    def __init__(
+        self, X: Data, support: Indices, coefficients: sp.csc_array, *, movable: bool
+    ) -> None:
+        self.origin = _medians(X) if movable else np.zeros(X.shape[1])
+        self._X = X - _repeated(self.origin, X)
+        vectors = X[support].astype(np.longdouble) - _repeated(self.origin, X[support])
+        #: One column for each output.
+        self.w = dense(vectors.T @ coefficients).astype(np.float64)
+        # The coefficients are rounded too, and each moves w in a direction of its own.
+        spread = np.sqrt(dense((vectors * vectors).T @ (coefficients * coefficients)))
+        self._w_error = 2 * np.abs(self.w) + spread.astype(np.float64)
+
+    def diagonal(self) -> Rounded:
+        return Rounded.once((self._X * self._X).sum(axis=1))
+
+    def at(self, rows: Indices, outputs: Indices) -> Rounded:
+        X = self._X[rows]
+        with _blas.one_thread():
+            return Rounded(X @ self.w[:, outputs], abs(X) @ self._w_error[:, outputs])
+
+
+def _medians(X: Data) -> Floats:
+    if not sp.issparse(X):
+        return np.quantile(X, 0.5, axis=0, method="lower")
+    medians = np.zeros(X.shape[1])
+    filled = np.flatnonzero(2 * np.bincount(X.indices) > X.shape[0])
+    medians[filled] = _medians(X[:, filled].toarray())
+    return medians
+
+
+def _repeated(row: Floats, like: Data) -> Data:
+    if not sp.issparse(like):
+        return row
+    return sp.csr_array(np.ones((like.shape[0], 1))) @ sp.csr_array(row[None])
