@@ -70,9 +70,10 @@ oldest: $(VENV)/group-release ## Test with the oldest declared dependencies (nee
 		--extra $(EXTRAS) pyproject.toml > build/oldest.txt
 	$(MAKE) test VENV=build/oldest INSTALL='build/oldest/bin/python -m pip install -q -c build/oldest.txt'
 
-stress: $(VENV)/product $(VENV)/extras ## Threads, leaks, a memory cap, a full disk, random problems
+stress: $(VENV)/product $(VENV)/extras ## Threads, leaks, a memory cap, a full disk, hostile problems
 	$(PYTEST) tests/stress/abuse.py $(ARGS)
 	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.random_problems
+	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.false_certificates
 
 sanitize: sanitize-address sanitize-thread ## Test under the sanitizers (needs Linux and GCC)
 

@@ -3,10 +3,8 @@
 python -m tests.stress.random_problems [COUNT] [FIRST_SEED]
 """
 
-import faulthandler
 import sys
 import warnings
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,9 +13,9 @@ import scipy.sparse as sp
 import maxmargin
 from tests import oracle
 from tests.problems import KERNEL_ESTIMATORS, force_blocks
+from tests.stress.hunt import hunt
 
 TOL = 1e-3
-SECONDS_FOR_ONE = 120
 
 
 def draw(seed):
@@ -98,22 +96,5 @@ def clarabel_solves(name, params, K, y, weight):
         return False
 
 
-def main(count=2000, first=0):
-    statuses, faults = Counter(), 0
-    for seed in range(first, first + count):
-        faulthandler.dump_traceback_later(SECONDS_FOR_ONE, exit=True)
-        try:
-            status, fault = judge(seed)
-        except Exception as error:
-            status, fault = "raised", repr(error)
-        statuses[status] += 1
-        if fault:
-            faults += 1
-            print(f"seed {seed}: {draw(seed)[:2]} is {status}: {fault}", flush=True)
-    faulthandler.cancel_dump_traceback_later()
-    print(dict(statuses), f"{faults} faults")
-    return int(faults > 0)
-
-
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(hunt(judge, lambda seed: draw(seed)[:2], 2000, *map(int, sys.argv[1:])))

@@ -1,0 +1,88 @@
+"""Legal data that strains the arithmetic, judged in extended precision."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.exceptions import ConvergenceWarning
+
+from maxmargin import SVC, SVR, certify
+from maxmargin.kernels import Sigmoid
+from tests import extended
+from tests.stress import false_certificates as hunt
+from tests.stress import hostile_data
+
+ROWS = 92
+
+
+def case(kind, family, path="one block", name="SVC", sparse=False):
+    random = np.random.default_rng(3)
+    X = random.normal(size=(ROWS + hunt.NEW_ROWS, 3))
+    y = 1.0 * (X[:ROWS, 0] * X[:ROWS, 1] > 0)
+    X, truth = kind(random, X), extended.families(rate=0.5)[family]
+    params = {"kernel": truth.kernel, **({"nu": 0.3} if name == "SVDD" else {"C": 10})}
+    arrays = X[:ROWS], y, np.ones(ROWS), X[ROWS:]
+    return hunt.Case(name, params, family, kind.__name__, path, sparse, truth, *arrays)
+
+
+def assert_optimal(case):
+    if case.path in hunt.NEEDS:
+        pytest.importorskip(hunt.NEEDS[case.path])
+    with ExitStack() as stack:
+        model = hunt.fit(case, stack)
+        assert hunt.faults_of(case, model) == []
+    assert model.certificate_.status == "optimal"
+
+
+def one_fill(random, X):
+    X[0, 0] = 9.96921e36
+    return X
+
+
+def distant_origin(random, X):
+    return X + 1.7e9
+
+
+@pytest.mark.parametrize("path", ["one block", "blocks", "cached", "device", "cluster"])
+@pytest.mark.parametrize("kind", [one_fill, hostile_data.many_fills, hostile_data.far_clusters])
+def test_huge_cells_leave_the_other_rows_alone(kind, path):
+    assert_optimal(case(kind, "rbf", path))
+
+
+@pytest.mark.parametrize("path", ["one block", "blocks", "device"])
+@pytest.mark.parametrize("family", ["rbf", "scaled", "shifted", "matern 0.5", "rational"])
+def test_large_values_in_rare_columns(family, path):
+    assert_optimal(case(hostile_data.rare_large_values, family, path, sparse=True))
+
+
+@pytest.mark.parametrize("name", ["SVC", "SVR", "SVDD"])
+def test_a_linear_kernel_far_from_the_origin(name):
+    assert_optimal(case(distant_origin, "linear", name=name))
+
+
+def test_terms_that_cancel_under_tanh():
+    X = np.array([[1e20, 0.25, 1e20], [1e20, 1.0, -1e20]])
+    assert_allclose(Sigmoid(1.0, 0.0)(X)[0, 1], np.tanh(0.25), rtol=1e-14)
+
+
+def test_an_intercept_that_float64_cannot_hold_is_not_optimal():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    y = 1.7e15 + X[:, 0]
+    with pytest.warns(ConvergenceWarning, match="targets lie near 1.7e"):
+        model = SVR().fit(X, y)
+    assert model.certificate_.status == "stalled"
+    assert certify(model, X, y).kkt_violation == pytest.approx(
+        model.certificate_.kkt_violation, 0.1
+    )
+
+    with pytest.warns(ConvergenceWarning, match="scale of feature 0"):
+        model = SVC(kernel="linear").fit(X + np.array([1.7e15, 0]), X[:, 0] > X[:, 1])
+    assert model.certificate_.status == "stalled"
+
+
+@pytest.mark.parametrize("first", range(0, 200, 25))
+def test_a_slice_of_the_hunt(first):
+    for seed in range(first, first + 25):
+        status, fault = hunt.judge(seed)
+        assert fault is None, f"seed {seed}: {hunt.draw(seed)} is {status}"

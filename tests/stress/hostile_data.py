@@ -1,0 +1,82 @@
+"""Legal tables that strain the arithmetic. Each takes a generator and rows of about unit size."""
+
+import numpy as np
+
+#: Stand-ins for a missing value: of netCDF, GDAL, GRIB, integers, and people.
+FILLS = [9.96921e36, -3.4028235e38, 1e20, 9.999e20, 2.0**63, -(2.0**31), 1.7e15, -9999, 1e10]
+#: Now, in seconds, milliseconds and microseconds, and as a Julian day.
+EPOCHS = [1.7e9, 1.7e12, 1.7e15, 2.46e6]
+
+
+def plain(random, X):
+    return X
+
+
+def _filled(random, X, share):
+    rows = random.random(len(X)) < share
+    rows[random.integers(len(X))] = True
+    columns = random.random(X.shape[1]) < random.choice([0, 0.5, 1])
+    columns[random.integers(X.shape[1])] = True
+    cells = np.outer(rows, columns) & (random.random(X.shape) < random.choice([0.7, 1]))
+    return np.where(cells, random.choice(FILLS), X)
+
+
+def few_fills(random, X):
+    return _filled(random, X, random.choice([0, 0.05]))
+
+
+def many_fills(random, X):
+    return _filled(random, X, random.choice([0.5, 0.8]))
+
+
+def far_clusters(random, X):
+    count = random.integers(2, 6)
+    centres = random.normal(size=(count, X.shape[1])) * 10 ** random.uniform(1, 13)
+    return X + centres[random.integers(count, size=len(X))]
+
+
+def timestamps(random, X):
+    known = random.random(len(X)) < random.choice([1, 1, 0.9, 0.3])
+    X[:, 0] = known * (X[:, 0] + random.choice(EPOCHS))
+    return X
+
+
+def uneven_scales(random, X):
+    return X * 10 ** (random.uniform(-1, 1, X.shape[1]) * random.choice([3, 8, 20]))
+
+
+def nearly_integers(random, X):
+    """Wide enough for integer products, with values on, a rounding from, or just off a grid."""
+    X = np.tile(X, -(-32 // X.shape[1]))
+    steps = random.choice([1, 4, 40, 3000])
+    X = (steps * X).round() / steps if steps > 1 else 1.0 * (X > 1)
+    off = random.random(X.shape) < random.choice([1 / X.size, 0.3])
+    return X * (1 + off * random.choice([0, 2.0**-52, 1e-14, 1e-9, 1e-4]))
+
+
+def rare_large_values(random, X):
+    """Each row has its first value, far from zero, in one of many columns."""
+    count = random.choice([12, 40])
+    rare, size = np.zeros((len(X), count)), 10 ** random.uniform(2, 13)
+    signs = random.choice([1, random.choice([1, -1])], count)
+    rare[np.arange(len(X)), random.integers(count, size=len(X))] = size + X[:, 0]
+    return np.c_[rare * signs, X[:, 1:] * (random.random(X[:, 1:].shape) < random.choice([0.1, 1]))]
+
+
+def near_duplicates(random, X):
+    half = len(X) // 2
+    X[:half] = X[half : 2 * half] * (1 + random.choice([0, 2.0**-52, 1e-12, 1e-7]))
+    return X
+
+
+KINDS = [
+    plain,
+    few_fills,
+    many_fills,
+    far_clusters,
+    timestamps,
+    uneven_scales,
+    nearly_integers,
+    rare_large_values,
+    near_duplicates,
+]
