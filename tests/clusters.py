@@ -58,3 +58,30 @@ def assert_same_optimum(model, other):
     slack = 1e-9 * abs(theirs.dual_objective)
     assert ours.dual_objective <= theirs.primal_objective + slack
     assert theirs.dual_objective <= ours.primal_objective + slack
+
+
+def labelled_rows(count=800):
+    """A table in which "label", "target" and "weight" can be told from the features alone."""
+    import pandas as pd
+
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(2, count))
+    ties, unique = random.integers(0, 30, count), random.permutation(count)
+    values = {"label": (a > 0) * 1, "target": a - b, "weight": 1 + np.abs(b)}
+    return pd.DataFrame({"a": a, "b": b, "day": ties, "id": unique, **values})
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    """`labelled_rows` in Parquet files, which Dask partitions by how many columns are read."""
+    dd = pytest.importorskip("dask.dataframe")
+    folder = tmp_path_factory.mktemp("rows")
+    dd.from_pandas(labelled_rows(), npartitions=6).to_parquet(
+        folder, compute_kwargs={"scheduler": "sync"}
+    )
+    return dd.read_parquet(folder)
+
+
+def at_random(part):
+    """The rows in an order that no second call repeats."""
+    return part.iloc[np.random.default_rng().permutation(len(part))].reset_index(drop=True)

@@ -13,7 +13,14 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin import SVC, SVDD, SVR, NotSeparableError, NuSVC, NuSVR, OneClassSVM
-from tests.clusters import assert_same_optimum, client, in_chunks, sorted_by_class  # noqa: F401
+from tests.clusters import (  # noqa: F401
+    assert_same_optimum,
+    at_random,
+    client,
+    in_chunks,
+    labelled_rows,
+    sorted_by_class,
+)
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.usefixtures("client")
@@ -244,3 +251,31 @@ def test_data_that_dies_with_its_worker_is_a_clear_error(client, at_round):  # n
     at_round(2, lambda: os.kill(victim, signal.SIGKILL))
     with pytest.raises(RuntimeError, match="cannot compute it again"):
         SVC().fit(scattered, y)
+
+
+def test_rows_that_come_back_in_another_order_start_the_fit_again(client, at_round, caplog):  # noqa: F811
+    import dask.dataframe as dd
+
+    known = labelled_rows(3000).assign(label=lambda rows: np.digitize(rows.a, [-0.5, 0.5]))
+    rows = dd.from_pandas(known, npartitions=4).map_partitions(at_random)
+    local, victim = (
+        SVC().fit(known[["a", "b"]], known["label"]),
+        min(client.run(os.getpid).values()),
+    )
+    whole = SVC().fit(rows[["a", "b"]], rows["label"])._profile.rounds
+    at_round(whole // 2 + 1, lambda: os.kill(victim, signal.SIGKILL))  # after the first class pair
+    spread = SVC().fit(rows[["a", "b"]], rows["label"])
+    assert "in another order" in caplog.text
+    assert_same_optimum(spread, local)
+    np.testing.assert_allclose(
+        scores(spread, known[["a", "b"]]), scores(local, known[["a", "b"]]), atol=0.02
+    )
+
+
+def test_rows_that_come_back_with_other_values_are_a_clear_error(client, at_round):  # noqa: F811
+    X, y, _ = sorted_by_class(3000)
+    noisy = in_chunks(X).map_blocks(lambda rows: np.random.default_rng().normal(rows, 0.01))
+    victim = min(client.run(os.getpid).values())
+    at_round(2, lambda: os.kill(victim, signal.SIGKILL))
+    with pytest.raises(RuntimeError, match="gave other values"):
+        SVC().fit(noisy, y)

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._public import public
 from maxmargin.estimators.classification import SVC, NuSVC
+from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.imported import is_imported
 from maxmargin.estimators.kernel_audit import audit_kernel_machine
 from maxmargin.estimators.kernel_machine import KernelMachine
@@ -65,6 +66,7 @@ def certify(
     bound. Their KKT violation is that solution's, plus the largest difference between its scores
     and the model's.
     """
+    X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
     if hasattr(model, "best_estimator_"):
         return certify(model.best_estimator_, X, y, sample_weight, tol=tol)
     if isinstance(model, Pipeline):

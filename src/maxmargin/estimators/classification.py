@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
@@ -21,6 +20,7 @@ from maxmargin.estimators.calibration import Calibrator, warn_if_costly
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.running import thread_count
+from maxmargin.estimators.scoring import Classifier
 from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.estimators.validation import check_labels, class_weights
 from maxmargin.model import probability, voting
@@ -43,7 +43,7 @@ def follows_votes(model: KernelClassifier) -> bool:
     return not model.probB_.any()
 
 
-class KernelClassifier(ClassifierMixin, KernelMachine):
+class KernelClassifier(Classifier, KernelMachine):
     class_weight: Any
     probability: bool | str
     random_state: Any

@@ -26,7 +26,8 @@ import dask.array as da
 from maxmargin._types import Data
 from maxmargin.backends.cluster.backend import ClusterBackend
 from maxmargin.backends.cluster.crew import Crew, WorkerLost
-from maxmargin.backends.cluster.placement import active_client, row_partitions, spread
+from maxmargin.backends.cluster.graphs import row_partitions
+from maxmargin.backends.cluster.placement import active_client, spread
 from maxmargin.backends.cluster.shard import Shard
 from maxmargin.backends.policy import Policy
 from maxmargin.backends.verification import net_by_row
@@ -102,7 +103,11 @@ class _Job:
     def run(self, crew: Crew) -> Data:
         """Goes on from where the last crew left off."""
         estimator = self._estimator
-        census = self._census = prepare(crew, estimator, self._census)
+        census = prepare(crew, estimator, self._census)
+        if self._census is not None and census is not self._census:
+            _log.warning("The rows came back in another order. Starting from the beginning.")
+            self._fits, self._guesses = [], {}
+        self._census = census
         if estimator.checkpoint is not None and self._checkpoint is None:
             opened = kept_in_file(estimator, census.fingerprint)
             self._checkpoint = self._stack.enter_context(opened)

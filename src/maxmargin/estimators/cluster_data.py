@@ -46,6 +46,7 @@ class _Contents(NamedTuple):
     feature_names: Any
     sparse: bool
     fingerprint: str
+    checksum: int
     #: Of a classifier: the distinct labels. `weights` is the total of each, or of all rows.
     labels: np.ndarray
     weights: Floats
@@ -65,10 +66,12 @@ class _Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class Census:
-    """What a fit knows of its data. A rebuilt cluster is given the same."""
+    """What a fit knows of its data. A rebuilt cluster is given the same, if its rows are."""
 
     shape: tuple[int, int]
     fingerprint: str
+    #: Of X alone, and the same for any order of its rows.
+    checksum: int
     kernel: SharedKernel
     #: The weight in the loss, for each class or in all.
     totals: Floats
@@ -81,11 +84,14 @@ def prepare(crew: Crew, estimator: Any, earlier: Census | None) -> Census:
     replies = crew.ask(_validate, clone(estimator))
     parts = sorted((part for reply in replies for part in reply), key=lambda p: p.first_row)
     identity = str(joblib.hash([part.fingerprint for part in parts], "sha1"))
-    if earlier is not None and earlier.fingerprint != identity:
+    checksum = sum(part.checksum for part in parts) % 2**64
+    if earlier is not None and earlier.checksum != checksum:
         raise RuntimeError(
             "A worker was lost, and computing the training data again gave other values. Make "
             "the collection reproducible: seed what is random, and leave its files unchanged."
         )
+    if earlier is not None and earlier.fingerprint != identity:
+        earlier = None  # a shuffle has run again, and left the rows in another order
     shape = _record_features(estimator, parts)
     if not any(part.weights.any() for part in parts):
         raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
@@ -97,6 +103,7 @@ def prepare(crew: Crew, estimator: Any, earlier: Census | None) -> Census:
     census = earlier or Census(
         shape,
         identity,
+        checksum,
         _shared_kernel(crew, estimator, shards),
         totals=np.sum([shard.totals for shard in shards], axis=0),
         middles=np.median(np.concatenate([shard.y for shard in shards]), axis=0),
@@ -160,8 +167,11 @@ def _validate(shard: Shard, estimator: Any) -> list[_Contents]:
             y = np.zeros(X.shape[0])
         names = getattr(estimator, "feature_names_in_", None)
         identity = fingerprint(X, y.tolist() if y.dtype == object else y, weight)
+        checksum = int((X.data if sp.issparse(X) else X).view(np.uint64).sum())
         contents.append(
-            _Contents(part.first_row, X.shape, names, sp.issparse(X), identity, labels, totals)
+            _Contents(
+                part.first_row, X.shape, names, sp.issparse(X), identity, checksum, labels, totals
+            )
         )
         checked.append(Partition(part.first_row, X, {"y": y, "sample_weight": weight}))
     shard.partitions = checked

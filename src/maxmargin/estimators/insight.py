@@ -14,6 +14,7 @@ from sklearn.utils import column_or_1d
 
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.validation import check_targets, check_weights, on_host
 from maxmargin.kernels.precomputed import Precomputed
@@ -128,6 +129,7 @@ class Insight:
         sample_weight : array-like of shape (n_samples,), optional
             Scales the penalties.
         """
+        X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
         X, y = self._check_X(X, reset=False), on_host(y)
         scores = self._model.scores(X, thread_count(self.n_jobs))
         weight = check_weights(on_host(sample_weight), len(scores))[:, None]

@@ -15,6 +15,7 @@ from sklearn.base import BaseEstimator
 
 from maxmargin._arrays import dense, sample_of
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.insight import Insight
 from maxmargin.estimators.kernel_choice import resolve_gamma, resolve_kernel
 from maxmargin.estimators.parameters import check_parameters
@@ -106,6 +107,7 @@ class KernelMachine(Insight, BaseEstimator, ABC):
     def _fit_here(
         self, X: Any, y: Any, sample_weight: Any, control: Control, observer: Observer | None
     ) -> Data:
+        X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
         previous = WarmStart.of(self) if self.warm_start else None
         X, y, weight, trainer = self._prepare(X, y, sample_weight, control)
         trainer.observers = [each for each in (previous, observer) if each is not None]

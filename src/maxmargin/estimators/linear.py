@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,6 +13,7 @@ from maxmargin import _blas
 from maxmargin._arrays import check_structure
 from maxmargin._public import public
 from maxmargin._types import Floats
+from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.linear_base import (
     LINEAR_RULES,
     LinearMachine,
@@ -28,6 +28,7 @@ from maxmargin.estimators.parameters import (
     one_of,
 )
 from maxmargin.estimators.running import all_or_nothing, warn_if_short
+from maxmargin.estimators.scoring import Classifier
 from maxmargin.estimators.validation import (
     check_features,
     check_labels,
@@ -45,7 +46,7 @@ _RULES = LINEAR_RULES | {
 
 
 @public
-class LinearSVC(ClassifierMixin, LinearMachine):
+class LinearSVC(Classifier, LinearMachine):
     """Linear support vector classification, with a certificate of optimality.
 
     Minimises ½‖w‖² or ‖w‖₁, plus C times the sum of the losses.
@@ -141,6 +142,7 @@ class LinearSVC(ClassifierMixin, LinearMachine):
             A weight of k counts as k copies of the row.
         """
         self._check_parameters()
+        X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
         with all_or_nothing(self):
             X = check_features(self, X, reset=True)
             classes, labels = check_labels(y, X.shape[0])
@@ -256,6 +258,7 @@ def l1_min_c(
     check_argument("l1_min_c", "loss", loss, one_of("squared_hinge", "log"))
     check_argument("l1_min_c", "fit_intercept", fit_intercept, BOOLEAN)
     check_argument("l1_min_c", "intercept_scaling", intercept_scaling, POSITIVE)
+    X, y = in_memory(X=X, y=y)
     if sp.issparse(X):
         check_structure(X)
     X = check_array(X, accept_sparse="csr", dtype=np.float64)

@@ -16,7 +16,7 @@ from maxmargin import _blas
 from maxmargin._types import Data, Floats
 from maxmargin.estimators.parameters import BOOLEAN, POSITIVE, Rule, one_of
 from maxmargin.estimators.running import controlled, side_by_side, thread_count
-from maxmargin.estimators.validation import check_features
+from maxmargin.estimators.validation import check_features, is_collection
 from maxmargin.solver.certificate import combine
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design
@@ -98,7 +98,7 @@ class LinearMachine(BaseEstimator):
 
     def _scores(self, X: Any) -> Floats:
         check_is_fitted(self, "coef_")
-        X = check_features(self, X, reset=False)
+        X = check_features(self, X.compute() if is_collection(X) else X, reset=False)
         if sp.issparse(X) or sp.issparse(self.coef_):
             return safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
         return _blas.product(X, self.coef_.T, thread_count(self.n_jobs)) + self.intercept_

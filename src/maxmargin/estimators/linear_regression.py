@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from sklearn.base import RegressorMixin
-
 from maxmargin._public import public
 from maxmargin._types import Floats
+from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.linear_base import (
     LINEAR_RULES,
     LinearMachine,
@@ -16,6 +15,7 @@ from maxmargin.estimators.linear_base import (
 )
 from maxmargin.estimators.parameters import check_parameters, one_of
 from maxmargin.estimators.running import all_or_nothing, warn_if_short
+from maxmargin.estimators.scoring import Regressor
 from maxmargin.estimators.validation import check_features, check_targets, check_weights
 from maxmargin.solver.linear.losses import Box
 from maxmargin.solver.linear.solve import solve_l2
@@ -24,7 +24,7 @@ _RULES = LINEAR_RULES | {"loss": one_of("epsilon_insensitive", "squared_epsilon_
 
 
 @public
-class LinearSVR(RegressorMixin, LinearMachine):
+class LinearSVR(Regressor, LinearMachine):
     """Linear support vector regression, with a certificate of optimality.
 
     Minimises ½‖w‖² plus C times the sum of the losses.
@@ -112,6 +112,7 @@ class LinearSVR(RegressorMixin, LinearMachine):
         squared = self.loss == "squared_epsilon_insensitive"
         if not (squared or self.dual):
             refuse_combination("l2", self.loss, self.dual, "Use dual='auto'.")
+        X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
         with all_or_nothing(self):
             X = check_features(self, X, reset=True)
             y = check_targets(y, X.shape[0])

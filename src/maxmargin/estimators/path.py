@@ -76,7 +76,8 @@ def regularization_path(
     check_parameters(prepared)
     models = {}
     with controlled(prepared) as control:
-        X, y, weight, trainer = prepared._prepare(*map(gathered, (X, y, sample_weight)), control)
+        X, y, sample_weight = gathered(X=X, y=y, sample_weight=sample_weight)
+        X, y, weight, trainer = prepared._prepare(X, y, sample_weight, control)
         check_bounds(max(Cs), weight)
         members = members_of(prepared, y, weight)
         continuation = Continuation(trainer, X, y, {0: weight}, members, trainer.policy.cache_bytes)

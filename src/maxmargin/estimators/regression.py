@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
+from maxmargin.estimators.scoring import Regressor
 from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.estimators.validation import check_targets
 from maxmargin.solver import formulations
@@ -26,7 +26,7 @@ def _middles(y: Floats) -> Floats:
     return np.sort(y, axis=0)[len(y) // 2]
 
 
-class KernelRegressor(RegressorMixin, KernelMachine):
+class KernelRegressor(Regressor, KernelMachine):
     @abstractmethod
     def _problem(self, rows: Indices, y: Floats, weight: Floats) -> DualProblem: ...
 

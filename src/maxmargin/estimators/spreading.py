@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from maxmargin.estimators.folds import CrossValidation
+from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.grids import Cell, Outcome, by_kernel
 from maxmargin.estimators.running import side_by_side
 from maxmargin.estimators.validation import is_collection
@@ -20,10 +21,15 @@ COPYABLE_BYTES = 2**30
 Record = Callable[[Cell, Outcome], None]
 
 
-def gathered(values: Any) -> Any:
-    """A Dask collection in this process's memory, and anything else as it is."""
-    if not is_collection(values):
-        return values
+def gathered(**inputs: Any) -> tuple[Any, ...]:
+    """`in_memory`, for data that will be copied again and so must be small."""
+    for values in filter(is_collection, inputs.values()):
+        _refuse_if_large(values)
+    # What is still a collection has no rows to pair by, as a bag of strings has not.
+    return tuple(each.compute() if is_collection(each) else each for each in in_memory(**inputs))
+
+
+def _refuse_if_large(values: Any) -> None:
     import dask
 
     is_array = hasattr(values, "to_delayed") and hasattr(values, "chunks")
@@ -35,7 +41,6 @@ def gathered(values: Any) -> Any:
             f"to {COPYABLE_BYTES / 2**20:,.0f} MB. Tune on a sample, then fit SVC or SVR with "
             "best_params_ on all rows."
         )
-    return values.compute()
 
 
 def _size(values: Any) -> int:

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone, is_classifier
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
@@ -23,6 +23,7 @@ from maxmargin.estimators.grids import Cell, Grid, Outcome
 from maxmargin.estimators.parameters import NONE, ParameterError, Rule, check_parameters
 from maxmargin.estimators.regression import SVR
 from maxmargin.estimators.running import all_or_nothing, controlled
+from maxmargin.estimators.scoring import Classifier, Regressor
 from maxmargin.estimators.spreading import gathered, run_cells
 from maxmargin.estimators.validation import check_bounds, on_host
 from maxmargin.solver.control import Control
@@ -86,8 +87,8 @@ class _Search(BaseEstimator):
         """
         check_parameters(self, _RULES)
         asked, estimator = self._asked(), self._estimator()
-        X, y, sample_weight, groups = (
-            on_host(gathered(each)) for each in (X, y, sample_weight, groups)
+        X, y, sample_weight, groups = map(
+            on_host, gathered(X=X, y=y, sample_weight=sample_weight, groups=groups)
         )
         with all_or_nothing(self):
             with controlled(estimator) as control:
@@ -224,7 +225,7 @@ def _has_probabilities(search: Any) -> bool:
 
 
 @public
-class SVCCV(ClassifierMixin, _Search):
+class SVCCV(Classifier, _Search):
     __doc__ = "`SVC` with C and γ chosen by cross-validation.\n" + _SECTIONS.format(
         epsilons="", score="accuracy", base="SVC"
     )
@@ -289,7 +290,7 @@ class SVCCV(ClassifierMixin, _Search):
 
 
 @public
-class SVRCV(RegressorMixin, _Search):
+class SVRCV(Regressor, _Search):
     __doc__ = "`SVR` with C, γ and ε chosen by cross-validation.\n" + _SECTIONS.format(
         epsilons=", epsilons", score="R²", base="SVR"
     )

@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin._public import public
 from maxmargin._types import Floats
+from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.insight import check_output
 from maxmargin.estimators.kernel_machine import KernelMachine
 from maxmargin.estimators.parameters import check_parameters
@@ -103,6 +104,7 @@ def plot_convergence(
     """
     if not isinstance(estimator, KernelMachine):
         raise TypeError("plot_convergence needs a kernel estimator of maxmargin, such as SVC.")
+    X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
     observer = _follow(estimator, X, y, sample_weight)
     histories = list(observer.history.values())
     if output is not None:

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from maxmargin._arrays import dense
 from maxmargin._public import public
 from maxmargin._types import Floats
+from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.insight import Insight, check_output
 from maxmargin.plots.canvas import axes_or_new, plain
 
@@ -43,6 +44,7 @@ def plot_boundary(model: Any, X: Any, y: Any = None, *, ax: Any = None) -> Any:
     model, machine = _unwrap(model)
     if not (is_classifier(machine) or is_outlier_detector(machine)):
         raise TypeError("plot_boundary needs a classifier or novelty detector. Use plot_tube.")
+    X, y = in_memory(X=X, y=y)
     points = _points(X, 2, "plot_boundary draws a plane")
     across, up = np.meshgrid(*map(_span, points.T))
     grid = _like(X, np.column_stack([across.ravel(), up.ravel()]))
@@ -103,6 +105,7 @@ def plot_tube(model: Any, X: Any, y: Any, *, output: int | None = None, ax: Any 
     model, machine = _unwrap(model)
     if not is_regressor(machine):
         raise TypeError("plot_tube needs a regression model. Use plot_boundary.")
+    X, y = in_memory(X=X, y=y)
     x = _points(X, 1, "plot_tube draws a curve")[:, 0]
     check_consistent_length(x, y)
     grid = _span(x)
@@ -142,6 +145,7 @@ def plot_margins(
     model, machine = _unwrap(model)
     if not isinstance(machine, Insight):
         raise TypeError("plot_margins needs a kernel estimator of maxmargin, such as SVC.")
+    X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
     if isinstance(model, Pipeline) and len(model) > 1:
         X = model[:-1].transform(X)
     report = machine.slack_report(X, y, sample_weight)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
-import dask
 import dask.array as da
 import distributed
 import numpy as np
 
 from maxmargin.backends.cluster.crew import Crew, WorkerLost
+from maxmargin.backends.cluster.graphs import row_partitions
+from maxmargin.backends.cluster.pairing import Pairing
 from maxmargin.backends.cluster.shard import Partition
 
 #: How long to wait for a cluster that has no worker to get one, in seconds.
@@ -33,14 +34,6 @@ def active_client() -> Any:
     return client
 
 
-def row_partitions(collection: Any) -> list[Any]:
-    """One delayed value for each run of whole rows."""
-    if not isinstance(collection, da.Array):
-        return list(collection.to_delayed())
-    whole_rows = collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
-    return list(whole_rows.to_delayed().ravel())
-
-
 @contextmanager
 def spread(client: Any, X: Any, columns: Mapping[str, Any]) -> Iterator[Crew]:
     """A crew whose shards hold X. Each column has a value for every row of X, or is None."""
@@ -56,10 +49,16 @@ def _deal(client: Any, crew: Crew, X: Any, columns: Mapping[str, Any]) -> None:
     futures: list[Any] = []
     try:
         _workers(client)
-        parts, edges = _computed(client, X, futures)
+        pairing = Pairing({"X": X, **columns}, client)
+        computed = _computed(client, pairing, futures)
+        parts = computed["X"]
+        edges = _edges(client, parts, futures)
         if edges[-1] == 0:
             raise ValueError("X has no rows. Give at least one sample.")
-        cuts = {name: _cut(client, name, each, edges, futures) for name, each in columns.items()}
+        for name, column in columns.items():
+            if column is not None and name not in computed:
+                computed[name] = _uploaded(client, column, edges, futures)
+        cuts = {name: _cut(client, name, computed.get(name), edges, futures) for name in columns}
         bundles = {}
         for worker, own in _assign(client, parts, np.diff(edges)).items():
             pieces = [
@@ -69,6 +68,7 @@ def _deal(client: Any, crew: Crew, X: Any, columns: Mapping[str, Any]) -> None:
             bundles[worker] = client.submit(_bundle, pieces, workers=[worker], pure=False)
             futures.append(bundles[worker])
         _wait_for(client, bundles)
+        _require_one_execution(pairing)
         crew.enlist({worker: bundle.key for worker, bundle in bundles.items()})
     except CancelledError as error:
         raise RuntimeError(
@@ -94,28 +94,51 @@ def _workers(client: Any) -> dict[str, int]:
     return dict(threads)
 
 
-def _computed(client: Any, collection: Any, futures: list[Any]) -> tuple[list[Any], np.ndarray]:
-    """The partitions as futures, and the row numbers between them."""
-    parts = client.compute(row_partitions(collection))
+def _computed(client: Any, pairing: Pairing, futures: list[Any]) -> dict[str, list[Any]]:
+    """The partitions of each collection, as futures."""
+    wanted = [*chain.from_iterable(pairing.partitions.values()), *pairing.probes]
+    submitted = client.compute(wanted, optimize_graph=False)
+    futures += submitted
+    rest = iter(submitted)
+    computed = {name: list(islice(rest, len(each))) for name, each in pairing.partitions.items()}
+    probed = client.gather(list(rest))
+    _require_one_execution(pairing)
+    pairing.check(probed)
+    return computed
+
+
+def _require_one_execution(pairing: Pairing) -> None:
+    if pairing.is_spoiled():
+        raise WorkerLost("a worker left while the rows were being computed")
+
+
+def _uploaded(client: Any, column: Any, edges: np.ndarray, futures: list[Any]) -> list[Any]:
+    """A column that is in this process's memory, as futures."""
+    column = _as_array(column)
+    column = np.broadcast_to(column, edges[-1]) if column.ndim == 0 else column
+    rows = max(len(column) // len(edges), 1)
+    column = da.from_array(column, chunks=(rows, *column.shape[1:]), name=False)
+    parts: list[Any] = client.compute(row_partitions(column))
+    futures += parts
+    return parts
+
+
+def _edges(client: Any, parts: Sequence[Any], futures: list[Any]) -> np.ndarray:
+    """The row numbers between the partitions."""
     lengths = client.map(_length, parts, pure=False)
-    futures += parts + lengths
-    return parts, np.cumsum([0, *client.gather(lengths)])
+    futures += lengths
+    return np.cumsum([0, *client.gather(lengths)])
 
 
 def _length(part: Any) -> int:
     return int(part.shape[0])
 
 
-def _cut(client: Any, name: str, column: Any, edges: np.ndarray, futures: list[Any]) -> list[Any]:
-    """For each partition of X, the pieces of the column that go with it."""
-    if column is None:
+def _cut(client: Any, name: str, parts: Any, edges: np.ndarray, futures: list[Any]) -> list[Any]:
+    """For each partition of X, the pieces of a column's partitions that go with it."""
+    if parts is None:
         return [None] * (len(edges) - 1)
-    if not dask.is_dask_collection(column):
-        column = _as_array(column)
-        column = np.broadcast_to(column, edges[-1]) if column.ndim == 0 else column
-        rows = max(len(column) // len(edges), 1)
-        column = da.from_array(column, chunks=(rows, *column.shape[1:]), name=False)
-    parts, own = _computed(client, column, futures)
+    own = _edges(client, parts, futures)
     if own[-1] != edges[-1]:
         raise ValueError(
             f"Found input variables with inconsistent numbers of samples: X has {edges[-1]} rows "

@@ -1,0 +1,121 @@
+"""Reads from a task graph which steps decide the order of a collection's rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask.core import get_dependencies
+
+#: Steps whose order follows how the rows arrive, or how the optimiser partitioned their input.
+_ERRATIC = re.compile(r"(shuffle-barrier|diskshuffle)-[0-9a-f]{32}")
+#: Steps that give the same rows in the same order every time, if the partitions are the same.
+_REPEATABLE = re.compile(r"(taskshuffle|simpleshuffle|broadcastjoin|sample)-[0-9a-f]{32}")
+_BARRIER = "shuffle-barrier-"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The names of the steps behind a collection. Data in memory has none."""
+
+    #: Those that are still to run.
+    pending: frozenset[str] = frozenset()
+    #: Those that made the persisted data from which it starts.
+    past: frozenset[str] = frozenset()
+    #: If a sort has the last word on the order: its tasks, each with the columns that it sorts
+    #: by, or None for the index.
+    last_sort: Mapping[Any, Any] = field(default_factory=dict)
+    #: How many partitions enter each shuffle between workers.
+    fan_in: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, keys: Iterable[Any], graph: Mapping[Any, Any], client: Any) -> Lineage:
+        def sources(key: Any) -> Iterable[Any]:
+            return get_dependencies(graph, key) if key in graph else ()
+
+        def sources_unless_sorted(key: Any) -> Iterable[Any]:
+            return () if _is_sort(key, graph.get(key)) else sources(key)
+
+        tasks = {key: graph.get(key) for key in _reached(keys, sources)}
+        held = [key for key, task in tasks.items() if task is None or hasattr(task, "client")]
+        _wait_for(tasks[key] for key in held)
+        past = client.run_on_scheduler(_history, held) if client and held else {}
+        pending = _names({key: tasks[key] for key in tasks.keys() - set(held)})
+        fan_in = {name: count for name, count in past.items() if name.startswith(_BARRIER)}
+        fan_in |= {name: len(set(sources(name))) for name in pending if name.startswith(_BARRIER)}
+        latest = {key: tasks[key] for key in _reached(keys, sources_unless_sorted)}
+        sorts = sorted((key for key in latest if _is_sort(key, tasks[key])), key=lambda k: k[1])
+        if len({key[0] for key in sorts}) != 1 or reorderings(_names(latest)):
+            sorts = []
+        last_sort = {key: graph[key].kwargs.get("sort_kwargs", {}).get("by") for key in sorts}
+        return cls(pending, frozenset(past), last_sort, fan_in)
+
+    def shuffles_like(self, other: Lineage) -> bool:
+        """A shuffle between workers repeats its order, if it is given the same partitions."""
+        counts = [
+            sorted(
+                one.fan_in.get(s, 0) for s in one.reorderings_apart_from(two) if any_erratic([s])
+            )
+            for one, two in ((self, other), (other, self))
+        ]
+        return counts[0] == counts[1] and all(counts[0])
+
+    def is_related_to(self, other: Lineage) -> bool:
+        return bool((self.pending | self.past) & (other.pending | other.past))
+
+    def reorderings_apart_from(self, other: Lineage) -> set[str]:
+        """A step that has run for one and is still to run for the other is not shared."""
+        return reorderings((self.pending - other.pending) | (self.past - other.past))
+
+
+def reorderings(steps: Iterable[str]) -> set[str]:
+    return {step for step in steps if _ERRATIC.fullmatch(step) or _REPEATABLE.fullmatch(step)}
+
+
+def any_erratic(steps: Iterable[str]) -> bool:
+    return any(map(_ERRATIC.fullmatch, steps))
+
+
+def _reached(keys: Iterable[Any], sources: Callable[[Any], Iterable[Any]]) -> set[Any]:
+    reached, latest = set(), set(keys)
+    while latest:
+        reached |= latest
+        latest = {source for key in latest for source in sources(key)} - reached
+    return reached
+
+
+def step_name(key: Any) -> str:
+    return str(key[0] if isinstance(key, tuple) else key)
+
+
+def _names(tasks: Mapping[Any, Any]) -> frozenset[str]:
+    # Rechunking an array has a shuffle's barrier too, and keeps the order.
+    return frozenset(
+        step_name(key)
+        for key, task in tasks.items()
+        if type(getattr(task, "spec", None)).__name__ != "ArrayRechunkSpec"
+    )
+
+
+def _is_sort(key: Any, task: Any) -> bool:
+    if not hasattr(task, "kwargs"):
+        return False
+    return "sort_kwargs" in task.kwargs or step_name(key).startswith("sort_index-")
+
+
+def _wait_for(persisted: Iterable[Any]) -> None:
+    """`persist` returns before the scheduler has heard of its tasks."""
+    if running := [each for each in persisted if getattr(each, "status", None) == "pending"]:
+        import distributed
+
+        distributed.wait(running)
+
+
+def _history(keys: Iterable[Any], dask_scheduler: Any) -> dict[str, int]:
+    """The steps that made persisted data, each with the number of inputs of one of its tasks."""
+    known = [dask_scheduler.tasks[key] for key in keys if key in dask_scheduler.tasks]
+    tasks = _reached(known, lambda task: task.dependencies)
+    inputs = {step_name(task.key): len(task.dependencies) for task in tasks}
+    return {name: inputs[name] for name in _names({task.key: task.run_spec for task in tasks})}

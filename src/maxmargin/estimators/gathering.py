@@ -1,0 +1,68 @@
+"""Brings Dask collections into this process, with each row beside its own target and weight."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from operator import call
+from typing import Any
+
+from maxmargin.kernels.shared import stacked
+
+#: Computations that may each lose a worker, before the cluster is judged unable to finish one.
+_ATTEMPTS = 3
+
+
+def in_memory(**inputs: Any) -> tuple[Any, ...]:
+    """The inputs in their order: Dask collections computed together, and the rest as they are."""
+    lazy = any(map(is_lazy, inputs.values()))
+    return computed_together(inputs) if lazy else tuple(inputs.values())
+
+
+def is_lazy(values: Any) -> bool:
+    """Whether this is a Dask collection that has rows."""
+    return hasattr(type(values), "to_delayed") and getattr(values, "ndim", 0) > 0
+
+
+def computed_together(
+    inputs: Mapping[str, Any], function_of_X: Callable[[Any], Any] | None = None
+) -> tuple[Any, ...]:
+    """`in_memory`. With a function, its result for each partition of X takes that one's place."""
+    import dask
+
+    from maxmargin.backends.cluster.pairing import Pairing
+
+    for _ in range(_ATTEMPTS):
+        pairing = Pairing(inputs, _client())
+        wanted = dict(pairing.partitions)
+        if function_of_X is not None:
+            shipped = dask.delayed(function_of_X, traverse=False)
+            wanted["X"] = [dask.delayed(call)(shipped, part) for part in wanted["X"]]
+        computed, probed = dask.compute(wanted, pairing.probes, optimize_graph=False)
+        if not pairing.is_spoiled():
+            pairing.check(probed)
+            return tuple(
+                _joined(computed[name]) if name in computed else values
+                for name, values in inputs.items()
+            )
+    raise RuntimeError(
+        f"The cluster lost a worker in each of {_ATTEMPTS} attempts to compute the data, which "
+        "could leave rows with the targets of others. Check that the workers have enough memory."
+    )
+
+
+def _client() -> Any:
+    distributed = sys.modules.get("distributed")
+    try:
+        return distributed and distributed.get_client()
+    except ValueError:
+        return None
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    parts = [part for part in parts if part.shape[0]] or parts[:1]
+    if not type(parts[0]).__module__.startswith("pandas"):
+        return stacked(parts)
+    from dask.dataframe.dispatch import concat
+
+    return concat(list(parts))
