@@ -106,10 +106,13 @@ def test_arrays_from_separate_shuffles_are_refused_and_persisting_cures_it(clien
 
 def test_a_repeatable_step_may_run_twice_on_the_same_partitions(client, table):
     same = dd.from_pandas(labelled_rows(), npartitions=3)
-    for step in ("set_index", "merge", "shuffle by tasks", "sample", "drop_duplicates"):
+    for step in ("shuffle", "merge", "sample", "drop_duplicates"):
         rows = STEPS[step](same)
         assert_paired(client, rows[FEATURES].values, rows["target"].values)
-    rows = same.set_index("day")
+    # Left to itself, Dask may draw other divisions for each selection.
+    for method in ("tasks", "p2p"):
+        rows = same.set_index("day", divisions=[0, 10, 20, 29], shuffle_method=method)
+        assert_paired(client, rows[FEATURES].values, rows["target"].values)
     assert_paired(client, rows[FEATURES].persist(), rows["target"].persist())
     X, y = (each.sample(frac=0.5, random_state=0) for each in (table, same))
     with pytest.raises(ValueError, match="separate shuffles or samples"):
