@@ -81,6 +81,11 @@ def test_an_intercept_that_float64_cannot_hold_is_not_optimal():
     assert model.certificate_.status == "stalled"
 
 
+@pytest.mark.parametrize("seed", [1138, 1556, 1643, 1753])
+def test_offsets_near_the_limit_of_precision(seed):
+    assert hunt.judge(seed)[1] is None
+
+
 @pytest.mark.parametrize("first", range(0, 200, 25))
 def test_a_slice_of_the_hunt(first):
     for seed in range(first, first + 25):

@@ -162,7 +162,9 @@ def _outputs(
     elif isinstance(ours, SVDD):
         diagonal = scores.diagonal()[rows]
         problem = formulations.enclosing_sphere(rows, weight[rows], ours.nu, diagonal.value)
-        yield problem, offsets[0] / 2, sums[:, 0] + Rounded(0.0, diagonal.error / 2)
+        # A linear sphere's offset is what ‖w‖² leaves of its squared radius.
+        cancelled = np.sum(scores.w**2) if isinstance(scores, LinearScores) else 0.0
+        yield problem, offsets[0] / 2, sums[:, 0] + Rounded(0.0, diagonal.error / 2 + cancelled)
     else:
         yield formulations.one_class(rows, weight[rows], ours.nu), offsets[0], sums[:, 0]
 
@@ -258,6 +260,6 @@ def _judge(
     state = assess(evidence, tol, offsets)
     # The violation is of β alone. The offset must also lie between the rises and the falls.
     state = replace(state, violation=max(state.violation, state.misplacement))
-    if not state.meets(tol):
-        return state.certificate("suboptimal")
-    return state.certificate("optimal" if valid_kernel else "stationary")
+    if not valid_kernel:  # the gap proves nothing
+        return state.certificate("stationary" if state.violation <= tol else "suboptimal")
+    return state.certificate("optimal" if state.meets(tol) else "suboptimal")

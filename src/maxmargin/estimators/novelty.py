@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -149,6 +150,10 @@ class SVDD(NoveltyDetector):
         weight: Floats,
         fits: Sequence[Fit],
     ) -> None:
+        if origin is not None:  # it predicts from its radius, which holds ‖w‖²
+            fit = fits[0]
+            error = fit.solution.primal.norm_error / fit.margin
+            fits = [replace(fit, solution=fit.solution.with_offset_off_by(error, self.tol))]
         super()._record(kernel, None, X, y, weight, fits)
         if origin is not None:
             # In place, since the model holds the same array.

@@ -15,7 +15,7 @@ from maxmargin.solver.backend import Backend
 from maxmargin.solver.certificate import Certificate, Status, converged
 from maxmargin.solver.control import Control
 from maxmargin.solver.descent import Descent, largest_beta_of
-from maxmargin.solver.duality import Assessment, assess
+from maxmargin.solver.duality import Assessment, assess, offset_costs
 
 #: Verifications in float64 that may show no progress before the solver gives up.
 _MOST_SETBACKS = 8
@@ -28,6 +28,8 @@ class Solution:
     primal: Assessment
     certificate: Certificate
     iterations: int
+    #: As `duality.offset_costs` gives them, where the model may round the offset.
+    offset_costs: tuple[tuple[float, float], ...] = ()
 
     @classmethod
     def unproven(cls, offset: float = 0.0, tube: float = 0.0, iterations: int = 0) -> Solution:
@@ -44,21 +46,30 @@ class Solution:
             dual=-math.inf,
             gap_noise=0.0,
             squared_norm=0.0,
+            norm_error=0.0,
         )
         return cls(state, state.certificate("time_limit"), iterations)
 
     def with_offset_off_by(self, error: float, tol: float) -> Solution:
         """Of a model that holds the offset so much too high or too low."""
-        violation, status = self.primal.misplacement + error, self.certificate.status
-        if not violation > self.certificate.kkt_violation:
+        if not error:
             return self
-        status = "stalled" if converged(status) and violation > tol else status
-        return replace(
-            self, certificate=replace(self.primal, violation=violation).certificate(status)
+        rises = (rise * error / move for move, rise in self.offset_costs if error <= move)
+        state = replace(
+            self.primal,
+            violation=max(self.primal.violation, self.primal.misplacement + error),
+            primal=self.primal.primal + min(rises, default=math.inf),
         )
+        status = self.certificate.status
+        holds = state.meets(tol) if status == "optimal" else state.violation <= tol
+        status = "stalled" if converged(status) and not holds else status
+        return replace(self, primal=state, certificate=state.certificate(status))
 
 
-def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: bool) -> Solution:
+def solve(
+    backend: Backend, control: Control, *, valid_kernel: bool, shrinking: bool, shifted: bool = True
+) -> Solution:
+    """`shifted` says that the model will add something to the offset, and so round it."""
     descent = Descent(control, shrinking, largest_beta_of(backend))
     tol = control.tol
     # A little under tol, so that the verified violation does not miss it by a rounding.
@@ -83,7 +94,8 @@ def solve(backend: Backend, control: Control, *, valid_kernel: bool, shrinking: 
             status = "stationary"  # the gap would have proved nothing
         if status is not None:
             control.report(descent.iterations, state.violation, backend)
-            return Solution(state, state.certificate(status), descent.iterations)
+            costs = offset_costs(backend, state, tol) if shifted else ()
+            return Solution(state, state.certificate(status), descent.iterations, costs)
         best = min(best, shortfall)
         goal = _next_goal(backend, state, goal, tol)
 

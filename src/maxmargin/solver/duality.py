@@ -40,7 +40,9 @@ class Assessment:
     dual: float
     #: How much of the gap is the rounding of its own sums.
     gap_noise: float
+    #: ‖w‖², and a bound on its error.
     squared_norm: float
+    norm_error: float
 
     def gap_excess(self, tol: float) -> float:
         """The gap, over the largest that counts as closed."""
@@ -73,6 +75,8 @@ def assess(backend: Evidence, tol: float, offsets: list[float] | None = None) ->
         for group, offset in zip(groups, offsets, strict=True)
     )
     noise = 2 * max(group.free_error for group in groups) + spacing
+    if backend.kind == "novelty":  # whose offset is set clear of the residuals' errors
+        violation, noise = max(violation, misplacement + spacing), 3 * noise
 
     dual = totals.linear - totals.quadratic / 2
     dual_error = totals.quadratic_error / 2
@@ -97,7 +101,28 @@ def assess(backend: Evidence, tol: float, offsets: list[float] | None = None) ->
         dual=dual - dual_error,
         gap_noise=gap_noise + 8 * _ROUNDOFF * totals.l1 * backend.largest_target,
         squared_norm=max(totals.quadratic, 0.0),
+        norm_error=totals.quadratic_error + _ROUNDOFF * abs(totals.quadratic),
     )
+
+
+def offset_costs(
+    backend: Evidence, state: Assessment, tol: float
+) -> tuple[tuple[float, float], ...]:
+    """A short and a long move of the model's offset, each with the most that it adds to the primal.
+
+    The primal is convex in the offset, so a shorter move costs at most in proportion.
+    """
+    if backend.kind in HARD_KINDS or state.violation == math.inf:
+        return ((tol, 0.0),)
+    spread = {"nu-margin": -state.margin, "nu-tube": state.tube}.get(backend.kind, 0.0)
+
+    def gap(move: float) -> float:
+        offset = state.offset + move * state.margin
+        totals = backend.totals((offset + spread, offset - spread))
+        return totals.gap + totals.gap_error
+
+    here, moves = gap(0.0), (state.violation / 4, max(tol, state.violation))
+    return tuple((move, max(gap(move), gap(-move), here) - here) for move in moves)
 
 
 def _multiplier(group: Extremes, backend: Evidence) -> float:
