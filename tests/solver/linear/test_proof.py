@@ -1,13 +1,15 @@
 """On hostile but legal data, each certificate is judged by plain formulas in extended precision."""
 
 import warnings
+from fractions import Fraction
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 from maxmargin import LinearSVC, LinearSVR
-from maxmargin.solver.linear import solve
+from maxmargin.solver.linear import proof, solve
+from maxmargin.solver.linear.design import Design
 
 WIDE = np.longdouble
 FILL = 9.97e36
@@ -56,14 +58,19 @@ def hostile_problem(kind, name, seed):
 
 
 def fit_with_multipliers(model, X, y, monkeypatch):
-    plain, betas = solve.certify, {}
+    certify, combine, betas, summed = solve.certify, proof._bounded_combination, {}, []
 
-    def keeping_beta(prove, design, loss, w, beta, tol):
-        w, certificate = plain(prove, design, loss, w, beta, tol)
-        betas[certificate.primal_objective, certificate.dual_objective] = beta.copy()
+    def watching(design, beta, extended):
+        summed.append(beta.copy())
+        return combine(design, beta, extended)
+
+    def keeping_beta(*arguments):
+        w, certificate = certify(*arguments)
+        betas[certificate.primal_objective, certificate.dual_objective] = summed[-1]
         return w, certificate
 
     with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr(proof, "_bounded_combination", watching)
         patch.setattr(solve, "certify", keeping_beta)
         certificate = model.fit(X, y).certificate_
     return betas[certificate.primal_objective, certificate.dual_objective].astype(WIDE)
@@ -124,3 +131,22 @@ def assert_honest(kind, name, seed, monkeypatch):
 def test_the_certificate_is_on_the_safe_side(kind, name, monkeypatch):
     seed = list(DATA).index(kind) + list(MODELS).index(name)
     assert_honest(kind, name, seed, monkeypatch)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_timestamps_are_proved(name, monkeypatch):
+    monkeypatch.setitem(DATA, "times", lambda X, _: X * [1e9, 1, 1] + [1.7e12, 0, 0])
+    assert assert_honest("times", name, 0, monkeypatch) == "optimal"
+
+
+@pytest.mark.parametrize("storage", [np.asarray, sp.csr_array])
+def test_the_extended_sum_is_within_its_bound_of_the_exact_one(storage):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 3)) + np.array([1.7e12, 1e5, 0])
+    beta = np.sort(rng.normal(size=(3000, 2)), axis=0)  # so the partial sums grow large
+    beta -= beta.mean(axis=0)
+    total, slack, _ = proof._bounded_combination(Design(storage(X)), beta, extended=True)
+    for j, k in np.ndindex(total.shape):
+        exact = sum(Fraction(x) * Fraction(b) for x, b in zip(X[:, j], beta[:, k], strict=True))
+        error = abs(Fraction(*total[j, k].as_integer_ratio()) - exact)
+        assert error <= slack[j, 0] <= 1e-18 * np.abs(X[:, j]) @ np.abs(beta[:, k])

@@ -1,16 +1,14 @@
 """Newton's step on the dual variables that are between their bounds, by conjugate gradients.
 
 Coordinate descent soon finds which those are, and then crawls if their rows have much in common,
-as counts of words do. The preconditioner scales each row to unit length. So long rows, which block
-Newton's steps on the primal, do no harm here.
+as counts of words do. The preconditioner is exact in the commonest features, and scales the rest
+of each row to unit length. So long rows, which block Newton's steps on the primal, do no harm here.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
-from operator import mul
 
 import numpy as np
 
@@ -18,17 +16,27 @@ from maxmargin._types import Floats, Indices
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design, inner
 from maxmargin.solver.linear.losses import Box
-from maxmargin.solver.linear.systems import conjugate_gradients
+from maxmargin.solver.linear.systems import (
+    MAX_DIRECT_SIZE,
+    LinearMap,
+    cholesky,
+    conjugate_gradients,
+    inverse_of,
+)
 
 #: A sharper or longer solve is wasted, since the next sweeps change which variables are free.
 _REDUCTION = 0.1
-_MAX_CG_STEPS = 200
+_MAX_CG_STEPS = 500
 _MAX_SOLVES = 6
 #: With more free rows than this for each feature, most are still on their way to a bound.
 _MAX_ROWS_PER_FEATURE = 2
 #: Dependent rows make the system singular, so a share of its diagonal is added. That share grows
 #: by the factor after a step that fails, and falls by it after one that succeeds.
 _FIRST_DAMPING, _DAMPING_FACTOR = 1e-4, 5.0
+#: The preconditioner's Gram matrix may cost this many products with the free rows.
+_SETUP_PRODUCTS = 30
+#: Woodbury's formula cancels the digits by which its diagonal falls short of the whole.
+_LEAST_REST = 1e-8
 
 
 class FreeRows:
@@ -68,12 +76,17 @@ class FreeRows:
         def hessian(x: Floats) -> Floats:
             return part.times(part.transposed_times(x)) + (ridge + brake) * x
 
-        point, uphill, goal = start, slope, _REDUCTION**2 * inner(slope, slope / diagonal)
+        common = _commonest_columns(part, 1 / diagonal)
+        rest = np.maximum(diagonal + brake - common.squared_row_norms, _LEAST_REST * diagonal)
+        point, uphill, goal = start, slope, 0.0
         while True:
-            scale = ((lower < point) & (point < upper)) / diagonal
-            reduction = (goal / max(inner(uphill, scale * uphill), goal, 1e-300)) ** 0.5
+            scale = ((lower < point) & (point < upper)) / rest
+            precondition = _woodbury(common, scale, self.control)
+            size = inner(uphill, precondition(uphill))
+            goal = goal or _REDUCTION**2 * max(size, 1e-300)
+            reduction = (goal / max(size, goal)) ** 0.5
             step, _ = conjugate_gradients(
-                hessian, partial(mul, scale), uphill, reduction, _MAX_CG_STEPS, self.control
+                hessian, precondition, uphill, reduction, _MAX_CG_STEPS, self.control
             )
             aim = point + step
             point = np.clip(aim, lower, upper)
@@ -82,3 +95,20 @@ class FreeRows:
             yield inner(move, slope + uphill + brake * move) / 2, point
             if np.array_equal(point, aim):
                 return
+
+
+def _commonest_columns(part: Design, weights: Floats) -> Design:
+    """Those with the largest weighted norms: as many as are cheap to factorise."""
+    ranked = np.argsort(-part.gram_diagonal(weights), kind="stable")
+    count = min(int(part.product_work**0.5), MAX_DIRECT_SIZE)
+    while True:
+        common = Design(part.matrix[:, np.sort(ranked[:count])], part.threads)
+        if count == 1 or common.gram_work <= _SETUP_PRODUCTS * part.product_work:
+            return common
+        count //= 2
+
+
+def _woodbury(common: Design, scale: Floats, control: Control) -> LinearMap:
+    """Multiplication by (diag(1 / scale) + U Uᵀ)⁻¹, on the rows of U whose scale is not zero."""
+    solve = inverse_of(cholesky(common.gram(scale, control) + np.eye(common.n_features)))
+    return lambda x: scale * (x - common.times(solve(common.transposed_times(scale * x))))
