@@ -120,14 +120,14 @@ def load(name: str, data_folder: str | Path, rows: int | None = None) -> Data:
     if name not in WORKLOADS:
         raise ValueError(f"Unknown workload {name!r}. Choose from: {', '.join(WORKLOADS)}.")
     workload = WORKLOADS[name]
-    X_train, y_train, X_test, y_test = _read(workload.source, Path(data_folder))
+    X_train, y_train, X_test, y_test = read(workload.source, Path(data_folder))
     first = slice(min(filter(None, (rows, workload.rows)), default=None))
     return workload.prepare(
         Data(X_train[first].astype(np.float64), y_train[first], X_test.astype(np.float64), y_test)
     )
 
 
-def _read(source: str, folder: Path) -> Data:
+def read(source: str, folder: Path) -> Data:
     if source == "fashion":
         return Data(*_read_fashion("train"), *_read_fashion("t10k"))
     with np.load(folder / f"{source}.npz") as stored:

@@ -8,6 +8,7 @@ SECTIONS = {
     "formulations": "ν, one-class, linear and probability models against scikit-learn",
     "calibration": "the log-loss of each setting of probability, against scikit-learn",
     "kernels": "the cost of composite and Matérn kernels beside RBF",
+    "stalls": "BLAS's threads on an idle and a busy machine, and linear fits that are hard to end",
     "tuning": "SVCCV and SVRCV against GridSearchCV",
     "cli": "the command's start-up, and svm-train against LIBSVM",
     "cluster": "two Dask workers against two threads, and the cost of a round",
