@@ -18,8 +18,9 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(PY) -m pytest -q
 EXTRAS := dask,onnx,plots,tables
 # Folders are listed too, so that a deleted file counts as a change.
 SOURCES := CMakeLists.txt $(shell find native src -name __pycache__ -prune -o -print)
-NATIVE_TESTS := tests/kernels tests/model \
-	$(patsubst %,tests/estimators/test_%.py,optimum input running ill_conditioned linear) \
+NATIVE_TESTS := tests/kernels tests/tiles tests/model tests/machines/test_optimum.py \
+	tests/estimators/test_input.py tests/estimators/test_linear.py \
+	$(patsubst %,tests/training/test_%.py,running ill_conditioned hostile_data) \
 	tests/estimators/test_tuning.py::test_folds_that_descend_together_match_cold_fits
 need_data = $(if $(DATA),,$(error Name the folder of data sets: make $@ DATA=FOLDER))
 

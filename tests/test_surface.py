@@ -7,7 +7,6 @@ rewrite it with ``python -m tests.test_surface``.
 import dataclasses
 import inspect
 import pickle
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from sklearn.base import BaseEstimator
 import maxmargin
 from maxmargin import kernels, plots
 from maxmargin.cli.console import Parser
-from maxmargin.cli.main import COMMANDS, main
+from maxmargin.cli.main import COMMANDS, main, module_of
 
 PROMISES = Path(__file__).with_name("surface.txt")
 PUBLIC = {
@@ -94,7 +93,7 @@ def describe(name, thing):
 
 def flags(command):
     parser = Parser(command, "")
-    import_module(f"maxmargin.cli.{command.replace('-', '_')}").add_arguments(parser)
+    module_of(command).add_arguments(parser)
     for action in parser._actions:
         spelling = " ".join(action.option_strings) or action.dest.upper()
         choices = f" {{{', '.join(map(str, action.choices))}}}" if action.choices else ""

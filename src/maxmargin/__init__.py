@@ -15,30 +15,30 @@ if TYPE_CHECKING:
     from maxmargin.estimators.certification import certify as certify
     from maxmargin.estimators.classification import SVC as SVC
     from maxmargin.estimators.classification import NuSVC as NuSVC
+    from maxmargin.estimators.exchange.files import load as load
+    from maxmargin.estimators.exchange.files import save as save
+    from maxmargin.estimators.exchange.scikit_learn import from_sklearn as from_sklearn
+    from maxmargin.estimators.exchange.scikit_learn import to_sklearn as to_sklearn
+    from maxmargin.estimators.exchange.table_model import TableModel as TableModel
     from maxmargin.estimators.linear import LinearSVC as LinearSVC
     from maxmargin.estimators.linear import l1_min_c as l1_min_c
     from maxmargin.estimators.linear_regression import LinearSVR as LinearSVR
     from maxmargin.estimators.novelty import SVDD as SVDD
     from maxmargin.estimators.novelty import OneClassSVM as OneClassSVM
-    from maxmargin.estimators.path import RegularizationPath as RegularizationPath
-    from maxmargin.estimators.path import regularization_path as regularization_path
     from maxmargin.estimators.regression import SVR as SVR
     from maxmargin.estimators.regression import NuSVR as NuSVR
-    from maxmargin.estimators.separability import NotSeparableError as NotSeparableError
-    from maxmargin.estimators.tuning import SVCCV as SVCCV
-    from maxmargin.estimators.tuning import SVRCV as SVRCV
-    from maxmargin.io.libsvm_model import from_libsvm as from_libsvm
-    from maxmargin.io.libsvm_model import to_libsvm as to_libsvm
-    from maxmargin.io.onnx_model import to_onnx as to_onnx
-    from maxmargin.io.saving import load as load
-    from maxmargin.io.saving import save as save
-    from maxmargin.io.sklearn_model import from_sklearn as from_sklearn
-    from maxmargin.io.sklearn_model import to_sklearn as to_sklearn
-    from maxmargin.io.table_model import TableModel as TableModel
+    from maxmargin.estimators.search.path import RegularizationPath as RegularizationPath
+    from maxmargin.estimators.search.path import regularization_path as regularization_path
+    from maxmargin.estimators.search.tuning import SVCCV as SVCCV
+    from maxmargin.estimators.search.tuning import SVRCV as SVRCV
+    from maxmargin.formats.libsvm.conversion import from_libsvm as from_libsvm
+    from maxmargin.formats.libsvm.conversion import to_libsvm as to_libsvm
+    from maxmargin.formats.onnx.export import to_onnx as to_onnx
     from maxmargin.model.explanation import Explanation as Explanation
     from maxmargin.model.rkhs import RKHSFunction as RKHSFunction
     from maxmargin.model.slack import SlackReport as SlackReport
     from maxmargin.solver.certificate import Certificate as Certificate
+    from maxmargin.training.separability import NotSeparableError as NotSeparableError
 
 # Loaded on first use, so that the command line starts at once.
 _HOMES = {
@@ -52,21 +52,21 @@ _HOMES = {
     "LinearSVR": "estimators.linear_regression",
     "OneClassSVM": "estimators.novelty",
     "SVDD": "estimators.novelty",
-    "RegularizationPath": "estimators.path",
-    "regularization_path": "estimators.path",
+    "RegularizationPath": "estimators.search.path",
+    "regularization_path": "estimators.search.path",
     "NuSVR": "estimators.regression",
     "SVR": "estimators.regression",
-    "NotSeparableError": "estimators.separability",
-    "SVCCV": "estimators.tuning",
-    "SVRCV": "estimators.tuning",
-    "from_libsvm": "io.libsvm_model",
-    "to_libsvm": "io.libsvm_model",
-    "to_onnx": "io.onnx_model",
-    "load": "io.saving",
-    "save": "io.saving",
-    "from_sklearn": "io.sklearn_model",
-    "to_sklearn": "io.sklearn_model",
-    "TableModel": "io.table_model",
+    "NotSeparableError": "training.separability",
+    "SVCCV": "estimators.search.tuning",
+    "SVRCV": "estimators.search.tuning",
+    "from_libsvm": "formats.libsvm.conversion",
+    "to_libsvm": "formats.libsvm.conversion",
+    "to_onnx": "formats.onnx.export",
+    "load": "estimators.exchange.files",
+    "save": "estimators.exchange.files",
+    "from_sklearn": "estimators.exchange.scikit_learn",
+    "to_sklearn": "estimators.exchange.scikit_learn",
+    "TableModel": "estimators.exchange.table_model",
     "Explanation": "model.explanation",
     "RKHSFunction": "model.rkhs",
     "SlackReport": "model.slack",

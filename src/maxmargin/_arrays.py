@@ -1,5 +1,6 @@
 """Small helpers for data that may be dense or sparse."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,3 +36,12 @@ def sample_of(X: Any, count: int) -> Any:
 
 def dense(X: Any) -> np.ndarray:
     return X.toarray() if sp.issparse(X) else np.asarray(X)
+
+
+def concatenated(parts: Sequence[Any]) -> Any:
+    """The rows of all parts: sparse if any part is."""
+    if len(parts) == 1:
+        return parts[0]
+    if any(sp.issparse(part) for part in parts):
+        return sp.vstack([sp.csr_array(part) for part in parts], format="csr")
+    return np.concatenate(parts)

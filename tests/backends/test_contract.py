@@ -42,7 +42,7 @@ def formulate(name):
 def on_cluster(problem, dask_client, stack):
     from maxmargin.backends.cluster.backend import ClusterBackend
     from maxmargin.backends.cluster.placement import spread
-    from maxmargin.estimators.cluster_data import prepare
+    from maxmargin.training.cluster.intake import prepare
 
     def share(problem, shard):
         return replace(problem.take(shard.numbers), rows=np.arange(len(shard.numbers)))

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from maxmargin._atomic import atomic_write
-from maxmargin.cli import svm_scale
 from maxmargin.cli.console import Parser, UsageError
+from maxmargin.cli.libsvm import scale as svm_scale
 from maxmargin.cli.main import COMMANDS, main
-from maxmargin.cli.table_flags import add_encoding_flags, add_table_flags, options_from
-from maxmargin.io.options import EncodingOptions, TableOptions
+from maxmargin.cli.table.flags import add_encoding_flags, add_table_flags, options_from
+from maxmargin.tables.options import EncodingOptions, TableOptions
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)

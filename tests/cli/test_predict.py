@@ -12,9 +12,9 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 
 import maxmargin
-from maxmargin.cli import saved
-from maxmargin.cli.outcome import Outcome
-from maxmargin.io.columns import NumericTarget
+from maxmargin.cli.table import saved
+from maxmargin.cli.table.evaluation import Outcome
+from maxmargin.tables.encode.columns import NumericTarget
 from tests.cli.tables import read_csv, shop, write_csv
 
 LABELS = ("$low^$", "<script>mid", "=top")
@@ -167,7 +167,7 @@ def test_export_between_saved_and_libsvm_models(run):
 
 
 def test_the_ticks_of_large_values_do_not_collide():
-    figures = pytest.importorskip("maxmargin.cli.report_figures")
+    figures = pytest.importorskip("maxmargin.cli.table.report_figures")
     truth = np.linspace(-3.4e5, 3.4e5, 50)
     outcome = Outcome("rows", NumericTarget("y", 0.0, 1.0), truth, 0 * truth, np.empty(0))
     figures._residuals(ax := figures.Figure((5, 3.4)).subplots(), outcome)

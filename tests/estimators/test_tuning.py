@@ -13,8 +13,9 @@ from sklearn.preprocessing import MinMaxScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from maxmargin import SVC, SVCCV, SVR, SVRCV
-from maxmargin.estimators import continuation, spreading
+from maxmargin.estimators.search import spreading
 from maxmargin.solver.control import Control
+from maxmargin.training.search import continuation
 from tests.problems import force_blocks
 
 SVMGUIDE = Path(__file__).parents[3] / "shared" / "data" / "text" / "svmguide1"

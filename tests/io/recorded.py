@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.io.models import outputs
+from tests.formats.models import outputs
 
 
 def assert_as_recorded(model, recorded):

@@ -8,8 +8,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import maxmargin as mm
+from tests.formats.test_damaged_models import split
 from tests.io.recorded import assert_as_recorded
-from tests.io.test_damaged_models import split
 
 FOLDER = Path(__file__).parent / "format_1"
 #: For each file: an input, and what each method gave when the file was written.

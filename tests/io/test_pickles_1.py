@@ -13,7 +13,7 @@ from sklearn.metrics.pairwise import laplacian_kernel
 
 import maxmargin as mm
 from maxmargin.kernels import RBF, FromFunction
-from tests.io.models import loaded, saved
+from tests.formats.models import loaded, saved
 from tests.io.recorded import assert_as_recorded
 
 FOLDER = Path(__file__).parent / "pickles_1"

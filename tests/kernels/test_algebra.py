@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV
 from maxmargin import SVC
 from maxmargin import kernels as mk
 from maxmargin.kernels import RBF, Exp, Linear, Normalized, OnColumns
-from maxmargin.kernels.native_tiles import NativeRows
+from maxmargin.tiles.native import NativeRows
 
 NATIVE = [
     Linear(),

@@ -19,9 +19,9 @@ from maxmargin.kernels import (
     Spectrum,
     Subsequence,
     WeightedDegree,
-    evaluation,
     strings,
 )
+from maxmargin.tiles import evaluation
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 RANDOM = np.random.default_rng(0)

@@ -14,8 +14,8 @@ import pytest
 import scipy.sparse as sp
 
 import maxmargin
-from maxmargin.kernels import native_tiles
 from maxmargin.model import expansion
+from maxmargin.tiles import native as native_tiles
 from tests import clusters, extended, oracle
 from tests.problems import KERNEL_ESTIMATORS, force_blocks, scores
 from tests.stress import hostile_data

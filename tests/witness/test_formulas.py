@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from maxmargin import SVC, certify
 from maxmargin import kernels as k
-from maxmargin.kernels import native_tiles
+from maxmargin.tiles import native as native_tiles
 from maxmargin.witness.formulas import formula
 from maxmargin.witness.rounded import ROUNDOFF
 from tests import extended

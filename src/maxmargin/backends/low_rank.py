@@ -16,13 +16,13 @@ from scipy.linalg import lapack, solve_triangular
 from maxmargin import _blas
 from maxmargin._arrays import sample_of
 from maxmargin._types import Floats
-from maxmargin.backends.cpu import CpuBackend
-from maxmargin.kernels.tiles import KernelRows
+from maxmargin.backends.cpu.backend import CpuBackend
 from maxmargin.solver.control import Control, Round
 from maxmargin.solver.decomposition import Solution
 from maxmargin.solver.linear.interior_point import interior_point_start
 from maxmargin.solver.problem import HARD_KINDS, DualProblem
 from maxmargin.solver.starts import starting_near
+from maxmargin.tiles.interface import KernelRows
 
 #: The numbers of rows on which the rank is probed, in turn.
 _PROBES = (256, 512, 1024, 1536)

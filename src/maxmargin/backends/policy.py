@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maxmargin.kernels.tiles import KernelRows, Tiles
 from maxmargin.solver.problem import DualProblem
+from maxmargin.tiles.interface import KernelRows, Tiles
 
 #: Problems up to this size are one block, whose kernel rows are computed as SMO asks for them.
 ONE_BLOCK = 2048

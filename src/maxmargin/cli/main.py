@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 
 import maxmargin
 from maxmargin.cli.console import Parser, UsageError, tell
 
-#: Command "a-b" is the module `maxmargin.cli.a_b`, imported only when chosen. It defines
-#: `add_arguments(parser)` and `run(arguments)`, and imports the library inside `run`, so that
-#: its help appears at once. Its docstring heads that help.
+#: A command's module defines `add_arguments(parser)` and `run(arguments)`. It imports the library
+#: inside `run`, so that its help appears at once. Its docstring heads that help.
 COMMANDS = {
     "fit": "train a model on a table, validate it and save it",
     "predict": "apply a saved model to a table of any length",
@@ -83,9 +83,14 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+def module_of(command: str) -> ModuleType:
+    family = "libsvm" if command.startswith("svm-") else "table"
+    return import_module(f"maxmargin.cli.{family}.{command.removeprefix('svm-')}")
+
+
 def _dispatch(argv: list[str]) -> None:
     if argv and argv[0] in COMMANDS:
-        command = import_module(f"maxmargin.cli.{argv[0].replace('-', '_')}")
+        command = module_of(argv[0])
         parser = Parser(f"maxmargin {argv[0]}", command.__doc__ or "")
         command.add_arguments(parser)
         command.run(parser.parse_args(argv[1:]))

@@ -16,11 +16,13 @@ from sklearn.utils.validation import check_is_fitted
 from maxmargin import _blas
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
-from maxmargin.estimators.parameters import Rule, check_parameters, integer
-from maxmargin.estimators.running import all_or_nothing, thread_count
 from maxmargin.estimators.validation import check_samples
-from maxmargin.kernels import RBF, Kernel, evaluation
-from maxmargin.kernels.tiles import overflow
+from maxmargin.kernels import RBF, Kernel
+from maxmargin.kernels.base import lowered
+from maxmargin.machines.parameters import Rule, check_parameters, integer
+from maxmargin.tiles import evaluation
+from maxmargin.tiles.interface import overflow
+from maxmargin.training.running import all_or_nothing, thread_count
 
 _RULES = {
     "kernel": Rule(
@@ -209,4 +211,4 @@ class Nystroem(_Approximation):
 
     def _against_components(self, X: Data) -> Floats:
         threads = thread_count(self.n_jobs)
-        return evaluation.matrix(self.kernel_._lower(), self.components_, X, threads).T
+        return evaluation.matrix(lowered(self.kernel_), self.components_, X, threads).T

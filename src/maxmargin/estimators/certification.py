@@ -12,17 +12,17 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._public import public
+from maxmargin.estimators.base import KernelMachine
 from maxmargin.estimators.classification import SVC, NuSVC
 from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.imported import is_imported
-from maxmargin.estimators.kernel_audit import audit_kernel_machine
-from maxmargin.estimators.kernel_machine import KernelMachine
 from maxmargin.estimators.linear import LinearSVC
-from maxmargin.estimators.linear_audit import audit_linear_machine
 from maxmargin.estimators.linear_regression import LinearSVR
 from maxmargin.estimators.novelty import SVDD, OneClassSVM
 from maxmargin.estimators.regression import SVR, NuSVR
 from maxmargin.solver.certificate import Certificate, combine, converged
+from maxmargin.training.audit.kernel import audit_kernel_machine
+from maxmargin.training.audit.linear import audit_linear_machine
 
 _FORMULATIONS = {
     each.__name__: each

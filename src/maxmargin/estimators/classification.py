@@ -16,16 +16,16 @@ from sklearn.utils.metaestimators import available_if
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.estimators.calibration import Calibrator, warn_if_costly
+from maxmargin.estimators.base import KernelMachine, lazy_on_collections
 from maxmargin.estimators.docstrings import documented
-from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
-from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.scoring import Classifier
-from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.estimators.validation import check_labels, class_weights
 from maxmargin.model import probability, voting
 from maxmargin.solver import formulations
 from maxmargin.solver.problem import DualProblem
+from maxmargin.training.calibration.calibrator import Calibrator, warn_if_costly
+from maxmargin.training.running import thread_count
+from maxmargin.training.trainer import Fit, Trainer
 
 
 def _gives_probabilities(estimator: Any) -> bool:

@@ -12,12 +12,12 @@ from sklearn.base import clone, is_classifier, is_regressor
 
 from maxmargin._types import Floats
 from maxmargin.backends.cluster.shard import Shard
-from maxmargin.estimators.cluster_data import Census
 from maxmargin.estimators.novelty import SVDD
 from maxmargin.model import voting
 from maxmargin.solver import formulations
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import fill
+from maxmargin.training.cluster.intake import Census
 
 
 class Recipe(NamedTuple):

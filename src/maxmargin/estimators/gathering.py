@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import call
 from typing import Any
 
-from maxmargin.kernels.shared import stacked
+from maxmargin._arrays import concatenated
 
 #: Computations that may each lose a worker, before the cluster is judged unable to finish one.
 _ATTEMPTS = 3
@@ -62,7 +62,7 @@ def _client() -> Any:
 def _joined(parts: Sequence[Any]) -> Any:
     parts = [part for part in parts if part.shape[0]] or parts[:1]
     if not type(parts[0]).__module__.startswith("pandas"):
-        return stacked(parts)
+        return concatenated(parts)
     from dask.dataframe.dispatch import concat
 
     return concat(list(parts))

@@ -10,14 +10,14 @@ import scipy.sparse as sp
 from scipy.special import expit
 
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.estimators.base import KernelMachine, lazy_on_collections
 from maxmargin.estimators.classification import SVC, KernelClassifier, NuSVC
-from maxmargin.estimators.kernel_choice import resolve_kernel
-from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.novelty import OneClassSVM
-from maxmargin.estimators.parameters import check_parameters
-from maxmargin.estimators.running import thread_count
+from maxmargin.machines.parameters import check_parameters
 from maxmargin.model import voting
 from maxmargin.model.probability import disagreement
+from maxmargin.training.kernel_choice import resolve_kernel
+from maxmargin.training.running import thread_count
 
 Machine = TypeVar("Machine", bound=KernelMachine)
 

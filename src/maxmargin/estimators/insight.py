@@ -15,13 +15,14 @@ from sklearn.utils import column_or_1d
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.estimators.gathering import in_memory
-from maxmargin.estimators.running import thread_count
 from maxmargin.estimators.validation import check_targets, check_weights, on_host
+from maxmargin.kernels.base import bind
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.model import explanation, slack, voting
 from maxmargin.model.expansion import Expansion
 from maxmargin.model.rkhs import RKHSFunction, inner_products
 from maxmargin.solver.certificate import Certificate
+from maxmargin.training.running import thread_count
 
 
 class Insight:
@@ -191,7 +192,7 @@ class Insight:
         return hasattr(self, "radius_")
 
     def _diagonal(self, X: Data) -> Floats:
-        return self._model.kernel._bind(X, thread_count(self.n_jobs), exact=False).diagonal()
+        return bind(self._model.kernel, X, thread_count(self.n_jobs), exact=False).diagonal()
 
     def _squared_norms(self) -> Floats:
         model = self._model

@@ -20,14 +20,6 @@ from maxmargin.estimators.linear_base import (
     refuse_combination,
     rows_that_count,
 )
-from maxmargin.estimators.parameters import (
-    BOOLEAN,
-    POSITIVE,
-    check_argument,
-    check_parameters,
-    one_of,
-)
-from maxmargin.estimators.running import all_or_nothing, warn_if_short
 from maxmargin.estimators.scoring import Classifier
 from maxmargin.estimators.validation import (
     check_features,
@@ -35,8 +27,16 @@ from maxmargin.estimators.validation import (
     check_weights,
     class_weights,
 )
+from maxmargin.machines.parameters import (
+    BOOLEAN,
+    POSITIVE,
+    check_argument,
+    check_parameters,
+    one_of,
+)
 from maxmargin.solver.linear.losses import Box, CrammerSinger
 from maxmargin.solver.linear.solve import solve_l1, solve_l2
+from maxmargin.training.running import all_or_nothing, warn_if_short
 
 _RULES = LINEAR_RULES | {
     "loss": one_of("hinge", "squared_hinge"),

@@ -14,13 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from maxmargin import _blas
 from maxmargin._types import Data, Floats
-from maxmargin.estimators.parameters import BOOLEAN, POSITIVE, Rule, one_of
-from maxmargin.estimators.running import controlled, side_by_side, thread_count
 from maxmargin.estimators.validation import check_features, is_collection
+from maxmargin.machines.parameters import BOOLEAN, POSITIVE, Rule, one_of
 from maxmargin.solver.certificate import combine
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design
 from maxmargin.solver.linear.solve import Solution
+from maxmargin.training.running import controlled, side_by_side, thread_count
 
 LINEAR_RULES = {
     "C": Rule(

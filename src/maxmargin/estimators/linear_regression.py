@@ -13,12 +13,12 @@ from maxmargin.estimators.linear_base import (
     refuse_combination,
     rows_that_count,
 )
-from maxmargin.estimators.parameters import check_parameters, one_of
-from maxmargin.estimators.running import all_or_nothing, warn_if_short
 from maxmargin.estimators.scoring import Regressor
 from maxmargin.estimators.validation import check_features, check_targets, check_weights
+from maxmargin.machines.parameters import check_parameters, one_of
 from maxmargin.solver.linear.losses import Box
 from maxmargin.solver.linear.solve import solve_l2
+from maxmargin.training.running import all_or_nothing, warn_if_short
 
 _RULES = LINEAR_RULES | {"loss": one_of("epsilon_insensitive", "squared_epsilon_insensitive")}
 

@@ -13,15 +13,16 @@ from sklearn.base import OutlierMixin
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
+from maxmargin.estimators.base import KernelMachine, lazy_on_collections
 from maxmargin.estimators.docstrings import documented
-from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
-from maxmargin.estimators.running import thread_count
-from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.kernels import Kernel, Linear
-from maxmargin.kernels.linear_tiles import centred, moved
-from maxmargin.kernels.tiles import overflow
+from maxmargin.kernels.base import bind
 from maxmargin.model.expansion import Expansion
 from maxmargin.solver import formulations
+from maxmargin.tiles.interface import overflow
+from maxmargin.tiles.linear import centred, moved
+from maxmargin.training.running import thread_count
+from maxmargin.training.trainer import Fit, Trainer
 
 
 class NoveltyDetector(OutlierMixin, KernelMachine):
@@ -168,7 +169,7 @@ class SVDD(NoveltyDetector):
         threads = thread_count(self.n_jobs)
         scores = 2 * model.scores(X, threads)[:, 0] - self.intercept_
         for part, batch in model.batches(X):
-            scores[part] -= self._model.kernel._bind(batch, threads, exact=False).diagonal()
+            scores[part] -= bind(self._model.kernel, batch, threads, exact=False).diagonal()
         return scores
 
 

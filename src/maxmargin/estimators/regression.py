@@ -12,13 +12,13 @@ import numpy as np
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.estimators.base import KernelMachine, lazy_on_collections
 from maxmargin.estimators.docstrings import documented
-from maxmargin.estimators.kernel_machine import KernelMachine, lazy_on_collections
 from maxmargin.estimators.scoring import Regressor
-from maxmargin.estimators.training import Fit, Trainer
 from maxmargin.estimators.validation import check_targets
 from maxmargin.solver import formulations
 from maxmargin.solver.problem import DualProblem
+from maxmargin.training.trainer import Fit, Trainer
 
 
 def _middles(y: Floats) -> Floats:

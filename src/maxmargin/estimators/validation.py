@@ -14,6 +14,7 @@ from sklearn.utils.validation import validate_data
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
+from maxmargin.kernels.base import intake_of, samples_for, takes_objects
 from maxmargin.kernels.samples import Intake, as_objects, as_table, is_padded, unwrapped
 
 
@@ -56,13 +57,13 @@ def check_samples(
     estimator: Any, kernel: Kernel, X: Any, *, reset: bool, fitted: Data = None
 ) -> Data:
     """X in the form that the kernel takes. `fitted` are samples of the fit that X is to meet."""
-    intake = kernel._intake()
+    intake = intake_of(kernel)
     X = unwrapped(X) if Intake.RAW in intake else on_host(X)
     lenient = intake is Intake.LENIENT and not reset
     if lenient and not hasattr(estimator, "n_features_in_"):
         # One batch may look like a table of numbers, though the samples of the fit were none.
-        return kernel._samples(_listed_like(X, fitted))
-    if not kernel._takes_objects(X):
+        return samples_for(kernel, _listed_like(X, fitted))
+    if not takes_objects(kernel, X):
         if lenient and not hasattr(estimator, "feature_names_in_"):
             table = as_table(X, finite=False)
             if is_padded(table) or is_padded(fitted):
@@ -74,7 +75,7 @@ def check_samples(
     if Intake.RAW | Intake.STRICT in intake and len(getattr(X, "shape", ())) == 2:
         # The other parts know the columns by their positions.
         validate_data(estimator, X, reset=reset, skip_check_array=True)
-    return kernel._samples(X)
+    return samples_for(kernel, X)
 
 
 def _listed_like(X: Any, fitted: Data) -> Any:

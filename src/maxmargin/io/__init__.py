@@ -1,1 +1,1 @@
-"""Files in and out. Private: the top package exports what is public."""
+"""Where the pickles of release 0.1.0 look for the classes of a table's encoding."""

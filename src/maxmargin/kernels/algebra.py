@@ -15,13 +15,14 @@ import scipy.sparse as sp
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
-from maxmargin.kernels import evaluation, measures
+from maxmargin.kernels import measures
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.expression import Expression, Step, Term, add, affine, after_map, multiply
 from maxmargin.kernels.measures import Measure
 from maxmargin.kernels.parameters import checked, non_negative, whole
 from maxmargin.kernels.samples import Given, Intake, as_given
-from maxmargin.kernels.tiles import overflow
+from maxmargin.tiles import evaluation
+from maxmargin.tiles.expression import Expression, Step, Term, add, affine, after_map, multiply
+from maxmargin.tiles.interface import overflow
 
 _SUM, _PRODUCT, _POWER, _CALL = range(4)
 

@@ -8,16 +8,16 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_array, check_random_state, check_scalar
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
-from maxmargin.kernels import evaluation
-from maxmargin.kernels.expression import Expression
 from maxmargin.kernels.measures import Measure
 from maxmargin.kernels.samples import Intake, as_objects, as_table, holds_text, is_padded, unwrapped
-from maxmargin.kernels.tiles import KernelRows
+from maxmargin.tiles import evaluation
+from maxmargin.tiles.expression import Expression
+from maxmargin.tiles.interface import KernelRows
 
 
 @public
@@ -152,6 +152,37 @@ class Kernel(BaseEstimator, ABC):
 
     def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
         return evaluation.bind(self._lower(), X, threads, exact=exact)
+
+
+# Users see none of a kernel's hooks. The rest of the package reaches them through these functions.
+
+
+def lowered(kernel: Kernel) -> Expression:
+    """The kernel as plain data. Checks its parameters."""
+    return kernel._lower()
+
+
+def bind(kernel: Kernel, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
+    """The kernel on the rows of X. Without `exact`, any other samples can go alongside."""
+    return kernel._bind(X, threads, exact=exact)
+
+
+def intake_of(kernel: Kernel) -> Intake:
+    return kernel._intake()
+
+
+def takes_objects(kernel: Kernel, X: Any) -> bool:
+    return kernel._takes_objects(X)
+
+
+def samples_for(kernel: Kernel, X: Any) -> Data:
+    """X, checked, in the form that the kernel takes."""
+    return kernel._samples(X)
+
+
+def copy_of(kernel: Kernel) -> Kernel:
+    """One that no later `set_params` of the original can reach."""
+    return clone(kernel)
 
 
 def _check_alike(X: Data, Y: Data) -> None:

@@ -14,7 +14,6 @@ from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import fourier
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.expression import BatchFunction, Expression, FeatureMap, Term
 from maxmargin.kernels.measures import Measure
 from maxmargin.kernels.parameters import checked
 from maxmargin.kernels.samples import (
@@ -26,6 +25,7 @@ from maxmargin.kernels.samples import (
     is_numeric_table,
     unwrapped,
 )
+from maxmargin.tiles.expression import BatchFunction, Expression, FeatureMap, Term
 
 #: The most numbers handed to a function of the differences at once.
 _DIFFERENCES_PER_CALL = 1 << 18

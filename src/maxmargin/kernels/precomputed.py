@@ -8,10 +8,10 @@ import numpy as np
 
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.batch_tiles import NumberedRows
-from maxmargin.kernels.expression import Expression, Term
-from maxmargin.kernels.symmetry import check_symmetric, largest_of
-from maxmargin.kernels.tiles import KernelRows
+from maxmargin.tiles.batch import NumberedRows
+from maxmargin.tiles.expression import Expression, Term
+from maxmargin.tiles.interface import KernelRows
+from maxmargin.tiles.symmetry import check_symmetric, largest_of
 
 #: Gathering a value in NumPy is so much slower than reading the native cache that rows are cached.
 _LOOK_UP_COST = 1000

@@ -7,8 +7,8 @@ import scipy.sparse as sp
 from maxmargin._public import public
 from maxmargin._types import Data
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.expression import Expression, Step, Term, add, affine, decay
 from maxmargin.kernels.parameters import finite, non_negative, whole
+from maxmargin.tiles.expression import Expression, Step, Term, add, affine, decay
 
 
 @public

@@ -11,9 +11,12 @@ from scipy.special import gammaln, kve
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
-from maxmargin.kernels import evaluation, measures
+from maxmargin.kernels import measures
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.expression import (
+from maxmargin.kernels.measures import Measure
+from maxmargin.kernels.parameters import length, non_negative, number
+from maxmargin.tiles import evaluation
+from maxmargin.tiles.expression import (
     Expression,
     Step,
     Term,
@@ -23,8 +26,6 @@ from maxmargin.kernels.expression import (
     decay,
     multiply,
 )
-from maxmargin.kernels.measures import Measure
-from maxmargin.kernels.parameters import length, non_negative, number
 
 _SQUARED_DISTANCE = Term("squared_distance")
 _DISTANCE = Step("sqrt", (_SQUARED_DISTANCE,))

@@ -16,8 +16,8 @@ from maxmargin._native import engine
 from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.expression import Expression, Term, ThreadedFunction
 from maxmargin.kernels.parameters import number, whole
+from maxmargin.tiles.expression import Expression, Term, ThreadedFunction
 
 #: Substrings are hashed to this many columns, so two given ones collide with a chance of 2⁻⁶².
 _COLUMNS = 1 << 62

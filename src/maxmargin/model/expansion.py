@@ -14,10 +14,11 @@ import scipy.sparse as sp
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
-from maxmargin.kernels.expression import Program
-from maxmargin.kernels.linear_tiles import moved, origin_of
-from maxmargin.kernels.native_tiles import NativeRows, NativeTiles
-from maxmargin.kernels.tiles import WORK_PER_CALL, KernelRows, Tiles, overflow
+from maxmargin.kernels.base import bind, lowered
+from maxmargin.tiles.expression import Program
+from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows, Tiles, overflow
+from maxmargin.tiles.linear import moved, origin_of
+from maxmargin.tiles.native import NativeRows, NativeTiles
 
 #: Numbers held at once for a batch of new samples: its features, and its scores.
 _CELLS_PER_BATCH = 1 << 22
@@ -122,14 +123,14 @@ class Expansion:
         """How many numbers a row takes beside the packed support vectors, however sparse it is."""
         if isinstance(self.kernel, Linear) or self.support_vectors.shape[0] == 0:
             return 0
-        if not Program(self.kernel._lower()).is_native:
+        if not Program(lowered(self.kernel)).is_native:
             return 0
         rows = cast(NativeRows, self._rows(threads=1, exact=False))
         return sum(features.dense.shape[1] for features in rows.features)
 
     def _rows(self, threads: int, *, exact: bool) -> KernelRows:
         return self._kept(
-            exact, lambda: self.kernel._bind(self.support_vectors, threads, exact=exact)
+            exact, lambda: bind(self.kernel, self.support_vectors, threads, exact=exact)
         )
 
     def _sums(self, own: Tiles, other: Any, batch: Data, threads: int) -> tuple[Floats, Floats]:

@@ -15,6 +15,7 @@ from maxmargin._arrays import dense
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
+from maxmargin.kernels.base import samples_for
 from maxmargin.model.expansion import Expansion
 
 
@@ -54,7 +55,7 @@ class RKHSFunction:
         self.kernel = clone(kernel)
         # The zero function has no points, which a check of samples would refuse.
         no_points = getattr(points, "shape", ())[:1] == (0,)
-        self.points = points if no_points else kernel._samples(points).copy()
+        self.points = points if no_points else samples_for(kernel, points).copy()
         self.coefficients = np.array(coefficients, dtype=np.float64)
         count = self.points.shape[0]
         if self.coefficients.shape != (count,) or not np.isfinite(self.coefficients).all():
@@ -62,7 +63,7 @@ class RKHSFunction:
 
     def __call__(self, X: Any) -> Floats:
         """f at each row of X, of shape (n_samples,)."""
-        X = self.kernel._samples(X)
+        X = samples_for(self.kernel, X)
         self._check_width(X)
         return self._expansion().scores(X, threads=1)[:, 0]
 

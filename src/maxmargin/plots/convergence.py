@@ -12,15 +12,15 @@ from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin._public import public
 from maxmargin._types import Floats
+from maxmargin.estimators.base import KernelMachine
 from maxmargin.estimators.gathering import in_memory
 from maxmargin.estimators.insight import check_output
-from maxmargin.estimators.kernel_machine import KernelMachine
-from maxmargin.estimators.parameters import check_parameters
-from maxmargin.estimators.training import Observer
+from maxmargin.machines.parameters import check_parameters
 from maxmargin.plots.canvas import axes_or_new
 from maxmargin.solver.control import Round
 from maxmargin.solver.duality import assess
 from maxmargin.solver.problem import DualProblem
+from maxmargin.training.trainer import Observer
 
 #: A shrunken problem has other objectives, and the rest would start the fit late or add to it.
 _PLAIN_FIT = {

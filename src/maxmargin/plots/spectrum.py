@@ -10,6 +10,7 @@ import numpy as np
 from maxmargin._arrays import sample_of
 from maxmargin._public import public
 from maxmargin.kernels import Kernel
+from maxmargin.kernels.base import samples_for
 from maxmargin.plots.canvas import axes_or_new
 
 
@@ -32,7 +33,7 @@ def plot_spectrum(kernel: Kernel, X: Any, *, max_samples: int = 1000, ax: Any = 
         raise TypeError(f"plot_spectrum needs a Kernel, such as RBF(gamma=1.0); got {kernel!r}.")
     if not isinstance(max_samples, Integral) or max_samples < 1:
         raise ValueError(f"max_samples must be a positive integer; got {max_samples!r}.")
-    gram = kernel(sample_of(kernel._samples(X), int(max_samples)))
+    gram = kernel(sample_of(samples_for(kernel, X), int(max_samples)))
     values = np.linalg.eigvalsh((gram + gram.T) / 2)
     values = values[np.argsort(-np.abs(values))]
     rank = np.arange(1, len(values) + 1)

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._public import public
-from maxmargin.estimators.path import RegularizationPath
+from maxmargin.estimators.search.path import RegularizationPath
 from maxmargin.plots.canvas import axes_or_new, plain
 
 _SYMBOLS = {"gamma": "γ", "epsilon": "ε"}

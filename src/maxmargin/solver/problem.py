@@ -73,3 +73,13 @@ def stacked(problems: Sequence[DualProblem]) -> DualProblem:
 def nonzero_columns(values: np.ndarray) -> Indices:
     """The variables that are not zero, in any of the problems if they are stacked."""
     return (values if values.ndim == 1 else np.asarray(values.any(axis=0))).nonzero()[0]
+
+
+def net_by_row(problem: DualProblem, amounts: Floats) -> tuple[Indices, Floats]:
+    """The rows whose variables' amounts do not sum to zero, and those sums."""
+    rows = problem.rows
+    if problem.kind == "nu-tube":
+        rows, row_of = np.unique(rows, return_inverse=True)
+        amounts = np.bincount(row_of, amounts).astype(np.float64)
+    nonzero = nonzero_columns(amounts)
+    return rows[nonzero], amounts.take(nonzero, axis=-1)

@@ -11,7 +11,8 @@ from maxmargin import _blas
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
-from maxmargin.kernels.expression import Program
+from maxmargin.kernels.base import lowered
+from maxmargin.tiles.expression import Program
 from maxmargin.witness.formulas import diagonal, formula
 from maxmargin.witness.rounded import Rounded
 
@@ -28,7 +29,7 @@ class KernelScores:
         self._formula, self._count = formula(kernel, X), X.shape[0]
         self._support, self._coefficients = support, coefficients
         # A user's function may not be safe to call from several threads, and keeps its BLAS.
-        self._is_ours = Program(kernel._lower()).is_native
+        self._is_ours = Program(lowered(kernel)).is_native
         self._threads = threads if self._is_ours else 1
 
     def diagonal(self) -> Rounded:

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse as sp
 
 from maxmargin import kernels as k
-from maxmargin.kernels.expression import Program
+from maxmargin.tiles.expression import Program
 from tests.backends.device.devices import on_each_device
 
 # isort: split

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from maxmargin import SVC, NuSVC
-from maxmargin.estimators.training import Observer
+from maxmargin.training.trainer import Observer
 from tests.backends.device.devices import needs_cuda, on_each_device, torch, two_classes
 
 # isort: split

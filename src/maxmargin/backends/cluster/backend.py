@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from maxmargin._arrays import concatenated
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.cluster.crew import Crew
 from maxmargin.backends.cluster.shard import Candidates, Outline, Shard, Update
 from maxmargin.backends.cluster.share import Sources
-from maxmargin.backends.cpu import CpuBackend, Residuals
+from maxmargin.backends.cluster.shared_kernel import SharedKernel
+from maxmargin.backends.cpu.backend import CpuBackend, Residuals
 from maxmargin.backends.policy import Policy
-from maxmargin.kernels.shared import SharedKernel, stacked
 from maxmargin.solver.backend import Block, Extremes, Survey, Totals
 from maxmargin.solver.control import Control
 from maxmargin.solver.problem import HARD_KINDS, DualProblem
@@ -118,7 +119,7 @@ class ClusterBackend:
             last, at = held
             is_kept = np.isin(fresh.positions, kept)
             place = np.argsort(np.argsort(is_kept, kind="stable"))
-            fresh = fresh._replace(X=stacked([fresh.X, last.X[np.sort(at)]])[place])
+            fresh = fresh._replace(X=concatenated([fresh.X, last.X[np.sort(at)]])[place])
         self._offer, self._stale = fresh, False
         self.profile.kernel_values += sum(computed)
         self.profile.charge("workers", started)
@@ -215,7 +216,7 @@ class ClusterBackend:
 
     def _changes(self) -> Sources:
         X, amounts = zip(*self._ask(Shard.changes, self._depth), strict=True)
-        return Sources(stacked(X), np.concatenate(amounts))
+        return Sources(concatenated(X), np.concatenate(amounts))
 
     def _owned(self, variables: Indices) -> list[np.ndarray]:
         """For each member, which of the variables are its own."""
@@ -230,7 +231,7 @@ class ClusterBackend:
         positions, names, X, columns = zip(*offers, strict=True)
         variables = [own + first for own, first in zip(positions, self._edges[:-1], strict=True)]
         return Candidates(
-            np.concatenate(variables), np.concatenate(names), stacked(X), np.hstack(columns)
+            np.concatenate(variables), np.concatenate(names), concatenated(X), np.hstack(columns)
         )
 
     def _held(self, variables: Indices) -> tuple[Candidates, Indices] | None:

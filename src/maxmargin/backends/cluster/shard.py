@@ -10,13 +10,12 @@ import numpy as np
 
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.cluster.share import Share, SharePolicy, Sources
-from maxmargin.backends.verification import net_by_row
-from maxmargin.kernels.shared import SharedKernel
-from maxmargin.kernels.tiles import KernelRows
+from maxmargin.backends.cluster.shared_kernel import SharedKernel
 from maxmargin.solver.backend import Survey
 from maxmargin.solver.control import Control
-from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.problem import DualProblem, net_by_row
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
+from maxmargin.tiles.interface import KernelRows
 
 
 class Partition(NamedTuple):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.backends.cpu import CpuBackend
+from maxmargin.backends.cluster.shared_kernel import SharedKernel
+from maxmargin.backends.cpu.backend import CpuBackend
+from maxmargin.backends.cpu.products import Product
 from maxmargin.backends.policy import Policy
-from maxmargin.backends.products import Product
-from maxmargin.kernels.shared import SharedKernel
-from maxmargin.kernels.tiles import KernelRows, Tiles
 from maxmargin.solver.backend import Survey
+from maxmargin.tiles.interface import KernelRows, Tiles
 
 #: Rows checked at a time, which bounds the memory of their float64 panels.
 _ROWS_AT_ONCE = 1 << 15

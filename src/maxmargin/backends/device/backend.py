@@ -18,11 +18,11 @@ from maxmargin._types import Floats, Indices
 from maxmargin.backends.device.cache import RowCache
 from maxmargin.backends.device.rows import LARGEST_BLOCK, DeviceRows
 from maxmargin.backends.device.variables import Variables
-from maxmargin.kernels.tiles import overflow, padded_rows
 from maxmargin.solver.backend import Block, Extremes, Survey, Totals
 from maxmargin.solver.control import Control
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.profile import Profile
+from maxmargin.tiles.interface import overflow, padded_rows
 
 #: Larger than the CPU's: a round's launches and waits cost the same whatever its size.
 BLOCK_SIZES = (512, 1024)

@@ -11,11 +11,11 @@ from torch import Tensor
 from maxmargin._types import Data
 from maxmargin.backends.device.link import SMALLEST_TILE, Device
 from maxmargin.backends.device.terms import Layout, expanded_sources, pairwise
-from maxmargin.kernels import noise
-from maxmargin.kernels.evaluation import run_step
-from maxmargin.kernels.expression import Program, mapped
-from maxmargin.kernels.forms import CANCELLATION
-from maxmargin.kernels.rounding import FLOAT64
+from maxmargin.tiles import noise
+from maxmargin.tiles.evaluation import run_step
+from maxmargin.tiles.expression import Program, mapped
+from maxmargin.tiles.forms import CANCELLATION
+from maxmargin.tiles.rounding import FLOAT64
 
 #: The most variables in a block, and so the most sources in a tile.
 LARGEST_BLOCK = 2048

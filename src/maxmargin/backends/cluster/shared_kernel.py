@@ -1,0 +1,94 @@
+"""A kernel whose samples are held in several places, and must still meet in tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from maxmargin._types import Data, Floats
+from maxmargin.kernels.base import Kernel, bind
+from maxmargin.kernels.standard import Linear
+from maxmargin.tiles.expression import Program, mapped
+from maxmargin.tiles.features import Features, arrange_like
+from maxmargin.tiles.interface import KernelRows, Tiles
+from maxmargin.tiles.linear import LinearRows, centred, moved
+from maxmargin.tiles.native import NativeRows, NativeTiles
+
+
+@dataclass(frozen=True)
+class SharedKernel:
+    """Whatever rows it is bound to, their tiles take each other's sources."""
+
+    kernel: Kernel
+    #: Subtracted from the rows of a linear kernel.
+    origin: Floats | None = None
+    #: Of a native kernel: the features that fix each term's layout and rounding bounds.
+    program: Program | None = None
+    reference: Sequence[Features] = ()
+    exact: bool = False
+
+    @classmethod
+    def suited_to(cls, kernel: Kernel, sample: Data, *, balanced: bool) -> SharedKernel:
+        """Its rounding bounds hold for other rows only after `covering` their `extremes`."""
+        if isinstance(kernel, Linear):
+            return cls(kernel, origin=centred(sample)[1] if balanced else None)
+        rows = bind(kernel, sample, 1)
+        if not isinstance(rows, NativeRows):
+            return cls(kernel)
+        return cls(kernel, program=rows.program, reference=rows.features, exact=True)
+
+    def extremes(self, X: Data, threads: int) -> tuple[Data, bool]:
+        """The rows of X that round worst, and whether X allows the reference's integer products."""
+        rows, exact = [0], True
+        for own, model in zip(self._arranged(X, threads), self.reference, strict=True):
+            rows.append(int(own.norms.argmax()))
+            rows.append(int(own.dense.min(axis=1, initial=0.0).argmin()))  # negative values cancel
+            if own.rare is not None and len(own.rare[2]):
+                rows.append(int(np.searchsorted(own.rare[0], own.rare[2].argmin(), "right")) - 1)
+                rows.append(int(np.diff(own.rare[0]).argmax()))
+            exact &= own.levels is not None or model.levels is None
+        return X[np.unique(rows)], exact
+
+    def covering(self, rows: Data, *, exact: bool) -> SharedKernel:
+        shared = replace(self, exact=exact)
+        return replace(shared, reference=shared._arranged(rows, 1))
+
+    def bind(self, X: Data, threads: int) -> KernelRows:
+        if self.program is not None:
+            return _AlignedRows(self, X, threads)
+        if isinstance(self.kernel, Linear):
+            return LinearRows(moved(X, self.origin), threads)
+        return bind(self.kernel, X, threads)
+
+    def tiles(self, X: Data, dtype: Any) -> Tiles:
+        """Of a few rows, in a precision that all the holders of rows allow."""
+        if self.program is None:
+            return self.bind(X, 1).float64()
+        return self._native(self._arranged(X, 1), dtype)
+
+    def _native(self, features: list[Features], dtype: Any) -> NativeTiles:
+        assert self.program is not None
+        return NativeTiles(self.program, features, list(self.reference), dtype, self.exact)
+
+    def _arranged(self, X: Data, threads: int) -> list[Features]:
+        terms = [] if self.program is None else self.program.terms
+        return [
+            arrange_like(mapped(X, term.maps), model.layout, threads, exact=self.exact)
+            for term, model in zip(terms, self.reference, strict=True)
+        ]
+
+
+class _AlignedRows(NativeRows):
+    """Native rows in the shared layout, and not in the one that would suit them best."""
+
+    def __init__(self, shared: SharedKernel, X: Data, threads: int) -> None:
+        assert shared.program is not None
+        super().__init__(shared.program, X[:256], threads)  # a few rows give the cost
+        self.features, self.size = shared._arranged(X, threads), X.shape[0]
+        self._shared = shared
+
+    def _tiles(self, dtype: Any) -> NativeTiles:
+        return self._shared._native(self.features, dtype)

@@ -1,0 +1,1 @@
+"""The back end that runs the native loops in this process."""

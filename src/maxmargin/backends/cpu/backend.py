@@ -1,0 +1,289 @@
+"""The back end that keeps a problem in this process, and runs the native loops on it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from maxmargin._native import engine
+from maxmargin._types import Floats, Indices
+from maxmargin.backends.cpu.products import Context, Product
+from maxmargin.backends.cpu.verification import Verifier
+from maxmargin.backends.policy import LARGEST_NEWTON_BLOCK, Policy
+from maxmargin.solver.backend import Block, Extremes, Survey, Totals
+from maxmargin.solver.control import Control
+from maxmargin.solver.problem import DualProblem, net_by_row, nonzero_columns
+from maxmargin.tiles.interface import KernelRows, Tiles, overflow
+
+
+class Residuals(NamedTuple):
+    values: Floats
+    #: A bound on the error of each.
+    error: Floats
+
+
+class CpuBackend:
+    """Implements `solver.backend.LocalBackend`. Make one with `CpuBackend.load`."""
+
+    def __init__(
+        self, problem: DualProblem, residual: Floats, context: Context, policy: Policy, tiles: Tiles
+    ) -> None:
+        """`residual` is that of the problem's start."""
+        self.problem, self.residual, self.beta = problem, residual, problem.start.copy()
+        self.kind, self.epsilon, self.size = problem.kind, problem.epsilon, problem.size
+        self.block_sizes = policy.block_sizes(self.size, context.kernel)
+        self.largest_diagonal = math.nan
+        self.largest_target = float(np.abs(problem.target).max())
+        self.profile = context.profile
+        #: Where the variables stand in the problem that they were taken from, if not in order.
+        self.positions: Indices | None = None
+        self.given_problem = problem
+        self._parent: CpuBackend | None = None
+        self._context, self._policy = context, policy
+        self._error = np.zeros(residual.shape)
+        self._verifier: Verifier | None = None
+        self._next_restriction = 0
+        self._variables = self._view(self.residual, self.beta, problem.lower, problem.upper)
+        self._use(tiles)
+
+    def _view(self, *arrays: Floats) -> Any:
+        return engine.Variables(*arrays, self.epsilon, self.problem.split)
+
+    @classmethod
+    def load(
+        cls,
+        problem: DualProblem,
+        kernel: KernelRows,
+        policy: Policy,
+        control: Control,
+        threads: int,
+        known: Residuals | None = None,
+    ) -> Self:
+        """`known` is of the start, and saves a pass over its support vectors."""
+        context = Context(kernel, control, threads, problem.start.shape[:-1])
+        order, given = None, problem
+        largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max())
+        tiles = policy.tiles(problem, kernel, largest_diagonal)
+        if not policy.is_one_block(problem.size, kernel):
+            context.stiff = policy.is_stiff(problem, largest_diagonal)
+            if (rank := kernel.locality()) is not None:
+                order = np.argsort(rank[problem.rows], kind="stable")
+                problem, context.skip = problem.take(order), True
+        backend = cls(problem, problem.target.copy(), context, policy, tiles)
+        backend.positions, backend.largest_diagonal = order, largest_diagonal
+        backend.given_problem = given
+        if known is not None:
+            backend.residual[:], backend._error[:] = map(backend._in_own_order, known)
+        elif np.count_nonzero(problem.start):
+            backend._apply_start()
+        return backend
+
+    def take_gram(self, gram: Floats) -> None:
+        """Gives a problem of one block its whole matrix, with padded rows, before it is solved."""
+        diagonal = self._context.kernel.diagonal()[self.problem.rows]
+        self._product.cache = engine.float64.RowCache(gram, diagonal)
+
+    def variant(self, problem: DualProblem) -> CpuBackend:
+        given = problem
+        if self.positions is not None:
+            problem = problem.take(self.positions)
+        residual = self.residual + (problem.target - self.problem.target)
+        other = CpuBackend(problem, residual, self._context, self._policy, self._product.tiles)
+        other.positions, other.largest_diagonal = self.positions, self.largest_diagonal
+        other.beta[:], other._error[:], other._product = (
+            self.beta,
+            self._settle_error(),
+            self._product,
+        )
+        other.given_problem = given
+        other._verifier = self._verifier and self._verifier.carried_to(problem)
+        if not self.precise:
+            self._context.stiff = self._policy.is_stiff(problem, self.largest_diagonal)
+        other.move_to(given.start)
+        return other
+
+    def move_to(self, beta: Floats) -> None:
+        """Takes a feasible β, in the order of the given problem."""
+        beta = self._in_own_order(beta)
+        changed = nonzero_columns(beta != self.beta)
+        self.update(changed, beta.take(changed, axis=-1))
+
+    def coefficients(self) -> Floats:
+        return self._whole(self.beta)
+
+    def _whole(self, beta: Floats) -> Floats:
+        if self._parent is None:
+            return self._in_given_order(beta)
+        outer = self._parent.beta.copy()
+        outer[..., self.positions] = beta
+        return self._parent._whole(outer)
+
+    def residuals(self) -> Floats:
+        return self._in_given_order(self.residual)
+
+    def _in_given_order(self, values: Floats) -> Floats:
+        if self.positions is None:
+            return values.copy()
+        ordered = np.empty_like(values)
+        ordered[..., self.positions] = values
+        return ordered
+
+    def _in_own_order(self, values: Floats) -> Floats:
+        return values if self.positions is None else values.take(self.positions, axis=-1)
+
+    def _use(self, tiles: Tiles) -> None:
+        self.precise = tiles.dtype is np.float64
+        cached_rows = self._policy.cached_rows(self.size, self._context.kernel, tiles)
+        self._product = Product(self._context, tiles, self.problem.rows, cached_rows)
+
+    def _apply_start(self) -> None:
+        """Goes in interleaved passes, so that what is done when time runs out is a fair sample."""
+        started = time.perf_counter()
+        sources, amounts = net_by_row(self.problem, self.beta)
+        passes = -(-len(sources) // self._context.sources_per_call(self.size))
+        for done in range(1, passes + 1):
+            self._product.subtract(
+                self.residual, sources[done - 1 :: passes], amounts[done - 1 :: passes]
+            )
+            if done < passes and self._context.control.out_of_time():
+                self.residual += (passes / done - 1) * (self.residual - self.problem.target)
+                self._error += (1 + passes / done) * self.largest_diagonal * np.abs(amounts).sum()
+                break
+        self.profile.charge("kernel", started)
+
+    def survey(self, size: int, kept: Indices) -> Survey:
+        started = time.perf_counter()
+        whole = size >= self.size
+        found, rise, fall = self._variables.select(
+            1 if whole else size, kept, self._context.threads
+        )
+        self.profile.charge("selection", started)
+        return Survey(np.arange(self.size) if whole else found, rise, fall)
+
+    def block(self, variables: Indices) -> Block:
+        problem, product = self.problem, self._product
+        if len(variables) == product.cached_rows == self.size:
+            return Block(
+                product.cache, self.residual, self.beta.copy(), problem.lower, problem.upper
+            )
+        started = time.perf_counter()
+        small = len(variables) <= LARGEST_NEWTON_BLOCK
+        gram = product.gram(variables, self._newton_tiles() if small else product.tiles)
+        self.profile.charge("kernel", started)
+        columns = (self.residual, self.beta, problem.lower, problem.upper)
+        residual, beta, lower, upper = (column.take(variables, axis=-1) for column in columns)
+        return Block(gram, residual, beta, lower, upper)
+
+    def _newton_tiles(self) -> Tiles:
+        return self._context.kernel.float64() if self._context.stiff else self._product.tiles
+
+    def update(self, variables: Indices, beta: Floats) -> None:
+        started = time.perf_counter()
+        self._product.subtract_own(
+            self.residual, variables, beta - self.beta.take(variables, axis=-1)
+        )
+        self.beta[..., variables] = beta
+        self.profile.charge("kernel", started)
+
+    def restrict(self, survey: Survey) -> Self | None:
+        if self.block_sizes[0] >= self.size or self.profile.rounds < self._next_restriction:
+            return None
+        started = time.perf_counter()
+        self._next_restriction = self.profile.rounds + 2
+        active = self.contenders(survey)
+        part = None
+        if self._policy.should_shrink(self.size, len(active), self._product.cached_rows):
+            tiles = self._product.tiles
+            self._settle_error()
+            if self._product.cached_rows:
+                self._use(tiles)  # the part needs the cache's memory
+            if self._policy.is_one_block(len(active), self._context.kernel):
+                tiles = self._newton_tiles()
+            part = self._part(active, tiles)
+        self.profile.charge("selection", started)
+        return part
+
+    def contenders(self, survey: Survey) -> Indices:
+        """The variables that form a violating pair with one of the survey's extremes."""
+        return self._variables.contenders(survey.lowest_fall, survey.highest_rise)
+
+    def _part(self, active: Indices, tiles: Tiles) -> Self:
+        problem = replace(self.problem.take(active), start=self.beta.take(active, axis=-1))
+        residual = self.residual.take(active, axis=-1)
+        part = type(self)(problem, residual, self._context, self._policy, tiles)
+        part.positions, part._parent = active, self
+        return part
+
+    def _copy_back(self, part: Self) -> Indices:
+        """Returns the other variables, whose residuals have yet to follow the part's changes."""
+        active = part.positions
+        assert active is not None
+        self.beta[..., active], self.residual[..., active] = part.beta, part.residual
+        self._error[..., active] += part._settle_error()
+        return np.delete(np.arange(self.size), active)
+
+    def absorb(self, part: Self) -> None:
+        started = time.perf_counter()
+        rest = self._copy_back(part)
+        product = Product(self._context, self._product.tiles, self.problem.rows[rest])
+        residual = self.residual.take(rest, axis=-1)
+        product.subtract(residual, *net_by_row(part.problem, part.beta - part.problem.start))
+        self.residual[..., rest] = residual
+        self._error[..., rest] += product.take_error()
+        self._next_restriction = 0
+        self.profile.charge("kernel", started)
+
+    def _settle_error(self) -> Floats:
+        self._error += self._product.take_error()
+        return self._error
+
+    def verify(self, *, everything: bool = False) -> None:
+        started = time.perf_counter()
+        error = self._settle_error()
+        verifier = self._verifier = self._verifier or Verifier(self._context, self.problem)
+        verifier.begin(self.beta, from_scratch=self.precise)
+        # The objective needs every support vector.
+        support = np.arange(self.size) if everything else np.flatnonzero(self.beta)
+        verifier.check(support, self.residual, error)
+        _, rise, fall = self._variables.select(1, support[:0], 1)
+        verifier.check(self._doubtful(rise, fall), self.residual, error)
+        self.profile.charge("check", started)
+
+    def _doubtful(self, rise: Sequence[float], fall: Sequence[float]) -> Indices:
+        """The variables whose error could carry them among these extremes."""
+        low, high = np.minimum(rise, fall), np.maximum(rise, fall)
+        return self._variables.contenders(low, high, self._error)
+
+    def use_float64(self) -> None:
+        self._settle_error()
+        self._use(self._context.kernel.float64())
+        self.verify(everything=True)
+
+    def can_inflate(self, factor: float) -> bool:
+        beta = factor * self.beta
+        return bool(((self.problem.lower <= beta) & (beta <= self.problem.upper)).all())
+
+    def inflate(self, factor: float) -> bool:
+        if not self.can_inflate(factor):
+            return False
+        self.beta *= factor
+        self.residual[:] = self.problem.target - factor * (self.problem.target - self.residual)
+        self._settle_error()[:] *= factor
+        if self._verifier is not None:
+            self._verifier.scale(factor)
+        return True
+
+    def extremes(self) -> list[Extremes]:
+        error = self._settle_error()
+        if not math.isfinite(self.residual.sum()):
+            raise overflow()
+        groups = range(1 + self.problem.split)
+        return [Extremes(*self._variables.extremes(error, group)) for group in groups]
+
+    def totals(self, offsets: Sequence[float]) -> Totals:
+        return Totals(*self._variables.totals(self.problem.target, self._error, offsets))

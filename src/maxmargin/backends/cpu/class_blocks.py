@@ -1,0 +1,67 @@
+"""Kernel values that the problems of class pairs have in common."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from maxmargin._types import Floats, Indices
+from maxmargin.solver.profile import Profile
+from maxmargin.tiles.interface import KernelRows, padded_rows
+
+
+class ClassBlocks:
+    """A pair's matrix is [[A, B], [Bᵀ, D]]. A and D serve every pair of their class, so only B, a
+    quarter of the matrix, is new. That beats computing rows on demand once a third are needed.
+
+    Either way gives the same bits, so it does not matter when each pair learns which is better.
+    """
+
+    def __init__(self, kernel: KernelRows, members: Sequence[Indices]) -> None:
+        self._tiles = kernel.float64()
+        #: Each class is known by its first row.
+        self._members = {int(rows[0]): rows for rows in members}
+        self._own: dict[int, tuple[Any, Any, Floats]] = {}
+        self._needed = self._possible = 0
+
+    @staticmethod
+    def bytes_needed(kernel: KernelRows, members: Sequence[Indices]) -> float:
+        return sum(8.0 * len(rows) * (len(rows) + 3 * kernel.cost) for rows in members)
+
+    def note(self, size: int, support: int) -> None:
+        """Learns from a solved pair how many rows pairs need."""
+        self._needed += support
+        self._possible += size
+
+    @property
+    def pays(self) -> bool:
+        return 3 * self._needed > self._possible
+
+    def gram(self, rows: Indices, profile: Profile) -> Floats:
+        """For `rows` that are one class and then another."""
+        started = time.perf_counter()
+        split, size = len(self._members[int(rows[0])]), len(rows)
+        sources, _, first = self._of_class(int(rows[0]), profile)
+        _, targets, second = self._of_class(int(rows[split]), profile)
+        across = np.empty((split, size - split))
+        targets.store(sources, across)
+        profile.kernel_values += across.size
+        gram = padded_rows(size, size, np.float64)
+        gram[:split, :split], gram[:split, split:size] = first, across
+        gram[split:, :split], gram[split:, split:size] = across.T, second
+        gram[:, size:] = 0
+        profile.charge("kernel", started)
+        return gram
+
+    def _of_class(self, name: int, profile: Profile) -> tuple[Any, Any, Floats]:
+        if name not in self._own:
+            rows = self._members[name]
+            sources, targets = self._tiles.sources(rows), self._tiles.targets(rows, 1)
+            within = np.empty((len(rows), len(rows)))
+            targets.store(sources, within)
+            profile.kernel_values += within.size
+            self._own[name] = sources, targets, within
+        return self._own[name]

@@ -1,0 +1,116 @@
+"""Products of one set of rows' kernel matrix with changes of β, and their rounding errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from maxmargin._lazy import lazy
+from maxmargin._types import Floats, Indices
+from maxmargin.solver.control import Control
+from maxmargin.solver.profile import Profile
+from maxmargin.tiles.interface import (
+    WORK_PER_CALL,
+    KernelRows,
+    Tiles,
+    native_coefficients,
+    padded_rows,
+)
+
+
+class Context:
+    """What the parts of one solve share."""
+
+    def __init__(
+        self, kernel: KernelRows, control: Control, threads: int, stack: tuple[int, ...] = ()
+    ) -> None:
+        """`stack` is the number of stacked problems, as the start of an array's shape."""
+        self.kernel, self.control, self.threads, self.stack = kernel, control, threads, stack
+        self.profile = Profile()
+        self.skip = False
+        #: Whether small blocks are solved in float64, whatever the precision of the updates.
+        self.stiff = False
+
+    def sources_per_call(self, targets: int) -> int:
+        if self.kernel.keeps_w:
+            return 1 << 16
+        return int(min(max(WORK_PER_CALL / (self.kernel.cost * max(targets, 1)), 24), 4096))
+
+
+class Product:
+    """Subtracts K(rows, sources) × change from residuals, and keeps track of the error."""
+
+    def __init__(self, context: Context, tiles: Tiles, rows: Indices, cached_rows: int = 0) -> None:
+        self.context, self.tiles, self.rows, self.cached_rows = context, tiles, rows, cached_rows
+        #: The sums from which `Rounding` gives the error, and the error of skipped values.
+        self._mass, self._weights = np.zeros((*context.stack, len(rows))), np.zeros(2)
+        self._skipped = 0.0
+        self._counted = 0
+
+    @lazy
+    def _targets(self) -> Any:
+        skip = self.context.skip and not self.cached_rows
+        return self.tiles.targets(self.rows, self.context.threads, skip=skip)
+
+    @lazy
+    def cache(self) -> Any:
+        return self._targets.cache(self.cached_rows, self.context.kernel.diagonal()[self.rows])
+
+    def subtract(self, residual: Floats, sources: Indices, change: Floats) -> None:
+        """`sources` are any rows of the data."""
+        for part in self._calls(len(sources), self.context.sources_per_call(len(self.rows))):
+            self.subtract_packed(
+                residual,
+                self.tiles.sources(sources[part], self.context.threads),
+                self.tiles.coefficients(sources[part], -change[..., part]),
+                self.tiles.rounding.weigh(sources[part], change[..., part]),
+            )
+
+    def subtract_packed(
+        self, residual: Floats, sources: Any, negated: Any, weights: Floats
+    ) -> None:
+        """The sources may be other tiles' that these go alongside. They `weigh` the change."""
+        computed = self._targets.accumulate(sources, negated, residual, self._mass)
+        self.context.profile.kernel_values += computed
+        self._weights += weights
+        self._skipped += weights[0] * self._targets.skipped
+
+    def subtract_own(self, residual: Floats, positions: Indices, change: Floats) -> None:
+        """The sources are among `rows`, so their kernel rows can come from the cache."""
+        if not self.cached_rows or self.context.kernel.keeps_w:
+            return self.subtract(residual, self.rows[positions], change)
+        most = min(self.cached_rows, self.context.sources_per_call(len(self.rows)))
+        for part in self._calls(len(positions), most):
+            negated = native_coefficients(
+                self.tiles, self.rows[positions[part]], -change[..., part]
+            )
+            self.cache.accumulate(
+                positions[part], negated, residual, self._mass, self.context.threads
+            )
+        self._weights += self.tiles.rounding.weigh(self.rows[positions], change)
+        computed = self.cache.rows_computed
+        self.context.profile.kernel_values += (computed - self._counted) * len(self.rows)
+        self._counted = computed
+
+    def gram(self, positions: Indices, tiles: Tiles) -> Floats:
+        """K among these of `rows`, in the precision of `tiles`."""
+        context = self.context
+        if self.cached_rows and tiles is self.tiles:
+            out = padded_rows(len(positions), len(positions), tiles.dtype)
+            if self.cache.gather(positions, out, context.threads):
+                return out
+        context.profile.kernel_values += len(positions) ** 2
+        return tiles.gram(self.rows[positions], context.threads, skip=context.skip)
+
+    def take_error(self) -> Floats:
+        """The error that the products have added to each residual since the last call."""
+        error = self.tiles.rounding.error(self.rows, self._mass, self._weights) + self._skipped
+        self._mass[:], self._weights[:], self._skipped = 0.0, 0.0, 0.0
+        return error
+
+    def _calls(self, count: int, step: int) -> Iterator[slice]:
+        for start in range(0, count, step):
+            self.context.control.out_of_time()
+            yield slice(start, start + step)

@@ -1,0 +1,104 @@
+"""Recomputes residuals in float64."""
+
+from __future__ import annotations
+
+import copy
+import time
+
+import numpy as np
+
+from maxmargin._types import Floats, Indices
+from maxmargin.backends.cpu.products import Context, Product
+from maxmargin.solver.problem import DualProblem, net_by_row
+from maxmargin.tiles.rounding import FLOAT64
+
+#: Rows checked at a time: few enough to bound their memory, and to stop soon after `max_time`.
+_ROWS_AT_ONCE, _WORK_AT_ONCE = 1 << 15, 2e10
+#: How long a check may go on once the time is up, in seconds.
+_GRACE = 0.1
+
+
+class Verifier:
+    """Remembers its last results, so that a second check needs only the changes of β."""
+
+    def __init__(self, context: Context, problem: DualProblem) -> None:
+        self._context, self._problem = context, problem
+        self._beta: Floats = np.zeros(problem.size)
+        self._known = np.zeros(problem.size, dtype=bool)
+        self._residual, self._error = np.zeros((2, problem.size))
+        self._started = 0.0
+
+    def carried_to(self, problem: DualProblem) -> Verifier:
+        """A copy for another problem on the same rows."""
+        other = copy.copy(self)
+        other._problem, other._beta, other._error = problem, self._beta.copy(), self._error.copy()
+        other._residual = self._residual + (problem.target - self._problem.target)
+        return other
+
+    def scale(self, factor: float) -> None:
+        """Follows a multiplication of β."""
+        target = self._problem.target
+        self._beta *= factor
+        self._error *= factor
+        self._residual[:] = target - factor * (target - self._residual)
+
+    def begin(self, beta: Floats, *, from_scratch: bool) -> None:
+        """Starts a check of this β."""
+        self._change = beta - self._beta
+        self._beta = beta.copy()
+        # From scratch, symmetry halves the work.
+        from_scratch |= bool(2 * np.count_nonzero(self._change) > np.count_nonzero(beta))
+        self._known_before = self._known & (not from_scratch)
+        self._known = np.zeros_like(self._known)
+        self._started = time.monotonic()
+
+    def check(self, variables: Indices, residual: Floats, error: Floats) -> None:
+        """Overwrites the residuals and errors of these variables, as far as time allows."""
+        variables = variables[~self._known[variables]]
+        fresh = variables[~self._known_before[variables]]
+        self._residual[fresh] = self._problem.target[fresh]
+        self._error[fresh] = FLOAT64 * np.abs(self._residual[fresh])
+        self._subtract_among_support(fresh)
+        self._subtract(fresh[~self._known[fresh]], self._beta)
+        self._subtract(variables[self._known_before[variables]], self._change)
+        done = variables[self._known[variables]]
+        residual[done], error[done] = self._residual[done], self._error[done]
+
+    def _has_time(self) -> bool:
+        return not self._context.control.out_of_time() or time.monotonic() < self._started + _GRACE
+
+    def _subtract_among_support(self, variables: Indices) -> None:
+        """Does those that are support vectors, by symmetry, if they are most of the support."""
+        context, rows = self._context, self._problem.rows[variables]
+        sources, amounts = net_by_row(self._problem, self._beta)
+        place = np.full(context.kernel.size, -1)
+        place[sources] = np.arange(len(sources))
+        among = place[rows] >= 0
+        if 3 * np.count_nonzero(among) <= 2 * len(sources):
+            return
+        product = context.kernel.float64().own_product(
+            sources, amounts, context.threads, skip=context.skip, proceed=self._has_time
+        )
+        if product is not None:
+            values, error, computed = product
+            done, at = variables[among], place[rows[among]]
+            self._residual[done] -= values[at]
+            self._error[done] += error[at]
+            self._known[done] = True
+            context.profile.kernel_values += computed
+
+    def _subtract(self, variables: Indices, change: Floats) -> None:
+        context, rows = self._context, self._problem.rows
+        sources, amounts = net_by_row(self._problem, change)
+        work = 1 if context.kernel.keeps_w else context.kernel.cost * max(len(sources), 1)
+        step = int(np.clip(_WORK_AT_ONCE / work, 256, _ROWS_AT_ONCE))
+        for start in range(0, len(variables), step):
+            if not self._has_time():
+                return
+            part = variables[start : start + step]
+            product = Product(context, context.kernel.float64(), rows[part])
+            values = self._residual[part]
+            product.subtract(values, sources, amounts)
+            self._residual[part] = values
+            self._error[part] += product.take_error()
+            self._known[part] = True

@@ -1,0 +1,85 @@
+"""Apply a LIBSVM model file to a LIBSVM data file, and write a prediction for each sample.
+
+Flags, files and result lines are those of LIBSVM's svm-predict:
+  maxmargin svm-predict test.scaled model predictions
+"""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from maxmargin.cli.console import refuse_overwriting
+from maxmargin.cli.model_flags import add_running_flags
+
+if TYPE_CHECKING:
+    from maxmargin._types import Floats
+    from maxmargin.formats.libsvm.conversion import LibsvmPredictor
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", help="the test file, or - for standard input")
+    add("model", help="a model file, from this svm-train or LIBSVM's")
+    add("output", help="where to write the predictions")
+    meaning = "1 writes probabilities, and predicts the likeliest class (default 0)"
+    add("-b", type=int, choices=(0, 1), default=0, metavar="N", help=meaning)
+    add("-q", action="store_true", help="print nothing")
+    add_running_flags(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from maxmargin.cli.libsvm.results import agreement, noise_lines
+    from maxmargin.cli.table.estimator_choice import apply_running_flags
+    from maxmargin.formats.libsvm.conversion import LibsvmPredictor
+    from maxmargin.formats.libsvm.text import read_libsvm_model
+
+    refuse_overwriting([arguments.data, arguments.model], [arguments.output])
+    record = read_libsvm_model(arguments.model)
+    is_regression, lines = record.svm_type.endswith("svr"), []
+    if arguments.b and not len(record.prob_a):
+        raise ValueError(
+            f"{arguments.model} gives no probabilities; train it with -b 1 (not for one-class)"
+        )
+    if arguments.b and is_regression:
+        lines = noise_lines(record)
+    elif len(record.prob_a) and not arguments.b:
+        lines = ["Model supports probability estimates, but disabled in prediction."]
+    predictor = LibsvmPredictor(record)
+    if predictor.estimator is not None:
+        apply_running_flags(predictor.estimator, arguments)
+    truth, predicted = _write_predictions(predictor, arguments)
+    if is_regression:
+        scores = agreement(truth, predicted)
+        lines += [f"{name} = {value:g} (regression)" for name, value in scores.items()]
+    else:
+        right, total = (truth == predicted).sum(), len(truth)
+        lines.append(f"Accuracy = {right / total * 100:g}% ({right}/{total}) (classification)")
+    if not arguments.q:
+        print(*lines, sep="\n")
+
+
+def _write_predictions(predictor: LibsvmPredictor, arguments: Namespace) -> tuple[Floats, Floats]:
+    """Stream the data. Gives the file's labels and the predictions."""
+    import numpy as np
+
+    from maxmargin._atomic import atomic_write
+    from maxmargin.tables.read.libsvm_data import stream_libsvm
+
+    labels, truth, predicted = predictor.record.labels, [], []
+    by_probability = arguments.b and predictor.record.is_classifier
+    with atomic_write(arguments.output) as file:
+        if by_probability:
+            file.write(f"labels {' '.join(map(str, labels))}\n".encode())
+        for data in stream_libsvm(arguments.data):
+            if by_probability:
+                probabilities = predictor.probabilities(data)
+                values = labels[probabilities.argmax(axis=1)]
+                layout = " ".join(["%d", *["%g"] * len(labels)])
+                np.savetxt(file, np.column_stack([values, probabilities]), layout)
+            else:
+                values = predictor.predict(data)
+                np.savetxt(file, values, "%.17g")
+            truth.append(data.labels)
+            predicted.append(values)
+    return np.concatenate(truth), np.concatenate(predicted)

@@ -1,0 +1,61 @@
+"""The lines that LIBSVM's tools print, which scripts parse."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from maxmargin._types import Floats
+from maxmargin.estimators.imported import reordered_pairs
+from maxmargin.formats.libsvm.text import LibsvmModel
+
+
+def agreement(truth: Floats, predicted: Floats) -> dict[str, float]:
+    with np.errstate(all="ignore"):
+        x, y = truth - truth.mean(), predicted - predicted.mean()
+        return {
+            "Mean squared error": float(np.mean((predicted - truth) ** 2)),
+            "Squared correlation coefficient": float((x @ y) ** 2 / ((x @ x) * (y @ y))),
+        }
+
+
+def noise_lines(record: LibsvmModel) -> list[str]:
+    return [
+        "Prob. model for test data: target value = predicted value + z,",
+        f"z: Laplace distribution e^(-|z|/sigma)/(2sigma),sigma={record.prob_a[0]:g}",
+    ]
+
+
+def training_lines(record: LibsvmModel, estimator: Any) -> Iterator[str]:
+    """The result of each dual problem, in the order of the record's pairs."""
+    places = [0]
+    if record.is_classifier:
+        ranks = np.searchsorted(np.sort(record.labels), record.labels)
+        places = reordered_pairs(ranks)[0].tolist()
+    elif len(record.prob_a):
+        yield from noise_lines(record)
+    for place, rho in zip(places, record.rho, strict=True):
+        yield from _problem_lines(record.svm_type, estimator, place, rho)
+    if record.is_classifier:
+        yield f"Total nSV = {record.vectors.shape[0]}"
+
+
+def _problem_lines(svm_type: str, estimator: Any, place: int, rho: float) -> Iterator[str]:
+    coefficients, price = estimator._model.coefficients, estimator._prices[place]
+    column = slice(*coefficients.indptr[place : place + 2])
+    bounds = price * estimator._support_weight[coefficients.indices[column]]
+    n_bounded = np.count_nonzero(np.abs(coefficients.data[column]) >= bounds * (1 - 1e-9))
+    certificate = estimator.certificate_.parts[place]
+    objective = -certificate.dual_objective
+    yield f"optimization finished, #iter = {np.ravel(estimator.n_iter_)[place]}"
+    if svm_type == "nu_svc":
+        objective *= price**2
+        yield f"C = {price:f}"
+    elif svm_type == "nu_svr":
+        yield f"epsilon = {estimator._tubes[place]:f}"
+    yield f"obj = {objective:f}, rho = {rho:f}"
+    yield f"nSV = {len(bounds)}, nBSV = {n_bounded}"
+    yield (
+        f"certificate: {certificate.status}, KKT violation {certificate.kkt_violation:.3g}, "
+        f"relative gap {certificate.relative_gap:.2g}"
+    )

@@ -1,0 +1,168 @@
+"""What svm-train's flags mean: LIBSVM's defaults, its order of labels and its cross-validation."""
+
+import math
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._types import Floats, Indices
+from maxmargin.cli.console import UsageError, shows_progress, tell
+from maxmargin.cli.folds import deal_folds
+from maxmargin.cli.model_flags import given_parameters
+from maxmargin.estimators.classification import SVC, NuSVC
+from maxmargin.estimators.novelty import OneClassSVM
+from maxmargin.estimators.regression import SVR, NuSVR
+from maxmargin.formats.libsvm.conversion import LibsvmPredictor, libsvm_record
+from maxmargin.formats.libsvm.text import KERNEL_TYPES, SVM_TYPES, LibsvmModel
+from maxmargin.machines.parameters import ParameterError, check_parameters
+from maxmargin.tables.read.libsvm_data import (
+    LibsvmData,
+    precomputed_kernel,
+    select_features,
+    used_indices,
+)
+
+_ESTIMATORS = (SVC, NuSVC, OneClassSVM, SVR, NuSVR)
+_KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
+_NOISE_FOLDS = 5
+#: A residual beyond this many standard deviations is an outlier, and not noise.
+_OUTLIER = 5
+
+
+class LibsvmTrainer:
+    """Trains on the whole file or on any part of it, with the settings of the whole."""
+
+    def __init__(self, flags: Namespace, whole: LibsvmData) -> None:
+        self._flags, self._classifies = flags, flags.s < 2
+        self._parameters = {
+            "kernel": _KERNELS[flags.t],
+            "degree": flags.d,
+            "gamma": flags.g or 1 / max(whole.features.shape[1] - 1, 1),
+            "coef0": flags.r,
+            "C": flags.c,
+            "nu": flags.n,
+            "epsilon": flags.p,
+            "cache_size": flags.m,
+            "tol": flags.e,
+            "shrinking": bool(flags.h),
+            "probability": "calibrated" if flags.b else False,
+            "random_state": 0,
+            "verbose": shows_progress() and not flags.q,
+            **given_parameters(flags),
+        }
+        try:
+            check_parameters(self._estimator())
+        except ParameterError as error:
+            raise UsageError(error) from None
+        if self._classifies:
+            _check_labels(whole)
+        self._weights = self._class_weights(whole.labels)
+
+    def _estimator(self, **changes: Any) -> Any:
+        estimator = _ESTIMATORS[self._flags.s]()
+        wanted = self._parameters | changes
+        return estimator.set_params(
+            **{key: wanted[key] for key in wanted if hasattr(estimator, key)}
+        )
+
+    def _class_weights(self, labels: Floats) -> dict[int, float]:
+        weights: dict[int, float] = {}
+        for label, weight in self._flags.w:
+            if not 0 < weight < math.inf:
+                raise UsageError(f"the weight of -w{label:g} must be a finite number above 0")
+            if self._flags.s != 0:
+                tell("warning", f"-w{label:g} is ignored, as it applies only to -s 0")
+            elif label not in labels:
+                tell("warning", f"-w{label:g} is ignored, as no sample has that label")
+            else:
+                weights[int(label)] = weights.get(int(label), 1.0) * weight
+        return weights
+
+    def train(self, data: LibsvmData) -> tuple[LibsvmModel, Any]:
+        """The model, and the estimator that found it: None if the data have one class."""
+        record, estimator = self._fit(data)
+        if self._flags.b and not self._classifies:
+            residuals = data.labels - self.cross_validate(data, _NOISE_FOLDS, by_probability=False)
+            record = replace(record, prob_a=np.array([_laplace_scale(residuals)]))
+        return record, estimator
+
+    def _fit(self, data: LibsvmData, **changes: Any) -> tuple[LibsvmModel, Any]:
+        if self._parameters["kernel"] == "precomputed":
+            indices, X = precomputed_kernel(data)
+        else:
+            indices = used_indices(data.features)
+            indices = indices if len(indices) else np.ones(1, dtype=np.intp)
+            X = select_features(data.features, indices)
+        y: np.ndarray = data.labels
+        order = None
+        if self._classifies:
+            y = y.astype(np.int64)
+            order = _label_order(y)
+            if len(order) == 1:
+                return self._constant_model(order), None
+            weights = {label: weight for label, weight in self._weights.items() if label in order}
+            changes["class_weight"] = weights or None
+        estimator = self._estimator(**changes).fit(X, y)
+        return libsvm_record(estimator, label_order=order, indices=indices), estimator
+
+    def _constant_model(self, labels: Indices) -> LibsvmModel:
+        tell("warning", f"the training data have one class, so the model always says {labels[0]}")
+        kernel = list(KERNEL_TYPES)[self._flags.t]
+        return LibsvmModel(
+            SVM_TYPES[self._flags.s],
+            kernel,
+            {name: self._parameters[name] for name in KERNEL_TYPES[kernel]},
+            rho=np.empty(0),
+            coefficients=np.empty((0, 0)),
+            vectors=sp.csr_array((0, 1)),
+            labels=labels,
+            n_support=np.zeros(1, dtype=np.intp),
+        )
+
+    def cross_validate(self, data: LibsvmData, n_folds: int, *, by_probability: bool) -> Floats:
+        """Each sample's prediction by the model of the other folds."""
+        n_samples = len(data.labels)
+        if n_samples < 2:
+            raise ValueError(f"{data.name} has one sample, and cross-validation needs two or more")
+        n_folds = min(n_folds, n_samples)
+        folds = deal_folds(data.labels if self._classifies else np.zeros(n_samples), n_folds, 0)
+        predicted = np.empty(n_samples)
+        for fold in range(n_folds):
+            held = folds == fold
+            record, _ = self._fit(_subset(data, ~held), checkpoint=None)
+            predictor, part = LibsvmPredictor(record, self._flags.n_jobs), _subset(data, held)
+            if by_probability and self._classifies:
+                predicted[held] = record.labels[predictor.probabilities(part).argmax(axis=1)]
+            else:
+                predicted[held] = predictor.predict(part)
+        return predicted
+
+
+def _laplace_scale(residuals: Floats) -> float:
+    """The likeliest σ of the density exp(−|z| / σ) / 2σ, once outliers are set aside."""
+    sizes = np.abs(residuals)
+    return float(sizes[sizes <= _OUTLIER * np.sqrt(2) * sizes.mean()].mean())
+
+
+def _check_labels(data: LibsvmData) -> None:
+    if (unfit := (data.labels % 1 != 0) | (np.abs(data.labels) >= 2**31)).any():
+        row = unfit.argmax()
+        raise ValueError(
+            f"{data.name}, line {data.lines[row]}: the class {data.labels[row]:g} is not a 32-bit "
+            "whole number; for regression, give -s 3 or -s 4"
+        )
+
+
+def _label_order(labels: Indices) -> Indices:
+    """By first appearance, except that +1 leads −1, so that a positive score means +1."""
+    order = labels[np.sort(np.unique(labels, return_index=True)[1])]
+    return order[::-1] if order.tolist() == [-1, 1] else order
+
+
+def _subset(data: LibsvmData, chosen: np.ndarray) -> LibsvmData:
+    rows = np.flatnonzero(chosen)
+    spellings, lines = [data.spellings[row] for row in rows], [data.lines[row] for row in rows]
+    return LibsvmData(data.name, data.labels[rows], spellings, data.features[rows], lines)

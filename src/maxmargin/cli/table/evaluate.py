@@ -1,0 +1,46 @@
+"""Score a model from 'maxmargin fit' on a table that has the target column.
+
+For example:
+  maxmargin evaluate model.mm test.csv --report test.html
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from maxmargin.cli.console import refuse_overwriting
+from maxmargin.cli.model_flags import add_running_flags
+from maxmargin.cli.table.flags import add_table_flags
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "maxmargin evaluate MODEL DATA [options]"
+    add = parser.add_argument
+    add("model", help="a file from 'maxmargin fit'")
+    add("data", help="a table, or - for standard input")
+    add("--report", metavar="PAGE", help="also write an HTML page with scores and plots")
+    add("--json", action="store_true", help="print the result as JSON")
+    add_running_flags(parser)
+    add_table_flags(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from maxmargin.cli.table import report
+    from maxmargin.cli.table.evaluation import Outcome, answers, examples
+    from maxmargin.cli.table.saved import ModelOnTable
+    from maxmargin.cli.table.summary import Summary
+
+    refuse_overwriting([arguments.model, arguments.data], [arguments.report])
+    report.check_possible(arguments.report)
+    job, parts = ModelOnTable(arguments), []
+    encoding = job.encoding
+    for table in job.tables():
+        X, y = examples(encoding, table, job.findings)
+        if len(y):
+            parts.append(answers(job.estimator, X, y, decisions=bool(arguments.report)))
+    if not parts:
+        raise ValueError(f"no row of {arguments.data} has a target; use 'maxmargin predict'")
+    source = "standard input" if arguments.data == "-" else arguments.data
+    outcome = Outcome.join(source, encoding.target, parts)
+    summary = Summary(job.estimator, encoding, outcome, job.notes())
+    if arguments.report:
+        report.write_report(arguments.report, arguments.model, summary)
+    summary.show(as_json=arguments.json)

@@ -1,0 +1,120 @@
+"""Train a model on a table, validate it, and save it with the encoding of its columns.
+
+For example:
+  maxmargin fit train.csv --target income -o model.mm
+  maxmargin fit houses.xlsx --target price --tune -o model.mm --report fit.html
+  maxmargin fit mail.tsv --target spam --text body --kernel 'Normalized(Spectrum(4))' -o model.mm
+  maxmargin fit sensors.parquet --estimator OneClassSVM --nu 0.01 -o model.mm
+"""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from maxmargin.cli.console import UsageError, refuse_overwriting
+from maxmargin.cli.model_flags import ESTIMATORS, add_model_flags
+from maxmargin.cli.table.flags import add_encoding_flags, add_table_flags, options_from
+from maxmargin.tables.options import EncodingOptions, TableOptions
+
+if TYPE_CHECKING:
+    from maxmargin.tables.table import Table
+
+_OTHER_FORMATS = (".onnx", ".libsvm", ".csv", ".tsv", ".xlsx", ".parquet", ".html", ".json")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "maxmargin fit DATA --target COLUMN -o MODEL [options]"
+    add = parser.add_argument
+    add("data", help="CSV, TSV, Parquet, xlsx or LIBSVM text, or - for standard input")
+    add("-o", "--output", metavar="MODEL", required=True, help="where to save the model")
+    add("--report", metavar="PAGE", help="also write an HTML page with scores and plots")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--no-validation", action="store_true", help="skip the extra fits that score the model")
+    add("--seed", metavar="N", type=int, default=0, help="for dealing rows into folds (default 0)")
+    add_encoding_flags(parser)
+    add_model_flags(parser)
+    add_table_flags(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from maxmargin.cli.table import report
+    from maxmargin.cli.table.estimator_choice import choose_estimator
+    from maxmargin.cli.table.evaluation import example_lines, examples, validate
+    from maxmargin.cli.table.summary import Summary
+    from maxmargin.cli.table.training import search_folds, train
+    from maxmargin.estimators.exchange.files import save
+    from maxmargin.estimators.exchange.table_model import TableModel
+    from maxmargin.tables.encode.columns import Findings
+    from maxmargin.tables.encode.inference import learn_encoding
+    from maxmargin.tables.read.files import read_table
+
+    _check_flags(arguments)
+    refuse_overwriting([arguments.data], [arguments.output, arguments.report, arguments.checkpoint])
+    report.check_possible(arguments.report)
+    table = read_table(arguments.data, options_from(arguments, TableOptions))
+    encoding, findings = learn_encoding(table, _encoding_options(arguments, table)), Findings()
+    estimator = choose_estimator(arguments, encoding)
+    X, y = examples(encoding, table, findings)
+    notes = [*table.origin.notes, *findings.describe()]
+    origin, lines = table.origin, example_lines(encoding, table)
+    del table
+
+    if arguments.tune:
+        estimator.set_params(cv=search_folds(y, encoding.target, arguments.seed))
+    train(estimator, X, y, encoding, origin, lines)
+    if arguments.tune:
+        notes.append(
+            f"Tried {len(estimator.cv_results_['params']):,} settings. The best was chosen on "
+            "these rows, so its validation scores may be a little high."
+        )
+        estimator = estimator.best_estimator_
+    # Saved first, so that an interrupted validation loses nothing.
+    save(TableModel(estimator, encoding), arguments.output)
+    outcome = None
+    if not arguments.no_validation:
+        try:
+            outcome = validate(
+                estimator, X, y, encoding.target, arguments.seed, decisions=bool(arguments.report)
+            )
+        except ValueError as error:
+            notes.append(f"No validation, since a fit on part of the rows failed: {error}")
+    summary = Summary(estimator, encoding, outcome, notes)
+    if arguments.report:
+        report.write_report(arguments.report, arguments.output, summary)
+    summary.show(as_json=arguments.json)
+
+
+def _check_flags(arguments: Namespace) -> None:
+    if arguments.output == "-":
+        raise UsageError("standard output takes the summary; give -o a file")
+    if arguments.output.lower().endswith(_OTHER_FORMATS):
+        raise UsageError(
+            f"{arguments.output} would hold a saved model, against its suffix; name it .mm, "
+            "then use 'maxmargin predict' or 'maxmargin export'"
+        )
+    if not 0 <= arguments.seed < 2**32:
+        raise UsageError("--seed must be from 0 to 2**32 - 1")
+    if arguments.text is not None and (arguments.numeric or arguments.categorical):
+        raise UsageError("--text learns from one column; leave out --numeric and --categorical")
+
+
+def _encoding_options(arguments: Namespace, table: Table) -> EncodingOptions:
+    from maxmargin.tables.cells import quote_some
+    from maxmargin.tables.read.files import LIBSVM_TARGET
+
+    options, name = options_from(arguments, EncodingOptions), arguments.estimator
+    task = ESTIMATORS[name] if name else options.task
+    if options.task not in (None, task):
+        raise UsageError(f"{name} does not do {options.task}; leave out --task")
+    if name and task is None:
+        if options.target is not None:
+            raise UsageError(f"{name} learns without a target; give that column to --ignore")
+        return options
+    if options.target is None and table.sparse is None:
+        raise UsageError(
+            f"name the column to predict with --target; {table.origin.name} has "
+            f"{quote_some(list(table.names), 20)}"
+        )
+    return replace(options, target=options.target or LIBSVM_TARGET, task=task)

@@ -1,0 +1,16 @@
+"""Show what a saved model or a LIBSVM model holds: its columns, parameters and certificate."""
+
+from argparse import ArgumentParser, Namespace
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help="a saved model, or a LIBSVM model file")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the whole encoding")
+
+
+def run(arguments: Namespace) -> None:
+    from maxmargin.cli.table.saved import open_model
+    from maxmargin.cli.table.summary import Summary
+
+    estimator, encoding = open_model(arguments.model)
+    Summary(getattr(estimator, "best_estimator_", estimator), encoding).show(as_json=arguments.json)

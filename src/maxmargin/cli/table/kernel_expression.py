@@ -1,0 +1,81 @@
+"""A kernel from text such as `RBF(0.5) + 2 * Polynomial(degree=2)`. It is never run as code."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from maxmargin import kernels
+from maxmargin.cli.console import UsageError
+from maxmargin.formats.saved.values import PLAIN_KERNELS
+from maxmargin.kernels.base import lowered
+from maxmargin.tables.cells import fold, quote
+from maxmargin.tables.encode.encoding import TableEncoding
+
+_KERNELS = {name.lower(): kind for name, kind in PLAIN_KERNELS.items()}
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+}
+_LONGEST = 2000
+
+
+def parse_kernel(text: str, encoding: TableEncoding) -> kernels.Kernel:
+    """In a list of columns, a name stands for all the features that `encoding` makes of it."""
+    positions, start = {}, 0
+    for column in encoding.columns:
+        stop = start + len(column.feature_names)
+        positions[fold(column.name)], start = list(range(start, stop)), stop
+    try:
+        if len(text) > _LONGEST:
+            raise ValueError(f"it is longer than {_LONGEST:,} characters")
+        kernel = _value(ast.parse(text.strip(), mode="eval").body, positions)
+        if not isinstance(kernel, kernels.Kernel):
+            raise ValueError("it names no kernel")
+        lowered(kernel)  # This checks the parameters.
+    except SyntaxError as error:
+        raise UsageError(f"--kernel {quote(text)}: {error.msg}") from None
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise UsageError(f"--kernel {quote(text)}: {error}") from None
+    return kernel
+
+
+def _value(node: ast.expr, positions: Mapping[str, list[int]]) -> Any:
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return number
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return -number
+        case ast.Name(id=name):
+            return _kind(name)()
+        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=keywords):
+            named = {str(keyword.arg): _value(keyword.value, positions) for keyword in keywords}
+            return _kind(name)(*(_value(argument, positions) for argument in arguments), **named)
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [position for item in items for position in _columns(item, positions)]
+        case ast.BinOp(left=left, op=operation, right=right) if type(operation) in _OPERATORS:
+            operands = _value(left, positions), _value(right, positions)
+            # Arithmetic on numbers alone is not needed, and 9**9**9 would never end.
+            if any(isinstance(operand, kernels.Kernel) for operand in operands):
+                return _OPERATORS[type(operation)](*operands)
+    raise ValueError(
+        f"{quote(ast.unparse(node))} is not a kernel, a number, a list of columns, "
+        "or a kernel combined by +, * or **"
+    )
+
+
+def _kind(name: str) -> Any:
+    if name.lower() not in _KERNELS:
+        known = ", ".join(PLAIN_KERNELS)
+        raise ValueError(f"there is no kernel {quote(name)}; choose from {known}")
+    return _KERNELS[name.lower()]
+
+
+def _columns(node: ast.expr, positions: Mapping[str, list[int]]) -> list[Any]:
+    match node:
+        case ast.Constant(value=str() as name) | ast.Name(id=name):
+            if fold(name) not in positions:
+                raise ValueError(f"the model uses no column {quote(name)}")
+            return positions[fold(name)]
+    return [_value(node, positions)]

@@ -1,0 +1,111 @@
+"""What is said about a model: once as data for scripts, and once as sections for people."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from maxmargin.cli.console import print_json, printable
+from maxmargin.cli.table.evaluation import Outcome
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.tables.encode.encoding import TableEncoding
+
+_PARAMETERS = ("C", "nu", "epsilon", "penalty", "loss", "multi_class", "probability", "tol")
+_CERTIFICATE = ("status", "kkt_violation", "primal_objective", "dual_objective", "relative_gap")
+_TITLES = {"r2": "R²", "kkt_violation": "KKT violation", "relative_gap": "relative duality gap"}
+_LONG_NUMBER = re.compile(r"\d+\.\d{7,}(e[+-]\d+)?")
+_MEANINGS = {
+    "optimal": "No other coefficients fit this training problem better, to the tolerance.",
+    "stationary": "The kernel is not known to be valid, so the gap proves nothing.",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    values: dict[str, Any] = field(default_factory=dict)
+    sentences: list[str] = field(default_factory=list)
+
+    def rows(self) -> list[tuple[str, str]]:
+        return [
+            (_TITLES.get(name, name.replace("_", " ")), _spell(value))
+            for name, value in self.values.items()
+        ]
+
+
+@dataclass(frozen=True)
+class Summary:
+    estimator: Any
+    encoding: TableEncoding | None
+    outcome: Outcome | None = None
+    #: What the command met or did on the way.
+    notes: list[str] = field(default_factory=list)
+
+    def model(self) -> dict[str, Any]:
+        estimator = self.estimator
+        facts: dict[str, Any] = {"estimator": type(estimator).__name__.removeprefix("Imported")}
+        if hasattr(estimator, "support_"):
+            kernel = estimator._model.kernel
+            is_given = isinstance(kernel, Precomputed)
+            facts["kernel"] = "precomputed" if is_given else " ".join(repr(kernel).split())
+        # An imported model's file does not say how it was trained.
+        if self.certificate() is not None:
+            facts |= {
+                name: getattr(estimator, name) for name in _PARAMETERS if hasattr(estimator, name)
+            }
+            if hasattr(estimator, "shape_fit_"):
+                facts["training_rows"] = estimator.shape_fit_[0]
+        if hasattr(estimator, "n_features_in_"):
+            facts["features"] = estimator.n_features_in_
+        if hasattr(estimator, "support_"):
+            facts["support_vectors"] = len(estimator.support_)
+        return {name: np.asarray(value).item() for name, value in facts.items()}
+
+    def certificate(self) -> dict[str, Any] | None:
+        certificate = getattr(self.estimator, "certificate_", None)
+        return certificate and {name: getattr(certificate, name) for name in _CERTIFICATE}
+
+    def sections(self) -> list[Section]:
+        sections = [Section("Data", {}, self.encoding.describe())] if self.encoding else []
+        if self.notes:
+            sections.append(Section("Notes", {}, self.notes))
+        sections.append(Section("Model", self.model()))
+        if certificate := self.certificate():
+            meaning = _MEANINGS.get(certificate["status"], "The fit stopped short of the optimum.")
+            sections.append(Section("Certificate", certificate, [meaning]))
+        if self.outcome:
+            values = {"rows": len(self.outcome.predicted), **self.outcome.scores()}
+            sections.append(Section(f"Scores on {self.outcome.source}", values))
+        return sections
+
+    def show(self, *, as_json: bool) -> None:
+        if as_json:
+            return print_json(self._facts())
+        for section in self.sections():
+            print(printable(section.title))
+            for line in [
+                f"{name:<25}{value}" for name, value in section.rows()
+            ] + section.sentences:
+                print(f"  {printable(line)}")
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "model": self.model(),
+            "certificate": self.certificate(),
+            "encoding": self.encoding and self.encoding.to_json(),
+            "evaluation": self.outcome and self.outcome.facts(),
+            "notes": self.notes,
+        }
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return "undefined" if np.isnan(value) else f"{value:.6g}"
+    return f"{value:,}" if isinstance(value, int) else _LONG_NUMBER.sub(_rounded, str(value))
+
+
+def _rounded(number: re.Match[str]) -> str:
+    return _spell(float(number[0]))

@@ -1,0 +1,1 @@
+"""Estimators to and from files and scikit-learn."""

@@ -1,0 +1,104 @@
+"""A model together with the encoding of the table that it was fitted on."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import check_array
+from sklearn.utils.metaestimators import available_if
+
+from maxmargin._arrays import canonical_csr, check_structure
+from maxmargin._public import public
+from maxmargin._require import require
+from maxmargin._types import Data, Floats
+from maxmargin.tables.cells import as_cell
+from maxmargin.tables.encode.columns import ClassTarget, Findings, NumericTarget
+from maxmargin.tables.encode.encoding import TableEncoding
+from maxmargin.tables.table import Origin, Table
+
+
+@public
+class TableModel:
+    """What `load` gives for a model from ``maxmargin fit``: it predicts on the original columns.
+
+    X is a data frame, or a dict of columns, and is scaled, encoded and filled as in training. If
+    the model was fitted on LIBSVM text, X is a matrix as from `load_svmlight_file`.
+
+    Attributes
+    ----------
+    estimator : estimator
+        The model inside, which takes encoded features and gives encoded targets.
+    classes_ : ndarray of shape (n_classes,)
+        A classifier's labels, as the training file spelled them.
+    """
+
+    def __init__(self, estimator: Any, encoding: TableEncoding) -> None:
+        self.estimator, self._encoding = estimator, encoding
+        target, width = encoding.target, getattr(estimator, "n_features_in_", None)
+        is_matched = width == encoding.n_features
+        require(is_matched, "the table gives other features than the estimator takes")
+        require(
+            hasattr(estimator, "predict")
+            and is_classifier(estimator) == isinstance(target, ClassTarget)
+            and is_regressor(estimator) == isinstance(target, NumericTarget),
+            "the table's target does not suit the estimator",
+        )
+        if isinstance(target, ClassTarget):
+            codes = estimator.classes_
+            is_coded = codes.dtype.kind in "iu" and codes[0] >= 0 and codes[-1] < len(target.labels)
+            require(is_coded, "the table has no label for some class")
+            self.classes_ = target.decode(codes)
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"TableModel of {self.estimator!r}", *self._encoding.describe()])
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Labels, or targets in their own units, of shape (n_samples,)."""
+        predictions, target = self.estimator.predict(self._features(X)), self._encoding.target
+        return predictions if target is None else target.decode(predictions)
+
+    @available_if(lambda self: hasattr(self.estimator, "predict_proba"))
+    def predict_proba(self, X: Any) -> Floats:
+        """Probabilities of shape (n_samples, n_classes), in the order of `classes_`."""
+        return self.estimator.predict_proba(self._features(X))
+
+    @available_if(lambda self: hasattr(self.estimator, "decision_function"))
+    def decision_function(self, X: Any) -> Floats:
+        """The estimator's scores."""
+        return self.estimator.decision_function(self._features(X))
+
+    def _features(self, X: Any) -> Data:
+        indexed, findings = self._encoding.indexed, Findings()
+        table = _frame_table(X) if indexed is None else _matrix_table(X, indexed.indices[0] == 0)
+        features = self._encoding.features(table, findings)
+        for sentence in findings.describe():
+            warnings.warn(sentence, UserWarning, stacklevel=3)
+        return features
+
+
+def _frame_table(X: Any) -> Table:
+    if not (isinstance(X, dict) or hasattr(X, "columns")):
+        raise TypeError(
+            "This model matches columns by name. Pass a data frame or a dict of columns, "
+            f"not {type(X).__name__}."
+        )
+    names = list(X if isinstance(X, dict) else getattr(X, "column_names", X.columns))
+    require(len(set(names)) == len(names), "X names a column twice. Rename one.")
+    arrays = [np.asarray(X[name], dtype=object) for name in names]
+    for name, array in zip(names, arrays, strict=True):
+        require(array.ndim == 1, f"X[{name!r}] must be a column. For one row, write [value].")
+    columns = [list(map(as_cell, array)) for array in arrays]
+    require(len(set(map(len, columns))) == 1, "X needs columns, all of one length.")
+    origin = Origin("X", unit="row", decimal=".")
+    return Table(origin, [str(name).strip() for name in names], columns, range(len(columns[0])))
+
+
+def _matrix_table(X: Any, zero_based: bool) -> Table:
+    if sp.issparse(X):
+        check_structure(X)
+    X = canonical_csr(check_array(X, accept_sparse="csr"))
+    if not zero_based:
+        X = sp.hstack([sp.csr_array((X.shape[0], 1)), X], format="csr")
+    return Table(Origin("X", unit="row"), [], [], range(X.shape[0]), X)

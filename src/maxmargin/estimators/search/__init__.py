@@ -1,0 +1,1 @@
+"""Cross-validation over a grid, and paths over C."""

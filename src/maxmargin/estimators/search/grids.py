@@ -1,0 +1,141 @@
+"""The cells of a search: which there are, and the table of their results."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.stats import rankdata
+
+from maxmargin._arrays import sample_of
+from maxmargin._types import Data, Floats
+from maxmargin.machines.parameters import POSITIVE, RULES, ParameterError
+
+#: The values of each parameter.
+Grid = dict[str, list[Any]]
+
+#: The first and last exponent of each coarse range, in steps of `_COARSE` from its unit.
+_RANGES = {"C": (-1, 4), "epsilon": (-3, -1), "gamma": (-3, 2)}
+#: The values of other kernels grow with γ without limit, and their problems become stiff.
+_DOT_PRODUCT_GAMMAS = (-2, 0)
+_COARSE, _FINE = 4.0, 2.0
+
+
+class Cell(NamedTuple):
+    """In the order by which scikit-learn sorts a grid. None is a parameter that does not apply."""
+
+    C: float
+    epsilon: float | None = None
+    gamma: float | str | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+class Outcome(NamedTuple):
+    """The arrays have an entry for each fold."""
+
+    scores: Floats
+    fit_times: Floats
+    score_times: Floats
+    status: str
+
+
+def checked_values(name: str, values: Any) -> list[Any]:
+    """The values given for a parameter, as Python's own numbers."""
+    rule = POSITIVE if name == "C" else RULES[name]
+    is_list = isinstance(values, Sequence) and not isinstance(values, str)
+    if not (is_list or np.ndim(values) == 1):
+        raise ParameterError(f"{name}s must be a list of values, such as [0.1, 1]. Got {values!r}.")
+    if not len(values):
+        raise ParameterError(f"{name}s is empty. Give at least one value.")
+    for value in values:
+        if not rule.accepts(value):
+            raise ParameterError(f"Each of {name}s must be {rule.description}. Got {value!r}.")
+    return [str(value) if isinstance(value, str) else float(value) for value in values]
+
+
+def is_count(values: Any) -> bool:
+    return isinstance(values, Integral) and not isinstance(values, bool) and int(values) > 0
+
+
+def default_values(name: str, unit: float, kernel: Any, count: int | None) -> list[float]:
+    first, last = _DOT_PRODUCT_GAMMAS if name == "gamma" and kernel != "rbf" else _RANGES[name]
+    if count == 1:
+        return [unit * _COARSE ** ((first + last) / 2)]
+    return (unit * _COARSE ** np.linspace(first, last, count or last - first + 1)).tolist()
+
+
+def gamma_unit(X: Data, weight: Floats, kernel: str) -> float:
+    """The γ at which the kernel's argument is typically about 1."""
+    rows = sample_of(np.flatnonzero(weight), 4096)
+    X, share = X[rows], weight[rows] / weight[rows].sum()
+    if kernel == "rbf" and not sp.issparse(X):
+        X = X - X[0]  # before squaring, so that a distant origin cancels no digits
+    spread = float(((X * X).T @ share).sum())
+    if kernel == "rbf":
+        spread -= float(((X.T @ share) ** 2).sum())
+    return 1 / spread if 1e-300 < spread < math.inf else 1.0
+
+
+def target_unit(y: Floats, weight: Floats) -> float:
+    """The targets' standard deviation."""
+    y, weight = y[weight > 0], weight[weight > 0]
+    deviations = y - np.average(y, axis=0, weights=weight)
+    return math.sqrt(np.average(deviations**2, axis=0, weights=weight).mean()) or 1.0
+
+
+def cells_of(grid: Grid) -> list[Cell]:
+    axes = (grid.get(name, [None]) for name in Cell._fields)
+    return [Cell(*values) for values in itertools.product(*axes)]
+
+
+def around(best: Cell, names: Sequence[str]) -> list[Cell]:
+    """The finer grid in these parameters, less its centre."""
+    grid = {
+        name: [value / _FINE, value, value * _FINE] if name in names else [value]
+        for name, value in best.params.items()
+    }
+    return [cell for cell in cells_of(grid) if cell != best]
+
+
+def by_kernel(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Groups of distinct cells that differ only in C, in rising order of γ."""
+    groups: dict[Any, list[Cell]] = {}
+    for cell in dict.fromkeys(cells):
+        groups.setdefault(cell[1:], []).append(cell)
+    return sorted(
+        groups.values(), key=lambda group: g if isinstance(g := group[0].gamma, float) else 0.0
+    )
+
+
+def results_table(
+    cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome], folds: int
+) -> dict[str, Any]:
+    """`GridSearchCV`'s ``cv_results_``, and a column "status"."""
+    nothing = np.full(folds, np.nan)
+    rows = [outcomes.get(cell, Outcome(nothing, nothing, nothing, "unfinished")) for cell in cells]
+    scores, fit_times, score_times, statuses = map(np.array, zip(*rows, strict=True))
+    table: dict[str, Any] = {}
+    for name, times in (("fit_time", fit_times), ("score_time", score_times)):
+        table[f"mean_{name}"], table[f"std_{name}"] = times.mean(axis=1), times.std(axis=1)
+    for name in cells[0].params:
+        values = [getattr(cell, name) for cell in cells]
+        named = any(isinstance(value, str) for value in values)
+        table[f"param_{name}"] = np.array(values, dtype=object if named else float)
+    table["params"] = [cell.params for cell in cells]
+    table |= {f"split{fold}_test_score": scores[:, fold].copy() for fold in range(folds)}
+    means = scores.mean(axis=1)
+    table["mean_test_score"], table["std_test_score"] = means, scores.std(axis=1)
+    # A cell without a score comes last, and one that was never fitted comes after that.
+    lowest = np.finfo(float).min
+    merit = np.where(statuses == "unfinished", -np.inf, np.nan_to_num(means, nan=lowest))
+    table["rank_test_score"] = rankdata(-merit, method="min").astype(np.int32)
+    table["status"] = statuses
+    return table

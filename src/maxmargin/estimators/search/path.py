@@ -1,0 +1,97 @@
+"""The models for a range of C, each solved from the one before."""
+
+from __future__ import annotations
+
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from tqdm.auto import tqdm
+
+from maxmargin._public import public
+from maxmargin._types import Floats, Indices
+from maxmargin.estimators.classification import SVC
+from maxmargin.estimators.regression import SVR, NuSVR
+from maxmargin.estimators.search.grids import checked_values
+from maxmargin.estimators.search.spreading import gathered
+from maxmargin.estimators.validation import check_bounds
+from maxmargin.machines.parameters import check_parameters
+from maxmargin.training.calibration.calibrator import warn_if_costly
+from maxmargin.training.running import controlled, warn_if_short
+from maxmargin.training.search.continuation import Continuation, members_of
+
+
+@public
+@dataclass(frozen=True)
+class RegularizationPath:
+    """What `regularization_path` finds, in the order of the given values.
+
+    Attributes
+    ----------
+    Cs : ndarray of shape (n_Cs,)
+    models : list of estimators
+        Each is fitted, and has its own ``certificate_``.
+    objectives : ndarray of shape (n_Cs,)
+        The primal objectives, summed over class pairs or targets.
+    n_support : ndarray of shape (n_Cs,)
+        The numbers of support vectors.
+    """
+
+    Cs: Floats
+    models: list[Any]
+    objectives: Floats
+    n_support: Indices
+
+
+@public
+def regularization_path(
+    estimator: SVC | SVR | NuSVR, X: Any, y: Any, Cs: Any, *, sample_weight: Any = None
+) -> RegularizationPath:
+    """Fit a certified model for each value of C, each from the solution for the next smaller.
+
+    Parameters
+    ----------
+    estimator : SVC, SVR or NuSVR
+        Gives every parameter but C, and is left as it is. Its ``max_time`` is for the whole path.
+    X : array-like or sparse matrix of shape (n_samples, n_features)
+    y : array-like of shape (n_samples,)
+    Cs : array-like of shape (n_Cs,)
+        Finite and positive, in any order.
+    sample_weight : array-like of shape (n_samples,), optional
+
+    Returns
+    -------
+    RegularizationPath
+        With the fields ``Cs``, ``models``, ``objectives`` and ``n_support``.
+    """
+    if not isinstance(estimator, SVC | SVR | NuSVR):
+        raise TypeError(
+            "regularization_path takes an SVC, SVR or NuSVR, such as SVC(kernel='linear'). "
+            f"Got {estimator!r}."
+        )
+    Cs = checked_values("C", Cs)
+    prepared = clone(estimator).set_params(C=min(Cs), verbose=False)
+    check_parameters(prepared)
+    models = {}
+    with controlled(prepared) as control:
+        X, y, sample_weight = gathered(X=X, y=y, sample_weight=sample_weight)
+        X, y, weight, trainer = prepared._prepare(X, y, sample_weight, control)
+        check_bounds(max(Cs), weight)
+        members = members_of(prepared, y, weight)
+        continuation = Continuation(trainer, X, y, {0: weight}, members, trainer.policy.cache_bytes)
+        for C in tqdm(sorted(set(Cs)), desc="Path", unit="C", disable=not estimator.verbose):
+            model = models[C] = copy(prepared)
+            model.set_params(C=C, kernel=clone(prepared).kernel, verbose=estimator.verbose)
+            continuation.fit(model)
+            warn_if_short(model, model.certificate_)
+    if isinstance(estimator, SVC):
+        warn_if_costly(max(model._excess_loss for model in models.values()))
+    ordered = [models[C] for C in Cs]
+    return RegularizationPath(
+        Cs=np.array(Cs),
+        models=ordered,
+        objectives=np.array([model.certificate_.primal_objective for model in ordered]),
+        n_support=np.array([len(model.support_) for model in ordered]),
+    )

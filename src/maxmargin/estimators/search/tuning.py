@@ -1,0 +1,332 @@
+"""Estimators that choose C, γ and ε by cross-validation."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+from tqdm.auto import tqdm
+
+from maxmargin._public import public
+from maxmargin._types import Floats
+from maxmargin.estimators.classification import SVC
+from maxmargin.estimators.regression import SVR
+from maxmargin.estimators.scoring import Classifier, Regressor
+from maxmargin.estimators.search import grids
+from maxmargin.estimators.search.folds import CrossValidation
+from maxmargin.estimators.search.grids import Cell, Grid, Outcome
+from maxmargin.estimators.search.spreading import gathered, run_cells
+from maxmargin.estimators.validation import check_bounds, on_host
+from maxmargin.machines.parameters import NONE, ParameterError, Rule, check_parameters
+from maxmargin.solver.control import Control
+from maxmargin.training.running import all_or_nothing, controlled
+
+_RULES = {
+    "scoring": Rule(lambda v: isinstance(v, str) or callable(v), "one name or function") | NONE
+}
+
+_SECTIONS = """
+    Parameters
+    ----------
+    Cs, gammas{epsilons} : list, int or None, default=None
+        The values to try. An integer asks for that many, over a range taken from the data. None
+        searches that range coarsely, and then more finely around the best cell. ``gammas`` may
+        hold 'scale' and 'auto', and applies to the kernels 'rbf', 'poly' and 'sigmoid'.
+    cv : int, splitter or iterable of (train, test), default=5
+        The folds, as in scikit-learn.
+    scoring : str or callable, default=None
+        A scikit-learn scorer or its name. None is {score}.
+    max_time : float, default=None
+        Seconds after which the search ends with the cells that it has. The refit comes after.
+    verbose : bool, default=False
+        Whether to show a progress bar over the cells.
+    **others
+        As in `{base}`. ``cache_size`` bounds the whole search, and ``max_iter`` each problem.
+
+    Attributes
+    ----------
+    best_estimator_ : {base}
+        Refitted on all rows. Its methods and attributes are also available on this object.
+    best_params_ : dict
+    best_score_ : float
+        The mean over the folds.
+    best_index_ : int
+        The best cell's place in ``cv_results_``. Of equals, it is the first.
+    cv_results_ : dict
+        As in `GridSearchCV`. The column "status" adds each cell's worst certificate, or
+        "unfinished" for one that time or Ctrl-C cut off.
+    n_splits_ : int
+    """
+
+
+class _Search(BaseEstimator):
+    _base: ClassVar[type[SVC] | type[SVR]]
+    kernel: Any
+    cv: Any
+    scoring: Any
+    verbose: bool | int
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """Search the grid, and refit the best cell on all rows.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+        sample_weight : array-like of shape (n_samples,), optional
+            Counts in training and in the scores.
+        groups : array-like of shape (n_samples,), optional
+            For a splitter such as `GroupKFold`.
+        """
+        check_parameters(self, _RULES)
+        asked, estimator = self._asked(), self._estimator()
+        X, y, sample_weight, groups = map(
+            on_host, gathered(X=X, y=y, sample_weight=sample_weight, groups=groups)
+        )
+        with all_or_nothing(self):
+            with controlled(estimator) as control:
+                validation = CrossValidation(estimator, X, y, sample_weight, control)
+                validation.use_scoring(self.scoring)
+                validation.split(self.cv, groups)
+                self.n_splits_ = len(validation.folds)
+                self._search(validation, asked, control)
+            self._warn_of_limits()
+            best = clone(estimator).set_params(**self.best_params_, max_time=None)
+            self.best_estimator_ = best.fit(X, y, sample_weight)
+        return self
+
+    def _estimator(self) -> Any:
+        own, shared = self.get_params(deep=False), self._base().get_params(deep=False)
+        params = {name: own[name] for name in own.keys() & shared.keys()}
+        return self._base(**params).set_params(verbose=False)
+
+    def _asked(self) -> dict[str, Any]:
+        """For each parameter that applies: its values, their number, or None."""
+        asked = {
+            name: getattr(self, f"{name}s") for name in Cell._fields if f"{name}s" in vars(self)
+        }
+        if self.kernel not in ("rbf", "poly", "sigmoid") and asked.pop("gamma") is not None:
+            raise ParameterError(
+                f"gammas does not apply to kernel={self.kernel!r}. Leave it None, and use "
+                "GridSearchCV to tune the parameters of a kernel object."
+            )
+        return {
+            name: given
+            if given is None or grids.is_count(given)
+            else grids.checked_values(name, given)
+            for name, given in asked.items()
+        }
+
+    def _grid(self, validation: CrossValidation, asked: dict[str, Any]) -> Grid:
+        weight = validation.weight
+        target = 1.0 if is_classifier(self) else grids.target_unit(validation.y, weight)
+        # C × weight × K(x, x) is a row's greatest pull on its own score.
+        units = {"C": target / weight[weight > 0].mean(), "epsilon": target}
+        if "gamma" in asked:
+            units["gamma"] = grids.gamma_unit(validation.X, weight, self.kernel)
+        else:
+            units["C"] /= np.abs(validation.trainer.rows.diagonal()[weight > 0]).mean() or 1.0
+        grid = {
+            name: given
+            if isinstance(given, list)
+            else grids.default_values(name, float(units[name]), self.kernel, given)
+            for name, given in asked.items()
+        }
+        for C in grid["C"]:
+            check_bounds(C, weight)
+        return grid
+
+    def _search(self, validation: CrossValidation, asked: dict[str, Any], control: Control) -> None:
+        cells = grids.cells_of(self._grid(validation, asked))
+        refined = [name for name, given in asked.items() if given is None]
+        outcomes: dict[Cell, Outcome] = {}
+        total = len(set(cells)) + 3 ** len(refined) - 1
+        name = type(self).__name__
+        with tqdm(
+            total=total, desc=name, unit="cell", smoothing=0, disable=not self.verbose
+        ) as bar:
+
+            def record(cell: Cell, outcome: Outcome) -> None:
+                outcomes[cell] = outcome
+                bar.update()
+
+            try:
+                run_cells(validation, cells, control, record)
+                if refined and outcomes.keys() >= set(cells):
+                    self._tabulate(cells, outcomes)
+                    finer = grids.around(cells[self.best_index_], refined)
+                    cells += finer
+                    run_cells(validation, finer, control, record)
+            except KeyboardInterrupt:
+                if not outcomes:
+                    raise
+        if not outcomes:
+            raise TimeoutError(
+                f"{name} finished no cell within max_time. Raise it, or use fewer rows or folds."
+            )
+        self._tabulate(cells, outcomes)
+
+    def _tabulate(self, cells: list[Cell], outcomes: dict[Cell, Outcome]) -> None:
+        self.cv_results_ = grids.results_table(cells, outcomes, self.n_splits_)
+        self.best_index_ = int(self.cv_results_["rank_test_score"].argmin())
+        self.best_params_ = cells[self.best_index_].params
+        self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
+
+    def _warn_of_limits(self) -> None:
+        statuses = self.cv_results_["status"].tolist()
+        short = Counter(status for status in statuses if status not in ("optimal", "stationary"))
+        if short:
+            listed = ", ".join(f"{count} {status}" for status, count in short.items())
+            warnings.warn(
+                f"Of the {len(statuses)} cells of {type(self).__name__}, some fell short: "
+                f"{listed}. See cv_results_['status']. The best cell with a score is refitted.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        if np.isnan(self.best_score_):
+            warnings.warn(
+                "Every cell's score is NaN, so the first is refitted. Check that scoring is "
+                "defined on each fold's test rows.",
+                stacklevel=3,
+            )
+
+    def _best(self) -> Any:
+        check_is_fitted(self, "best_estimator_")
+        return self.best_estimator_
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The refitted model's predictions for X, of shape (n_samples, n_features)."""
+        return self._best().predict(X)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "best_estimator_" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.best_estimator_, name)
+
+    def __dir__(self) -> list[str]:
+        borrowed = dir(self.best_estimator_) if "best_estimator_" in vars(self) else []
+        return sorted({*super().__dir__(), *(name for name in borrowed if name[0] != "_")})
+
+    def __sklearn_tags__(self) -> Any:
+        tags, base = super().__sklearn_tags__(), get_tags(self._base(kernel=self.kernel))
+        tags.input_tags, tags.target_tags = base.input_tags, base.target_tags
+        return tags
+
+
+def _has_probabilities(search: Any) -> bool:
+    return hasattr(SVC(probability=search.probability), "predict_proba")
+
+
+@public
+class SVCCV(Classifier, _Search):
+    __doc__ = "`SVC` with C and γ chosen by cross-validation.\n" + _SECTIONS.format(
+        epsilons="", score="accuracy", base="SVC"
+    )
+    _base = SVC
+
+    def __init__(
+        self,
+        *,
+        Cs: Any = None,
+        gammas: Any = None,
+        cv: Any = 5,
+        scoring: Any = None,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        coef0: float = 0.0,
+        probability: bool | str = False,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        class_weight: dict[Any, float] | str | None = None,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        max_time: float | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self.Cs = Cs
+        self.gammas = gammas
+        self.cv = cv
+        self.scoring = scoring
+        self.kernel = kernel
+        self.degree = degree
+        self.coef0 = coef0
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.max_time = max_time
+        self.device = device
+
+    def decision_function(self, X: Any) -> Floats:
+        """The refitted model's scores, as in `SVC.decision_function`."""
+        return self._best().decision_function(X)
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> Floats:
+        """The refitted model's probabilities, of shape (n_samples, n_classes)."""
+        return self._best().predict_proba(X)
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> Floats:
+        """The logarithm of `predict_proba`."""
+        return self._best().predict_log_proba(X)
+
+
+@public
+class SVRCV(Regressor, _Search):
+    __doc__ = "`SVR` with C, γ and ε chosen by cross-validation.\n" + _SECTIONS.format(
+        epsilons=", epsilons", score="R²", base="SVR"
+    )
+    _base = SVR
+
+    def __init__(
+        self,
+        *,
+        Cs: Any = None,
+        gammas: Any = None,
+        epsilons: Any = None,
+        cv: Any = 5,
+        scoring: Any = None,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        coef0: float = 0.0,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        n_jobs: int | None = None,
+        max_time: float | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self.Cs = Cs
+        self.gammas = gammas
+        self.epsilons = epsilons
+        self.cv = cv
+        self.scoring = scoring
+        self.kernel = kernel
+        self.degree = degree
+        self.coef0 = coef0
+        self.tol = tol
+        self.cache_size = cache_size
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.n_jobs = n_jobs
+        self.max_time = max_time
+        self.device = device

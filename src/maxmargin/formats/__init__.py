@@ -1,0 +1,1 @@
+"""A fitted model to and from a file. Private."""

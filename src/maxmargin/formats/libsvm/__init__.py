@@ -1,0 +1,1 @@
+"""LIBSVM's model files and range files."""

@@ -1,0 +1,237 @@
+"""The text of a LIBSVM model file, as a record in LIBSVM's own terms."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._atomic import File, atomic_write
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.tables.cells import PLAIN_NUMBER, quote
+from maxmargin.tables.read.libsvm_data import join_chunks, parse_libsvm
+from maxmargin.tables.read.streams import open_input, text_lines
+
+#: In the order of the flags -s and -t. Each kernel has its parameters.
+SVM_TYPES = ("c_svc", "nu_svc", "one_class", "epsilon_svr", "nu_svr")
+KERNEL_TYPES = {
+    "linear": (),
+    "polynomial": ("degree", "gamma", "coef0"),
+    "rbf": ("gamma",),
+    "sigmoid": ("gamma", "coef0"),
+    "precomputed": (),
+}
+_KEYS = (
+    *("svm_type", "kernel_type", "degree", "gamma", "coef0", "nr_class", "total_sv", "rho"),
+    *("label", "probA", "probB", "prob_density_marks", "nr_sv"),
+)
+_NUMBER = re.compile(PLAIN_NUMBER)
+_INT_END = 2**31
+
+
+def _none() -> np.ndarray:
+    return np.empty(0)
+
+
+@dataclass(frozen=True)
+class LibsvmModel:
+    """Pair (i, j) of `labels` has the score Σ coefficient K − rho, positive for label i."""
+
+    svm_type: str
+    kernel_type: str
+    #: Those of `degree`, `gamma` and `coef0` that the kernel has.
+    kernel_parameters: dict[str, float]
+    rho: Floats
+    #: Shape (n_classes − 1, n_vectors), or one row without classes.
+    coefficients: Floats
+    #: CSR, with feature index j in column j. For a precomputed kernel, the serial in column 0.
+    vectors: Data
+    labels: Indices = field(default_factory=_none)
+    n_support: Indices = field(default_factory=_none)
+    #: Platt's slope and offset for each pair; in regression `prob_a` is the noise's scale.
+    prob_a: Floats = field(default_factory=_none)
+    prob_b: Floats = field(default_factory=_none)
+    density_marks: Floats = field(default_factory=_none)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.svm_type in SVM_TYPES[:2]
+
+
+def write_libsvm_model(model: LibsvmModel, file: File) -> None:
+    """Write atomically, with every digit of every number."""
+    header = {
+        "svm_type": [model.svm_type],
+        "kernel_type": [model.kernel_type],
+        **{name: [model.kernel_parameters[name]] for name in KERNEL_TYPES[model.kernel_type]},
+        "nr_class": [len(model.labels) if model.is_classifier else 2],
+        "total_sv": [model.vectors.shape[0]],
+        "rho": model.rho.tolist(),
+        "label": model.labels.tolist(),
+        "probA": model.prob_a.tolist(),
+        "probB": model.prob_b.tolist(),
+        "prob_density_marks": model.density_marks.tolist(),
+        "nr_sv": model.n_support.tolist(),
+    }
+    lines = [
+        " ".join([key, *map(_spell, row)]) for key, row in header.items() if row or key == "rho"
+    ]
+    vectors = model.vectors
+    # Data repeat their values, and finding a float's shortest digits is the costly part.
+    distinct, codes = np.unique(vectors.data, return_inverse=True)
+    spelled = np.array([_spell(value) for value in distinct.tolist()], dtype=object)
+    with atomic_write(file) as stream:
+        stream.write("\n".join([*lines, "SV\n"]).encode())
+        for row, (start, stop) in enumerate(pairwise(vectors.indptr.tolist())):
+            pairs = map(
+                "{}:{}".format, vectors.indices[start:stop].tolist(), spelled[codes[start:stop]]
+            )
+            words = [*map(_spell, model.coefficients[:, row].tolist()), *pairs, "\n"]
+            stream.write(" ".join(words).encode())
+
+
+def _spell(value: str | float) -> str:
+    return str(value).removesuffix(".0")
+
+
+class _Header:
+    def __init__(self, name: str, lines: Iterator[str]) -> None:
+        self.name, self.length = name, 0
+        self._entries: dict[str, tuple[int, list[str]]] = {}
+        for self.length, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            key, *words = line.split()
+            if key == "SV" and not words:
+                return
+            if key == "solver_type":
+                raise ValueError(f"{name} is a LIBLINEAR model, and not a LIBSVM model")
+            if key not in _KEYS or key in self._entries:
+                raise ValueError(
+                    f"{name}, line {self.length}: {quote(key)} does not belong here in the header "
+                    "of a LIBSVM model"
+                )
+            self._entries[key] = self.length, words
+        raise ValueError(f"{name} is truncated, or is not a LIBSVM model: it has no line 'SV'")
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def error(self, key: str, problem: str) -> ValueError:
+        return ValueError(f"{self.name}, line {self._entries[key][0]}: {key} {problem}")
+
+    def _words(self, key: str, count: int) -> list[str]:
+        if key not in self:
+            raise ValueError(f"{self.name} lacks the line {key!r}, which this model needs")
+        words = self._entries[key][1]
+        if len(words) != count:
+            raise self.error(key, f"has {len(words):,} values, where {count:,} are needed")
+        return words
+
+    def choice(self, key: str, options: tuple[str, ...]) -> str:
+        if (word := self._words(key, 1)[0]) not in options:
+            raise self.error(key, f"is {quote(word)}, and must be one of {', '.join(options)}")
+        return word
+
+    def floats(self, key: str, count: int) -> Floats:
+        for word in (words := self._words(key, count)):
+            if not _is_finite_number(word):
+                raise self.error(key, f"holds {quote(word)}, which is not a finite number")
+        return np.array(words, dtype=float)
+
+    def optional_floats(self, key: str, count: int) -> Floats:
+        return self.floats(key, count) if key in self else _none()
+
+    def integers(self, key: str, count: int, least: int) -> Indices:
+        values = self.floats(key, count)
+        if ((values != np.floor(values)) | (values < least) | (values >= _INT_END)).any():
+            raise self.error(key, f"must be whole, from {least:,} to {_INT_END - 1:,}")
+        return values.astype(np.int64)
+
+
+def _is_finite_number(word: str) -> bool:
+    return bool(_NUMBER.fullmatch(word)) and math.isfinite(float(word))
+
+
+def read_libsvm_model(file: File) -> LibsvmModel:
+    """Read and check a model. Memory follows the text, whatever sizes the header claims."""
+    with open_input(file) as source:
+        lines = text_lines(source)
+        header = _Header(source.name, lines)
+        svm_type = header.choice("svm_type", SVM_TYPES)
+        kernel_type = header.choice("kernel_type", tuple(KERNEL_TYPES))
+        parameters = {key: _kernel_parameter(header, key) for key in KERNEL_TYPES[kernel_type]}
+        k = int(header.integers("nr_class", 1, least=1)[0])
+        total = int(header.integers("total_sv", 1, least=0)[0])
+        n_pairs = k * (k - 1) // 2
+        rho, labels, n_support = header.floats("rho", n_pairs), _none(), _none()
+        prob_a, prob_b = (header.optional_floats(key, n_pairs) for key in ("probA", "probB"))
+        if svm_type in SVM_TYPES[:2]:
+            labels = header.integers("label", k, least=-_INT_END)
+            n_support = header.integers("nr_sv", k, least=0)
+            if len(np.unique(labels)) < k:
+                raise header.error("label", "names a class twice")
+            if n_support.sum() != total or (k == 1 and total):
+                raise header.error("nr_sv", "does not fit total_sv and nr_class")
+            if len(prob_a) != len(prob_b):
+                raise ValueError(f"{source.name} needs both probA and probB, or neither")
+        elif k != 2:
+            raise header.error("nr_class", f"must be 2 for {svm_type}")
+        coefficients, vectors = _read_vectors(header, lines, k - 1, total)
+    if kernel_type == "precomputed":
+        _check_serials(source.name, vectors)
+    marks = header.optional_floats("prob_density_marks", 10)
+    parts = rho, coefficients, vectors, labels, n_support, prob_a, prob_b, marks
+    return LibsvmModel(svm_type, kernel_type, parameters, *parts)
+
+
+def _kernel_parameter(header: _Header, key: str) -> float:
+    if key == "degree":
+        return int(header.integers(key, 1, least=0)[0])
+    value = float(header.floats(key, 1)[0])
+    if key == "gamma" and value < 0:
+        raise header.error(key, "must not be negative")
+    return value
+
+
+def _read_vectors(
+    header: _Header, lines: Iterator[str], width: int, total: int
+) -> tuple[Floats, Data]:
+    rows: list[list[float]] = []
+
+    def as_samples() -> Iterator[str]:
+        """The lines as a data file has them, with one label in place of the coefficients."""
+        yield from [""] * header.length
+        for number, line in enumerate(lines, header.length + 1):
+            if not (words := line.split(maxsplit=width)):
+                yield ""
+                continue
+            place = f"{header.name}, line {number}"
+            if len(rows) == total:
+                raise ValueError(f"{place}: more support vectors than total_sv, which is {total:,}")
+            if not line.endswith("\n"):
+                raise ValueError(f"{place}: the line has no end, so the file is truncated")
+            if len(words) < width or not all(map(_is_finite_number, words[:width])):
+                raise ValueError(f"{place}: must start with {width:,} finite coefficients")
+            rows.append(list(map(float, words[:width])))
+            yield " ".join(["0", *words[width:]])
+        if len(rows) < total:
+            raise ValueError(
+                f"{header.name} is truncated: it has {len(rows):,} of {total:,} support vectors"
+            )
+
+    if total == 0:
+        list(as_samples())
+        return np.zeros((width, 0)), sp.csr_array((0, 1))
+    vectors = join_chunks(list(parse_libsvm(as_samples(), header.name))).features
+    return np.array(rows).T.copy(), vectors
+
+
+def _check_serials(name: str, vectors: Data) -> None:
+    serials = vectors.data
+    is_serial = (serials == np.floor(serials)) & (serials >= 1) & (serials < _INT_END)
+    if vectors.shape[1] != 1 or len(serials) != vectors.shape[0] or not is_serial.all():
+        raise ValueError(f"{name}: with a precomputed kernel, each support vector must be 0:serial")

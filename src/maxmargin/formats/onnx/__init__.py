@@ -1,0 +1,1 @@
+"""Export to ONNX, as plain float64 arithmetic."""

@@ -1,0 +1,78 @@
+"""From the scores of class pairs to classes and probabilities, as ONNX nodes.
+
+These mirror `model.voting` and `model.probability`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from maxmargin._types import Floats
+from maxmargin.estimators.imported import LEAST_PROBABILITY
+from maxmargin.formats.onnx.graph import Tensor
+from maxmargin.model.voting import pairs
+
+
+def _tally(for_first: Tensor, for_second: Tensor, k: int) -> Tensor:
+    first, second = pairs(k)
+    for_first.graph.check_room((2 * len(first), k))
+    return for_first @ np.eye(k)[first] + for_second @ np.eye(k)[second]
+
+
+def winners(scores: Tensor, k: int) -> Tensor:
+    if k == 2:
+        return (scores.take(0, axis=1) >= 0).astype(np.int64)
+    won = (scores > 0).astype(float)
+    return _tally(won, 1 - won, k).argmax()
+
+
+def one_against_rest(scores: Tensor, k: int) -> Tensor:
+    won, confidence = (scores >= 0).astype(float), _tally(scores, 0 - scores, k)
+    return _tally(won, 1 - won, k) + confidence / (3 * (scores.graph.op("Abs", confidence) + 1))
+
+
+def class_probabilities(scores: Tensor, slopes: Floats, shifts: Floats, k: int) -> Tensor:
+    graph = scores.graph
+    exponent = scores * (-slopes if k == 2 else slopes) + shifts
+    sides = [
+        graph.clip(1 / (1 + graph.exp(z)), LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+        for z in (exponent, 0 - exponent)
+    ]
+    if k == 2:
+        return graph.op("Concat", *sides, axis=1)
+    first, second = pairs(k)
+    places, eye = np.zeros((k, k), dtype=int), np.eye(k)
+    places[first, second], places[second, first] = np.arange(2 * len(first)).reshape(2, -1)
+    both = graph.op("Concat", *sides, axis=1)
+    beats, beaten = both.take(places, axis=1) * (1 - eye), both.take(places.T, axis=1)
+    p = graph.clip(
+        _normalised(_solve(eye * (beats * beats).sum(1) - beats * beaten + 1, k)), 1e-14, None
+    )
+    return _normalised(p)
+
+
+def _solve(matrices: Tensor, k: int) -> Tensor:
+    """A⁻¹1 by Gauss–Jordan, since ONNX has no solver. A definite A needs no pivoting."""
+    ones = 0 * matrices.take([0], axis=2) + 1
+    system = matrices.graph.op("Concat", matrices, ones, axis=2)
+    for c, unit in enumerate(np.eye(k)):
+        row = system.take([c], axis=1)
+        system = system - (system.take([c], axis=2) - unit[:, None]) * (row / row.take([c], axis=2))
+    return system.take(k, axis=2)
+
+
+def _normalised(p: Tensor) -> Tensor:
+    return p / p.sum(1)
+
+
+def put_first(p: Tensor, chosen: Tensor, k: int) -> Tensor:
+    graph = p.graph
+    is_chosen: Any = chosen.new_axis(1) == np.arange(k)
+    mark = is_chosen.astype(float)
+    # Row j of a sample's `sharing` marks the chosen class and all that are as likely as class j.
+    as_likely = (p.new_axis(1) >= p.new_axis(2)).astype(float)
+    sharing = graph.op("Max", as_likely, mark.new_axis(1))
+    averages = (sharing * p.new_axis(1)).sum(2, keepdims=False) / sharing.sum(2, keepdims=False)
+    level = graph.op("ReduceMax", averages, axes=[1])
+    moved = _normalised(graph.where(is_chosen, level + 1e-12, graph.op("Min", p, level)))
+    return graph.where((p.argmax() == chosen).new_axis(1), p, moved)

@@ -1,0 +1,1 @@
+"""Our own format, which holds data and never code."""

@@ -1,0 +1,1 @@
+"""A user's table to columns, and columns to features. Private."""

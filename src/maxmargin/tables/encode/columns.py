@@ -1,0 +1,213 @@
+"""How one column becomes numbers: the features, and the target."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maxmargin._require import require
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.tables import cells, limits
+from maxmargin.tables.cells import quote, quote_some
+from maxmargin.tables.read.libsvm_data import select_features
+from maxmargin.tables.table import Table
+
+_MAX_EXAMPLES = 5
+
+
+@dataclass
+class Findings:
+    """Counts of what could not be taken at face value, gathered over any number of chunks."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, finding: str, count: int, examples: Sequence[str] = ()) -> None:
+        if count:
+            self.counts[finding] += count
+            known = dict.fromkeys([*self.examples.get(finding, ()), *examples])
+            self.examples[finding] = list(known)[:_MAX_EXAMPLES]
+
+    def describe(self) -> list[str]:
+        sentences = []
+        for finding, count in self.counts.items():
+            examples = self.examples[finding]
+            such_as = f", such as {quote_some(examples)}" if examples else ""
+            sentences.append(f"{finding}: {count:,} row{'s' * (count > 1)}{such_as}.")
+        return sentences
+
+
+def spelling_key(text: str, mark: str) -> str | float:
+    """What is left of `text` when its spelling is set aside: 1 is +1.0, and Yes is YES."""
+    number = cells.parse_number(text, mark)
+    if number is None:
+        return cells.fold(text)
+    return number if abs(number) < 2**53 else text  # Long codes would collide as floats.
+
+
+def _find(table: Table, texts: list[str], known: Sequence[str]) -> Indices:
+    """Each text's position in `known`, or -1. Another spelling counts if it fits just one."""
+    exact = {text: position for position, text in enumerate(known)}
+    if others := set(texts) - exact.keys():
+        loose: dict[str | float, int] = {}
+        for position, text in enumerate(known):
+            key = spelling_key(text, "." if cells.parse_number(text, ".") is not None else ",")
+            loose[key] = -1 if key in loose else position
+        for text in others:
+            exact[text] = loose.get(spelling_key(text, table.origin.decimal or "."), -1)
+    return np.array([exact[text] for text in texts], dtype=np.intp)
+
+
+def _standardise(table: Table, name: str, values: Floats, center: float, scale: float) -> Floats:
+    with np.errstate(over="ignore"):
+        scaled = (values - center) / scale
+    if (overflowed := np.isinf(scaled)).any():
+        raise table.error(int(overflowed.argmax()), name, "is too large to be scaled")
+    return scaled
+
+
+@dataclass(frozen=True)
+class NumericColumn:
+    """One feature, (value − center) / scale, where a missing value counts as `fill`."""
+
+    kind: ClassVar[str] = "numeric"
+    name: str
+    center: float
+    scale: float
+    fill: float
+
+    def __post_init__(self) -> None:
+        require(self.scale > 0, "the scale must be positive")
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [self.name]
+
+    def encode(self, table: Table, out: Floats, findings: Findings) -> None:
+        values = table.numbers(self.name)
+        gaps = np.isnan(values)
+        values[gaps] = self.fill
+        findings.add(f"Filled gaps in {quote(self.name)} with {self.fill:g}", int(gaps.sum()))
+        out[:, 0] = _standardise(table, self.name, values, self.center, self.scale)
+
+
+@dataclass(frozen=True)
+class CategoricalColumn:
+    """One feature of 0 or 1 for each category. The category "" stands for a missing value."""
+
+    kind: ClassVar[str] = "categorical"
+    name: str
+    categories: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        require(0 < len(set(self.categories)) == len(self.categories), "needs distinct categories")
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [f"{self.name}={category or '(missing)'}" for category in self.categories]
+
+    def encode(self, table: Table, out: Floats, findings: Findings) -> None:
+        texts = table.texts(self.name)
+        codes = _find(table, texts, self.categories)
+        rows = np.flatnonzero(codes >= 0)
+        out[rows, codes[rows]] = 1
+        unseen = [texts[row] or "(missing)" for row in np.flatnonzero(codes < 0)]
+        finding = f"Unseen or rare categories in {quote(self.name)} count as none of the known ones"
+        findings.add(finding, len(unseen), unseen)
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    """Strings as they are written, for a string kernel: "NA" is two letters, and not a gap."""
+
+    kind: ClassVar[str] = "text"
+    name: str
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [self.name]
+
+    def strings(self, table: Table) -> Data:
+        return np.array([cells.as_text(cell) for cell in table.column(self.name)], dtype=object)
+
+
+@dataclass(frozen=True)
+class IndexedFeatures:
+    """The features of LIBSVM text, each divided by its scale so that zeros stay zero."""
+
+    kind: ClassVar[str] = "indexed"
+    indices: tuple[int, ...]
+    scales: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        require(0 < len(self.indices) == len(self.scales), "needs one scale for each index")
+        require(list(self.indices) == sorted(set(self.indices)), "indices must rise")
+        in_range = self.indices[0] >= 0 and self.indices[-1] <= limits.MAX_FEATURE_INDEX
+        require(in_range, "an index is out of range")
+        require(min(self.scales) > 0, "scales must be positive")
+
+    def encode(self, table: Table, findings: Findings) -> Data:
+        matrix = select_features(table.sparse, np.array(self.indices))
+        with np.errstate(over="ignore"):
+            matrix.data /= np.array(self.scales)[matrix.indices]
+        require(bool(np.isfinite(matrix.data).all()), "a feature is too large to be scaled")
+        n_wider = np.count_nonzero(np.diff(matrix.indptr) < np.diff(table.sparse.indptr))
+        findings.add("Ignored feature indices that training never saw", int(n_wider))
+        return matrix
+
+
+@dataclass(frozen=True)
+class ClassTarget:
+    """Class k is `labels[k]`, spelled as it first was in the training file."""
+
+    kind: ClassVar[str] = "classification"
+    name: str
+    labels: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        require(1 < len(set(self.labels)) == len(self.labels), "needs two or more distinct labels")
+
+    def encode(self, table: Table, findings: Findings) -> tuple[Indices, NDArray[np.bool_]]:
+        texts = table.texts(self.name)
+        codes = _find(table, texts, self.labels)
+        unseen = [texts[row] for row in np.flatnonzero(codes < 0) if texts[row]]
+        findings.add(f"Labels in {quote(self.name)} that training never saw", len(unseen), unseen)
+        return codes, np.array([bool(text) for text in texts])
+
+    def decode(self, codes: Indices) -> NDArray[Any]:
+        return np.array(self.labels, dtype=object)[codes]
+
+    def describe(self) -> str:
+        labels = quote_some(list(self.labels), 10)
+        return f"Classification of {quote(self.name)} into {len(self.labels)} classes: {labels}."
+
+
+@dataclass(frozen=True)
+class NumericTarget:
+    """The model learns (value − center) / scale."""
+
+    kind: ClassVar[str] = "regression"
+    name: str
+    center: float
+    scale: float
+
+    def __post_init__(self) -> None:
+        require(self.scale > 0, "the scale must be positive")
+
+    def encode(self, table: Table, findings: Findings) -> tuple[Floats, NDArray[np.bool_]]:
+        values = table.numbers(self.name)
+        return _standardise(table, self.name, values, self.center, self.scale), ~np.isnan(values)
+
+    def decode(self, values: Floats) -> Floats:
+        return values * self.scale + self.center
+
+    def describe(self) -> str:
+        if (self.center, self.scale) == (0, 1):
+            return f"Regression of {quote(self.name)}."
+        return (
+            f"Regression of {quote(self.name)}, standardised for the fit by its mean "
+            f"{self.center:g} and standard deviation {self.scale:g}."
+        )

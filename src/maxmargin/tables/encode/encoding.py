@@ -1,0 +1,127 @@
+"""The recipe that turns a table into a matrix, as plain data that a saved model can hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maxmargin._types import Data
+from maxmargin.tables.cells import quote, quote_some
+from maxmargin.tables.encode import records
+from maxmargin.tables.encode.columns import (
+    CategoricalColumn,
+    ClassTarget,
+    Findings,
+    IndexedFeatures,
+    NumericColumn,
+    NumericTarget,
+    TextColumn,
+)
+from maxmargin.tables.table import Table
+
+
+@dataclass(frozen=True)
+class DroppedColumn:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class TableEncoding:
+    """Made by `learn_encoding`. Features are either named `columns` or `indexed`."""
+
+    columns: tuple[NumericColumn | CategoricalColumn | TextColumn, ...]
+    indexed: IndexedFeatures | None
+    target: ClassTarget | NumericTarget | None
+    dropped: tuple[DroppedColumn, ...]
+    scaled: bool
+    #: The spellings given with --missing, which later files are to be read with too.
+    missing: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if bool(self.columns) == (self.indexed is not None):
+            raise ValueError("needs either columns or indexed features")
+        if len({column.name for column in self.columns}) < len(self.columns):
+            raise ValueError("names a column twice")
+        if self._names(TextColumn) and len(self.columns) > 1:
+            raise ValueError("has other columns beside its text")
+
+    def to_json(self) -> dict[str, Any]:
+        return records.to_json(self)
+
+    @classmethod
+    def from_json(cls, data: Any) -> "TableEncoding":
+        """Rebuild an encoding from untrusted data, or raise a ValueError."""
+        return records.from_json(cls, data, "the table encoding")
+
+    @property
+    def feature_names(self) -> list[str]:
+        if self.indexed is not None:
+            return [str(index) for index in self.indexed.indices]
+        return [name for column in self.columns for name in column.feature_names]
+
+    @property
+    def n_features(self) -> int | None:
+        """The width of what `features` gives. Strings have none."""
+        return None if self._names(TextColumn) else len(self.feature_names)
+
+    def features(self, table: Table, findings: Findings) -> Data:
+        """The matrix of shape (rows, features): dense, or CSR for LIBSVM text. Or strings."""
+        if (self.indexed is None) != (table.sparse is None):
+            expected = "a table with named columns" if self.columns else "LIBSVM text"
+            raise ValueError(f"the model was fitted on {expected}, and {table.origin.name} is not")
+        if self.indexed is not None:
+            return self.indexed.encode(table, findings)
+        table.origin.missing |= set(self.missing)
+        self._check_columns(table)
+        edges = np.cumsum([0, *(len(column.feature_names) for column in self.columns)])
+        matrix = np.zeros((len(table), edges[-1]))
+        for column, start, stop in zip(self.columns, edges, edges[1:], strict=False):
+            if isinstance(column, TextColumn):
+                return column.strings(table)
+            column.encode(table, matrix[:, start:stop], findings)
+        return matrix
+
+    def labelled(self, table: Table, findings: Findings) -> tuple[Data, NDArray[Any]]:
+        """The features and targets of the rows that have a target. An unseen label is class -1."""
+        if self.target is None:
+            raise ValueError("the model was fitted without a target")
+        matrix = self.features(table, findings)
+        targets, present = self.target.encode(table, findings)
+        findings.add(f"Left out for lack of {quote(self.target.name)}", int((~present).sum()))
+        return (matrix, targets) if present.all() else (matrix[present], targets[present])
+
+    def describe(self) -> list[str]:
+        """What the encoding does, a sentence for each step."""
+        sentences = [self.target.describe()] if self.target else []
+        if self.indexed is not None:
+            scaling = "each divided by its largest magnitude" if self.scaled else "as they are"
+            sentences.append(f"{len(self.indexed.indices):,} indexed features, {scaling}.")
+        if numeric := self._names(NumericColumn):
+            scaling = "standardised" if self.scaled else "not scaled"
+            sentences.append(f"Numbers, {scaling}, with gaps filled by the median: {numeric}.")
+        if categorical := self._names(CategoricalColumn):
+            sentences.append(f"Categories, one feature each, gaps included: {categorical}.")
+        if text := self._names(TextColumn):
+            sentences.append(f"Strings from {text}, and no other column.")
+        sentences += [f"Dropped {quote(column.name)}: {column.reason}." for column in self.dropped]
+        return sentences
+
+    def _names(self, kind: type) -> str:
+        return quote_some([column.name for column in self.columns if isinstance(column, kind)], 12)
+
+    def _check_columns(self, table: Table) -> None:
+        if absent := [column.name for column in self.columns if column.name not in table]:
+            raise ValueError(
+                f"{table.origin.name} lacks {quote_some(absent)}, which the model needs; its "
+                f"columns are {quote_some(list(table.names), 20)} (see --header-line, --delimiter)"
+            )
+        owners: dict[int, str] = {}
+        for column in self.columns:
+            owner = owners.setdefault(table.position(column.name), column.name)
+            if owner != column.name:
+                raise ValueError(
+                    f"{table.origin.name} has one column for both {quote(owner)} and "
+                    f"{quote(column.name)}, which the model tells apart"
+                )

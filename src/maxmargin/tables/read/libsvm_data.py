@@ -1,0 +1,184 @@
+"""LIBSVM's data format: a label, then `index:value` pairs with rising indices, on each line."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from maxmargin._atomic import File
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.tables import limits
+from maxmargin.tables.cells import PLAIN_NUMBER, quote
+from maxmargin.tables.read.streams import open_input, text_lines
+
+_CHUNK_CHARACTERS = 1 << 20
+_NUMBER = re.compile(PLAIN_NUMBER)
+_PAIR = re.compile(rf"\+?+[0-9]++:{PLAIN_NUMBER}")
+_LINE = re.compile(rf"{PLAIN_NUMBER}(?:[ \t]++{_PAIR.pattern})*+")
+_UNKNOWN_SERIAL = re.compile(r"(?<=[ \t]0:)\?")
+
+
+@dataclass(frozen=True)
+class LibsvmData:
+    """Samples read from LIBSVM text."""
+
+    name: str
+    labels: Floats
+    #: The labels as they were written.
+    spellings: list[str]
+    #: CSR, with feature index j in column j: column 0 is empty in most files.
+    features: Data
+    #: Each sample's line in the file.
+    lines: list[int]
+
+
+def read_libsvm(source: File) -> LibsvmData:
+    """Read a whole file. Memory follows the number of values, however large the indices are."""
+    return join_chunks(list(stream_libsvm(source)))
+
+
+def stream_libsvm(source: File) -> Iterator[LibsvmData]:
+    """Read a file in chunks of bounded size, each as wide as its own largest index needs."""
+    with open_input(source) as opened:
+        yield from parse_libsvm(text_lines(opened), opened.name)
+
+
+def is_libsvm(lines: Iterable[str]) -> bool:
+    """Whether the first lines of a file begin with a label and a pair."""
+    for line in lines:
+        words = line.partition("#")[0].split(maxsplit=2)
+        if words and not _NUMBER.fullmatch(words[0]):
+            return False
+        if len(words) > 1:
+            return bool(re.fullmatch(r"\w+:[^,;]*", words[1]))
+    return False
+
+
+def parse_libsvm(lines: Iterable[str], name: str) -> Iterator[LibsvmData]:
+    """Parse lines in chunks. Blank lines and comments are skipped."""
+    texts: list[str] = []
+    numbers: list[int] = []
+    size = 0
+    for number, line in enumerate(lines, 1):
+        text = line.partition("#")[0].strip()
+        if not text:
+            continue
+        if not _LINE.fullmatch(text):
+            # The test file of a precomputed kernel may leave the serial number open.
+            text = _UNKNOWN_SERIAL.sub("0", " ".join(text.split()))
+            _check_words(text, f"{name}, line {number}")
+        if size > _CHUNK_CHARACTERS:
+            yield _convert(texts, numbers, name)
+            texts, numbers, size = [], [], 0
+        texts.append(text)
+        numbers.append(number)
+        size += len(text)
+    if not texts:
+        raise ValueError(f"{name} holds no samples")
+    yield _convert(texts, numbers, name)
+
+
+def _check_words(text: str, place: str) -> None:
+    label, *pairs = text.split()
+    if not _NUMBER.fullmatch(label):
+        raise ValueError(f"{place}: the label {quote(label)} is not a number")
+    for pair in pairs:
+        if not _PAIR.fullmatch(pair):
+            raise ValueError(f"{place}: {quote(pair)} is not index:number, such as 3:0.5")
+
+
+def _convert(texts: list[str], lines: list[int], name: str) -> LibsvmData:
+    """Turn well-formed lines into arrays, all their numbers in one call."""
+    words = " ".join(texts).replace(":", " ").split()
+    numbers = np.array(words, dtype=float)
+    starts = np.cumsum([0, *(text.count(":") for text in texts)])
+    label_positions = 2 * starts[:-1] + np.arange(len(texts))
+    labels = numbers[label_positions]
+    indices, values = np.delete(numbers, label_positions).reshape(-1, 2).T
+    rows = np.repeat(np.arange(len(texts)), np.diff(starts))
+
+    def refuse(bad_rows: Indices, problem: str) -> None:
+        if len(bad_rows):
+            raise ValueError(f"{name}, line {lines[bad_rows[0]]}: {problem}")
+
+    refuse(np.flatnonzero(np.isinf(labels)), "the label is too large for float64")
+    refuse(rows[np.isinf(values)], "a value is too large for float64")
+    refuse(
+        rows[indices > limits.MAX_FEATURE_INDEX],
+        f"a feature index is over the limit of {limits.MAX_FEATURE_INDEX:,}",
+    )
+    refuse(
+        rows[1:][(np.diff(indices) <= 0) & (np.diff(rows) == 0)],
+        "feature indices must rise from left to right, with no repeats",
+    )
+    shape = (len(texts), int(indices.max(initial=0)) + 1)
+    features = sparse.csr_array((values.copy(), indices.astype(np.int32), starts), shape=shape)
+    spellings = [words[position] for position in label_positions.tolist()]
+    return LibsvmData(name, labels, spellings, features, lines)
+
+
+def join_chunks(chunks: list[LibsvmData]) -> LibsvmData:
+    width = max(chunk.features.shape[1] for chunk in chunks)
+    for chunk in chunks:
+        chunk.features.resize((len(chunk.lines), width))
+    return LibsvmData(
+        chunks[0].name,
+        np.concatenate([chunk.labels for chunk in chunks]),
+        [spelling for chunk in chunks for spelling in chunk.spellings],
+        sparse.vstack([chunk.features for chunk in chunks], format="csr"),
+        [line for chunk in chunks for line in chunk.lines],
+    )
+
+
+def used_indices(*matrices: Data) -> Indices:
+    """The sorted feature indices that occur in any of the CSR `matrices`."""
+    return np.unique(np.concatenate([matrix.indices for matrix in matrices]))
+
+
+def select_features(features: Data, indices: Indices) -> Data:
+    """The columns `indices` (sorted) of a CSR matrix; those beyond its width are empty.
+
+    With the `used_indices` of several matrices this gives them one small width and loses nothing.
+    Unlike SciPy's indexing, it allocates nothing as long as the matrix is wide.
+    """
+    kept = np.isin(features.indices, indices)
+    columns = np.searchsorted(indices, features.indices[kept])
+    starts = np.concatenate([[0], np.cumsum(kept)])[features.indptr]
+    index_type = np.int32 if len(columns) < 2**31 else np.int64
+    return sparse.csr_array(
+        (features.data[kept], columns.astype(index_type), starts.astype(index_type)),
+        shape=(features.shape[0], len(indices)),
+    )
+
+
+def precomputed_kernel(data: LibsvmData, n_train: int | None = None) -> tuple[Indices, Floats]:
+    """Read samples of the form `label 0:serial 1:K(x, x₁) 2:K(x, x₂) ...`, as for `-t 4`.
+
+    Without `n_train` they are training samples: the result is their serial numbers, counted from
+    1, and their Gram matrix. With it they are test samples, whose serial numbers mean nothing:
+    the result is 1, ..., n_train, and the kernel values against those training samples.
+    """
+    features = data.features
+    counts = np.diff(features.indptr)
+    # Indices rise, so a row is complete exactly when its last index is its length less one.
+    last = np.append(-1, features.indices)[features.indptr[1:]]
+    incomplete = (last != counts - 1) | (counts <= (n_train or 1))
+    if incomplete.any():
+        raise ValueError(
+            f"{data.name}, line {data.lines[incomplete.argmax()]}: a precomputed kernel needs "
+            "0:serial and then a value for every training sample, zeros included"
+        )
+    if n_train is None:
+        written = features.data[features.indptr[:-1]]
+        invalid = (written != np.floor(written)) | (written < 1) | (written >= counts.min())
+        if invalid.any():
+            raise ValueError(
+                f"{data.name}, line {data.lines[invalid.argmax()]}: the serial number at index 0 "
+                f"must be a whole number from 1 to {counts.min() - 1}, the length of a kernel row"
+            )
+        serials = written.astype(np.int64)
+    else:
+        serials = np.arange(1, n_train + 1)
+    return serials, features.data[features.indptr[:-1, None] + serials]

@@ -1,0 +1,124 @@
+"""Chooses how an expression is evaluated on data."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._types import Data, Floats
+from maxmargin.tiles.batch import BatchRows, call_checked
+from maxmargin.tiles.expression import Expression, Program, Step, Term, ThreadedFunction, mapped
+from maxmargin.tiles.features import Form, arrange
+from maxmargin.tiles.forms import noise_of
+from maxmargin.tiles.interface import KernelRows, overflow
+from maxmargin.tiles.native import NativeRows
+from maxmargin.tiles.noise import Noise, float64_rounding
+
+
+def bind(expression: Expression, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
+    """The kernel on the rows of X. Without `exact`, any other samples can go alongside."""
+    program = Program(expression)
+    if program.is_native:
+        return NativeRows(program, X, threads, exact=exact)
+    rows = BatchRows(partial(matrix, expression, threads=threads), X)
+    terms = [_noise(term, X, threads, alone=not program.steps) for term in program.terms]
+    rows.rounding = float64_rounding(program, terms, X.shape[0])
+    return rows
+
+
+def _noise(term: Term, X: Data, threads: int, *, alone: bool) -> Noise:
+    """Of a term as `_in_numpy` computes it. A user's function defines its values: it has none."""
+    if isinstance(term.primitive, str):
+        features = arrange(mapped(X, term.maps), term.primitive, threads)
+        return noise_of(term, Form(term.primitive), features, features)
+    size = 0.0 if alone else np.abs(diagonal(term, X))
+    if isinstance(term.primitive, ThreadedFunction):
+        return Noise(size, term.primitive.roundings)
+    return Noise(size, signed=True)
+
+
+def matrix(expression: Expression, A: Data, B: Data, threads: int = 1) -> Floats:
+    """K(A, B) in float64: by the native tiles if it is all native, and otherwise term by term."""
+    evaluate = _native_matrix if Program(expression).is_native else _in_numpy
+    values = evaluate(expression, A, B, threads)
+    if not np.isfinite(values).all():
+        raise overflow()
+    return values
+
+
+def _in_numpy(expression: Expression, A: Data, B: Data, threads: int) -> Floats:
+    if isinstance(expression, Step):
+        operands = [_in_numpy(operand, A, B, threads) for operand in expression.operands]
+        with np.errstate(all="ignore"):
+            return run_step(np, expression, operands[0], operands[-1])
+    function = expression.primitive
+    if isinstance(function, str):
+        return _native_matrix(expression, A, B, threads)
+    if isinstance(function, ThreadedFunction):
+        function = partial(function, threads=threads)
+    return call_checked(function, mapped(A, expression.maps), mapped(B, expression.maps))
+
+
+def diagonal(expression: Expression, X: Data) -> Floats:
+    """K(x, x) for each sample. Not by the tiles, whose layout rounds it according to the batch."""
+    if isinstance(expression, Step):
+        operands = [diagonal(operand, X) for operand in expression.operands]
+        with np.errstate(all="ignore"):
+            return run_step(np, expression, operands[0], operands[-1])
+    match expression.primitive:
+        case "dot":
+            return _row_sums(mapped(X, expression.maps), power=2)
+        case "minimum":
+            return _row_sums(mapped(X, expression.maps), power=1)
+        case "squared_distance" | "manhattan" | "chi_squared":
+            return np.zeros(X.shape[0])
+        case ThreadedFunction() as function:
+            return function.diagonal(mapped(X, expression.maps))
+    batches = (X[start : start + 32] for start in range(0, X.shape[0], 32))
+    return np.concatenate([matrix(expression, A, A).diagonal() for A in batches])
+
+
+def _row_sums(X: Data, power: int) -> Floats:
+    with np.errstate(over="ignore"):
+        if not sp.issparse(X):
+            return np.power(X, power, order="C").sum(axis=1)
+        row = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
+        return np.bincount(row, X.data**power, X.shape[0]).astype(float)
+
+
+def _native_matrix(expression: Expression, A: Data, B: Data, threads: int) -> Floats:
+    left = bind(expression, A, threads, exact=False).float64()
+    right = left if B is A else left.alongside(B, threads)
+    assert right is not None
+    values = np.empty((A.shape[0], B.shape[0]))
+    targets = right.targets(np.arange(B.shape[0]), threads)
+    for start in range(0, A.shape[0], 512):
+        rows = np.arange(start, min(start + 512, A.shape[0]))
+        targets.store(left.sources(rows), values[start : start + 512])
+    return values
+
+
+def run_step(xp: Any, step: Step, x: Any, y: Any) -> Any:
+    """One step of a program on whole arrays of the namespace `xp`."""
+    match step.operation:
+        case "affine":
+            return step.a * x + step.b
+        case "decay":
+            return xp.exp(step.a * x)
+        case "exp":
+            return xp.exp(x)
+        case "tanh":
+            return xp.tanh(x)
+        case "sqrt":
+            return xp.sqrt(xp.clip(x, 0, None))
+        case "power" | "real_power":
+            return x**step.a
+        case "add":
+            return x + y
+        case "multiply":
+            return x * y
+        case "ratio":
+            return xp.where(y == 0, 1.0, x / y)

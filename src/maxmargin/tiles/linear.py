@@ -1,0 +1,127 @@
+"""The plain dot product. A product with its matrix goes through w, and costs only the non-zeros."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._arrays import dense, sample_of
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.tiles import interface as tiles
+from maxmargin.tiles.expression import Program, Term
+from maxmargin.tiles.native import NativeRows
+from maxmargin.tiles.rounding import FLOAT64, Rounding
+
+#: Rows from which an origin is taken: sorting more would slow small, wide fits.
+_MEDIAN_ROWS = 15
+
+
+def origin_of(X: Data) -> Floats:
+    """A typical value of each column that is mostly non-zero, and zero for the others.
+
+    It is a median, which no outlier moves, and which leaves nothing of a constant column.
+    """
+    sample = sample_of(X, 256)
+    filled = np.flatnonzero(2 * (sample != 0).sum(axis=0) > sample.shape[0])
+    few = np.sort(dense(sample_of(sample, _MEDIAN_ROWS)[:, filled]), axis=0)
+    origin = np.zeros(X.shape[1])
+    origin[filled] = few[len(few) // 2]
+    return origin
+
+
+def centred(X: Data) -> tuple[Data, Floats]:
+    """X less its origin, and that origin. A value is rounded only at the size that it ends with."""
+    origin = origin_of(X)
+    return moved(X, origin), origin
+
+
+def moved(X: Data, origin: Floats | None) -> Data:
+    """X less `origin`. Sparse rows stay sparse where that is zero."""
+    if origin is None or not origin.any():
+        return X
+    if sp.issparse(X):
+        return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(origin[None])
+    return X - origin
+
+
+class LinearRows(tiles.KernelRows, tiles.Tiles):
+    keeps_w = True
+    dtype = np.float64
+
+    def __init__(self, X: Data, threads: int) -> None:
+        #: The same kernel value by value, for blocks.
+        self.pairwise = NativeRows(Program(Term("dot")), X, threads)
+        self.size, self.cost = self.pairwise.size, self.pairwise.cost
+        filled = (
+            X.nnz / max(math.prod(X.shape), 1)
+            if sp.issparse(X)
+            else np.mean(sample_of(X, 256) != 0)
+        )
+        self.X = self.explicit = sp.csr_array(X) if filled < 0.25 else dense(X)
+        self.rounding = Rounding(np.sqrt(self.diagonal()) * math.sqrt(FLOAT64))
+
+    def diagonal(self) -> Floats:
+        return self.pairwise.diagonal()
+
+    def float64(self) -> tiles.Tiles:
+        return self
+
+    def gram(self, rows: Indices, threads: int, *, skip: bool = False) -> Floats:
+        return self.pairwise.float64().gram(rows, threads)
+
+    def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
+        return _Targets(self, rows, threads)
+
+    def sources(self, rows: Indices, threads: int = 1) -> Any:
+        return self.X[rows]
+
+    def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
+        # The terms of w cancel, so it is summed in extended precision. What is left is the
+        # rounding of each term, and those add up as a random walk.
+        sizes = abs(values).T * self.rounding.scale[rows]
+        extended = np.finfo(np.longdouble).eps / FLOAT64
+        noise = 4 * np.sqrt((sizes * sizes).sum(axis=-1)) + extended * sizes.sum(axis=-1)
+        return values.astype(np.longdouble), noise
+
+    def alongside(self, X: Data, threads: int) -> tiles.Tiles:
+        return LinearRows(X, threads)
+
+
+class _Targets(tiles.Targets):
+    def __init__(self, owner: LinearRows, rows: Indices, threads: int) -> None:
+        self._owner, self._rows, self._threads = owner, rows, threads
+        everything = len(rows) == owner.size and np.array_equal(rows, np.arange(owner.size))
+        X: Data = owner.X if everything else owner.X[rows]
+        # Hashed features can have far more columns than entries, and w has one number for each.
+        wide = sp.issparse(X) and X.shape[1] > X.size
+        self._columns = np.unique(sp.csr_array(X).indices) if wide else None
+        self._X = self._narrowed(X)
+
+    def _narrowed(self, X: Data) -> Data:
+        """X in the columns that the targets use."""
+        if self._columns is None:
+            return X
+        X = sp.csr_array(X)
+        place = np.searchsorted(self._columns, X.indices)
+        values = np.where(np.append(self._columns, -1)[place] == X.indices, X.data, 0.0)
+        return sp.csr_array((values, place, X.indptr), (X.shape[0], len(self._columns) + 1))
+
+    def store(self, sources: Any, out: Floats) -> None:
+        product = self._narrowed(sources) @ self._X.T
+        out[:, : len(self._rows)] = dense(product)
+
+    def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
+        columns, size = coefficients
+        w = dense((self._narrowed(sources).T @ columns).astype(np.float64))
+        values += (self._X @ w).T
+        # |⟨x, w⟩| may be small by cancellation, so the rounding goes by ‖x‖ ‖w‖, in the scales.
+        length = np.sqrt(FLOAT64 * (w * w).sum(axis=0))
+        mass += np.asarray(size + 2 * length)[..., None]
+        return len(self._rows)
+
+    def cache(self, capacity: int, diagonal: Floats) -> Any:
+        plain = self._owner.pairwise.float64()
+        return plain.targets(self._rows, self._threads).cache(capacity, diagonal)

@@ -1,0 +1,213 @@
+"""Tiles of a kernel that lowers wholly to the native primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from maxmargin._arrays import sample_of
+from maxmargin._lazy import lazy
+from maxmargin._native import engine
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.tiles import forms
+from maxmargin.tiles import interface as tiles
+from maxmargin.tiles import rounding as bounds
+from maxmargin.tiles.expression import Program, mapped
+from maxmargin.tiles.features import Features, arrange, arrange_like
+from maxmargin.tiles.locality import rank_by_locality
+from maxmargin.tiles.noise import float64_rounding
+from maxmargin.tiles.rounding import Rounding
+
+#: Gaussian values below these may be skipped. They are under the rounding of a value near 1.
+_NEGLIGIBLE = {np.float32: 2.0**-27, np.float64: 2.0**-53}
+#: Among fewer rows, too few tiles could be skipped to repay putting the rows in order.
+_LEAST_ORDERED = 4096
+
+
+class NativeRows(tiles.KernelRows):
+    is_native = True
+
+    def __init__(self, program: Program, X: Data, threads: int, *, exact: bool = True) -> None:
+        """With `exact`, small integers are multiplied as such, which changes the last bits."""
+        self.program = program
+        self.features = [
+            arrange(mapped(X, term.maps), str(term.primitive), threads) for term in program.terms
+        ]
+        self.size = len(self.features[0].norms)
+        self.cost = sum(features.cost for features in self.features) + 8 + 8 * len(program.steps)
+        self._exact = exact
+
+    def _tiles(self, dtype: Any) -> NativeTiles:
+        return NativeTiles(self.program, self.features, self.features, dtype, self._exact)
+
+    @lazy
+    def _float64(self) -> NativeTiles:
+        return self._tiles(np.float64)
+
+    @lazy
+    def _float32(self) -> NativeTiles | None:
+        single = self._tiles(np.float32)
+        typical = float(np.median(np.abs(sample_of(self._diagonal, 256))))
+        return single if single.rounding.floor <= 0.02 * typical else None
+
+    @lazy
+    def _diagonal(self) -> Floats:
+        values = self._float64.native.diagonal(np.arange(self.size))
+        if not np.abs(values).max(initial=0.0) < 1e290:
+            raise tiles.overflow()
+        return values
+
+    @lazy
+    def _locality(self) -> Indices | None:
+        features = self.features[0]
+        if self.program.gaussian_rate is None or self.size < _LEAST_ORDERED:
+            return None
+        if features.rare is not None or features.levels is not None:
+            return None
+        rows = sample_of(np.arange(self.size), 128)
+        if np.median(self._float64.gram(rows, 1)) > _NEGLIGIBLE[np.float32]:
+            return None
+        return rank_by_locality(features.dense)
+
+    def diagonal(self) -> Floats:
+        return self._diagonal
+
+    def float64(self) -> tiles.Tiles:
+        return self._float64
+
+    def float32(self) -> tiles.Tiles | None:
+        return self._float32
+
+    def locality(self) -> Indices | None:
+        return self._locality
+
+
+class NativeTiles(tiles.Tiles):
+    def __init__(
+        self,
+        program: Program,
+        features: list[Features],
+        reference: list[Features],
+        dtype: Any,
+        exact: bool,
+    ) -> None:
+        """`reference` is the features of the sources. It alone decides the arithmetic."""
+        self.program, self.features, self.reference = program, features, reference
+        self.dtype, self.exact = dtype, exact
+        self._types = tiles.native_types(dtype)
+        self._forms = [
+            forms.form_of(program, term, model, dtype, exact=exact)
+            for term, model in zip(program.terms, reference, strict=True)
+        ]
+        self.native = engine.Rows(
+            [own.table(form) for own, form in zip(features, self._forms, strict=True)],
+            [
+                (
+                    engine.Operation[step.operation],
+                    program.register(step.operands[0]),
+                    program.register(step.operands[-1]),
+                    step.a,
+                    step.b,
+                )
+                for step in program.steps
+            ],
+        )
+
+    @lazy
+    def rounding(self) -> Rounding:
+        program, size = self.program, len(self.features[0].norms)
+        if self.dtype is np.float64:
+            terms = map(forms.noise_of, program.terms, self._forms, self.features, self.reference)
+            return float64_rounding(program, list(terms), size)
+        if (rate := program.gaussian_rate) is not None:
+            sharp = bounds.gaussian_rounding(
+                rate, self.features[0], self.reference[0], exact=self._forms[0].exact
+            )
+            return sharp or Rounding(np.zeros(size), math.inf)
+        sides = list(zip(self.features, self.reference, strict=True))
+        return Rounding(np.zeros(size), bounds.float32_error(program, sides))
+
+    def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
+        return _Targets(self, rows, threads, skip)
+
+    def sources(self, rows: Indices, threads: int = 1) -> Any:
+        return self._types.Sources(self.native, rows, threads)
+
+    def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
+        return tiles.native_coefficients(self, rows, values)
+
+    def own_product(
+        self,
+        rows: Indices,
+        amounts: Floats,
+        threads: int,
+        *,
+        skip: bool,
+        proceed: Callable[[], bool],
+    ) -> tuple[Floats, Floats, int] | None:
+        size = len(rows)
+        if self.dtype is not np.float64 or size < 1024:
+            return None
+        cost = sum(features.cost for features in self.features) + 16
+        step = 256 * int(
+            np.clip(min(size / 10, math.sqrt(tiles.WORK_PER_CALL / cost)) / 256, 1, 16)
+        )
+        parts = [slice(start, start + step) for start in range(0, size, step)]
+        sources = [self.sources(rows[part], threads) for part in parts]
+        coefficients = [self.coefficients(rows[part], amounts[part]) for part in parts]
+        values, mass, scale, computed = np.zeros(size), np.zeros(size), self.rounding.scale[rows], 0
+        for at, here in enumerate(parts):
+            targets = _Targets(self, rows[here], threads, skip)
+            computed += targets.accumulate(sources[at], coefficients[at], values[here], mass[here])
+            for before, there in enumerate(parts[:at]):
+                if not proceed():
+                    return None
+                computed += engine.accumulate_both_ways(
+                    targets.native,
+                    sources[before],
+                    coefficients[before],
+                    *(values[here], mass[here], amounts[here], scale[here]),
+                    *(values[there], mass[there]),
+                    threads,
+                )
+        weights = self.rounding.weigh(rows, amounts)
+        return (
+            values,
+            self.rounding.error(rows, mass, weights) + targets.skipped * weights[0],
+            computed,
+        )
+
+    def alongside(self, X: Data, threads: int) -> tiles.Tiles | None:
+        features = []
+        for term, own, form in zip(self.program.terms, self.features, self._forms, strict=True):
+            features.append(
+                arrange_like(mapped(X, term.maps), own.layout, threads, exact=form.exact)
+            )
+            if form.exact and features[-1].levels is None:
+                return None
+        other = NativeTiles(self.program, features, self.reference, self.dtype, self.exact)
+        return other if self.dtype is np.float64 or other.rounding.floor < math.inf else None
+
+
+class _Targets(tiles.Targets):
+    def __init__(self, owner: NativeTiles, rows: Indices, threads: int, skip: bool) -> None:
+        self._dtype, self._rows, self._threads = owner.dtype, rows, threads
+        self._types = tiles.native_types(owner.dtype)
+        reach, rate = math.inf, owner.program.gaussian_rate
+        if skip and rate:
+            reach = -math.log(_NEGLIGIBLE[owner.dtype]) / rate
+            self.skipped = 2 * _NEGLIGIBLE[owner.dtype]  # the distance to a box is rounded too
+        self.native = self._types.Targets(owner.native, rows, reach, threads)
+
+    def store(self, sources: Any, out: Floats) -> None:
+        self.native.store(sources, out, self._threads)
+
+    def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
+        return self.native.accumulate(sources, coefficients, values, mass, self._threads)
+
+    def cache(self, capacity: int, diagonal: Floats) -> Any:
+        storage = tiles.padded_rows(capacity, len(self._rows), self._dtype)
+        return self._types.RowCache(storage, diagonal, 6, self.native, self._rows, self._threads)

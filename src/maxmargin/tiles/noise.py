@@ -1,0 +1,129 @@
+"""The rounding of kernel values in float64, followed through each step of a kernel's program.
+
+Every operation counts in full, with whatever magnifies it later. A sum over the features counts as
+one rounding, since the errors of its additions do not fall the same way.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from maxmargin._types import Floats
+from maxmargin.tiles.expression import Program, Step, Term
+from maxmargin.tiles.rounding import FLOAT64, Rounding
+
+#: An array a has a number for each row, and stands for √(aᵢ aⱼ) between rows i and j. Sums and
+#: products of such arrays bound the sums and products of what they stand for (Cauchy–Schwarz).
+Envelope = float | Floats
+
+#: The relative error of exp(−t) is t times that of t. Beyond this t, its absolute error is falling.
+_TELLING_EXPONENT = 2
+#: The roundings in each value of a feature that was quantised, or computed by a map.
+_FEATURE_ROUNDINGS = 4
+
+
+class Noise(NamedTuple):
+    """A value v is off by relative × |v| + absolute, in units of the roundoff."""
+
+    #: Bounds |v| where v is a kernel. Of a distance, it is zero.
+    size: Envelope
+    relative: Envelope = 1.0
+    absolute: Envelope = 0.0
+    #: Whether v may be negative.
+    signed: bool = False
+    #: Of a distance: how far the rounding of their features may have moved the rows.
+    blur: float = 0.0
+
+
+def dot_noise(norms: Floats, *, signed: bool) -> Noise:
+    """With both signs a product can cancel, and then its error goes by ‖x‖ ‖y‖."""
+    return Noise(norms, 0.0, 2 * norms, signed=True) if signed else Noise(norms, 2.0)
+
+
+def minimum_noise(norms: Floats, width: int) -> Noise:
+    return Noise(np.sqrt(width * norms))
+
+
+def expanded_noise(norms: Floats, typical_norm: float) -> Noise:
+    """Of ‖x‖² + ‖y‖² − 2⟨x, y⟩. For any a > 0, ‖x‖² + ‖y‖² ≤ (a + ‖x‖²)(a + ‖y‖²) / a."""
+    a = max(typical_norm, 1e-300)
+    return Noise(0.0, 0.0, (a + norms) * (1 + norms / a))
+
+
+def blur_of(longest_row: float) -> float:
+    """Of rows whose features have been rounded."""
+    return _FEATURE_ROUNDINGS * longest_row
+
+
+def steepness(program: Program, distance: Term) -> float:
+    """About how fast the program's steps change, relatively, as two rows move apart."""
+    root = Step("sqrt", (distance,))
+    readers = [step for step in program.steps if step.operands[0] in (distance, root)]
+    return max(map(_steepness, readers), default=0.0)
+
+
+def _steepness(step: Step) -> float:
+    return math.sqrt(abs(step.a)) if isinstance(step.operands[0], Term) else abs(step.a)
+
+
+def float64_rounding(program: Program, terms: Sequence[Noise], rows: int) -> Rounding:
+    """For sums of the program's values, given the noise of each of its terms."""
+    registers = list(terms)
+    with np.errstate(over="ignore", invalid="ignore"):  # the diagonal reports an overflow
+        for step in program.steps:
+            x, y = (registers[program.register(step.operands[end])] for end in (0, -1))
+            registers.append(_propagate(step, x, y))
+    _, relative, absolute, *_ = registers[-1]
+    # The product with a coefficient is one more rounding.
+    scale = np.sqrt(FLOAT64 * (relative + np.ones(rows)))
+    if isinstance(absolute, np.ndarray):
+        return Rounding(scale, spread=np.sqrt(FLOAT64 * absolute))
+    return Rounding(scale, FLOAT64 * absolute)
+
+
+def _propagate(step: Step, x: Noise, y: Noise) -> Noise:
+    a, b = abs(step.a), abs(step.b)
+    match step.operation:
+        case "affine":
+            signed = x.signed or min(step.a, step.b) < 0
+            # Where the two parts cancel, the error of the first is no longer small beside the sum.
+            absolute = a * x.absolute + (x.relative * b if signed else 0.0)
+            relative = x.relative + 1 + x.blur * _steepness(step)
+            return Noise(a * x.size + b, relative, absolute, signed)
+        case "decay":
+            inherited = _TELLING_EXPONENT * x.relative + a * x.absolute
+            return Noise(1.0, 1 + inherited + x.blur * _steepness(step))
+        case "exp":
+            return Noise(np.exp(x.size), 1 + (x.relative + 1) * x.size + x.absolute)
+        case "tanh":  # its slope is at most 1, and at most 1 / 2|x|
+            return Noise(1.0, 0.0, x.absolute + x.relative / 2 + 2, signed=True)
+        case "sqrt":
+            return x
+        case "power":
+            absolute = a * x.absolute * np.power(x.size, a - 1) if a and np.any(x.absolute) else 0.0
+            return Noise(np.power(x.size, a), a * x.relative + 1, absolute, x.signed)
+        case "real_power":  # of a base of at least 1
+            return Noise(1.0, a * x.relative + 2 * _TELLING_EXPONENT)
+        case "add" if x.signed or y.signed:
+            absolute = x.absolute + y.absolute + x.relative * x.size + y.relative * y.size
+            return Noise(x.size + y.size, 1.0, absolute, signed=True)
+        case "add":
+            relative = np.maximum(x.relative, y.relative) + 1
+            return Noise(x.size + y.size, relative, x.absolute + y.absolute)
+        case "multiply":
+            absolute = _times(x.absolute, y.size) + _times(y.absolute, x.size)
+            return Noise(
+                x.size * y.size, x.relative + y.relative + 1, absolute, x.signed or y.signed
+            )
+        case "ratio":  # Tanimoto's, whose denominator is at least ‖x‖ ‖y‖
+            relative = x.relative + y.relative + 2 * _FEATURE_ROUNDINGS
+            return Noise(1.0, relative, 4.0 * x.signed, x.signed)
+
+
+def _times(error: Envelope, size: Envelope) -> Envelope:
+    """No error stays a plain zero, which spares each sum an array."""
+    return error * size if np.any(error) else 0.0

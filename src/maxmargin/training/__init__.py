@@ -1,0 +1,1 @@
+"""From a machine, data and settings to a fitted model. Private."""

@@ -1,0 +1,1 @@
+"""Judges a model afresh, from its coefficients and its training data."""

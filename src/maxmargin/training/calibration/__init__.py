@@ -1,0 +1,1 @@
+"""Sigmoids that turn the scores of class pairs into probabilities."""

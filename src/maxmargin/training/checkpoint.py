@@ -1,0 +1,187 @@
+"""Writes a fit's coefficients to a file as it goes, and starts a later fit from them."""
+
+from __future__ import annotations
+
+import json
+import numbers
+import os
+import threading
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import joblib
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._atomic import atomic_write
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels import FromFunction
+from maxmargin.kernels.samples import as_objects, unwrapped
+from maxmargin.solver.control import Round
+from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.sparse_beta import SparseBeta, variable_names
+from maxmargin.training.trainer import Observer
+
+_FORMAT = "maxmargin checkpoint 1"
+#: The parameters that define the optimum. The others may change between two runs.
+_DEFINING = ("C", "nu", "epsilon", "kernel", "gamma", "degree", "coef0", "class_weight")
+
+
+def checkpointing(
+    estimator: Any, X: Data, y: Any, weight: Floats
+) -> AbstractContextManager[Checkpoint]:
+    return kept_in_file(estimator, fingerprint(_as_hashed(estimator, X), y, weight))
+
+
+def _as_hashed(estimator: Any, X: Data) -> Any:
+    """Samples in the one form by which the files of every release know them."""
+    if estimator.kernel == "precomputed":
+        return X.astype(np.float64, copy=False)
+    if sp.issparse(X) or X.ndim > 1:
+        return X
+    samples = unwrapped(X)
+    if hasattr(samples, "columns"):  # a data frame's own hash depends on its layout in memory
+        return [(name, np.asarray(samples[name]).tolist()) for name in samples.columns]
+    return samples if len(getattr(samples, "shape", ())) > 1 else as_objects(samples)
+
+
+@contextmanager
+def kept_in_file(estimator: Any, data: str) -> Iterator[Checkpoint]:
+    """`data` is a fingerprint. The file is written however the body ends."""
+    checkpoint = Checkpoint(estimator, data)
+    checkpoint.write()  # a path that cannot be written should fail now, not in an hour
+    try:
+        yield checkpoint
+    finally:
+        checkpoint.write()
+
+
+def fingerprint(X: Data, *columns: Any) -> str:
+    if sp.issparse(X):
+        X = (X.shape, X.data, X.indices.astype(np.int64), X.indptr.astype(np.int64))
+    # The hash of an array depends on its strides, and on whether it is mapped from a file.
+    arrays = [np.ascontiguousarray(a) if isinstance(a, np.ndarray) else a for a in (X, *columns)]
+    return str(joblib.hash([joblib.hash(each, "sha1") for each in arrays], "sha1"))
+
+
+class Checkpoint(Observer):
+    def __init__(self, estimator: Any, data: str) -> None:
+        self._path = os.path.abspath(estimator.checkpoint)
+        if os.path.isdir(self._path):
+            raise IsADirectoryError(f"checkpoint is the folder {self._path}. Give a file's path.")
+        self._interval = float(estimator.checkpoint_interval)
+        parameters = {
+            name: _described(getattr(estimator, name))
+            for name in _DEFINING
+            if hasattr(estimator, name)
+        }
+        self._header = {"estimator": type(estimator).__name__, **parameters, "data": data}
+        #: Each problem's β, as of the last reading.
+        self.saved = self._read() if os.path.exists(self._path) else {}
+        self._names: dict[int, Indices] = {}
+        #: For each thread, the problem that it is solving, and how to read its β.
+        self._live: dict[int, tuple[int, Callable[[], SparseBeta]]] = {}
+        self._lock = threading.RLock()
+        self._due = 0.0
+
+    def start(self, number: int, problem: DualProblem) -> Floats | None:
+        self.let_go()
+        self._names[number] = names = variable_names(problem)
+        return self.saved[number].at(names) if number in self.saved else None
+
+    def has_guess(self, number: int) -> bool:
+        return number in self.saved
+
+    def after_round(self, number: int, state: Round) -> None:
+        names = self._names[number]
+        self.follow(number, lambda: SparseBeta.of(names, state.backend.coefficients()))
+
+    def follow(self, number: int, read: Callable[[], SparseBeta]) -> None:
+        """Notes how to read the β that this thread works on, and writes the file if it is due."""
+        with self._lock:
+            self._live[threading.get_ident()] = number, read
+            if time.monotonic() >= self._due:
+                self.write()
+
+    def let_go(self) -> None:
+        """Reads this thread's problem for the last time, so that its back end can be freed."""
+        with self._lock:
+            if (live := self._live.get(threading.get_ident())) is not None:
+                number, read = live
+                self.saved[number] = read()
+                self._names.pop(number, None)
+                del self._live[threading.get_ident()]
+
+    def write(self) -> None:
+        with self._lock:
+            self.saved.update((number, read()) for number, read in self._live.values())
+            betas = self.saved.values()
+            with atomic_write(self._path) as file:
+                np.savez(
+                    file,
+                    format=_FORMAT,
+                    header=json.dumps(self._header),
+                    problems=np.array(list(self.saved), dtype=np.int64),
+                    counts=np.array([len(beta.names) for beta in betas], dtype=np.int64),
+                    names=np.concatenate([np.empty(0, np.int64), *(beta.names for beta in betas)]),
+                    values=np.concatenate([np.empty(0), *(beta.values for beta in betas)]),
+                )
+            self._due = time.monotonic() + self._interval
+
+    def _read(self) -> dict[int, SparseBeta]:
+        cure = "Delete it, or give `checkpoint` another path."
+        with open(self._path, "rb") as file:
+            try:
+                header, saved = _parsed(np.lib.npyio.NpzFile(file))
+            except _DAMAGE as error:
+                raise ValueError(
+                    f"{self._path} is not a maxmargin checkpoint, or is damaged. {cure}"
+                ) from error
+        for name, own in self._header.items():
+            if (other := header.get(name)) != own:
+                cause = "other data" if name == "data" else f"{name}={other}, not {own}"
+                raise ValueError(f"The checkpoint {self._path} is of a fit with {cause}. {cure}")
+        return saved
+
+
+_DAMAGE = (
+    *(ValueError, TypeError, KeyError, EOFError, OSError, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error),
+)
+
+
+def _parsed(stored: Any) -> tuple[dict[str, str], dict[int, SparseBeta]]:
+    names, values = stored["names"].astype(np.int64), stored["values"].astype(np.float64)
+    edges = np.cumsum([0, *stored["counts"]])
+    whole = names.shape == values.shape == (edges[-1],) and np.isfinite(values).all()
+    if str(stored["format"]) != _FORMAT or not whole:
+        raise ValueError("unknown format")
+    return dict(json.loads(str(stored["header"]))), {
+        int(number): SparseBeta(names[start:stop], values[start:stop])
+        for number, start, stop in zip(stored["problems"], edges[:-1], edges[1:], strict=True)
+    }
+
+
+def _described(value: Any) -> str:
+    """Text that is the same in every process. A function is known by its name alone."""
+    if value is None or isinstance(value, str):
+        return str(value)
+    if isinstance(value, numbers.Real):
+        return repr(float(value))
+    if hasattr(value, "get_params"):
+        parameters = value.get_params(deep=False)
+        if isinstance(value, FromFunction) and not value.raw:
+            del parameters["raw"]  # the files of earlier releases lack it
+        return type(value).__name__ + _described(parameters)
+    if isinstance(value, dict):
+        items = sorted(f"{_described(key)}: {_described(each)}" for key, each in value.items())
+        return "{" + ", ".join(items) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_described, value)) + "]"
+    if isinstance(value, np.ndarray):
+        return fingerprint(value)
+    return str(getattr(value, "__qualname__", type(value).__qualname__))

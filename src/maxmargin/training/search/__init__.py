@@ -1,0 +1,1 @@
+"""Many fits that differ only in C and in their rows' weights."""

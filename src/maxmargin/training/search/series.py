@@ -1,0 +1,208 @@
+"""One class pair or target, solved through all folds and rising values of C.
+
+A held-out row stays in the problem as a variable pinned to zero. So the folds share their rows
+and kernel values, and the row's score is in its residual.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from maxmargin._types import Floats, Indices
+from maxmargin.backends.cpu.backend import CpuBackend, Residuals
+from maxmargin.backends.cpu.stacked import Checked, StackedBackend
+from maxmargin.solver.backend import LocalBackend
+from maxmargin.solver.problem import DualProblem, stacked
+from maxmargin.solver.starts import starting_near
+from maxmargin.tiles.rounding import FLOAT64
+from maxmargin.training.trainer import Afterwards, Fit, Trainer
+from maxmargin.training.warm_start import bounds_of, carried, mostly_bounded
+
+
+class Step(NamedTuple):
+    """A value of C, with the means to build each fold's problem there."""
+
+    C: float
+    problems: Mapping[int, Callable[[], DualProblem]]
+    threads: int
+    afterwards: Afterwards | None
+
+
+class Result(NamedTuple):
+    fit: Fit
+    #: Σ β K(row, ·) for each row of any fold, if float64 has vouched for it.
+    sums: Floats | None
+
+
+class StackedSeries:
+    """The folds descend together, where kernel values are computed afresh and not kept."""
+
+    def __init__(self, trainer: Trainer, rows: Indices) -> None:
+        self._trainer, self._rows, self._C = trainer, rows, 0.0
+        self._problems: dict[int, DualProblem] = {}
+        self._checked: dict[int, Checked] = {}
+        self._solutions: dict[int, Floats] = {}
+        self._steps: dict[int, int] = {}
+
+    def solve(self, step: Step, fold: int) -> Result:
+        if step.C != self._C:
+            self._descend(step)
+        trainer, checked = self._trainer, self._checked[fold]
+        problem = replace(self._problems[fold], start=self._solutions[fold])
+        backend: LocalBackend
+        if np.array_equal(problem.start, checked.beta):
+            # Most often there is nothing left to do, and in float64 that needs no further check.
+            policy = replace(trainer.policy, float32_allowed=False)
+            backend = CpuBackend.load(
+                problem, trainer.rows, policy, trainer.control, step.threads, checked.residuals
+            )
+        else:  # time ran out
+            backend = trainer.load(problem, step.threads)
+        control = replace(trainer.control, max_iter=trainer.control.max_iter - self._steps[fold])
+        fit = trainer.solve(backend, control)
+        fit.solution = replace(fit.solution, iterations=fit.solution.iterations + self._steps[fold])
+        self._solutions[fold] = backend.coefficients()
+        return Result(fit, _sums(backend))
+
+    def _descend(self, step: Step) -> None:
+        trainer = self._trainer
+        problems = {fold: _among(build(), self._rows) for fold, build in step.problems.items()}
+        starts, bases = zip(
+            *(self._carried(step.C, *each) for each in problems.items()), strict=True
+        )
+        stack = stacked(
+            [replace(p, start=base.beta) for p, base in zip(problems.values(), bases, strict=True)]
+        )
+        known = Residuals(*np.swapaxes([base.residuals for base in bases], 0, 1))
+        backend = StackedBackend.load(
+            stack, trainer.rows, trainer.policy, trainer.control, step.threads, known
+        )
+        (beta, (values, error)), steps = backend.descend(np.array(starts))
+        self._C, self._problems = step.C, problems
+        self._solutions = dict(zip(problems, backend.coefficients(), strict=True))
+        for at, fold in enumerate(problems):
+            self._checked[fold] = Checked(beta[at], Residuals(values[at], error[at]))
+            self._steps[fold] = int(steps[at])
+
+    def _carried(self, C: float, fold: int, problem: DualProblem) -> tuple[Floats, Checked]:
+        """A fold's start at a new C, and a feasible β near it whose residuals cost nothing."""
+        if fold not in self._checked:
+            zero = np.zeros(problem.size)
+            return problem.start, Checked(zero, Residuals(problem.target, zero))
+        checked, old, new = self._checked[fold], bounds_of(self._problems[fold]), bounds_of(problem)
+        start = starting_near(problem, carried(self._solutions[fold], old, new))
+        if mostly_bounded(checked.beta, old):
+            beta, ratio = carried(checked.beta, old, new), C / self._C
+            values, error = checked.residuals
+            # β is put exactly on the new bounds, which is not quite a multiplication.
+            drift = np.abs(beta - ratio * checked.beta).sum() + FLOAT64 * np.abs(beta).sum()
+            error = ratio * error + drift * np.abs(self._trainer.rows.diagonal()).max()
+            values = problem.target - ratio * (problem.target - values)
+            checked = Checked(beta, Residuals(values, error))
+        return start.start, checked
+
+
+@dataclass
+class _Solved:
+    """A fold's last solution, in the fold's own variables."""
+
+    C: float
+    beta: Floats
+    bound: Floats
+    #: On the rows of all folds. None if there is no memory to keep it.
+    backend: LocalBackend | None
+
+
+class ChainedSeries:
+    """Each fold starts from the fold before, and each C from the last."""
+
+    def __init__(self, trainer: Trainer, rows: Indices, *, keep: bool, precise: bool) -> None:
+        """With `keep`, the back ends stay and share one cache. With `precise` it is in float64,
+        where a certificate needs no pass over the support vectors."""
+        self._trainer, self._rows, self._keep = trainer, rows, keep
+        self._sharer = copy(trainer)
+        self._sharer.policy = replace(trainer.policy, float32_allowed=not precise)
+        self._solved: dict[int, _Solved] = {}
+        self._neighbour: LocalBackend | None = None
+
+    def solve(self, step: Step, fold: int) -> Result:
+        problem = step.problems[fold]()
+        if not problem.split:
+            problem = problem.take(np.argsort(problem.rows, kind="stable"))
+        # Calibration takes every variable for a training row, and makes variants of its own.
+        self._keep &= step.afterwards is None
+        backend = self._start(problem, self._solved.get(fold), step)
+        fit = self._trainer.solve(backend, self._trainer.control)
+        if step.afterwards is not None:
+            step.afterwards(problem, backend, fit)
+        _put_on_bounds(fit, problem)
+
+        beta, sums = backend.coefficients(), None
+        if backend.size > problem.size:
+            beta, sums = beta[np.searchsorted(self._rows, problem.rows)], _sums(backend)
+        kept = backend if self._keep else None
+        self._solved[fold] = _Solved(step.C, beta, bounds_of(problem), kept)
+        return Result(fit, sums)
+
+    def _start(self, problem: DualProblem, last: _Solved | None, step: Step) -> LocalBackend:
+        """A back end at the best start that is at hand."""
+        if (better := self._trainer.cold_start(problem)) is not problem:
+            self._keep = False
+            return self._trainer.load(better, step.threads)
+        if last is None and self._keep:
+            return self._share(problem, step)
+        if last is None:
+            return self._trainer.load(problem, step.threads)
+        if last.backend is not None:
+            return _scaled(last.backend, step.C / last.C)
+        guess = carried(last.beta, last.bound, bounds_of(problem))
+        return self._trainer.load(starting_near(problem, guess), step.threads)
+
+    def _share(self, problem: DualProblem, step: Step) -> LocalBackend:
+        """A fold's back end on the rows of all folds, started from the fold before."""
+        if problem.size < len(self._rows):
+            problem = _among(problem, self._rows)
+        before = self._neighbour
+        if before is None:
+            self._neighbour = self._sharer.load(problem, step.threads)
+        else:
+            self._neighbour = before.variant(starting_near(problem, before.coefficients()))
+        return self._neighbour
+
+
+def _sums(backend: LocalBackend) -> Floats | None:
+    return backend.given_problem.target - backend.residuals() if backend.precise else None
+
+
+def _put_on_bounds(fit: Fit, problem: DualProblem) -> None:
+    """Undoes the last-digit drift of bounds that were scaled step by step."""
+    by_row = np.zeros(problem.rows.max() + 1)
+    by_row[problem.rows] = bounds_of(problem)
+    bound = by_row[fit.rows]
+    full = np.abs(fit.coefficients) > (1 - 1e-14) * bound
+    fit.coefficients = np.where(full, np.sign(fit.coefficients) * bound, fit.coefficients)
+
+
+def _among(problem: DualProblem, rows: Indices) -> DualProblem:
+    """The problem with a variable for each of `rows`. New ones are pinned, and have no label."""
+    target, lower, upper, start = columns = np.zeros((4, len(rows)))
+    places = np.searchsorted(rows, problem.rows)
+    columns[:, places] = problem.target, problem.lower, problem.upper, problem.start
+    return replace(problem, rows=rows, target=target, lower=lower, upper=upper, start=start)
+
+
+def _scaled(backend: LocalBackend, ratio: float) -> LocalBackend:
+    """The same problem with C multiplied by `ratio`, which is at least 1."""
+    old, beta = backend.given_problem, backend.coefficients()
+    # Scaled just as `inflate` scales β, so that what is on a bound stays exactly on it.
+    new = replace(old, lower=ratio * old.lower, upper=ratio * old.upper, start=ratio * beta)
+    if not mostly_bounded(beta, bounds_of(old)):
+        return backend.variant(starting_near(new, carried(beta, bounds_of(old), bounds_of(new))))
+    following = backend.variant(replace(new, start=beta))
+    following.inflate(ratio)
+    return following.variant(new)

@@ -1,0 +1,113 @@
+"""ONNX Runtime is the oracle."""
+
+import io
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import scipy.sparse as sp
+from sklearn.base import clone
+
+import maxmargin as mm
+from maxmargin import kernels
+from maxmargin.formats.libsvm.conversion import libsvm_record
+from maxmargin.formats.libsvm.text import write_libsvm_model
+from tests.formats import models
+from tests.formats.models import FORMS, NUMERIC_KERNELS, data, estimators, outputs
+
+NAMES = {"predict": "prediction", "decision_function": "scores", "predict_proba": "probabilities"}
+
+
+def run(model, inputs):
+    file = io.BytesIO()
+    onnx.checker.check_model(mm.to_onnx(model, file), full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(file.getvalue(), options)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def assert_runtime_agrees(model, X):
+    found = run(model, {"X": X.toarray() if sp.issparse(X) else X})
+    expected = {NAMES[name]: value for name, value in outputs(model, X).items() if name in NAMES}
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        assert found[name].shape == value.shape
+        if value.dtype.kind == "f":
+            np.testing.assert_allclose(found[name], value, rtol=1e-10, atol=1e-10, err_msg=name)
+        else:
+            np.testing.assert_array_equal(found[name], value)
+
+
+@pytest.mark.parametrize(("n_classes", "form"), list(zip([2, 5], FORMS, strict=True)))
+@pytest.mark.parametrize("model", [*estimators(), mm.SVCCV(Cs=[1, 2], gammas=[1], cv=2)], ids=repr)
+def test_every_estimator(model, n_classes, form):
+    X, y, new = data(model, n_classes, form)
+    assert_runtime_agrees(clone(model).fit(X, y), new)
+
+
+@pytest.mark.parametrize("kind", [mm.SVR, mm.SVDD])
+@pytest.mark.parametrize("kernel", NUMERIC_KERNELS, ids=repr)
+def test_every_kernel(kernel, kind):
+    X, y, new = data(kind())
+    assert_runtime_agrees(kind(kernel=kernel).fit(X, y), np.vstack([new, np.zeros(4)]))
+
+
+@pytest.mark.parametrize("spread", [0, 1e6])
+def test_features_far_from_the_origin_keep_their_digits(spread):
+    X, y, _ = data(mm.SVR())
+    X = X + 1e7 + spread * (np.arange(60)[:, None] % 2)
+    assert_runtime_agrees(mm.SVR(gamma=1.0).fit(X, np.c_[y, -y]), X + 0.1)
+
+
+@pytest.mark.parametrize("labels", [["nö", "yes"], [False, True], [1.0, 4.0], np.int8([3, 5])])
+def test_labels_keep_their_type(labels):
+    X, y, new = data(mm.SVC(), 2)
+    assert_runtime_agrees(mm.SVC().fit(X, np.array(labels)[y]), new)
+
+
+@pytest.mark.parametrize("order", [[1, 0], [3, 1, 0, 2]])
+def test_an_import_keeps_its_votes(order):
+    X, y, new = data(mm.SVC(), len(order))
+    model, file = mm.SVC(gamma=3, probability=len(order) == 2).fit(X, y), io.BytesIO()
+    write_libsvm_model(libsvm_record(model, label_order=order), file)
+    assert_runtime_agrees(mm.from_libsvm(io.BytesIO(file.getvalue())), new)
+
+
+@pytest.mark.parametrize(("estimator", "target"), [(mm.SVC(), "kind"), (mm.SVR(), "price")])
+@pytest.mark.filterwarnings("ignore:Filled gaps", "ignore:Unseen")
+def test_a_table_model_takes_its_raw_columns(estimator, target):
+    columns = models.table_columns()
+    inputs = {name: columns[name] for name in ("scores", "colour")}
+    text = models.as_csv(inputs | {target: columns[target]})
+    model = models.loaded(models.fitted_on_table(estimator, text, target=target)[0])
+    inputs["colour"][:2] = "unseen", "NA"
+    found = run(model, inputs)["prediction"]
+    if target == "kind":
+        np.testing.assert_array_equal(found, model.predict(inputs))
+    else:
+        np.testing.assert_allclose(found, model.predict(inputs), rtol=1e-12)
+
+
+def test_a_model_of_libsvm_text_takes_its_raw_matrix():
+    text = "1.5 1:10 3:2\n-2 1:-30\n0.5 3:5 4:1\n"
+    model = models.loaded(models.fitted_on_table(mm.SVR(), text, target="label")[0])
+    X = np.array([[10.0, 0, 2, 0], [5, 0, 0, 3]])
+    np.testing.assert_allclose(run(model, {"X": X})["prediction"], model.predict(X), rtol=1e-12)
+
+
+def test_refusals_give_the_reason(tmp_path):
+    X, y, _ = data(mm.SVC())
+    wide = sp.hstack([sp.csr_array(X), sp.csr_array((60, 10**8))], format="csr")
+    for model, message in [
+        (mm.SVC(kernel=kernels.Matern(nu=0.8)).fit(X, y), "Bessel"),
+        (mm.SVC(kernel=lambda a, b: a @ b.T).fit(X, y), "Python"),
+        (mm.SVC(kernel=kernels.Spectrum(1)).fit(["ab", "cd"], [0, 1]), "substrings"),
+        (mm.SVC(gamma=1).fit(wide, y), "2 GiB"),
+        (mm.SVC(), "not fitted"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mm.to_onnx(model, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
