@@ -1,16 +1,7 @@
 """Kernels as values: they combine, compare, know whether they are valid, and can be checked."""
 
-from maxmargin.kernels.algebra import (
-    Exp,
-    Normalized,
-    OnColumns,
-    Power,
-    Product,
-    Scaled,
-    Shifted,
-    Sum,
-)
-from maxmargin.kernels.base import Kernel
+from maxmargin.kernels.algebra import Exp, Normalized, OnColumns
+from maxmargin.kernels.base import Kernel, Power, Product, Scaled, Shifted, Sum
 from maxmargin.kernels.custom import FromDifference, FromFeatures, FromFunction
 from maxmargin.kernels.standard import (
     ChiSquared,

@@ -1,27 +1,52 @@
-"""What every kernel is."""
+"""What every kernel is, and the kernels that its operators make."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from importlib import import_module
-from numbers import Integral, Real
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from functools import reduce
+from inspect import signature
+from numbers import Real
+from operator import or_
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
-from sklearn.utils import check_array, check_random_state, check_scalar
+import scipy.sparse as sp
 
 from maxmargin._public import public
+from maxmargin._random import random_state_of
 from maxmargin._types import Data, Floats
+from maxmargin.kernels import measures
 from maxmargin.kernels.measures import Measure
-from maxmargin.kernels.samples import Intake, as_objects, as_table, holds_text, is_padded, unwrapped
+from maxmargin.kernels.parameters import (
+    Parametrized,
+    check_count,
+    checked,
+    non_negative,
+    rebuilt,
+    whole,
+)
+from maxmargin.kernels.samples import (
+    Intake,
+    as_given,
+    as_objects,
+    as_table,
+    holds_text,
+    is_padded,
+    unwrapped,
+)
 from maxmargin.tiles import evaluation
-from maxmargin.tiles.expression import Expression
+from maxmargin.tiles.expression import Expression, Step, add, affine, after_map, multiply
 from maxmargin.tiles.interface import KernelRows
+
+#: How tightly a kernel's printed form binds, loosest first.
+_SUM, _PRODUCT, _POWER, _CALL = range(4)
 
 
 @public
-class Kernel(BaseEstimator, ABC):
+class Kernel(Parametrized, ABC):
     """A similarity K(x, x′) between samples, as a value with parameters.
 
     Kernels combine as ``k1 + k2``, ``k1 * k2``, ``k ** n``, and ``c * k`` or ``k + c`` for a
@@ -66,10 +91,10 @@ class Kernel(BaseEstimator, ABC):
         -------
         ndarray of shape (n_draws, n_features)
         """
-        check_scalar(n_draws, "n_draws", Integral, min_val=0)
-        check_scalar(n_features, "n_features", Integral, min_val=1)
+        check_count(n_draws, "n_draws", 0)
+        check_count(n_features, "n_features", 1)
         self._lower()
-        return self._measure(n_features).draw(n_draws, check_random_state(random_state))
+        return self._measure(n_features).draw(n_draws, random_state_of(random_state))
 
     def spectral_density(self, frequencies: Any) -> Floats:
         """The density p with K(x, x′) = ∫ p(ω) cos⟨ω, x − x′⟩ dω, where it is known.
@@ -82,8 +107,10 @@ class Kernel(BaseEstimator, ABC):
         -------
         ndarray of shape (n,)
         """
-        omega = check_array(frequencies, ensure_2d=False, dtype=float, input_name="frequencies")
-        omega = omega.reshape(len(omega), -1)
+        if sp.issparse(frequencies):
+            raise TypeError("frequencies must be dense. Convert them with .toarray().")
+        one_feature = np.ndim(frequencies) == 1
+        omega = as_table(np.asarray(frequencies)[:, None] if one_feature else frequencies)
         self._lower()
         measure = self._measure(omega.shape[1])
         if measure.density is None:
@@ -94,10 +121,10 @@ class Kernel(BaseEstimator, ABC):
         return measure.mass * measure.density(omega)
 
     def __add__(self, other: Kernel | float) -> Kernel:
-        return _combine("Sum" if isinstance(other, Kernel) else "Shifted", self, other)
+        return _combine(Sum if isinstance(other, Kernel) else Shifted, self, other)
 
     def __mul__(self, other: Kernel | float) -> Kernel:
-        return _combine("Product" if isinstance(other, Kernel) else "Scaled", self, other)
+        return _combine(Product if isinstance(other, Kernel) else Scaled, self, other)
 
     def __radd__(self, other: float) -> Kernel:
         # The built-in sum starts from 0.
@@ -107,7 +134,7 @@ class Kernel(BaseEstimator, ABC):
         return self * other
 
     def __pow__(self, exponent: int) -> Kernel:
-        return _combine("Power", self, exponent)
+        return _combine(Power, self, exponent)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Kernel):
@@ -141,14 +168,7 @@ class Kernel(BaseEstimator, ABC):
 
     def _samples(self, X: Any) -> Data:
         X = unwrapped(X)
-        if self._takes_objects(X):
-            return as_objects(X)
-        if holds_text(X):
-            raise TypeError(
-                f"{self!r} takes a table of numbers, and was given strings. Encode them, or use "
-                "a kernel on strings: Spectrum, WeightedDegree or Subsequence."
-            )
-        return as_table(X)
+        return as_objects(X) if self._takes_objects(X) else table_for(self, X)
 
     def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
         return evaluation.bind(self._lower(), X, threads, exact=exact)
@@ -180,9 +200,25 @@ def samples_for(kernel: Kernel, X: Any) -> Data:
     return kernel._samples(X)
 
 
+def measure_of(kernel: Kernel, n_features: int) -> Measure:
+    """The spectral measure. Call `lowered` first, which checks the parameters."""
+    return kernel._measure(n_features)
+
+
+def table_for(kernel: Kernel, X: Any) -> Data:
+    """X as a table of finite numbers. The kernel is only named in the error."""
+    X = unwrapped(X)
+    if holds_text(X):
+        raise TypeError(
+            f"{kernel!r} takes a table of numbers, and was given strings. Encode them, or use "
+            "a kernel on strings: Spectrum, WeightedDegree or Subsequence."
+        )
+    return as_table(X)
+
+
 def copy_of(kernel: Kernel) -> Kernel:
-    """One that no later `set_params` of the original can reach."""
-    return clone(kernel)
+    """An equal kernel that no later `set_params` of the original can reach."""
+    return rebuilt(kernel)
 
 
 def _check_alike(X: Data, Y: Data) -> None:
@@ -194,10 +230,179 @@ def _check_alike(X: Data, Y: Data) -> None:
         )
 
 
-def _combine(name: str, kernel: Kernel, other: Any) -> Any:
+def _combine(kind: Callable[[Kernel, Any], Kernel], kernel: Kernel, other: Any) -> Kernel:
     if not isinstance(other, Kernel | Real):
         return NotImplemented
-    # The algebra's classes derive from Kernel, so they cannot be imported before it.
-    combined = getattr(import_module("maxmargin.kernels.algebra"), name)(kernel, other)
+    combined = kind(kernel, other)
     combined._lower()
     return combined
+
+
+class Composite(Kernel):
+    """A kernel made of other kernels, and valid if they are."""
+
+    #: The parameters that are kernels.
+    _part_names: tuple[str, ...] = ("kernel",)
+    _precedence = _CALL
+
+    def _parts(self) -> list[Kernel]:
+        wanted = "a kernel from maxmargin.kernels (wrap a function in FromFunction)"
+        return [
+            checked(self, name, lambda part: isinstance(part, Kernel), wanted)
+            for name in self._part_names
+        ]
+
+    def _operands(self) -> list[Expression]:
+        raw = Intake.RAW in self._intake()
+        return [(_on_raw(part) if raw else part)._lower() for part in self._parts()]
+
+    def _intake(self) -> Intake:
+        return reduce(or_, (part._intake() for part in self._parts()))
+
+    @property
+    def is_valid(self) -> bool:
+        self._lower()  # a negative factor, say, is an error and not a kernel
+        return all(part.is_valid for part in self._parts())
+
+    def _takes_objects(self, X: Any) -> bool:
+        return any(part._takes_objects(X) for part in self._parts())
+
+    def _samples(self, X: Any) -> Data:
+        if Intake.RAW in self._intake():
+            return as_given(X)
+        for part in self._parts():
+            X = part._samples(X)
+        return X
+
+    def __repr__(self) -> str:
+        arguments = (repr(getattr(self, name)) for name in signature(type(self)).parameters)
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+class _Pair(Composite):
+    _part_names = ("k1", "k2")
+
+    def __init__(self, k1: Kernel, k2: Kernel) -> None:
+        self.k1 = k1
+        self.k2 = k2
+
+
+@public
+class Sum(_Pair):
+    """``k1 + k2``."""
+
+    _precedence = _SUM
+
+    def _lower(self) -> Expression:
+        return add(*self._operands())
+
+    def _measure(self, n_features: int) -> Measure:
+        return measures.mixture(self.k1._measure(n_features), self.k2._measure(n_features))
+
+    def __repr__(self) -> str:
+        return f"{_shown(self.k1, _SUM)} + {_shown(self.k2, _PRODUCT)}"
+
+
+@public
+class Product(_Pair):
+    """``k1 * k2``."""
+
+    _precedence = _PRODUCT
+
+    def _lower(self) -> Expression:
+        return multiply(*self._operands())
+
+    def _measure(self, n_features: int) -> Measure:
+        return measures.convolution(self.k1._measure(n_features), self.k2._measure(n_features))
+
+    def __repr__(self) -> str:
+        return f"{_shown(self.k1, _PRODUCT)} * {_shown(self.k2, _POWER)}"
+
+
+@public
+class Scaled(Composite):
+    """``factor * kernel``, for a factor of at least 0."""
+
+    _precedence = _PRODUCT
+
+    def __init__(self, kernel: Kernel, factor: float) -> None:
+        self.kernel = kernel
+        self.factor = factor
+
+    def _lower(self) -> Expression:
+        return affine(self._operands()[0], non_negative(self, "factor"))
+
+    def _measure(self, n_features: int) -> Measure:
+        measure = self.kernel._measure(n_features)
+        return replace(measure, mass=self.factor * measure.mass)
+
+    def __repr__(self) -> str:
+        return f"{self.factor} * {_shown(self.kernel, _POWER)}"
+
+
+@public
+class Shifted(Composite):
+    """``kernel + constant``, for a constant of at least 0."""
+
+    _precedence = _SUM
+
+    def __init__(self, kernel: Kernel, constant: float) -> None:
+        self.kernel = kernel
+        self.constant = constant
+
+    def _lower(self) -> Expression:
+        return affine(self._operands()[0], 1, non_negative(self, "constant"))
+
+    def _measure(self, n_features: int) -> Measure:
+        flat = measures.constant(self.constant, n_features)
+        return measures.mixture(self.kernel._measure(n_features), flat)
+
+    def __repr__(self) -> str:
+        return f"{_shown(self.kernel, _SUM)} + {self.constant}"
+
+
+@public
+class Power(Composite):
+    """``kernel ** exponent``, for a whole exponent of at least 0."""
+
+    _precedence = _POWER
+
+    def __init__(self, kernel: Kernel, exponent: int) -> None:
+        self.kernel = kernel
+        self.exponent = exponent
+
+    def _lower(self) -> Expression:
+        return Step("power", tuple(self._operands()), float(whole(self, "exponent", 0)))
+
+    def _measure(self, n_features: int) -> Measure:
+        return measures.power(self.kernel._measure(n_features), self.exponent, n_features)
+
+    def __repr__(self) -> str:
+        return f"{_shown(self.kernel, _CALL)} ** {self.exponent}"
+
+
+class _Converting(Composite):
+    """A kernel beside a raw function, which converts each batch for itself."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def _intake(self) -> Intake:
+        return Intake.RAW
+
+    def _lower(self) -> Expression:
+        return after_map(self.kernel._lower(), self.kernel._samples)
+
+
+def _on_raw(kernel: Kernel) -> Kernel:
+    """An equal kernel that takes samples as given, and converts no column that it leaves out."""
+    if Intake.RAW in kernel._intake():
+        return kernel
+    if not isinstance(kernel, Composite):
+        return _Converting(kernel)
+    parts = zip(kernel._part_names, map(_on_raw, kernel._parts()), strict=True)
+    return copy(kernel).set_params(**dict(parts))
+
+
+def _shown(part: Any, precedence: int) -> str:
+    return f"({part!r})" if getattr(part, "_precedence", _CALL) < precedence else repr(part)

@@ -96,17 +96,13 @@ class FromDifference(_Vouched):
     def _lower(self) -> Expression:
         return Term(_OfDifferences(_function_of(self)))
 
-    def _profile(self, t: Floats) -> Floats:
-        """h on one feature."""
-        return self(t[:, None], np.zeros((1, 1)))[:, 0]
-
     def _measure(self, n_features: int) -> Measure:
         if n_features > 1 and np.ndim(self.function(np.zeros((2, n_features)))) != 2:
             raise ValueError(
                 "Only a function of one variable has its Fourier transform taken. Write h "
                 "elementwise, or use Nystroem, which approximates any valid kernel."
             )
-        return fourier.tabulated(self._profile, n_features)
+        return fourier.tabulated(profile_of(self), n_features)
 
 
 @public
@@ -133,13 +129,18 @@ class FromFunction(_Vouched, _OnAnySamples):
         self.raw = raw
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"raw": False, **state})  # the pickles of earlier releases lack it
+        vars(self).update({"raw": False, **state})  # the pickles of earlier releases lack `raw`
 
     def _intake(self) -> Intake:
         return Intake.RAW if _switch(self, "raw") else Intake.LENIENT
 
     def _lower(self) -> Expression:
         return Term(_OnUnwrapped(_function_of(self)))
+
+
+def profile_of(kernel: FromDifference) -> fourier.Profile:
+    """The kernel's function h on one feature."""
+    return lambda t: kernel(t[:, None], np.zeros((1, 1)))[:, 0]
 
 
 @dataclass(frozen=True)

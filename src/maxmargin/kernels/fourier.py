@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 from numpy.random import RandomState
-from scipy import fft
 
 from maxmargin._types import Floats
 from maxmargin.kernels.measures import Measure
@@ -34,7 +34,7 @@ def worst_wave(h: Profile, size: int) -> tuple[Floats, float]:
     # Powers of two make every difference on a grid exact.
     grids = 2.0 ** np.arange(-20, 11)[:, None] * np.arange(size)
     values = h(grids.ravel()).reshape(grids.shape)
-    transforms = fft.dct(values * window, type=1, n=4 * size + 1)
+    transforms = scipy.fft.dct(values * window, type=1, n=4 * size + 1)
     lowest = transforms.min(axis=1) / np.abs(transforms).max(axis=1).clip(1e-300)
     at = lowest.argmin()
     return grids[at], float(math.pi * transforms[at].argmin() / (4 * size * grids[at, 1]))
@@ -52,7 +52,7 @@ def tabulated(h: Profile, width: int) -> Measure:
         raise ValueError("h(t) differs from h(−t), so the kernel is not symmetric. Make h even.")
     step = math.pi / t[-1]
     # The probability of the bin at each frequency from 0 up, and equally of its mirror image.
-    bins = fft.dct(h(t), type=1) / (2 * _TABLE * peak)
+    bins = scipy.fft.dct(h(t), type=1) / (2 * _TABLE * peak)
 
     def draw(count: int, random: RandomState) -> Floats:
         if bins[bins < 0].sum() < -1e-3:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import scipy
 from numpy.random import RandomState
-from scipy.special import gammaln, kve
 
 from maxmargin._types import Floats, Indices
 
@@ -61,7 +61,11 @@ def student(nu: float, length: float, width: int) -> Measure:
 
     def density(omega: Floats) -> Floats:
         rate, power = length**2 / (2 * nu), nu + width / 2
-        peak = gammaln(power) - gammaln(nu) + width / 2 * math.log(rate / math.pi)
+        peak = (
+            scipy.special.gammaln(power)
+            - scipy.special.gammaln(nu)
+            + width / 2 * math.log(rate / math.pi)
+        )
         return np.exp(peak - power * np.log1p(rate * (omega**2).sum(axis=1)))
 
     return Measure(draw, density)
@@ -78,14 +82,16 @@ def variance_gamma(alpha: float, length: float, width: int) -> Measure:
     def density(omega: Floats) -> Floats:
         z = np.sqrt(2 * rate * (omega**2).sum(axis=1))
         with np.errstate(all="ignore"):
-            logs = math.log(2) + order * np.log(z / 2) + np.log(kve(order, z)) - z
-        logs[z == 0] = gammaln(order) if order > 0 else np.inf
+            logs = math.log(2) + order * np.log(z / 2) + np.log(scipy.special.kve(order, z)) - z
+        logs[z == 0] = scipy.special.gammaln(order) if order > 0 else np.inf
         if not np.isfinite(logs[z > 0]).all():
             raise ValueError(
                 "The Bessel function in this density is outside the range of float64. "
                 "Lower alpha, or use RBF, which is the limit of a large alpha."
             )
-        return np.exp(logs - gammaln(alpha) + width / 2 * math.log(rate / (2 * math.pi)))
+        return np.exp(
+            logs - scipy.special.gammaln(alpha) + width / 2 * math.log(rate / (2 * math.pi))
+        )
 
     return Measure(draw, density)
 

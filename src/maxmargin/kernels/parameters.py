@@ -1,11 +1,85 @@
-"""Reads a kernel's parameters, and refuses those out of range."""
+"""A kernel's parameters: listing, setting and copying them, and refusing those out of range."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from copy import deepcopy
+from functools import cache
+from inspect import Parameter, signature
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
+
+
+class Parametrized:
+    """Keeps its constructor's arguments as attributes, which scikit-learn can clone and tune."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters by name. With `deep`, also the parts' own, such as ``k1__gamma``."""
+        params = {}
+        for name in _defaults(type(self).__init__):
+            value = getattr(self, name)
+            if deep and _has_params(value):
+                params.update({f"{name}__{key}": each for key, each in value.get_params().items()})
+            params[name] = value
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Sets parameters, named as `get_params` names them, and returns this kernel."""
+        names = list(_defaults(type(self).__init__))
+        nested: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in params.items():
+            name, is_nested, inner = key.partition("__")
+            if name not in names:
+                raise ValueError(
+                    f"Invalid parameter {name!r} for {self!r}. Valid parameters are: {names!r}."
+                )
+            if is_nested:
+                nested[name][inner] = value
+            else:
+                setattr(self, name, value)
+        # Last, since the same call may have replaced the part.
+        for name, inner_params in nested.items():
+            getattr(self, name).set_params(**inner_params)
+        return self
+
+    def __repr__(self) -> str:
+        changed = (
+            f"{name}={shown}"
+            for name, default in _defaults(type(self).__init__).items()
+            if (shown := repr(getattr(self, name))) != repr(default)
+        )
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+
+def rebuilt(value: Any) -> Any:
+    """A copy as scikit-learn's `clone` makes one: from the parameters, or else a deep copy."""
+    if not _has_params(value):
+        return deepcopy(value)
+    if hasattr(value, "__sklearn_clone__"):  # a user's function may be an estimator
+        return value.__sklearn_clone__()
+    params = value.get_params(deep=False)
+    return type(value)(**{name: rebuilt(each) for name, each in params.items()})
+
+
+def _has_params(value: Any) -> bool:
+    return hasattr(value, "get_params") and not isinstance(value, type)
+
+
+@cache
+def _defaults(constructor: Callable[..., None]) -> dict[str, Any]:
+    """The default of each of the constructor's parameters, in alphabetical order."""
+    named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    _self, *parameters = signature(constructor).parameters.values()
+    return dict(sorted((each.name, each.default) for each in parameters if each.kind in named))
+
+
+def check_count(value: Any, name: str, least: int) -> None:
+    if not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer. Got {value!r} instead.")
+    if int(value) < least:
+        raise ValueError(f"{name} == {value}, must be >= {least}.")
 
 
 def checked(owner: Any, name: str, accepts: Callable[[Any], bool], description: str) -> Any:

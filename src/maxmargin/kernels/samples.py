@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.utils import _safe_indexing, check_array
 
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._types import Data
@@ -44,17 +43,29 @@ class Given:
     def __getitem__(self, rows: Any) -> Given:
         if isinstance(rows, slice):  # not every container takes one
             rows = np.arange(*rows.indices(self.size))
-        return Given(_safe_indexing(self.value, rows))
+        rows = np.asarray(rows)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.intp, copy=False)
+        if hasattr(self.value, "iloc") or _is_arrow(self.value):
+            return Given(self.value.take(rows))
+        if hasattr(self.value, "shape"):
+            return Given(self.value[rows])
+        return Given([self.value[row] for row in rows])
 
     @property
     def given_shape(self) -> tuple[int, ...]:
         return tuple(getattr(self.value, "shape", self.shape))
 
     def columns(self, positions: list[int]) -> Given:
-        return Given(_safe_indexing(self.value, positions, axis=1))
+        if _is_arrow(self.value):
+            return Given(self.value.select(positions))
+        return Given(getattr(self.value, "iloc", self.value)[:, positions])
 
     def copy(self) -> Given:
         return self[:]
+
+
+def _is_arrow(X: Any) -> bool:
+    return type(X).__module__.startswith("pyarrow")
 
 
 def as_given(X: Any) -> Data:
@@ -74,11 +85,44 @@ def unwrapped(X: Data) -> Any:
 
 
 def as_table(X: Any, *, finite: bool = True) -> Data:
-    """A float64 C array or canonical CSR array."""
+    """A float64 C array or canonical CSR array. scikit-learn's checks look for these messages."""
+    table = _in_float64(X)
+    if table.ndim != 2:
+        raise ValueError(
+            f"Expected 2D array, got {table.ndim}D array instead (dim {table.ndim}, shape "
+            f"{table.shape}). Reshape your data to one row for each sample: array.reshape(-1, 1) "
+            "if it has a single feature, or array.reshape(1, -1) if it is a single sample."
+        )
+    for count, what in zip(table.shape, ("sample", "feature"), strict=True):
+        if not count:
+            raise ValueError(
+                f"Found array with 0 {what}(s) (shape={table.shape}) while a minimum of 1 is "
+                "required."
+            )
+    values = table.data if sp.issparse(table) else table
+    if finite and not np.isfinite(values).all():
+        found = "NaN" if np.isnan(values).any() else "infinity or a value too large for float64"
+        raise ValueError(f"Input contains {found}. Replace such values, or drop their rows.")
+    return table
+
+
+def _in_float64(X: Any) -> Data:
+    if isinstance(X, np.matrix):
+        raise TypeError("np.matrix is not supported. Convert it with np.asarray.")
+    is_pandas_frame = hasattr(X, "iloc") and X.ndim == 2
+    if not (is_pandas_frame or sp.issparse(X)):
+        X = np.asarray(X)
+    dtypes = list(X.dtypes) if is_pandas_frame else [X.dtype]
+    if any(dtype.kind == "c" for dtype in dtypes):
+        raise ValueError("Complex data not supported. Give real and imaginary parts a column each.")
+    if is_pandas_frame and dtypes and hasattr(getattr(X, "sparse", None), "to_coo"):
+        X = X.sparse.to_coo()
     if sp.issparse(X):
         check_structure(X)
-        X = canonical_csr(X)
-    return check_array(X, accept_sparse="csr", dtype=float, order="C", ensure_all_finite=finite)
+        return canonical_csr(X)
+    if any(not isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+        X = X.astype(np.float64)  # NumPy cannot read the missing value of pandas' nullable types
+    return np.asarray(X, dtype=np.float64, order="C")
 
 
 def as_objects(X: Any) -> Data:

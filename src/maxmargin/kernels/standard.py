@@ -93,7 +93,7 @@ class ChiSquared(Kernel):
         self.gamma = gamma
 
     def _lower(self) -> Expression:
-        return decay(Term("chi_squared", (_refuse_negative,)), non_negative(self, "gamma"))
+        return decay(Term("chi_squared", (refuse_negative,)), non_negative(self, "gamma"))
 
 
 @public
@@ -103,14 +103,14 @@ class Intersection(Kernel):
     is_valid = True
 
     def _lower(self) -> Expression:
-        return Term("minimum", (_refuse_negative,))
+        return Term("minimum", (refuse_negative,))
 
 
 def _affine_dot(kernel: Polynomial | Sigmoid) -> Expression:
     return affine(Term("dot"), non_negative(kernel, "gamma"), finite(kernel, "coef0"))
 
 
-def _refuse_negative(X: Data) -> Data:
+def refuse_negative(X: Data) -> Data:
     least = (X.data if sp.issparse(X) else X).min(initial=0.0)
     if least < 0:
         raise ValueError(

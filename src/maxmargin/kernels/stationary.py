@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import scipy.sparse as sp
-from scipy.special import gammaln, kve
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
@@ -157,7 +157,7 @@ class Periodic(Kernel):
         self.periodicity = periodicity
 
     def _lower(self) -> Expression:
-        chord = Term("squared_distance", (_OnCircle(length(self, "periodicity")),), rounded=True)
+        chord = Term("squared_distance", (OnCircle(length(self, "periodicity")),), rounded=True)
         return decay(chord, 0.5 / length(self, "length_scale") ** 2)
 
     def _measure(self, n_features: int) -> Measure:
@@ -165,7 +165,7 @@ class Periodic(Kernel):
 
 
 @dataclass(frozen=True)
-class _OnCircle:
+class OnCircle:
     """Winds each feature round a unit circle through the origin, so that zeros stay zeros."""
 
     period: float
@@ -197,7 +197,11 @@ class _Bessel(ThreadedFunction):
         # The kernel is zero long before 1e4, and the Bessel function gives up at large arguments.
         z = np.minimum(self.rate * evaluation.matrix(_DISTANCE, A, B, threads), 1e4)
         with np.errstate(all="ignore"):
-            values = 2 * np.exp(self.nu * np.log(z / 2) - z - gammaln(self.nu)) * kve(self.nu, z)
+            values = (
+                2
+                * np.exp(self.nu * np.log(z / 2) - z - scipy.special.gammaln(self.nu))
+                * scipy.special.kve(self.nu, z)
+            )
         # K_ν overflows only so near to zero that the kernel rounds to 1.
         return np.where(np.isfinite(values), values, 1.0)
 

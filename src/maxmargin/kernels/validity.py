@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
-from sklearn.utils import check_random_state, check_scalar
 
 from maxmargin import _blas
 from maxmargin._public import public
+from maxmargin._random import random_state_of
 from maxmargin._types import Floats, Indices
 from maxmargin.kernels import fourier
-from maxmargin.kernels.base import Kernel
-from maxmargin.kernels.custom import FromDifference, FromFunction
+from maxmargin.kernels.base import Kernel, samples_for
+from maxmargin.kernels.custom import FromDifference, FromFunction, profile_of
+from maxmargin.kernels.parameters import check_count
 
 _GRID_POINTS = 512
 
@@ -100,22 +101,22 @@ def check_kernel(
         raise TypeError(
             f"Expected a kernel such as RBF(), or a function of two batches. Got {kernel!r}."
         )
-    check_scalar(max_samples, "max_samples", Integral, min_val=1)
+    check_count(max_samples, "max_samples", 1)
     if not (isinstance(tol, Real) and 0 <= tol < 1):
         raise ValueError(f"tol must be a number of at least 0 and below 1. Got {tol!r} instead.")
     if not isinstance(kernel, Kernel):
         kernel = FromFunction(kernel)
     if X is None:
         return _check_transform(kernel, tol)
-    X = kernel._samples(X)
-    rows = np.sort(check_random_state(random_state).permutation(X.shape[0])[:max_samples])
+    X = samples_for(kernel, X)
+    rows = np.sort(random_state_of(random_state).permutation(X.shape[0])[:max_samples])
     return _check_gram(kernel(X[rows]), rows, X.shape[0], tol)
 
 
 def _check_transform(kernel: Kernel, tol: float) -> KernelCheck:
     if not isinstance(kernel, FromDifference):
         raise ValueError("Only a FromDifference kernel can be checked without data. Pass X.")
-    points, frequency = fourier.worst_wave(kernel._profile, _GRID_POINTS)
+    points, frequency = fourier.worst_wave(profile_of(kernel), _GRID_POINTS)
     grid = points[:, None]
     check = replace(_check_gram(kernel(grid), np.arange(len(grid)), len(grid), tol), grid=grid)
     if check.witness is None or not check.symmetric:

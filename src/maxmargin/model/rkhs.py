@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.base import clone
 
 from maxmargin._arrays import dense
 from maxmargin._public import public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
-from maxmargin.kernels.base import samples_for
+from maxmargin.kernels.base import copy_of, samples_for
 from maxmargin.model.expansion import Expansion
 
 
@@ -52,7 +51,7 @@ class RKHSFunction:
                 f"{kernel!r} is not known to be positive semidefinite, so it may have no Hilbert "
                 "space. Use a valid kernel, or vouch for yours with FromFunction(f, valid=True)."
             )
-        self.kernel = clone(kernel)
+        self.kernel = copy_of(kernel)
         # The zero function has no points, which a check of samples would refuse.
         no_points = getattr(points, "shape", ())[:1] == (0,)
         self.points = points if no_points else samples_for(kernel, points).copy()

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
+import scipy
 import scipy.sparse as sp
-from scipy.special import gamma, kv
 
 from maxmargin import kernels as k
 from maxmargin._types import Data, Floats, Indices
@@ -126,8 +126,10 @@ def _matern(nu: float, scaled_square: Rounded) -> Rounded:
     z = Rounded.once(np.sqrt(2 * nu * scaled_square.value))
     if nu in (0.5, 1.5, 2.5):
         return (z * z * ((nu > 2) / 3) + z * float(nu > 1) + 1) * (z * -1).exp()
-    bessel = kv(nu, z.value)
-    value = np.where(bessel > 0, 2 ** (1 - nu) / gamma(nu) * z.value**nu * bessel, 0.0)
+    bessel = scipy.special.kv(nu, z.value)
+    value = np.where(
+        bessel > 0, 2 ** (1 - nu) / scipy.special.gamma(nu) * z.value**nu * bessel, 0.0
+    )
     value = np.where(np.isinf(bessel), 1.0, value)  # only so near zero that the kernel rounds to 1
     return Rounded(value, _BESSEL_ROUNDINGS * value)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import scipy
 import scipy.sparse as sp
-from scipy.spatial.distance import cdist
 
 from maxmargin._arrays import canonical_csr, dense
 from maxmargin._types import Data, Floats, Indices
@@ -33,11 +33,15 @@ def dots(X: Data) -> Formula:
 
 
 def squared_distances(X: Data) -> Formula:
-    return sums(X, lambda x, y: (x - y) ** 2, partial(cdist, metric="sqeuclidean"))
+    return sums(
+        X, lambda x, y: (x - y) ** 2, partial(scipy.spatial.distance.cdist, metric="sqeuclidean")
+    )
 
 
 def manhattan_distances(X: Data) -> Formula:
-    return sums(X, lambda x, y: np.abs(x - y), partial(cdist, metric="cityblock"))
+    return sums(
+        X, lambda x, y: np.abs(x - y), partial(scipy.spatial.distance.cdist, metric="cityblock")
+    )
 
 
 def sums(X: Data, summand: Summand, between_tables: Summand | None = None) -> Formula:

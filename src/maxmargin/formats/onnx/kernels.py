@@ -82,15 +82,15 @@ def _features(term: Term, X: Tensor, width: int) -> Tensor:
 def _apply(feature_map: FeatureMap, X: Tensor, width: int) -> tuple[Tensor, int]:
     graph = X.graph
     match feature_map:
-        case standard._refuse_negative:
+        case standard.refuse_negative:
             return X, width  # A graph cannot raise.
-        case algebra._unit_rows:
+        case algebra.unit_rows:
             return X * _inverse_root((X * X).sum(1)), width
-        case algebra._InverseNorm(expression):
+        case algebra.InverseNorm(expression):
             return _inverse_root(kernel_diagonal(expression, X, width)), 1
-        case algebra._Selection(columns):
+        case algebra.Selection(columns):
             return X.take(np.array(columns) % width, axis=1), len(columns)
-        case stationary._OnCircle(period):
+        case stationary.OnCircle(period):
             phase = graph.op("Mod", X, period, fmod=1)
             angle = (phase - period * graph.op("Round", phase / period)) * (2 * math.pi / period)
             parts = graph.op("Sin", angle), 2 * graph.op("Sin", angle / 2) ** 2
