@@ -1,6 +1,7 @@
 """BLAS runs on one thread wherever we call it, and is left as it was found."""
 
 import os
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -77,7 +78,7 @@ def test_a_setting_that_each_thread_has_for_itself(monkeypatch):
         return inside, library.num_threads
 
     library = Library()
-    monkeypatch.setattr(_blas, "_libraries", lambda: [library])
+    monkeypatch.setattr(_blas, "_libraries", lambda numpy_only: [library])
     with ThreadPoolExecutor(1) as other, _blas.one_thread():
         assert other.submit(visit).result() == (1, 8)
         assert visit() == (1, 1)
@@ -175,3 +176,12 @@ def test_small_work_does_not_look_for_the_libraries(monkeypatch):
     assert LinearSVC().fit(X, y).score(X, y) > 0.5
     assert SVC(probability=True).fit(X, y).predict_proba(X).shape == (150, 3)
     assert RandomFourierFeatures().fit(X).transform(X[:1]).shape == (1, 100)
+
+
+def test_a_product_of_one_block_does_not_load_scipys_linear_algebra():
+    program = (
+        "import sys, numpy; from maxmargin import _blas;"
+        "_blas.product(numpy.ones((300, 30)), numpy.ones(30), 1);"
+        "print('threadpoolctl' in sys.modules, 'scipy.linalg' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"True", b"False"]

@@ -70,7 +70,7 @@ using LaneOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 #define MAXMARGIN_X86(name) _mm_##name
 #endif
 
-// These three take scalars and vectors alike. A NaN in either argument gives b.
+// The next three functions take scalars and vectors alike. A NaN in either argument gives b.
 template <class V>
 inline V max(V a, V b) {
 #ifdef MAXMARGIN_X86

@@ -158,7 +158,7 @@ class Subsequences {
     return true;
   }
 
-  // The strings view these.
+  // The arrays that the strings view.
   const Codes left_codes_, right_codes_;
   Array<double, 2> out_;
   const bool own_;

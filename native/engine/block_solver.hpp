@@ -170,7 +170,7 @@ class BlockSolver {
     return {found.index, found.value > 0 ? max_of(widest) : 0};
   }
 
-  // Duplicate rows and invalid kernels have none or less, and then the step goes to a bound.
+  // Duplicate rows and invalid kernels have no positive curvature: the step goes to a bound.
   static T least_curvature(T scale) {
     return kEpsilon * std::abs(scale) + std::sqrt(std::numeric_limits<T>::min());
   }

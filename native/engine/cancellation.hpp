@@ -76,7 +76,7 @@ inline void mend_distances(const Table& a, Index i, const Table& b, std::span<co
     if (has_cancelled(t)) values[t] = direct_distance(a, i, b, rows[t]);
 }
 
-// The same for dot products. `longest` bounds the lengths of the rows of `b`.
+// Computes again the dot products that have cancelled. `longest` bounds the rows' lengths in `b`.
 inline void mend_dots(const Table& a, Index i, const Table& b, std::span<const Index> rows,
                       double longest, double* values) {
   const double length = std::sqrt(a.norms[i]);

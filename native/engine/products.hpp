@@ -131,8 +131,8 @@ Index accumulate(const Sources<T>& sources, const Targets<T>& targets,
   });
 }
 
-// The same to the bit, for targets too few to fill a strip: they take the part of the sources, and
-// the many rows that have the coefficients fill the vectors.
+// Gives the bits of `accumulate` for targets too few to fill a strip: they take the part of the
+// sources, and the many rows that have the coefficients fill the vectors.
 template <class T>
 void accumulate_swapped(const Sources<T>& few, const Targets<T>& many,
                         const Coefficients<T>& coefficients, const Sums& sums, int threads) {

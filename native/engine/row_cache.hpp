@@ -76,7 +76,7 @@ class RowCache {
           const T* rows[kBatch];
           for (Index s = 0; s < count; ++s) {
             rows[s] = row(variables[first + s]) + at;
-            // These are more streams than the processor follows by itself.
+            // The rows are more streams than the processor follows by itself.
             for (Index t = 0; t < kPanel<T>; t += line) __builtin_prefetch(rows[s] + ahead + t);
           }
           add_batch<T>(coefficients.batches[first / kBatch], rows, sums, at, kPanel<T>);

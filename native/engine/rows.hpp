@@ -11,7 +11,7 @@ namespace maxmargin {
 enum class Primitive {
   kDot,
   kSquaredDistance,
-  kExpandedDistance,  // the same as ‖x‖² + ‖y‖² − 2⟨x, y⟩: faster, but it cancels digits
+  kExpandedDistance,  // ‖x‖² + ‖y‖² − 2⟨x, y⟩: faster than differences, but it cancels digits
   kManhattan,
   kChiSquared,
   kMinimum,

@@ -18,7 +18,7 @@ inline V rise_offset(V beta, V upper, V epsilon) {
   return beta < upper ? (beta >= 0 ? -epsilon : epsilon) : V{} - kInfinity;
 }
 
-// The same for the fall: +∞ where β_i cannot go down.
+// What is added to r_i to give the fall: +∞ where β_i cannot go down.
 template <class V>
 inline V fall_offset(V beta, V lower, V epsilon) {
   return beta > lower ? (beta > 0 ? -epsilon : epsilon) : V{} + kInfinity;

@@ -41,7 +41,7 @@ struct Row {
     for (Index k = 0; k < size; ++k) w[columns[k]] += factor * values[k];
   }
 
-  // These two take a w of `width` columns, stored by rows.
+  // The next two functions take a w of `width` columns, stored by rows.
   void times(const double* w, Index width, double* scores) const {
     if (width == 1) {
       *scores = times(w);

@@ -38,13 +38,16 @@ _holders: dict[object, int] = {}
 _settings: dict[tuple[Any, int | None], int] = {}
 
 
-def one_thread(entries: float = math.inf) -> AbstractContextManager[None]:
+def one_thread(
+    entries: float = math.inf, *, numpy_only: bool = False
+) -> AbstractContextManager[None]:
     """Holds BLAS to one thread, for work whose largest matrix has this many entries.
 
     Blocks may nest, and overlap in threads. Most libraries have one setting for the whole
     process, which comes back when the last block ends. So keep users' functions out of a block.
+    `numpy_only` promises that the work calls no SciPy, whose linear algebra is slow to import.
     """
-    return _held() if entries >= _LEAST_THREADED else nullcontext()
+    return _held(numpy_only) if entries >= _LEAST_THREADED else nullcontext()
 
 
 def in_order(
@@ -57,7 +60,7 @@ def in_order(
     errors = np.geterr()
 
     def held(item: Item) -> Result:
-        # A new thread inherits neither setting.
+        # A new thread inherits neither the limit on BLAS nor NumPy's error state.
         with one_thread(), np.errstate(**errors):
             return work(item)
 
@@ -74,7 +77,8 @@ def product(left: Floats, right: Floats, threads: int) -> Floats:
     """A dense matrix times a matrix or a vector, with the same bits for any `threads`."""
     height = max(_LEAST_BLOCK_ROWS, _BLOCK_WORK // max(right.size, 1))
     if len(left) <= height:
-        with one_thread(max(left.size, right.size, len(left) * math.prod(right.shape[1:]))):
+        entries = max(left.size, right.size, len(left) * math.prod(right.shape[1:]))
+        with one_thread(entries, numpy_only=True):
             return left @ right
     result = np.empty((len(left), *right.shape[1:]), np.result_type(left, right))
 
@@ -87,12 +91,12 @@ def product(left: Floats, right: Floats, threads: int) -> Floats:
 
 
 @contextmanager
-def _held() -> Iterator[None]:
+def _held(numpy_only: bool) -> Iterator[None]:
     holder, thread = object(), threading.get_ident()
     try:
         with _lock:
             _holders[holder] = thread
-            for library in _libraries():
+            for library in _libraries(numpy_only):
                 if (count := library.num_threads or 1) > 1:
                     _settings[library, thread if _is_set_by_thread(library) else None] = count
                     _set(library, 1)
@@ -120,9 +124,10 @@ def _release(*holders: object) -> None:
 
 
 @functools.cache
-def _libraries() -> list[Any]:
-    """NumPy's and SciPy's, which are often two. Finding them takes milliseconds."""
-    import scipy.linalg  # noqa: F401 (only a library that is loaded can be found)
+def _libraries(numpy_only: bool) -> list[Any]:
+    """NumPy's BLAS and SciPy's, which often differ. Finding them takes milliseconds."""
+    if not numpy_only:
+        import scipy.linalg  # noqa: F401 (only a library that is loaded can be found)
     from threadpoolctl import ThreadpoolController
 
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
@@ -141,7 +146,7 @@ def _set(library: Any, count: int) -> None:
 
 
 def _forget_other_threads() -> None:
-    """A forked child has none of them, so their blocks would never end."""
+    """A forked child has only the forking thread, so the others' blocks would never end."""
     _lock.release()
     survivor = threading.get_ident()
     for key in [key for key in _settings if key[1] not in (None, survivor)]:

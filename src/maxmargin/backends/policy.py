@@ -11,6 +11,8 @@ from maxmargin.tiles.interface import KernelRows, Tiles
 
 #: Problems up to this size are one block, whose kernel rows are computed as SMO asks for them.
 ONE_BLOCK = 2048
+#: Multiply-adds for one block's whole matrix: one native call computes it, and Ctrl-C waits.
+_ONE_BLOCK_WORK = 1e10
 #: A larger problem's blocks start at the first size, and grow while most of their variables move.
 BLOCK_SIZES = (128, 1024)
 #: From this cost of a kernel value, reading it from memory is clearly faster than computing it.
@@ -29,8 +31,8 @@ class Policy:
     float32_allowed: bool = True
 
     def is_one_block(self, size: int, kernel: KernelRows) -> bool:
-        # One native call may compute the whole matrix, and Ctrl-C waits for it.
-        return size <= ONE_BLOCK and (size * size * kernel.cost <= 1e10 or size <= BLOCK_SIZES[0])
+        quick = size * size * kernel.cost <= _ONE_BLOCK_WORK or size <= BLOCK_SIZES[0]
+        return size <= ONE_BLOCK and quick
 
     def is_costly(self, kernel: KernelRows) -> bool:
         return kernel.cost >= _WORTH_CACHING
@@ -48,6 +50,7 @@ class Policy:
             return kernel.float64()
         bound = max(problem.upper.max(), -problem.lower.min())
         target = np.abs(problem.target).max() + problem.epsilon
+        # Within nine powers of ten of 1, products and squares stay in float32's range.
         moderate = 1e-9 < bound * largest_diagonal < _FLOAT32_REACH and 1e-9 < bound < 1e9 > target
         return (moderate and kernel.float32()) or kernel.float64()
 

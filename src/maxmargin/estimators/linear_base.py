@@ -19,7 +19,7 @@ from maxmargin.machines.parameters import BOOLEAN, POSITIVE, Rule, one_of
 from maxmargin.solver.certificate import combine
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design
-from maxmargin.solver.linear.solve import Solution
+from maxmargin.solver.linear.solve import LinearSolution
 from maxmargin.training.running import controlled, side_by_side, thread_count
 
 LINEAR_RULES = {
@@ -56,7 +56,7 @@ class LinearMachine(BaseEstimator):
     def _solve(
         self,
         X: Data,
-        solve: Callable[[Design, Any, Control, int], Solution],
+        solve: Callable[[Design, Any, Control, int], LinearSolution],
         loss_of: Callable[[int], Any],
         problems: int = 1,
     ) -> str:

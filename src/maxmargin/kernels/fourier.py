@@ -19,6 +19,7 @@ Profile = Callable[[Floats], Floats]
 _TAIL = 1e-4
 #: The table covers this many times the reach of h. Its bins then blur h by under `_TAIL`.
 _PADDING = 64
+#: The points in the table: a power of two for the FFT, which leaves thousands within the reach.
 _TABLE = 1 << 19
 
 

@@ -20,7 +20,7 @@ class Measure:
 
     #: Gives so many frequencies, one a row.
     draw: Callable[[int, RandomState], Floats]
-    #: Of the distribution, if it has one in closed form.
+    #: The distribution's density, if it has one in closed form.
     density: Callable[[Floats], Floats] | None = None
     mass: float = 1.0
     #: The arguments of `stable`, if it made this distribution. Products stay in that family.
@@ -32,7 +32,7 @@ def constant(value: float, width: int) -> Measure:
 
 
 def stable(index: Literal[1, 2], gamma: float, width: int) -> Measure:
-    """Of exp(−gamma Σ |δₖ| ** index): Cauchy frequencies for index 1, and normal ones for 2."""
+    """Of exp(−gamma Σ |δₖ| ** index): Cauchy for index 1, and normal for 2."""
     if gamma == 0:
         return constant(1.0, width)
 
@@ -52,7 +52,7 @@ def stable(index: Literal[1, 2], gamma: float, width: int) -> Measure:
 
 
 def student(nu: float, length: float, width: int) -> Measure:
-    """Of the Matérn kernel: Student's t with 2ν degrees of freedom."""
+    """The measure of the Matérn kernel: Student's t with 2ν degrees of freedom."""
 
     def draw(count: int, random: RandomState) -> Floats:
         # For a tiny ν the draw can underflow to zero.
@@ -72,7 +72,7 @@ def student(nu: float, length: float, width: int) -> Measure:
 
 
 def variance_gamma(alpha: float, length: float, width: int) -> Measure:
-    """Of the rational quadratic kernel: normal, with a variance that is gamma-distributed."""
+    """The measure of the rational quadratic kernel: normal, with a gamma-distributed variance."""
     rate, order = alpha * length**2, alpha - width / 2
 
     def draw(count: int, random: RandomState) -> Floats:
@@ -97,7 +97,7 @@ def variance_gamma(alpha: float, length: float, width: int) -> Measure:
 
 
 def harmonics(length: float, period: float, width: int) -> Measure:
-    """Of the periodic kernel. A harmonic's number is the difference of two Poisson counts."""
+    """The measure of the periodic kernel. A harmonic is the difference of two Poisson counts."""
 
     def draw(count: int, random: RandomState) -> Floats:
         up, down = random.poisson(0.5 / length**2, (2, count, width))
@@ -107,7 +107,7 @@ def harmonics(length: float, period: float, width: int) -> Measure:
 
 
 def mixture(first: Measure, second: Measure) -> Measure:
-    """Of a sum of kernels."""
+    """The measure of a sum of kernels."""
     if first.mass == 0 or second.mass == 0:
         return first if second.mass == 0 else second
     mass = first.mass + second.mass
@@ -124,7 +124,7 @@ def mixture(first: Measure, second: Measure) -> Measure:
 
 
 def convolution(first: Measure, second: Measure) -> Measure:
-    """Of a product of kernels: the frequencies add."""
+    """The measure of a product of kernels: the frequencies add."""
     mass = first.mass * second.mass
     if first.family and second.family and first.family[0] == second.family[0]:
         index, gamma, width = first.family
@@ -159,7 +159,7 @@ def exponential(measure: Measure, width: int) -> Measure:
 
 
 def embedded(measure: Measure, columns: Sequence[int] | Indices, width: int) -> Measure:
-    """Of a kernel on some of the columns: the frequency is zero along the others."""
+    """The measure of a kernel on some columns: the frequency is zero along the others."""
 
     def draw(count: int, random: RandomState) -> Floats:
         total = np.zeros((count, width))

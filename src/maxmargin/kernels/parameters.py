@@ -82,7 +82,9 @@ def check_count(value: Any, name: str, least: int) -> None:
         raise ValueError(f"{name} == {value}, must be >= {least}.")
 
 
-def checked(owner: Any, name: str, accepts: Callable[[Any], bool], description: str) -> Any:
+def checked(
+    owner: Parametrized, name: str, accepts: Callable[[Any], bool], description: str
+) -> Any:
     value = getattr(owner, name)
     if not accepts(value):
         raise ValueError(
@@ -92,24 +94,26 @@ def checked(owner: Any, name: str, accepts: Callable[[Any], bool], description: 
     return value
 
 
-def number(owner: Any, name: str, accepts: Callable[[Any], bool], description: str) -> float:
+def number(
+    owner: Parametrized, name: str, accepts: Callable[[Any], bool], description: str
+) -> float:
     return float(checked(owner, name, lambda x: isinstance(x, Real) and accepts(x), description))
 
 
-def finite(owner: Any, name: str) -> float:
+def finite(owner: Parametrized, name: str) -> float:
     return number(owner, name, math.isfinite, "a finite number")
 
 
-def non_negative(owner: Any, name: str) -> float:
+def non_negative(owner: Parametrized, name: str) -> float:
     return number(owner, name, lambda x: 0 <= x < math.inf, "a finite number of at least 0")
 
 
-def length(owner: Any, name: str) -> float:
+def length(owner: Parametrized, name: str) -> float:
     """A positive number whose square and its inverse are far from overflowing."""
     return number(owner, name, lambda x: 1e-100 <= x <= 1e100, "a number from 1e-100 to 1e100")
 
 
-def whole(owner: Any, name: str, least: int) -> int:
+def whole(owner: Parametrized, name: str, least: int) -> int:
     def accepts(value: Any) -> bool:
         return isinstance(value, Integral) and least <= int(value) < 2**31
 

@@ -39,7 +39,7 @@ class Precomputed(Kernel):
 
 
 def _entries(gram: Floats, targets: Indices, sources: Indices) -> Floats:
-    """Taking whole rows first would copy the matrix."""
+    """Gathers entry by entry, since taking whole rows first would copy the matrix."""
     return gram[np.ix_(sources, targets)].astype(np.float64, copy=False).T
 
 

@@ -149,7 +149,7 @@ def _check_sequence(X: Any) -> None:
 
 
 def is_numeric_table(X: Any) -> bool:
-    """Also true of what holds no samples, whose fault `as_table` explains best."""
+    """Whether X is a table of numbers, or is so empty that `as_table` should refuse it."""
     shape = getattr(X, "shape", ())
     if sp.issparse(X) or len(shape) not in (0, 2):
         return sp.issparse(X)
@@ -168,7 +168,7 @@ def is_padded(X: Any) -> bool:
 
 
 def holds_text(X: Any) -> bool:
-    """Strings of digits count too: NumPy would read them as numbers without a word."""
+    """Whether X holds strings, even of digits, which NumPy would silently read as numbers."""
     if sp.issparse(X):
         return False
     cells = np.asarray(X)

@@ -135,7 +135,7 @@ def _mix(state: Indices) -> Indices:
 
 
 def _in_parts(features: Callable[[Data], Data], X: Data) -> Data:
-    """Sorting the substrings of a whole corpus would be one long call."""
+    """The features, part by part: sorting a whole corpus's substrings would be one long call."""
     part_of = np.cumsum(np.fromiter(map(len, X), np.int64, len(X))) // _CHARACTERS_AT_ONCE
     parts = [features(part) for part in np.split(X, np.flatnonzero(np.diff(part_of)) + 1)]
     return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")

@@ -17,6 +17,7 @@ from maxmargin.kernels.base import Kernel, samples_for
 from maxmargin.kernels.custom import FromDifference, FromFunction, profile_of
 from maxmargin.kernels.parameters import check_count
 
+#: The points on which a function is tested without data: few enough for a quick `eigh`.
 _GRID_POINTS = 512
 
 
@@ -31,7 +32,7 @@ class KernelCheck:
         Whether the Gram matrix tested is symmetric and positive semidefinite.
     symmetric : bool
     eigenvalues : ndarray of shape (len(rows),)
-        Of the matrix's symmetric part, largest first.
+        The eigenvalues of the matrix's symmetric part, largest first.
     smallest_eigenvalue : float
     witness : ndarray of shape (len(X),) or None
         If an eigenvalue is negative, a unit vector c with cᵀKc < 0. It is zero outside `rows`.

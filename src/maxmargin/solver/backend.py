@@ -45,17 +45,17 @@ class Block(NamedTuple):
 
 
 class Extremes(NamedTuple):
-    """Of one group, each widened by the residuals' errors."""
+    """One group's extreme rises and falls, each widened by the residuals' errors."""
 
     highest_rise: float
     lowest_fall: float
-    #: The same, among the variables that have no bound in that direction.
+    #: The extremes among the variables that have no bound in that direction.
     highest_unbounded_rise: float
     lowest_unbounded_fall: float
     #: Of the variables strictly inside their bounds: the sum of their rises, and their number.
     free_sum: float
     free_count: float
-    #: The largest error among them.
+    #: The largest error of a variable strictly inside its bounds.
     free_error: float
 
 

@@ -38,7 +38,7 @@ class Control:
     steps_per_round: float = math.inf
     #: Whether a round may at most double the steps so far, so that abandoning it loses little.
     cautious: bool = False
-    #: Only the main thread sees Ctrl-C. It passes it on through this.
+    #: Only the main thread sees Ctrl-C, and sets this event to stop the others.
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def out_of_time(self) -> bool:

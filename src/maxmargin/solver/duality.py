@@ -32,9 +32,9 @@ class Assessment:
     violation: float
     #: How far the offset is outside the range that the KKT conditions allow it. Negative inside.
     misplacement: float
-    #: How much of the violation is the residuals' own error, in the same units.
+    #: How much of the violation is the residuals' own error, in the units of the model.
     noise: float
-    #: Whether the violation is too near that error to be lowered. Known even with no margin.
+    #: Whether the violation is too near `noise` to be lowered. Known even with no margin.
     is_rounding: bool
     primal: float
     dual: float

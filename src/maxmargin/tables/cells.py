@@ -19,6 +19,7 @@ MISSING_NUMBER = frozenset(
 #: A number as a program writes it, without backtracking.
 PLAIN_NUMBER = r"[+-]?+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][+-]?+[0-9]++)?+"
 
+#: Longer than any float64 written out, and short enough for the patterns to be quick.
 _LONGEST_NUMBER = 400
 _SPACES = " \u00a0\u202f\u2009"
 _FULL_WIDTH = re.compile("[０-９]")

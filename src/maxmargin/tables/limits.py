@@ -3,7 +3,7 @@
 MAX_LINE_LENGTH = 64 << 20
 MAX_FEATURE_INDEX = 2**31 - 1
 MAX_COLUMNS = 100_000
-#: Compressed data may expand to this size whatever its ratio, and beyond it by MAX_EXPANSION.
+#: Compressed data may always expand to this size, and further up to MAX_EXPANSION times its own.
 FREE_EXPANSION_BYTES = 4 << 20
 MAX_EXPANSION = 500
 #: For what cannot be streamed: a workbook, or one row group of a Parquet file.

@@ -37,8 +37,8 @@ _CANONICAL_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]*[1-9])?")
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
 _FORMULA_START = re.compile(r'(?:^|(?<=[;\t\n]))(?=[\s"]*+[=+@＝＋＠－-])')
 _NOT_IN_SHEETS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_MAX_SHEET_TEXT = 32_767
-_MAX_SHEET_COLUMNS = 16_384
+#: Excel's limits: a cell's characters, a sheet's columns, and the digits that a number keeps.
+_MAX_SHEET_TEXT, _MAX_SHEET_COLUMNS, _SHEET_DIGITS = 32_767, 16_384, 15
 
 
 def write_table(
@@ -131,7 +131,7 @@ def _write_xlsx(file: BinaryIO, names: Sequence[str], chunks: Iterable[Chunk]) -
 
     def label_cell(text: str) -> Any:
         """A number, if a spreadsheet would show it in the same spelling."""
-        is_number = len(text) <= 15 and _CANONICAL_NUMBER.fullmatch(text)
+        is_number = len(text) <= _SHEET_DIGITS and _CANONICAL_NUMBER.fullmatch(text)
         return float(text) if is_number else text_cell(text)
 
     n_rows = 1

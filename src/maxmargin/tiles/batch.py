@@ -21,8 +21,14 @@ from maxmargin.tiles.symmetry import agree, check_symmetric, largest_of
 
 #: The most kernel values asked of the function at once.
 _TILE = 1 << 19
+#: The most sources and targets in one call, in case the function's memory grows with either.
+_MOST_SOURCES, _MOST_TARGETS = 512, 4096
+#: The cache asks for this many rows at a time, to spread the cost of a Python call.
+_ROWS_PER_FILL = 64
 #: The diagonal and the checks take batches of this share of the samples, and so of their pairs.
 _SHARE = 1 / 16
+#: A batch costs the square of its size, so large data caps it.
+_MOST_FOR_DIAGONAL, _MOST_CHECKED = 64, 256
 #: How long a call may be expected to run past the deadline, in seconds.
 _GRACE = 0.1
 #: Values a second, until the function has been timed.
@@ -70,12 +76,12 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
     @lazy
     def _diagonal(self) -> Floats:
         self._check_consistency()
-        step = int(np.clip(_SHARE * self.size, 1, 64))
+        step = int(np.clip(_SHARE * self.size, 1, _MOST_FOR_DIAGONAL))
         batches = (self.X[start : start + step] for start in range(0, self.size, step))
         return np.concatenate([self.between(A, A).diagonal() for A in batches])
 
     def _check_consistency(self) -> None:
-        sample = sample_of(self.X, int(np.clip(3 * _SHARE * self.size, 3, 256)))
+        sample = sample_of(self.X, int(np.clip(3 * _SHARE * self.size, 3, _MOST_CHECKED)))
         gram = self.between(sample, sample)
         largest, some = largest_of(gram), np.arange(len(gram))[::-2]
         check_symmetric(gram, largest)
@@ -127,8 +133,8 @@ class _Targets(tiles.Targets):
 
     def _tiles(self, sources: Data) -> Iterator[tuple[slice, slice, Floats]]:
         """Yields slices of the sources and of the targets, and K between them."""
-        height = min(max(sources.shape[0], 1), 512)
-        width = min(_TILE // height, 4096)
+        height = min(max(sources.shape[0], 1), _MOST_SOURCES)
+        width = min(_TILE // height, _MOST_TARGETS)
         for start in range(0, len(self._rows), width):
             across = slice(start, min(start + width, len(self._rows)))
             batch = self._owner.X[self._rows[across]]
@@ -154,4 +160,4 @@ class _Targets(tiles.Targets):
             for down, across, tile in self._tiles(self._owner.sources(self._rows[variables])):
                 storage[slots[down], across] = tile
 
-        return engine.float64.RowCache(storage, diagonal, 64, fill)
+        return engine.float64.RowCache(storage, diagonal, _ROWS_PER_FILL, fill)

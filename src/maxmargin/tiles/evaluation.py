@@ -17,6 +17,11 @@ from maxmargin.tiles.interface import KernelRows, overflow
 from maxmargin.tiles.native import NativeRows
 from maxmargin.tiles.noise import Noise, float64_rounding
 
+#: A function's diagonal is read from square batches, whose cost is the square of this.
+_DIAGONAL_BATCH = 32
+#: Sources packed at a time for a whole matrix, which bounds the memory of their copy.
+_SOURCES_AT_ONCE = 512
+
 
 def bind(expression: Expression, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
     """The kernel on the rows of X. Without `exact`, any other samples can go alongside."""
@@ -30,7 +35,7 @@ def bind(expression: Expression, X: Data, threads: int, *, exact: bool = True) -
 
 
 def _noise(term: Term, X: Data, threads: int, *, alone: bool) -> Noise:
-    """Of a term as `_in_numpy` computes it. A user's function defines its values: it has none."""
+    """A term's noise in `_in_numpy`. A user's function has none, since it defines its values."""
     if isinstance(term.primitive, str):
         features = arrange(mapped(X, term.maps), term.primitive, threads)
         return noise_of(term, Form(term.primitive), features, features)
@@ -77,7 +82,8 @@ def diagonal(expression: Expression, X: Data) -> Floats:
             return np.zeros(X.shape[0])
         case ThreadedFunction() as function:
             return function.diagonal(mapped(X, expression.maps))
-    batches = (X[start : start + 32] for start in range(0, X.shape[0], 32))
+    step = _DIAGONAL_BATCH
+    batches = (X[start : start + step] for start in range(0, X.shape[0], step))
     return np.concatenate([matrix(expression, A, A).diagonal() for A in batches])
 
 
@@ -95,9 +101,9 @@ def _native_matrix(expression: Expression, A: Data, B: Data, threads: int) -> Fl
     assert right is not None
     values = np.empty((A.shape[0], B.shape[0]))
     targets = right.targets(np.arange(B.shape[0]), threads)
-    for start in range(0, A.shape[0], 512):
-        rows = np.arange(start, min(start + 512, A.shape[0]))
-        targets.store(left.sources(rows), values[start : start + 512])
+    for start in range(0, A.shape[0], _SOURCES_AT_ONCE):
+        rows = np.arange(start, min(start + _SOURCES_AT_ONCE, A.shape[0]))
+        targets.store(left.sources(rows), values[start : start + _SOURCES_AT_ONCE])
     return values
 
 

@@ -24,6 +24,10 @@ _FREQUENT = 0.1
 _SPARSE = 0.65
 #: Passing over zeros jumps about a panel, which must then stay near the first cache.
 _WIDEST_SKIPPING = 256
+#: Integer products repay their conversion from this many columns, and this share of non-zeros.
+_LEAST_INTEGER_WIDTH, _LEAST_INTEGER_FILL = 32, 0.4
+#: The rows from which a layout is guessed. A poor guess costs only speed.
+_SAMPLE_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,12 @@ class Layout:
 
     #: The columns kept dense, or None for all.
     frequent: Indices | None
-    #: Subtracted from the dense columns, in the forms whose bounds count the rounding of that.
+    #: Subtracted from the dense columns, in the forms whose bounds count that rounding.
     centre: Floats
     skip_zeros: bool
     #: If not 0, the data are expected to be small whole multiples of this.
     quantum: float
-    #: Whether those multiples are expected to lie from 0 to 255.
+    #: Whether the multiples of the quantum are expected to lie from 0 to 255.
     in_bytes: bool = False
 
 
@@ -45,7 +49,7 @@ class Form(NamedTuple):
     """How the native tiles compute a term."""
 
     primitive: str
-    #: Whether in integers.
+    #: Whether the products are taken in integers.
     exact: bool = False
     centred: bool = False
     #: A dot product that cancels is summed again without rounding where ‖x‖ ‖y‖ is above this.
@@ -56,7 +60,7 @@ class Form(NamedTuple):
 class Features:
     layout: Layout
     dense: Floats
-    #: The other columns, as CSR starts, columns and values.
+    #: The columns that are not dense, as CSR starts, columns and values.
     rare: tuple[Indices, Indices, Floats] | None
     #: Squared distances from the centre.
     norms: Floats
@@ -114,7 +118,7 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
     """The features of X in a layout chosen for them."""
     frequent = _frequent_columns(X) if sp.issparse(X) else None
     dense, rare = _split(X, frequent)
-    sample = sample_of(dense, 256)
+    sample = sample_of(dense, _SAMPLE_ROWS)
     # Distances ignore the origin, and centring saves digits. It would fill a sparse column.
     centred = 2 * (nonzero := sample != 0).sum(axis=0) > len(sample)
     centred &= primitive == "squared_distance"
@@ -127,11 +131,11 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
         quantum=0.0,
     )
     products = primitive in ("dot", "squared_distance")
-    if products and rare is None and dense.shape[1] >= 32 and len(dense):
+    if products and rare is None and dense.shape[1] >= _LEAST_INTEGER_WIDTH and len(dense):
         # Sparse flags are counted in bytes, and dense levels are multiplied in 8 or 16 bits.
         quantum = _quantum(sample)
         flags = quantum == np.abs(sample).max() and np.count_nonzero(sample, axis=1).max() < 128
-        if quantum and (flags or filled > 0.4):
+        if quantum and (flags or filled > _LEAST_INTEGER_FILL):
             whole = Layout(frequent, np.zeros(dense.shape[1]), bool(flags), quantum)
             if (exact := _measure(whole, dense, rare, threads)).levels is not None:
                 return replace(exact, layout=replace(whole, in_bytes=_are_bytes(exact.levels)))

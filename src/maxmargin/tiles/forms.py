@@ -18,7 +18,7 @@ from maxmargin.tiles.noise import Noise
 
 #: In float64, the expanded distance may lose this many units of rounding to cancellation.
 CANCELLATION = 1000
-#: Integer distances may lose this many, where values are only within a rounding of their levels.
+#: The units of rounding that integer distances may lose, as values only round to their levels.
 _QUANTISATION = 1e6
 
 

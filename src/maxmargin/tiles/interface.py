@@ -35,7 +35,7 @@ class KernelRows(ABC):
     explicit: Data | None = None
     #: Whether the native tiles compute its values.
     is_native = False
-    #: Whether Python code computes them, which may be slow and unsafe to call from two threads.
+    #: Whether Python computes its values, which may be slow and unsafe from two threads.
     calls_python = False
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Tiles(ABC):
 
     @abstractmethod
     def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> Targets:
-        """With `skip`, they may leave out values too small for this precision."""
+        """The rows, packed. With `skip`, values too small for this precision may be left out."""
 
     @abstractmethod
     def sources(self, rows: Indices, threads: int = 1) -> Any:

@@ -17,6 +17,8 @@ from maxmargin.tiles.rounding import FLOAT64, Rounding
 
 #: Rows from which an origin is taken: sorting more would slow small, wide fits.
 _MEDIAN_ROWS = 15
+#: Rows from which the share of non-zeros is guessed, and the share below which CSR is faster.
+_SAMPLE_ROWS, _SPARSE = 256, 0.25
 
 
 def origin_of(X: Data) -> Floats:
@@ -24,7 +26,7 @@ def origin_of(X: Data) -> Floats:
 
     It is a median, which no outlier moves, and which leaves nothing of a constant column.
     """
-    sample = sample_of(X, 256)
+    sample = sample_of(X, _SAMPLE_ROWS)
     filled = np.flatnonzero(2 * (sample != 0).sum(axis=0) > sample.shape[0])
     few = np.sort(dense(sample_of(sample, _MEDIAN_ROWS)[:, filled]), axis=0)
     origin = np.zeros(X.shape[1])
@@ -52,15 +54,15 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
     dtype = np.float64
 
     def __init__(self, X: Data, threads: int) -> None:
-        #: The same kernel value by value, for blocks.
+        #: Computes the kernel value by value, as blocks need it.
         self.pairwise = NativeRows(Program(Term("dot")), X, threads)
         self.size, self.cost = self.pairwise.size, self.pairwise.cost
         filled = (
             X.nnz / max(math.prod(X.shape), 1)
             if sp.issparse(X)
-            else np.mean(sample_of(X, 256) != 0)
+            else np.mean(sample_of(X, _SAMPLE_ROWS) != 0)
         )
-        self.X = self.explicit = sp.csr_array(X) if filled < 0.25 else dense(X)
+        self.X = self.explicit = sp.csr_array(X) if filled < _SPARSE else dense(X)
         self.rounding = Rounding(np.sqrt(self.diagonal()) * math.sqrt(FLOAT64))
 
     def diagonal(self) -> Floats:
@@ -80,7 +82,7 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
 
     def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
         # The terms of w cancel, so it is summed in extended precision. What is left is the
-        # rounding of each term, and those add up as a random walk.
+        # rounding of each term, which adds up as a random walk.
         sizes = abs(values).T * self.rounding.scale[rows]
         extended = np.finfo(np.longdouble).eps / FLOAT64
         noise = 4 * np.sqrt((sizes * sizes).sum(axis=-1)) + extended * sizes.sum(axis=-1)

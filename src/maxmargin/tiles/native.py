@@ -21,10 +21,16 @@ from maxmargin.tiles.locality import rank_by_locality
 from maxmargin.tiles.noise import float64_rounding
 from maxmargin.tiles.rounding import Rounding
 
-#: Gaussian values below these may be skipped. They are under the rounding of a value near 1.
+#: A smaller Gaussian value may be skipped: it is under the rounding of a value near 1.
 _NEGLIGIBLE = {np.float32: 2.0**-27, np.float64: 2.0**-53}
 #: Among fewer rows, too few tiles could be skipped to repay putting the rows in order.
 _LEAST_ORDERED = 4096
+#: float32 is of no use where its error may exceed this share of a typical K(x, x).
+_MOST_FLOAT32_ERROR = 0.02
+#: Among fewer rows, symmetry saves less than its extra calls cost.
+_LEAST_SYMMETRIC = 1024
+#: The cache computes this many rows at a time: a tile has as many sources in its registers.
+_ROWS_PER_FILL = 6
 
 
 class NativeRows(tiles.KernelRows):
@@ -51,7 +57,7 @@ class NativeRows(tiles.KernelRows):
     def _float32(self) -> NativeTiles | None:
         single = self._tiles(np.float32)
         typical = float(np.median(np.abs(sample_of(self._diagonal, 256))))
-        return single if single.rounding.floor <= 0.02 * typical else None
+        return single if single.rounding.floor <= _MOST_FLOAT32_ERROR * typical else None
 
     @lazy
     def _diagonal(self) -> Floats:
@@ -149,9 +155,10 @@ class NativeTiles(tiles.Tiles):
         proceed: Callable[[], bool],
     ) -> tuple[Floats, Floats, int] | None:
         size = len(rows)
-        if self.dtype is not np.float64 or size < 1024:
+        if self.dtype is not np.float64 or size < _LEAST_SYMMETRIC:
             return None
         cost = sum(features.cost for features in self.features) + 16
+        # About ten parts, since a part's product with itself gains nothing from the symmetry.
         step = 256 * int(
             np.clip(min(size / 10, math.sqrt(tiles.WORK_PER_CALL / cost)) / 256, 1, 16)
         )
@@ -210,4 +217,5 @@ class _Targets(tiles.Targets):
 
     def cache(self, capacity: int, diagonal: Floats) -> Any:
         storage = tiles.padded_rows(capacity, len(self._rows), self._dtype)
-        return self._types.RowCache(storage, diagonal, 6, self.native, self._rows, self._threads)
+        filler = self.native, self._rows, self._threads
+        return self._types.RowCache(storage, diagonal, _ROWS_PER_FILL, *filler)

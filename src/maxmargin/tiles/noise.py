@@ -49,13 +49,13 @@ def minimum_noise(norms: Floats, width: int) -> Noise:
 
 
 def expanded_noise(norms: Floats, typical_norm: float) -> Noise:
-    """Of ‖x‖² + ‖y‖² − 2⟨x, y⟩. For any a > 0, ‖x‖² + ‖y‖² ≤ (a + ‖x‖²)(a + ‖y‖²) / a."""
+    """The noise of ‖x‖² + ‖y‖² − 2⟨x, y⟩, by ‖x‖² + ‖y‖² ≤ (a + ‖x‖²)(a + ‖y‖²) / a for a > 0."""
     a = max(typical_norm, 1e-300)
     return Noise(0.0, 0.0, (a + norms) * (1 + norms / a))
 
 
 def blur_of(longest_row: float) -> float:
-    """Of rows whose features have been rounded."""
+    """How far rounding its features may move a row, in units of the roundoff."""
     return _FEATURE_ROUNDINGS * longest_row
 
 
@@ -71,7 +71,7 @@ def _steepness(step: Step) -> float:
 
 
 def float64_rounding(program: Program, terms: Sequence[Noise], rows: int) -> Rounding:
-    """For sums of the program's values, given the noise of each of its terms."""
+    """The rounding of sums of the program's values, given the noise of each of its terms."""
     registers = list(terms)
     with np.errstate(over="ignore", invalid="ignore"):  # the diagonal reports an overflow
         for step in program.steps:

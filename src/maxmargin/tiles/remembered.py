@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 256
 
 
 def remembered(rows: KernelRows, memory: float) -> tuple[KernelRows, float]:
-    """The same rows, keeping a function's values if they fit `memory`, and the bytes left over."""
+    """`rows`, keeping a function's values if they fit `memory`, and the bytes left over."""
     left = memory - 8.0 * rows.size**2
     if left < 0 or type(rows) is not BatchRows:
         return rows, memory

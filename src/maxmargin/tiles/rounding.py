@@ -16,6 +16,12 @@ from maxmargin.tiles.features import Features
 
 #: Unit roundoffs.
 FLOAT32, FLOAT64 = 2.0**-24, 2.0**-53
+#: Sizes in this range stay clear of float32's overflow and of its subnormal numbers.
+_TINY, _HUGE = 1e-25, 1e25
+#: Bounds the error of the native float32 exponential where it stops falling, at 2⁻⁸⁰.
+_EXP_FLOOR = 2.0**-78
+#: The largest error of an exponent for which e^δ − 1 is within 1.1 δ, with room to spare.
+_MOST_GROWTH = 0.025
 
 
 @dataclass(frozen=True)
@@ -38,13 +44,13 @@ class Rounding:
         return np.array([sizes.sum(), spread])
 
     def error(self, rows: Indices, mass: Floats, weights: Floats) -> Floats:
-        """Of the sums at these rows. `mass` is the first sum, and `weights` are the others."""
+        """The bound at these rows. `mass` is its first sum, and `weigh` gives the other two."""
         error = self.scale[rows] * mass + self.floor * weights[0]
         return error if self.spread is None else error + self.spread[rows] * weights[1]
 
 
 def float64_noise(size: int) -> Rounding:
-    """Of values that are taken as exact."""
+    """The rounding of sums whose kernel values are taken as exact."""
     return Rounding(np.full(size, math.sqrt(2 * FLOAT64)))
 
 
@@ -66,15 +72,15 @@ def gaussian_rounding(
     The exponent is off by δ ≤ growth × (‖x‖² + ‖y‖²), so the value by the factor e^δ. Any
     a > 0 splits that sum into a product: it is at most (a + ‖x‖²)(a + ‖y‖²) / a.
     """
-    if not 1e-25 < reference.largest_norm < 1e25 or rate > 1e25:
+    if not _TINY < reference.largest_norm < _HUGE or rate > _HUGE:
         return None
     chain = max(_roundings(features, exact), _roundings(reference, exact))
     growth = 1.1 * rate * FLOAT32 * (chain + 4)
-    if growth * reference.largest_norm > 0.025:
+    if growth * reference.largest_norm > _MOST_GROWTH:
         return None
     # The exponential, the coefficient, and the sum over a batch of sources.
     a = FLOAT32 * (engine.BATCH + 8) + growth * reference.mean_norm
-    return Rounding((a + growth * features.norms) / math.sqrt(a), 2.0**-78)
+    return Rounding((a + growth * features.norms) / math.sqrt(a), _EXP_FLOOR)
 
 
 class _Interval(NamedTuple):
@@ -95,7 +101,7 @@ def float32_error(program: Program, sides: Sequence[Sequence[Features]]) -> floa
     for term, both in zip(program.terms, sides, strict=True):
         chain = max(_roundings(features) for features in both)
         norm = max(features.largest_norm for features in both)
-        if not 1e-25 < norm < 1e25:
+        if not _TINY < norm < _HUGE:
             return math.inf
         if term.primitive == "dot":
             registers.append(_Interval(-norm, norm, chain * FLOAT32 * norm))
@@ -116,7 +122,7 @@ def float32_error(program: Program, sides: Sequence[Sequence[Features]]) -> floa
         if step.operation == "sqrt" and _is_plain_distance(program, first, sides):
             # Summed from differences, a distance is as accurate near zero as anywhere.
             result = result._replace(error=registers[first].error / result.high)
-        if not 1e-25 < result.size < 1e25:
+        if not _TINY < result.size < _HUGE:
             return math.inf
         registers.append(result)
     return float(registers[-1].error + FLOAT32 * (engine.BATCH + 2) * registers[-1].size)
@@ -137,7 +143,8 @@ def _propagate(step: Step, x: _Interval, y: _Interval) -> _Interval:
             return _Interval(0, 1, math.expm1(-a * x.error) + 8 * u)
         case "exp":
             high = math.exp(x.high)
-            return _Interval(0, high, high * math.expm1(x.error + u * (2 * x.size + 8)) + 2.0**-78)
+            error = high * math.expm1(x.error + u * (2 * x.size + 8))
+            return _Interval(0, high, error + _EXP_FLOOR)
         case "tanh":
             return _Interval(-1, 1, x.error + 16 * u)
         case "sqrt":

@@ -10,10 +10,10 @@ from maxmargin._types import Floats
 _NOISE = 1e-5
 #: Values that visibly come from float32 may have lost half of its digits.
 _FLOAT32_NOISE = 2.0**-11.5
-#: Cancellation, as in centring, can cost more. It then leaves every value on the coarse grid of
-#: the large terms, and their long sums err by up to this many steps of it.
+#: Cancellation, as in centring, leaves every value on the coarse grid of the large terms, whose
+#: long sums err by up to this many steps of that grid.
 _GRID_STEPS = 256
-#: No rounding excuses more than this share.
+#: No rounding excuses a difference of more than this share of the largest value.
 _MOST_NOISE = 1e-2
 #: The side of the squares in which a matrix is compared, so that it is never copied.
 _SIDE = 256

@@ -126,10 +126,8 @@ def _matern(nu: float, scaled_square: Rounded) -> Rounded:
     z = Rounded.once(np.sqrt(2 * nu * scaled_square.value))
     if nu in (0.5, 1.5, 2.5):
         return (z * z * ((nu > 2) / 3) + z * float(nu > 1) + 1) * (z * -1).exp()
-    bessel = scipy.special.kv(nu, z.value)
-    value = np.where(
-        bessel > 0, 2 ** (1 - nu) / scipy.special.gamma(nu) * z.value**nu * bessel, 0.0
-    )
+    bessel, factor = scipy.special.kv(nu, z.value), 2 ** (1 - nu) / scipy.special.gamma(nu)
+    value = np.where(bessel > 0, factor * z.value**nu * bessel, 0.0)
     value = np.where(np.isinf(bessel), 1.0, value)  # only so near zero that the kernel rounds to 1
     return Rounded(value, _BESSEL_ROUNDINGS * value)
 

@@ -33,19 +33,19 @@ def dots(X: Data) -> Formula:
 
 
 def squared_distances(X: Data) -> Formula:
-    return sums(
-        X, lambda x, y: (x - y) ** 2, partial(scipy.spatial.distance.cdist, metric="sqeuclidean")
-    )
+    return sums(X, lambda x, y: (x - y) ** 2, _scipy_distance("sqeuclidean"))
 
 
 def manhattan_distances(X: Data) -> Formula:
-    return sums(
-        X, lambda x, y: np.abs(x - y), partial(scipy.spatial.distance.cdist, metric="cityblock")
-    )
+    return sums(X, lambda x, y: np.abs(x - y), _scipy_distance("cityblock"))
+
+
+def _scipy_distance(metric: str) -> Summand:
+    return partial(scipy.spatial.distance.cdist, metric=metric)
 
 
 def sums(X: Data, summand: Summand, between_tables: Summand | None = None) -> Formula:
-    """`between_tables` gives the same sums for two dense tables, if there is a faster way."""
+    """Σₖ summand(xₖ, yₖ). `between_tables` may give these sums faster for two dense tables."""
     X, of_tables = _in_used_columns(X), between_tables or partial(_by_columns, summand)
     if not sp.issparse(X):
         return lambda a, b: Rounded.once(of_tables(X[a], X[b]))

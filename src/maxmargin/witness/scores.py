@@ -36,7 +36,7 @@ class KernelScores:
         return diagonal(self._formula, self._count)
 
     def at(self, rows: Indices, outputs: Indices) -> Rounded:
-        """Of shape (len(rows), len(outputs))."""
+        """The scores, of shape (len(rows), len(outputs))."""
         chosen, (height, width) = self._coefficients[:, outputs].tocsr(), _BLOCK
         parts = [slice(left, left + width) for left in range(0, len(self._support), width)]
         blocks = [(self._support[part], chosen[part], abs(chosen[part])) for part in parts]
@@ -56,7 +56,7 @@ class KernelScores:
 
 
 class LinearScores:
-    """The same for the linear kernel, through w, on the rows less `origin`.
+    """Σⱼ coefficients[j] ⟨X[support[j]], ·⟩, through w, on the rows less `origin`.
 
     Where the problem does not depend on the origin, the sums as stated cancel beyond any precision
     (for a timestamp, 1e18 against 1), so the rows are taken from each column's median.

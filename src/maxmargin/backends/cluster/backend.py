@@ -65,7 +65,7 @@ class ClusterBackend:
             each.precise for each in outlines.values()
         )
 
-        # The variables of the cold start are among the seeds, so these can always be feasible.
+        # The variables of the cold start are among the seeds, so the seeds can be feasible.
         seeds = _joined([each.seeds for each in outlines.values()])
         self.kind, self.epsilon, names = seeds.kind, seeds.epsilon, variable_names(seeds)
         if guess is not None and seeds.size:
@@ -94,7 +94,7 @@ class ClusterBackend:
         return min(max(len(self._beta), BLOCK_SIZES[0]), largest), largest
 
     def coefficients(self) -> SparseBeta:
-        """Of the whole problem. Needs no worker."""
+        """β of the whole problem. Needs no worker."""
         names = np.fromiter(self._beta, np.int64)
         return SparseBeta.of(names, np.fromiter(self._beta.values(), np.float64))
 
@@ -235,7 +235,7 @@ class ClusterBackend:
         )
 
     def _held(self, variables: Indices) -> tuple[Candidates, Indices] | None:
-        """The last candidates if they include these variables, and where those are among them."""
+        """The last candidates if they include all of `variables`, and each variable's place."""
         if self._offer is not None and len(held := self._offer.positions):
             at = np.searchsorted(held, variables).clip(max=len(held) - 1)
             if np.array_equal(held[at], variables):
@@ -243,7 +243,7 @@ class ClusterBackend:
         return None
 
     def _fetch(self, variables: Indices) -> tuple[Candidates, Indices]:
-        """The same, with values that are up to date."""
+        """Candidates that include `variables` with their present values, and each one's place."""
         if not self._stale and (held := self._held(variables)):
             return held
         self._flush()

@@ -36,8 +36,8 @@ class Crew:
         self._client = client
         self._comms: dict[str, Any] = {}
         self.members: list[str] = []
-        #: For each function asked: the calls, their bytes, their seconds, and the seconds of
-        #: those that the slowest member computed.
+        #: For each function asked: its calls, bytes and seconds, and the seconds that the slowest
+        #: member spent computing.
         self.traffic: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def enlist(self, keys: Mapping[str, str]) -> None:
@@ -56,7 +56,7 @@ class Crew:
     def ask_each(
         self, function: Callable[..., Any], arguments: Mapping[str, Sequence[Any]]
     ) -> list[Any]:
-        """The same on some members, each with arguments of its own."""
+        """``function(shard, *own)`` on the members named, each with arguments of its own."""
         started = time.perf_counter()
         requests = {member: packed((function, own)) for member, own in arguments.items()}
         replies = self._wait(self._exchange(requests))

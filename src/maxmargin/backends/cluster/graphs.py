@@ -1,7 +1,7 @@
 """Puts several Dask collections in one task graph, in which a step that they share runs once.
 
-Dask's optimiser would run it once for each of them. It moves a choice of columns ahead of a
-shuffle, which makes two shuffles, and it copies a function into every task that needs its result.
+Dask's optimiser would repeat a shared step. It moves a choice of columns ahead of a shuffle, which
+makes two shuffles, and it copies a function into every task that needs its result.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def row_partitions(collection: Any, *, optimize: bool = True) -> list[Any]:
 
 
 def joint_partitions(collections: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The partitions of each. Compute them in one call, and with ``optimize_graph=False``."""
+    """Each collection's partitions. Compute them in one call, with ``optimize_graph=False``."""
     found = {name: row_partitions(each, optimize=False) for name, each in collections.items()}
     steps = {name: set(map(step_name, parts[0].dask)) for name, parts in found.items()}
     frames = [name for name, each in collections.items() if not isinstance(each, da.Array)]
@@ -62,7 +62,7 @@ def _is_fused(task: Any) -> bool:
 
 
 def _unfused(graph: HighLevelGraph) -> HighLevelGraph:
-    """With each step a task of its own, so that its copies become one."""
+    """The graph with each step a task of its own, so that its copies become one."""
     layers = {
         name: MaterializedLayer(_single_steps(layer), annotations=layer.annotations)
         for name, layer in graph.layers.items()

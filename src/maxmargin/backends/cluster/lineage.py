@@ -20,9 +20,9 @@ _BARRIER = "shuffle-barrier-"
 class Lineage:
     """The names of the steps behind a collection. Data in memory has none."""
 
-    #: Those that are still to run.
+    #: The steps that are still to run.
     pending: frozenset[str] = frozenset()
-    #: Those that made the persisted data from which it starts.
+    #: The steps that made the persisted data from which the collection starts.
     past: frozenset[str] = frozenset()
     #: If a sort has the last word on the order: its tasks, each with the columns that it sorts
     #: by, or None for the index.

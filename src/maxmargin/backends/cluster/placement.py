@@ -19,6 +19,8 @@ from maxmargin.backends.cluster.shard import Partition
 
 #: How long to wait for a cluster that has no worker to get one, in seconds.
 _PATIENCE = 60
+#: A worker may exceed its fair share of rows by this factor, if that saves moving a partition.
+_UNFAIRNESS = 1.02
 
 
 def active_client() -> Any:
@@ -156,12 +158,12 @@ def _cut(client: Any, name: str, parts: Any, edges: np.ndarray, futures: list[An
 def _assign(client: Any, parts: Sequence[Any], lengths: np.ndarray) -> dict[str, list[int]]:
     """Evens out the rows for each thread, and leaves a partition in place where that is fair."""
     threads, holders = _workers(client), client.who_has(parts)
-    fair = lengths.sum() / sum(threads.values())
+    most = _UNFAIRNESS * (lengths.sum() / sum(threads.values()))
     load = dict.fromkeys(threads, 0.0)
     assigned: dict[str, list[int]] = {}
     for at in np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]:
         after = {worker: load[worker] + lengths[at] / threads[worker] for worker in threads}
-        near = [w for w in holders.get(parts[at].key, ()) if after.get(w, np.inf) <= 1.02 * fair]
+        near = [w for w in holders.get(parts[at].key, ()) if after.get(w, np.inf) <= most]
         worker = min(near or after, key=after.__getitem__)
         load[worker] = after[worker]
         assigned.setdefault(worker, []).append(int(at))

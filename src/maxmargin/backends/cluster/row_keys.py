@@ -11,7 +11,7 @@ _WORD = 2**64
 
 
 class RowKeys(NamedTuple):
-    """Of an index, or of the columns that a table is sorted by. Arrays have only a count."""
+    """A summary of an index, or of the columns that a table is sorted by. An array has a count."""
 
     rows: int
     #: The keys' names and types. Only keys of one kind can be compared.
@@ -19,7 +19,7 @@ class RowKeys(NamedTuple):
     #: The sum of the keys' hashes, and their sum weighted by position.
     content: int = 0
     order: int = 0
-    #: Whether within each partition they have no ties, count up by one, and count up from zero.
+    #: Whether each partition's keys have no ties, count up by one, and count up from zero.
     distinct: bool = False
     consecutive: bool = False
     from_zero: bool = False
@@ -33,7 +33,7 @@ class RowKeys(NamedTuple):
 
 
 def keys_of(part: Any, columns: Any = None) -> RowKeys:
-    """Of one partition: of these columns, or else of its index."""
+    """The summary of a partition's `columns`, or else of its index."""
     rows = int(part.shape[0])
     if not (hasattr(part, "iloc") and rows):
         return RowKeys(rows)
@@ -64,7 +64,7 @@ def _columns_or_levels(part: Any, names: Any) -> Any:
 
 
 def joined(parts: Sequence[RowKeys]) -> RowKeys:
-    """Of all partitions. `content` and `order` do not depend on where they were cut."""
+    """The summary of all partitions. `content` and `order` do not depend on where they were cut."""
     parts = [part for part in parts if part.rows]
     rows = content = order = 0
     for part in parts:

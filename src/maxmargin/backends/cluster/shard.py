@@ -57,9 +57,9 @@ class Update(NamedTuple):
 
 
 class Shard:
-    """`depth` is how many times the problem has been restricted."""
+    """One worker's rows. A method's `depth` is how many times the problem has been restricted."""
 
-    #: Set by the estimator, from `partitions`. The rows are those of positive weight.
+    #: Set by the estimator, from `partitions`. Only rows of positive weight are kept.
     X: Data
     y: Any
     weight: Floats
@@ -99,7 +99,7 @@ class Shard:
         return replace(problem, rows=self.numbers[problem.rows])
 
     def begin(self, start: SparseBeta, precise: bool) -> None:
-        """Sets β. The residuals are stale until they `subtract` it."""
+        """Sets β. The residuals are stale until `subtract` has been given the whole model."""
         share = self._shares[0]
         share.beta[:] = start.at(variable_names(self._numbered(share.problem)))
         if precise:
@@ -161,6 +161,6 @@ class Shard:
         return self._numbered(problem)
 
     def take(self, numbers: Indices) -> tuple[Indices, Data, Any, Floats]:
-        """Those of these rows that are here."""
+        """The numbers, samples, targets and weights of the rows named that this shard holds."""
         rows = np.flatnonzero(np.isin(self.numbers, numbers))
         return self.numbers[rows], self.X[rows], self.y[rows], self.weight[rows]

@@ -9,7 +9,7 @@ import numpy as np
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.cluster.shared_kernel import SharedKernel
 from maxmargin.backends.cpu.backend import CpuBackend
-from maxmargin.backends.cpu.products import Product
+from maxmargin.backends.cpu.products import Updater
 from maxmargin.backends.policy import Policy
 from maxmargin.solver.backend import Survey
 from maxmargin.tiles.interface import KernelRows, Tiles
@@ -40,7 +40,7 @@ class Share(CpuBackend):
     _checking: tuple[SharedKernel, Sources, Indices]
 
     def subtract(self, kernel: SharedKernel, sources: Sources) -> None:
-        _subtract(self._product, self.residual, kernel, sources)
+        _subtract(self._updater, self.residual, kernel, sources)
 
     def switch_to_float64(self) -> None:
         self._settle_error()
@@ -51,15 +51,15 @@ class Share(CpuBackend):
 
     def narrowed(self, survey: Survey) -> Share:
         """The variables that contend with the extremes of the whole cluster."""
-        return self._part(self.contenders(survey), self._product.tiles)
+        return self._part(self.contenders(survey), self._updater.tiles)
 
     def take_back(self, part: Share | None, kernel: SharedKernel, changes: Sources) -> None:
         """`part` is None if no variable of this share contended."""
         rest = np.arange(self.size) if part is None else self._copy_back(part)
-        self._subtract_from(rest, self._product.tiles, kernel, changes)
+        self._subtract_from(rest, self._updater.tiles, kernel, changes)
 
     def check_support(self, kernel: SharedKernel, model: Sources, everything: bool) -> Survey:
-        """The first half of a verification. The second needs every share's extremes after it."""
+        """Begins a verification. `check_doubtful` ends it, given the extremes of every share."""
         support = np.arange(self.size) if everything else np.flatnonzero(self.beta)
         self._recompute(support, kernel, model)
         self._checking = kernel, model, support
@@ -81,23 +81,23 @@ class Share(CpuBackend):
     ) -> None:
         for start in range(0, len(variables), _ROWS_AT_ONCE):
             some = variables[start : start + _ROWS_AT_ONCE]
-            product = Product(self._context, tiles, self.problem.rows[some])
+            updater = Updater(self._context, tiles, self.problem.rows[some])
             residual = self.residual[some]
-            _subtract(product, residual, kernel, sources)
+            _subtract(updater, residual, kernel, sources)
             self.residual[some] = residual
-            self._error[some] += product.take_error()
+            self._error[some] += updater.take_error()
 
 
-def _subtract(product: Product, residual: Floats, kernel: SharedKernel, sources: Sources) -> None:
-    count, step = len(sources.amounts), product.context.sources_per_call(len(residual))
+def _subtract(updater: Updater, residual: Floats, kernel: SharedKernel, sources: Sources) -> None:
+    count, step = len(sources.amounts), updater.context.sources_per_call(len(residual))
     if count == 0:
         return
-    tiles = kernel.tiles(sources.X, product.tiles.dtype)
+    tiles = kernel.tiles(sources.X, updater.tiles.dtype)
     for start in range(0, count, step):
-        product.context.control.out_of_time()
+        updater.context.control.out_of_time()
         rows = np.arange(start, min(start + step, count))
         amounts = sources.amounts[rows]
         negated, weights = tiles.coefficients(rows, -amounts), tiles.rounding.weigh(rows, amounts)
-        product.subtract_packed(
-            residual, tiles.sources(rows, product.context.threads), negated, weights
+        updater.subtract_packed(
+            residual, tiles.sources(rows, updater.context.threads), negated, weights
         )

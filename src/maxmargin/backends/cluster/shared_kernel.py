@@ -64,7 +64,7 @@ class SharedKernel:
         return bind(self.kernel, X, threads)
 
     def tiles(self, X: Data, dtype: Any) -> Tiles:
-        """Of a few rows, in a precision that all the holders of rows allow."""
+        """Tiles of a few rows, in a precision that all the holders of rows allow."""
         if self.program is None:
             return self.bind(X, 1).float64()
         return self._native(self._arranged(X, 1), dtype)

@@ -12,13 +12,16 @@ import numpy as np
 
 from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
-from maxmargin.backends.cpu.products import Context, Product
+from maxmargin.backends.cpu.products import Context, Updater
 from maxmargin.backends.cpu.verification import Verifier
 from maxmargin.backends.policy import LARGEST_NEWTON_BLOCK, Policy
 from maxmargin.solver.backend import Block, Extremes, Survey, Totals
 from maxmargin.solver.control import Control
 from maxmargin.solver.problem import DualProblem, net_by_row, nonzero_columns
 from maxmargin.tiles.interface import KernelRows, Tiles, overflow
+
+#: Counting the contenders is a pass over all the variables, too dear for every round.
+_ROUNDS_BETWEEN_RESTRICTIONS = 2
 
 
 class Residuals(NamedTuple):
@@ -64,7 +67,7 @@ class CpuBackend:
         threads: int,
         known: Residuals | None = None,
     ) -> Self:
-        """`known` is of the start, and saves a pass over its support vectors."""
+        """`known` holds the residuals of the start, and saves a pass over its support vectors."""
         context = Context(kernel, control, threads, problem.start.shape[:-1])
         order, given = None, problem
         largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max())
@@ -86,21 +89,17 @@ class CpuBackend:
     def take_gram(self, gram: Floats) -> None:
         """Gives a problem of one block its whole matrix, with padded rows, before it is solved."""
         diagonal = self._context.kernel.diagonal()[self.problem.rows]
-        self._product.cache = engine.float64.RowCache(gram, diagonal)
+        self._updater.cache = engine.float64.RowCache(gram, diagonal)
 
     def variant(self, problem: DualProblem) -> CpuBackend:
         given = problem
         if self.positions is not None:
             problem = problem.take(self.positions)
         residual = self.residual + (problem.target - self.problem.target)
-        other = CpuBackend(problem, residual, self._context, self._policy, self._product.tiles)
+        other = CpuBackend(problem, residual, self._context, self._policy, self._updater.tiles)
         other.positions, other.largest_diagonal = self.positions, self.largest_diagonal
-        other.beta[:], other._error[:], other._product = (
-            self.beta,
-            self._settle_error(),
-            self._product,
-        )
-        other.given_problem = given
+        other.beta[:], other._error[:] = self.beta, self._settle_error()
+        other.given_problem, other._updater = given, self._updater
         other._verifier = self._verifier and self._verifier.carried_to(problem)
         if not self.precise:
             self._context.stiff = self._policy.is_stiff(problem, self.largest_diagonal)
@@ -139,7 +138,7 @@ class CpuBackend:
     def _use(self, tiles: Tiles) -> None:
         self.precise = tiles.dtype is np.float64
         cached_rows = self._policy.cached_rows(self.size, self._context.kernel, tiles)
-        self._product = Product(self._context, tiles, self.problem.rows, cached_rows)
+        self._updater = Updater(self._context, tiles, self.problem.rows, cached_rows)
 
     def _apply_start(self) -> None:
         """Goes in interleaved passes, so that what is done when time runs out is a fair sample."""
@@ -147,7 +146,7 @@ class CpuBackend:
         sources, amounts = net_by_row(self.problem, self.beta)
         passes = -(-len(sources) // self._context.sources_per_call(self.size))
         for done in range(1, passes + 1):
-            self._product.subtract(
+            self._updater.subtract(
                 self.residual, sources[done - 1 :: passes], amounts[done - 1 :: passes]
             )
             if done < passes and self._context.control.out_of_time():
@@ -166,25 +165,25 @@ class CpuBackend:
         return Survey(np.arange(self.size) if whole else found, rise, fall)
 
     def block(self, variables: Indices) -> Block:
-        problem, product = self.problem, self._product
-        if len(variables) == product.cached_rows == self.size:
+        problem, updater = self.problem, self._updater
+        if len(variables) == updater.cached_rows == self.size:
             return Block(
-                product.cache, self.residual, self.beta.copy(), problem.lower, problem.upper
+                updater.cache, self.residual, self.beta.copy(), problem.lower, problem.upper
             )
         started = time.perf_counter()
         small = len(variables) <= LARGEST_NEWTON_BLOCK
-        gram = product.gram(variables, self._newton_tiles() if small else product.tiles)
+        gram = updater.gram(variables, self._newton_tiles() if small else updater.tiles)
         self.profile.charge("kernel", started)
         columns = (self.residual, self.beta, problem.lower, problem.upper)
         residual, beta, lower, upper = (column.take(variables, axis=-1) for column in columns)
         return Block(gram, residual, beta, lower, upper)
 
     def _newton_tiles(self) -> Tiles:
-        return self._context.kernel.float64() if self._context.stiff else self._product.tiles
+        return self._context.kernel.float64() if self._context.stiff else self._updater.tiles
 
     def update(self, variables: Indices, beta: Floats) -> None:
         started = time.perf_counter()
-        self._product.subtract_own(
+        self._updater.subtract_own(
             self.residual, variables, beta - self.beta.take(variables, axis=-1)
         )
         self.beta[..., variables] = beta
@@ -194,13 +193,13 @@ class CpuBackend:
         if self.block_sizes[0] >= self.size or self.profile.rounds < self._next_restriction:
             return None
         started = time.perf_counter()
-        self._next_restriction = self.profile.rounds + 2
+        self._next_restriction = self.profile.rounds + _ROUNDS_BETWEEN_RESTRICTIONS
         active = self.contenders(survey)
         part = None
-        if self._policy.should_shrink(self.size, len(active), self._product.cached_rows):
-            tiles = self._product.tiles
+        if self._policy.should_shrink(self.size, len(active), self._updater.cached_rows):
+            tiles = self._updater.tiles
             self._settle_error()
-            if self._product.cached_rows:
+            if self._updater.cached_rows:
                 self._use(tiles)  # the part needs the cache's memory
             if self._policy.is_one_block(len(active), self._context.kernel):
                 tiles = self._newton_tiles()
@@ -220,7 +219,7 @@ class CpuBackend:
         return part
 
     def _copy_back(self, part: Self) -> Indices:
-        """Returns the other variables, whose residuals have yet to follow the part's changes."""
+        """Takes the part's values. Returns the variables outside it, whose residuals are stale."""
         active = part.positions
         assert active is not None
         self.beta[..., active], self.residual[..., active] = part.beta, part.residual
@@ -230,16 +229,16 @@ class CpuBackend:
     def absorb(self, part: Self) -> None:
         started = time.perf_counter()
         rest = self._copy_back(part)
-        product = Product(self._context, self._product.tiles, self.problem.rows[rest])
+        updater = Updater(self._context, self._updater.tiles, self.problem.rows[rest])
         residual = self.residual.take(rest, axis=-1)
-        product.subtract(residual, *net_by_row(part.problem, part.beta - part.problem.start))
+        updater.subtract(residual, *net_by_row(part.problem, part.beta - part.problem.start))
         self.residual[..., rest] = residual
-        self._error[..., rest] += product.take_error()
+        self._error[..., rest] += updater.take_error()
         self._next_restriction = 0
         self.profile.charge("kernel", started)
 
     def _settle_error(self) -> Floats:
-        self._error += self._product.take_error()
+        self._error += self._updater.take_error()
         return self._error
 
     def verify(self, *, everything: bool = False) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from maxmargin._types import Floats, Indices
 from maxmargin.solver.profile import Profile
-from maxmargin.tiles.interface import KernelRows, padded_rows
+from maxmargin.tiles.interface import KernelRows, Targets, padded_rows
 
 
 class ClassBlocks:
@@ -24,7 +24,7 @@ class ClassBlocks:
         self._tiles = kernel.float64()
         #: Each class is known by its first row.
         self._members = {int(rows[0]): rows for rows in members}
-        self._own: dict[int, tuple[Any, Any, Floats]] = {}
+        self._own: dict[int, tuple[Any, Targets, Floats]] = {}
         self._needed = self._possible = 0
 
     @staticmethod
@@ -56,7 +56,7 @@ class ClassBlocks:
         profile.charge("kernel", started)
         return gram
 
-    def _of_class(self, name: int, profile: Profile) -> tuple[Any, Any, Floats]:
+    def _of_class(self, name: int, profile: Profile) -> tuple[Any, Targets, Floats]:
         if name not in self._own:
             rows = self._members[name]
             sources, targets = self._tiles.sources(rows), self._tiles.targets(rows, 1)

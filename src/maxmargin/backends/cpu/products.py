@@ -14,10 +14,16 @@ from maxmargin.solver.profile import Profile
 from maxmargin.tiles.interface import (
     WORK_PER_CALL,
     KernelRows,
+    Targets,
     Tiles,
     native_coefficients,
     padded_rows,
 )
+
+#: Sources in one native call: enough to fill its tiles, and few enough to pack in little memory.
+_LEAST_SOURCES, _MOST_SOURCES = 24, 4096
+#: A product through w packs nothing, so it takes far more at once.
+_SOURCES_THROUGH_W = 1 << 16
 
 
 class Context:
@@ -29,17 +35,19 @@ class Context:
         """`stack` is the number of stacked problems, as the start of an array's shape."""
         self.kernel, self.control, self.threads, self.stack = kernel, control, threads, stack
         self.profile = Profile()
+        #: Whether the rows are ordered by locality, so that negligible tiles can be left out.
         self.skip = False
         #: Whether small blocks are solved in float64, whatever the precision of the updates.
         self.stiff = False
 
     def sources_per_call(self, targets: int) -> int:
         if self.kernel.keeps_w:
-            return 1 << 16
-        return int(min(max(WORK_PER_CALL / (self.kernel.cost * max(targets, 1)), 24), 4096))
+            return _SOURCES_THROUGH_W
+        affordable = WORK_PER_CALL / (self.kernel.cost * max(targets, 1))
+        return int(min(max(affordable, _LEAST_SOURCES), _MOST_SOURCES))
 
 
-class Product:
+class Updater:
     """Subtracts K(rows, sources) × change from residuals, and keeps track of the error."""
 
     def __init__(self, context: Context, tiles: Tiles, rows: Indices, cached_rows: int = 0) -> None:
@@ -50,7 +58,7 @@ class Product:
         self._counted = 0
 
     @lazy
-    def _targets(self) -> Any:
+    def _targets(self) -> Targets:
         skip = self.context.skip and not self.cached_rows
         return self.tiles.targets(self.rows, self.context.threads, skip=skip)
 
@@ -71,7 +79,7 @@ class Product:
     def subtract_packed(
         self, residual: Floats, sources: Any, negated: Any, weights: Floats
     ) -> None:
-        """The sources may be other tiles' that these go alongside. They `weigh` the change."""
+        """Takes the packed sources of any tiles alongside, and `Rounding.weigh` of their change."""
         computed = self._targets.accumulate(sources, negated, residual, self._mass)
         self.context.profile.kernel_values += computed
         self._weights += weights
@@ -95,7 +103,7 @@ class Product:
         self._counted = computed
 
     def gram(self, positions: Indices, tiles: Tiles) -> Floats:
-        """K among these of `rows`, in the precision of `tiles`."""
+        """K among `rows[positions]`, in the precision of `tiles`."""
         context = self.context
         if self.cached_rows and tiles is self.tiles:
             out = padded_rows(len(positions), len(positions), tiles.dtype)

@@ -1,6 +1,6 @@
 """Descends on several problems with the same rows at once, so each kernel value serves them all.
 
-The folds of a search are such problems, and mostly move the same variables. They share each
+The folds of a search have the same rows, and mostly move the same variables. They share each
 round's block, its matrix, and the pass that updates the residuals. The result is only a start, with
 residuals that float64 vouches for: each problem is then finished and certified by itself.
 """
@@ -17,18 +17,21 @@ import numpy as np
 from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.cpu.backend import CpuBackend, Residuals
-from maxmargin.backends.cpu.products import Product
+from maxmargin.backends.cpu.products import Updater
 from maxmargin.solver.descent import approximate
 from maxmargin.solver.problem import net_by_row
 
 #: One descent in float32 lowers the violation by at most this factor; then float64 takes stock.
 _REACH = 1e-5
+#: At `_REACH` each, this many descents span more digits than float64 has.
 _MOST_DESCENTS = 4
+#: Shares of `tol` to aim at and to accept. They leave room for rounding in the final certificate.
+_AIM, _ENOUGH = 0.8, 0.9
 #: Steps for each variable that the problems take together. In a longer descent their worst
 #: violators differ, and unless the kernel is costly, blocks of their own gain more than sharing.
 _STEPS_TOGETHER = 0.5
-#: And alone, before the rest is left to the full solver, which has remedies for a stiff problem.
-_STEPS_ALONE, _STEPS_IF_STIFF = 200, 20
+#: Steps for each variable in all. The full solver then takes over, with its remedies for stiffness.
+_MOST_STEPS, _MOST_STEPS_IF_STIFF = 200, 20
 
 
 class Checked(NamedTuple):
@@ -39,7 +42,7 @@ class Checked(NamedTuple):
 
 
 class StackedBackend(CpuBackend):
-    """Of problems with one group each. Load it with `known` residuals, and `descend` once."""
+    """Holds stacked problems of one group each. Load it with `known` residuals; `descend` once."""
 
     def _view(self, *arrays: Floats) -> Any:
         stack = zip(*arrays, strict=True)
@@ -51,7 +54,7 @@ class StackedBackend(CpuBackend):
         If time runs out, the result is the last that was checked, and `coefficients` go further.
         """
         control, steps = self._context.control, np.zeros(len(start), dtype=np.int64)
-        each = _STEPS_IF_STIFF if self._context.stiff else _STEPS_ALONE
+        each = _MOST_STEPS_IF_STIFF if self._context.stiff else _MOST_STEPS
         most = min(each * self.size, control.max_iter)
         may_part = len(start) > 1 and not self._policy.is_costly(self._context.kernel)
         together = math.ceil(_STEPS_TOGETHER * self.size) if may_part else most
@@ -59,7 +62,7 @@ class StackedBackend(CpuBackend):
         self.move_to(start)
         violations = self._violations()
         for _ in range(_MOST_DESCENTS):
-            goal = max(0.8 * control.tol, _REACH * violations.max())
+            goal = max(_AIM * control.tol, _REACH * violations.max())
             allowed = min(together, most - steps.max())
             steps += approximate(self, replace(control, callback=None, max_iter=allowed), goal)
             for at in np.flatnonzero(may_part & (self._violations() > goal)).tolist():
@@ -68,7 +71,7 @@ class StackedBackend(CpuBackend):
                 break
             checked, self.residual[:] = latest, latest.residuals.values
             violations = self._violations()
-            if violations.max() <= 0.9 * control.tol or steps.max() >= most:
+            if violations.max() <= _ENOUGH * control.tol or steps.max() >= most:
                 break
         beta, *residuals = map(self._in_given_order, (checked.beta, *checked.residuals))
         return Checked(beta, Residuals(*residuals)), steps
@@ -78,7 +81,7 @@ class StackedBackend(CpuBackend):
         return np.subtract(survey.highest_rise, survey.lowest_fall)
 
     def _descend_alone(self, at: int, goal: float, most_steps: float) -> int:
-        """Leaves the residuals stale."""
+        """Descends on problem `at` with blocks of its own. Leaves its residuals stale."""
         stack, context = self.problem, self._context
         own = np.flatnonzero(stack.lower[at] < stack.upper[at])
         problem = replace(
@@ -99,14 +102,14 @@ class StackedBackend(CpuBackend):
 
     def _checked_since(self, last: Checked) -> Checked | None:
         context, values = self._context, last.residuals.values.copy()
-        product = Product(context, context.kernel.float64(), self.problem.rows)
+        updater = Updater(context, context.kernel.float64(), self.problem.rows)
         sources, change = net_by_row(self.problem, self.beta - last.beta)
         step = context.sources_per_call(self.size)
         for first in range(0, len(sources), step):
             if context.control.out_of_time():
                 return None
-            product.subtract(values, sources[first : first + step], change[:, first : first + step])
-        error = last.residuals.error + product.take_error()
+            updater.subtract(values, sources[first : first + step], change[:, first : first + step])
+        error = last.residuals.error + updater.take_error()
         return Checked(self.beta.copy(), Residuals(values, error))
 
 

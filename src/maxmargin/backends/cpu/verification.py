@@ -8,12 +8,14 @@ import time
 import numpy as np
 
 from maxmargin._types import Floats, Indices
-from maxmargin.backends.cpu.products import Context, Product
+from maxmargin.backends.cpu.products import Context, Updater
 from maxmargin.solver.problem import DualProblem, net_by_row
 from maxmargin.tiles.rounding import FLOAT64
 
 #: Rows checked at a time: few enough to bound their memory, and to stop soon after `max_time`.
 _ROWS_AT_ONCE, _WORK_AT_ONCE = 1 << 15, 2e10
+#: Fewer rows at a time would not repay packing the sources again.
+_LEAST_ROWS = 256
 #: How long a check may go on once the time is up, in seconds.
 _GRACE = 0.1
 
@@ -68,7 +70,7 @@ class Verifier:
         return not self._context.control.out_of_time() or time.monotonic() < self._started + _GRACE
 
     def _subtract_among_support(self, variables: Indices) -> None:
-        """Does those that are support vectors, by symmetry, if they are most of the support."""
+        """Checks by symmetry the support vectors among `variables`, if most are among them."""
         context, rows = self._context, self._problem.rows[variables]
         sources, amounts = net_by_row(self._problem, self._beta)
         place = np.full(context.kernel.size, -1)
@@ -91,14 +93,14 @@ class Verifier:
         context, rows = self._context, self._problem.rows
         sources, amounts = net_by_row(self._problem, change)
         work = 1 if context.kernel.keeps_w else context.kernel.cost * max(len(sources), 1)
-        step = int(np.clip(_WORK_AT_ONCE / work, 256, _ROWS_AT_ONCE))
+        step = int(np.clip(_WORK_AT_ONCE / work, _LEAST_ROWS, _ROWS_AT_ONCE))
         for start in range(0, len(variables), step):
             if not self._has_time():
                 return
             part = variables[start : start + step]
-            product = Product(context, context.kernel.float64(), rows[part])
+            updater = Updater(context, context.kernel.float64(), rows[part])
             values = self._residual[part]
-            product.subtract(values, sources, amounts)
+            updater.subtract(values, sources, amounts)
             self._residual[part] = values
-            self._error[part] += product.take_error()
+            self._error[part] += updater.take_error()
             self._known[part] = True

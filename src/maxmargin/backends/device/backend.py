@@ -247,7 +247,7 @@ class DeviceBackend:
         self.profile.charge("check", started)
 
     def use_float64(self) -> None:
-        """It uses nothing else."""
+        """A device computes in float64 from the start."""
 
     def inflate(self, factor: float) -> bool:
         state, factor = self._state, float(factor)
@@ -272,7 +272,7 @@ def _columns(problem: DualProblem) -> list[Floats]:
 
 
 def _marked(marks: Tensor) -> Tensor:
-    """Where they are not zero. The host waits to learn how many, so a round never calls this."""
+    """The positions of the non-zeros. The host waits for their count, so no round calls this."""
     return marks.nonzero().flatten()
 
 

@@ -38,7 +38,7 @@ class RowCache:
     def fetch(self, variables: Indices) -> tuple[Iterator[Tile], int]:
         """The tiles of these variables' rows, and how many of the rows had to be computed.
 
-        There must be at most `capacity` of them.
+        There must be at most `capacity` variables.
         """
         kernel = self._kernel
         if self._storage is None:
@@ -55,7 +55,7 @@ class RowCache:
         return ((slice(None), across, storage[slots, across]) for across in strips), len(missing)
 
     def _make_room(self, wanted: list[int]) -> list[int]:
-        """Gives each variable a slot, and returns those that had none."""
+        """Gives each variable a slot, and returns the variables that had none."""
         missing = []
         for variable in wanted:
             if variable in self._slots:

@@ -12,6 +12,8 @@ from torch import Tensor
 #: A GPU's tile must be large enough to hide its launches; a CPU's should stay near its caches.
 _LARGEST_TILE = {"cuda": 1 << 26, "cpu": 1 << 19}
 SMALLEST_TILE = 1 << 16
+#: The share of a GPU's free memory that is planned with. The allocator wastes some.
+_USABLE = 0.9
 
 
 class Device:
@@ -45,7 +47,7 @@ class Device:
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 if known else 2**32
         # PyTorch keeps what it has freed, and the driver counts that as taken.
         kept = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
-        return 0.9 * (torch.cuda.mem_get_info(self.place)[0] + kept)
+        return _USABLE * (torch.cuda.mem_get_info(self.place)[0] + kept)
 
     def spare_bytes(self, needed: float, purpose: str) -> float:
         """What would be left after `needed` bytes. Raises if they are not there."""

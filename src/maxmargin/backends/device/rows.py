@@ -10,7 +10,7 @@ from torch import Tensor
 
 from maxmargin._types import Data
 from maxmargin.backends.device.link import SMALLEST_TILE, Device
-from maxmargin.backends.device.terms import Layout, expanded_sources, pairwise
+from maxmargin.backends.device.terms import DeviceLayout, expanded_sources, pairwise
 from maxmargin.tiles import noise
 from maxmargin.tiles.evaluation import run_step
 from maxmargin.tiles.expression import Program, mapped
@@ -29,14 +29,14 @@ Tile = tuple[slice, slice, Tensor]
 
 
 class DeviceRows:
-    """Rows are named by tensors of their numbers."""
+    """A kernel bound to samples on a device. Rows are named by tensors of their numbers."""
 
     def __init__(self, program: Program, X: Data, device: Device) -> None:
         """Refuses data that does not fit before any of it is sent."""
         self.program, self.device = program, device
         features = [mapped(X, term.maps) for term in program.terms]
         self._layouts = [
-            Layout(str(term.primitive), own)
+            DeviceLayout(str(term.primitive), own)
             for term, own in zip(program.terms, features, strict=True)
         ]
         self.size = features[0].shape[0]
@@ -140,7 +140,7 @@ class DeviceRows:
     ) -> tuple[Tensor, Tensor]:
         """K(targets, sources) × amounts, and the level of its rounding noise.
 
-        `tiles` are those of that matrix, where they need not be computed.
+        `tiles` may supply the matrix, such as from a cache.
         """
         if self.is_linear:
             return self._through_w(sources, amounts, targets)

@@ -16,6 +16,8 @@ from maxmargin.backends.device.link import Device
 
 #: Cells sent at a time, so that the table never has a second copy on the device.
 _CELLS_PER_UPLOAD = 1 << 22
+#: A rough centre will do. The count is odd, so that each median is a value of the data.
+_CENTRE_ROWS = 63
 #: What a feature adds to each primitive where the other sample has a zero.
 _AGAINST_ZERO: dict[str, Callable[[Floats], Floats]] = {
     "dot": np.zeros_like,
@@ -26,8 +28,8 @@ _AGAINST_ZERO: dict[str, Callable[[Floats], Floats]] = {
 }
 
 
-class Layout:
-    """How the samples of a term are laid out. Those that are to meet in a tile must share it.
+class DeviceLayout:
+    """How a term's features are stored. Samples that are to meet in a tile must share it.
 
     Of sparse data only the columns in use are kept, and one more that stands for all the rest.
     A squared distance's rows end in 1 and their squared distance from a centre.
@@ -38,7 +40,7 @@ class Layout:
         self._columns = np.unique(canonical_csr(X).indices) if sp.issparse(X) else None
         self._features = X.shape[1] if self._columns is None else len(self._columns) + 1
         self.width = self._features + 2 * (primitive == "squared_distance")
-        self._sample = sample_of(X, 63)
+        self._sample = sample_of(X, _CENTRE_ROWS)
 
     @lazy
     def _centre(self) -> Floats:
@@ -66,7 +68,7 @@ class Layout:
         return table
 
     def move_to_centre(self, table: Tensor, device: Device) -> None:
-        """Only for the expanded distance, whose noise counts the rounding of this."""
+        """Only for the expanded distance, whose noise counts the rounding of the subtraction."""
         table[:, :-2] -= device.put(self._centre)
 
     def _narrowed(self, X: Data) -> Data:

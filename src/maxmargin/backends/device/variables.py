@@ -1,6 +1,6 @@
 """The variables on the device, and the optimality conditions on them.
 
-These are the definitions of native/engine/{variables,selection,evidence}.hpp on whole tensors.
+The definitions are those of native/engine/{variables,selection,evidence}.hpp, on whole tensors.
 Nothing here waits for the device: every result has a shape that is known beforehand.
 """
 
@@ -62,7 +62,7 @@ class Variables:
         return _reaching(sides, -sides.amax(dim=2, keepdim=True).flip(1))
 
     def doubtful(self) -> Tensor:
-        """Marks those, and any that their errors could carry among the extremes."""
+        """Marks the contenders, and any variable that its error could carry among the extremes."""
         sides = self.sides()
         best = sides.amax(dim=2, keepdim=True)
         return _reaching(sides + self.error, torch.minimum(best, -best.flip(1)))

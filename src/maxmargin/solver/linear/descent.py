@@ -12,8 +12,7 @@ from maxmargin.solver.linear.losses import Iterate, Loss
 
 #: The rows set aside come back each time the others' violation has fallen by this factor,
 #: and at least once in this many passes.
-_RECHECK = 0.03
-_RECHECK_PASSES = 12
+_RECHECK, _RECHECK_PASSES = 0.03, 12
 #: A row is set aside when it is held by more than this share of the last violation.
 _HOLD = 0.1
 #: A sweep counts as at least this share of a pass, however few rows it visits.

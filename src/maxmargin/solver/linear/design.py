@@ -20,6 +20,8 @@ BLAS_SPEED = 16
 _SLICE_WORK = 1e8
 #: A copy of this many entries, even in extended precision, takes only tens of megabytes.
 _SLICE_ENTRIES = 1e6
+#: A block for BLAS has at least this many rows and entries, to repay the call.
+_BLOCK_ROWS, _BLOCK_ENTRIES = 1024, 2**17
 
 
 def inner(a: Floats, b: Floats) -> float:
@@ -47,7 +49,7 @@ class Design:
             )
             self.rows = native.Rows.sparse(*self._arrays, self.n_features)
             lengths = np.diff(matrix.indptr).astype(float)
-            #: These two estimate the multiplications in `times` and in `gram`.
+            #: Estimates of the multiplications in `times` and in `gram`.
             self.product_work = matrix.nnz + self.n_rows + self.n_features
             self.gram_work = inner(lengths, lengths) / 2
         else:
@@ -121,7 +123,7 @@ class Design:
         return diagonal
 
     def gram(self, weights: Floats, control: Control) -> Floats:
-        """Xᵀ diag(weights) X, for weights ≥ 0. Out of time, it is that of the first rows."""
+        """Xᵀ diag(weights) X, for weights ≥ 0. Out of time, only the first rows are summed."""
         total = np.zeros((self.n_features, self.n_features))
         if not self.sparse:
 
@@ -147,7 +149,7 @@ class Design:
 
     def blocks_in_use(self, weights: Floats) -> list[Indices]:
         """The rows whose weight is not zero, in blocks that suit BLAS."""
-        used, size = np.flatnonzero(weights), max(1024, 2**17 // self.n_features)
+        used, size = np.flatnonzero(weights), max(_BLOCK_ROWS, _BLOCK_ENTRIES // self.n_features)
         return [used[first : first + size] for first in range(0, len(used), size)]
 
     def weighted_rows(self, rows: Indices, weights: Floats) -> Floats:

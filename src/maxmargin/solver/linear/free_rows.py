@@ -1,6 +1,6 @@
 """Newton's step on the dual variables that are between their bounds, by conjugate gradients.
 
-Coordinate descent soon finds which those are, and then crawls if their rows have much in common,
+Coordinate descent soon finds the free variables, and then crawls if their rows have much in common,
 as counts of words do. The preconditioner is exact in the commonest features, and scales the rest
 of each row to unit length. So long rows, which block Newton's steps on the primal, do no harm here.
 """
@@ -25,9 +25,7 @@ from maxmargin.solver.linear.systems import (
 )
 
 #: A sharper or longer solve is wasted, since the next sweeps change which variables are free.
-_REDUCTION = 0.1
-_MAX_CG_STEPS = 500
-_MAX_SOLVES = 6
+_REDUCTION, _MAX_CG_STEPS, _MAX_SOLVES = 0.1, 500, 6
 #: With more free rows than this for each feature, most are still on their way to a bound.
 _MAX_ROWS_PER_FEATURE = 2
 #: Dependent rows make the system singular, so a share of its diagonal is added. That share grows
@@ -40,7 +38,7 @@ _LEAST_REST = 1e-8
 
 
 class FreeRows:
-    """Takes those steps for one problem."""
+    """Takes Newton steps on one problem's free variables, and adapts their damping."""
 
     def __init__(self, design: Design, loss: Box, control: Control) -> None:
         self.design, self.loss, self.control = design, loss, control
@@ -98,7 +96,7 @@ class FreeRows:
 
 
 def _commonest_columns(part: Design, weights: Floats) -> Design:
-    """Those with the largest weighted norms: as many as are cheap to factorise."""
+    """The columns with the largest weighted norms: as many as are cheap to factorise."""
     ranked = np.argsort(-part.gram_diagonal(weights), kind="stable")
     count = min(int(part.product_work**0.5), MAX_DIRECT_SIZE)
     while True:

@@ -18,14 +18,14 @@ from maxmargin.solver.linear.systems import LinearMap, inverse_of, normal_root
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import starting_near
 
-_MAX_STEPS = 200
-_RELATIVE_GAP = 1e-12
+#: The gap is closed about as far as float64 allows. The limit on steps is only a safeguard.
+_RELATIVE_GAP, _MAX_STEPS = 1e-12, 200
 #: The share of the way to the boundary that a step may go.
 _DAMPING = 0.995
 
 
 class _Point(NamedTuple):
-    """An iterate, or a direction. The last two have a row for each end of the pieces' ranges."""
+    """An iterate or a direction. Distances and multipliers have a row for each bound of a piece."""
 
     w: Floats
     distances: Floats
@@ -84,7 +84,7 @@ class InteriorPoint:
         fall = distances / self.previous.distances
         heading = (fall < multipliers / self.previous.multipliers) & (fall < fall[::-1])
         pieces = np.select(list(heading), [0.0, self.cap], distances[0])
-        # Large features magnify that small change. The free pieces make up for it.
+        # Large features magnify the small move onto the bounds. The free pieces make up for it.
         freedom = np.where(heading.any(axis=0), 0.0, self.freedom)
         solve = self._factorise(freedom)
         for _ in range(2):

@@ -15,12 +15,14 @@ Growth: TypeAlias = Callable[[float], float]
 
 #: The search ends when the slope has fallen by this factor.
 _FLAT = 0.02
+#: Enough to double a length past float64's digits. A trial moves this share of the bracket or more.
+_MAX_TRIALS, _LEAST_MOVE = 60, 0.05
 
 
 def loss_growth(
     respond: Callable[[Floats], Floats], scores: Floats, beta: Floats, change: Floats
 ) -> Growth:
-    """That of a loss whose gradient is −respond(scores), and −β at the start."""
+    """The `Growth` of a loss whose gradient is −respond(scores), and −β at the start."""
     return lambda length: inner(beta - respond(scores + length * change), change)
 
 
@@ -30,7 +32,7 @@ def line_search(first_slope: float, *growths: Growth) -> float:
         return 1.0
     short, short_slope, long, long_slope = 0.0, first_slope, np.inf, np.inf
     length, was_short = 1.0, None
-    for _ in range(60):
+    for _ in range(_MAX_TRIALS):
         slope = first_slope + sum(growth(length) for growth in growths)
         if abs(slope) <= -_FLAT * first_slope:
             return length
@@ -44,5 +46,6 @@ def line_search(first_slope: float, *growths: Growth) -> float:
         if np.isinf(long):
             length *= 2
         else:
-            length = short + (long - short) * max(short_slope / (short_slope - long_slope), 0.05)
+            move = max(short_slope / (short_slope - long_slope), _LEAST_MOVE)
+            length = short + (long - short) * move
     return short

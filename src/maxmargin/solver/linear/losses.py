@@ -65,7 +65,7 @@ class Box:
         return np.divide(0.5, self.cost, out=np.zeros_like(self.cost), where=where)
 
     def value(self, scores: Floats, error: Floats | float = 0.0) -> float:
-        """The loss. Here and in `violation`, the worst for any scores within `error` of these."""
+        """The loss, at its worst for any scores within `error` of `scores`."""
         residual = self.target - scores
         miss = np.maximum(
             (error + residual) * (self.upper > 0), (error - residual) * (self.lower < 0)
@@ -77,6 +77,7 @@ class Box:
         return inner(self.target - self.epsilon * np.sign(beta) - self.ridge * beta / 2, beta)
 
     def violation(self, scores: Floats, beta: Floats, error: Floats | float = 0.0) -> float:
+        """The KKT violation, at its worst for any scores within `error` of `scores`."""
         slope = self.target - scores - self.ridge * beta
         up, down = error + slope, error - slope
         if self.epsilon:
@@ -164,7 +165,7 @@ class CrammerSinger:
         return float((lead * (beta < self.upper)).max(initial=0.0))
 
     def respond(self, scores: Floats, centre: Floats | float, rate: Floats) -> Floats:
-        """As `Box.respond`."""
+        """The feasible β that maximises (target − scores)ᵀβ − Σ (β − centre)² / 2 rate."""
         slope = self.target - scores
         point = (slope - slope.min(axis=1, keepdims=True)) * rate[:, None] + centre
         native.project(point, self.labels, self.cost)

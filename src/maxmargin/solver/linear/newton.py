@@ -27,10 +27,14 @@ from maxmargin.solver.linear.systems import (
 
 #: A factorisation that costs at most this many passes is used without trying conjugate gradients.
 CHEAP_PASSES = 40
+#: Ends a solve where the system is too large for a factorisation to take over.
 _MAX_CG_STEPS = 1000
 #: How many steps, or moves of the centre, may achieve nothing before the method gives up.
 _PATIENCE = 8
+#: Sharper corners would magnify the scores' rounding until β had few digits left.
 _MAX_SHARPNESS = 1e10
+#: The preconditioner's share of the diagonal. All of it would spread the eigenvalues that are 1.
+_DIAGONAL_SHARE = 0.01
 
 
 class Newton:
@@ -106,8 +110,7 @@ class Newton:
         """(I + XᵀJX)⁻¹ b: iteratively, until that proves dearer than a factorisation."""
         design, control = self.design, self.control
         if not self.direct:
-            # The whole diagonal would spread the many eigenvalues that are exactly 1.
-            diagonal = 1 + 0.01 * curvature.gram_diagonal(design)
+            diagonal = 1 + _DIAGONAL_SHARE * curvature.gram_diagonal(design)
             step, solved = conjugate_gradients(
                 lambda v: v + design.transposed_times(curvature.times(design.times(v))),
                 lambda v: v / diagonal,

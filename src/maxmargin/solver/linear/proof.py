@@ -40,7 +40,7 @@ Prover: TypeAlias = Callable[[Design, Loss, Floats, Floats, bool], Proof]
 
 
 def shortfall(certificate: Certificate) -> float:
-    """The least `tol` at which this is optimal. NaN is at none."""
+    """The least `tol` at which the certificate is optimal: infinite if it holds NaN."""
     least = np.maximum(certificate.kkt_violation, certificate.relative_gap / GAP_FACTOR)
     return np.inf if np.isnan(least) else float(least)
 
@@ -97,7 +97,7 @@ def _rebalanced(
 ) -> Floats:
     """β with more digits, chosen so that the largest columns of Xᵀβ suit w.
 
-    Such a column magnifies the last digit of a float64 β. Any feasible β is a fair witness.
+    A large column magnifies the last digit of a float64 β. Any feasible β is a fair witness.
     """
     miss = (np.where(w == 0, np.clip(pull, -1, 1), np.sign(w)) - pull).astype(float)
     columns = np.argsort(-noise, kind="stable")[:_MAX_REBALANCED]

@@ -22,20 +22,20 @@ from maxmargin.solver.linear.strategy import l1_steps, l2_steps, origin
 _NEAR = 1e-6
 
 
-class Solution(NamedTuple):
+class LinearSolution(NamedTuple):
     w: Floats
     certificate: Certificate
     iterations: int
 
 
-def solve_l2(design: Design, loss: Loss, control: Control, seed: int) -> Solution:
+def solve_l2(design: Design, loss: Loss, control: Control, seed: int) -> LinearSolution:
     """minimise  ½‖w‖² + loss(X w)."""
     steps = l2_steps(design, loss, control, np.random.default_rng(seed))
     with _blas.one_thread(_largest_matrix(design, loss)):
         return _run(origin(design, loss), steps, partial(certify, prove_l2, design, loss), control)
 
 
-def solve_l1(design: Design, loss: Box, control: Control, seed: int) -> Solution:
+def solve_l1(design: Design, loss: Box, control: Control, seed: int) -> LinearSolution:
     """minimise  ‖w‖₁ + loss(X w), for a squared loss."""
     steps = l1_steps(design, loss, control, np.random.default_rng(seed))
     with _blas.one_thread(_largest_matrix(design, loss)):
@@ -54,18 +54,20 @@ def _run(
     steps: Iterator[Iterate],
     check: Callable[[Floats, Floats, float], tuple[Floats, Certificate]],
     control: Control,
-) -> Solution:
+) -> LinearSolution:
     iterations, ended, closest = 0, False, None
     while True:
         limit = "stalled" if ended else control.limit_reached(iterations)
         if limit or iterate.violation <= max(control.tol, _NEAR):
             w, proof = check(iterate.w, iterate.beta, control.tol)
             if shortfall(proof) <= control.tol:
-                return Solution(w, proof, iterations)
+                return LinearSolution(w, proof, iterations)
             if closest is None or shortfall(proof) < shortfall(closest.certificate):
-                closest = Solution(w.copy(), proof, iterations)
+                closest = LinearSolution(w.copy(), proof, iterations)
             if limit:
-                return Solution(closest.w, replace(closest.certificate, status=limit), iterations)
+                return LinearSolution(
+                    closest.w, replace(closest.certificate, status=limit), iterations
+                )
         following = next(steps, None)
         if following is None or np.isnan(following.violation):
             ended = True

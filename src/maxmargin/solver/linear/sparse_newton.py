@@ -1,7 +1,7 @@
 """Proximal Newton for  ‖w‖₁ + a squared loss, on a working set of features.
 
 Each step minimises a quadratic model plus ‖w‖₁. That has the form of a dual problem whose rows
-are the features, so the same coordinate descent solves it.
+are the features, so the dual's coordinate descent solves it.
 """
 
 from __future__ import annotations
@@ -28,14 +28,18 @@ from maxmargin.solver.linear.systems import (
     inverse_of,
 )
 
+#: The working set may double in a step, and may always take in this many features.
 _LEAST_NEWCOMERS = 100
+#: Bounds an iterative solve of the quadratic model, which need only be rough.
 _MAX_PASSES = 100
+#: H is factorised if that costs at most this many passes.
 _CHEAP_PASSES = 20
 #: Raising H's diagonal keeps rounding from moving w where columns are dependent. The share
-#: falls from the first of these whenever it holds a step back.
-_FIRST_DAMPING, _LEAST_DAMPING = 1e-6, 1e-14
-_CG_DAMPING = 1e-10
+#: added falls whenever it holds a step back, but is fixed in conjugate gradients.
+_FIRST_DAMPING, _LEAST_DAMPING, _CG_DAMPING = 1e-6, 1e-14, 1e-10
+#: How many steps may achieve nothing before the method gives up.
 _PATIENCE = 10
+#: A direct solve alternates this often between finding the signs and finding the sizes.
 _ROUNDS = 3
 
 #: Solves the system of H's rows and columns on a support.
@@ -142,7 +146,7 @@ class _Model:
                 return
 
     def solve_iteratively(self, factor: Design, with_newton: bool) -> bool:
-        """The same by conjugate gradients, for H = F Fᵀ. True if coordinate descent sufficed."""
+        """Coordinate descent for H = F Fᵀ (True if enough), then perhaps conjugate gradients."""
         if self._descend(factor, _MAX_PASSES):
             return True
 

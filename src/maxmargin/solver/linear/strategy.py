@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
+import scipy
 from numpy.random import Generator
-from scipy.linalg import solve_triangular
 
 from maxmargin._types import Floats
 from maxmargin.solver.control import Control
@@ -24,16 +24,16 @@ from maxmargin.solver.problem import DualProblem
 
 #: Coordinate descent stops at this share of `tol`. Its last passes are its cheapest.
 _DESCENT_MARGIN = 0.25
+#: Coordinate descent gives way after this many passes, however steady its progress.
 _MAX_PASSES = 700
 #: Passes between two steps on the free rows. Easy data is solved in the first two periods.
 _FREE_ROWS_PERIOD = 12
 #: The augmented Lagrangian seldom needs more steps. They cost about one interior-point solve.
 _MAX_PROXIMAL_STEPS = 150
 #: After this many Newton steps of under `_SHORT` of their length, C is approached gradually.
-_MAX_SHORT_STEPS = 4
-_SHORT = 0.2
-_MAX_RUNGS = 25
-_STEPS_PER_RUNG = 6
+_MAX_SHORT_STEPS, _SHORT = 4, 0.2
+#: C then rises tenfold a rung. A rung only gives the next its start, so a rough solve will do.
+_MAX_RUNGS, _STEPS_PER_RUNG, _RUNG_TOL = 25, 6, 0.05
 
 
 def origin(design: Design, loss: Loss) -> Iterate:
@@ -58,7 +58,7 @@ def l1_steps(design: Design, loss: Box, control: Control, random: Generator) -> 
 
 
 def l2_steps(design: Design, loss: Loss, control: Control, random: Generator) -> Iterator[Iterate]:
-    """Coordinate descent, for about as long as a second-order method would take; then that."""
+    """Coordinate descent, for about as long as a second-order method would take; then Newton."""
     w, beta, *_ = origin(design, loss)
     if passes := _descent_budget(design, loss):
         yield from _first_order(design, loss, w, beta, passes, control, random)
@@ -76,7 +76,7 @@ def l2_steps(design: Design, loss: Loss, control: Control, random: Generator) ->
 
 
 def _descent_budget(design: Design, loss: Loss) -> float:
-    """How many passes coordinate descent is given."""
+    """The passes for coordinate descent: a Newton step's cost times the steps to be expected."""
     step_passes = direct_passes(design, loss.target[0].size)
     if loss.smooth:
         return 0 if step_passes <= 10 else min(4 * step_passes, 100)
@@ -94,7 +94,7 @@ def _first_order(
     control: Control,
     random: Generator,
 ) -> Iterator[Iterate]:
-    """Coordinate descent, in place. Where Newton's steps are dear, steady progress earns more."""
+    """Coordinate descent, in place. Where Newton's steps are dear, steady progress buys time."""
     dear = direct_passes(design, w[0].size) > CHEAP_PASSES
     free_rows = FreeRows(design, loss, control) if dear and isinstance(loss, Box) else None
     goal = _DESCENT_MARGIN * control.tol
@@ -130,7 +130,7 @@ def _in_row_space(design: Design, loss: Loss, beta: Floats, control: Control) ->
     root = cholesky(design.transposed().gram(np.ones(design.n_features), control))
     square = Design(root.T, design.threads)
     for step in _second_order(square, loss, origin(square, loss).w, beta, control):
-        combination = solve_triangular(root, step.w, check_finite=False)
+        combination = scipy.linalg.solve_triangular(root, step.w, check_finite=False)
         yield step._replace(w=design.transposed_times(combination))
 
 
@@ -182,12 +182,12 @@ def _with_continuation(
         steps = steps_for(replace(loss, cost=loss.cost / 10.0**rung), w)
         for step in islice(steps, _STEPS_PER_RUNG):
             yield _unfinished(step, control)
-            if step.violation < 0.05:
+            if step.violation < _RUNG_TOL:
                 break
         w = step.w
     yield from steps_for(loss, w)
 
 
 def _unfinished(step: Iterate, control: Control) -> Iterate:
-    """The same, marked as not worth certifying."""
+    """`step`, with a violation so large that it is not certified."""
     return step._replace(violation=max(step.violation, 2 * control.tol))

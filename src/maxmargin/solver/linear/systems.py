@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
-from scipy.linalg import cho_solve, lapack, qr
+import scipy
 
 from maxmargin._types import Floats
 from maxmargin.solver.control import Control
@@ -20,6 +20,8 @@ MAX_DIRECT_SIZE = 2500
 _TINY_PIVOT = 1e-13
 #: The most unknowns for which a QR factorisation is worth its time.
 _MAX_QR_SIZE = 500
+#: The Python calls of a pass, in multiplications. They are most of a small problem's cost.
+_CALL_WORK = 20_000
 
 
 def direct_passes(design: Design, width: int = 1) -> float:
@@ -27,8 +29,7 @@ def direct_passes(design: Design, width: int = 1) -> float:
     size = design.n_features * width
     if size > MAX_DIRECT_SIZE:
         return np.inf
-    # A small problem's pass costs little more than its calls.
-    pass_work = 2 * design.product_work * width + 20_000
+    pass_work = 2 * design.product_work * width + _CALL_WORK
     return (design.gram_work + size**3 / (6 * BLAS_SPEED) + 4 * size**2) / pass_work
 
 
@@ -36,7 +37,8 @@ def cholesky(matrix: Floats) -> Floats:
     """An upper triangular R with RᵀR = matrix, whose diagonal is raised if rounding requires."""
     diagonal = np.where(matrix.diagonal() > 0, matrix.diagonal(), 1.0)
     for lift in (0.0, *np.logspace(-15, 0, 6)):
-        root, failed = lapack.dpotrf(matrix + np.diag(lift * diagonal) if lift else matrix)
+        lifted = matrix + np.diag(lift * diagonal) if lift else matrix
+        root, failed = scipy.linalg.lapack.dpotrf(lifted)
         if not failed:
             return root
     return np.diag(np.sqrt(diagonal))
@@ -44,7 +46,8 @@ def cholesky(matrix: Floats) -> Floats:
 
 def inverse_of(root: Floats) -> LinearMap:
     """Multiplication by (RᵀR)⁻¹."""
-    return lambda b: cho_solve((root, False), b.ravel(), check_finite=False).reshape(b.shape)
+    solve = scipy.linalg.cho_solve
+    return lambda b: solve((root, False), b.ravel(), check_finite=False).reshape(b.shape)
 
 
 def normal_root(design: Design, weights: Floats, ridge: Floats, control: Control) -> Floats:
@@ -57,8 +60,8 @@ def normal_root(design: Design, weights: Floats, ridge: Floats, control: Control
     # Nearly parallel columns, such as timestamps and a constant: QR keeps twice the digits.
     root = np.diag(np.sqrt(ridge + np.finfo(float).eps ** 2 * matrix.diagonal()))
     for rows in design.blocks_in_use(weights):
-        block = design.weighted_rows(rows, weights)
-        root = qr(np.vstack([block, root]), mode="r", check_finite=False)[0][: len(root)]
+        both = np.vstack([design.weighted_rows(rows, weights), root])
+        root = scipy.linalg.qr(both, mode="r", check_finite=False)[0][: len(root)]
         if control.out_of_time():
             break
     return root

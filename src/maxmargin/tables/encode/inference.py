@@ -24,8 +24,12 @@ from maxmargin.tables.options import EncodingOptions
 from maxmargin.tables.read.libsvm_data import select_features, used_indices
 from maxmargin.tables.table import Table
 
+#: Each category is a dense feature, so a column keeps only its commonest.
 _MAX_CATEGORIES = 200
+#: Whole numbers with more distinct values than this are taken for a quantity, not for classes.
 _MAX_NUMERIC_CLASSES = 30
+#: A column's type is judged from about this many cells, spread over it.
+_SAMPLE_CELLS = 2000
 #: Sums of squares of larger values would overflow.
 _LARGEST_VALUE = 1e140
 #: With fewer distinct values than this, their being distinct means nothing.
@@ -87,7 +91,7 @@ def _subset(table: Table, kept: list[bool]) -> Table:
 
 def _is_numeric(table: Table, name: str) -> bool:
     """Whether a column is meant as numbers. A few words among them are errors to be reported."""
-    counts = Counter(table.column(name)[:: 1 + len(table) // 2000])
+    counts = Counter(table.column(name)[:: 1 + len(table) // _SAMPLE_CELLS])
     filled = {cell: count for cell, count in counts.items() if not table.is_missing_number(cell)}
     words = [count for cell, count in filled.items() if not cells.looks_numeric(cell)]
     share = sum(words) / sum(filled.values()) if filled else 1
@@ -132,7 +136,7 @@ def _learn_target(
 
 
 def _note_lookalikes(table: Table, name: str, texts: Iterable[str], kind: str) -> None:
-    """They are not merged, since Co and CO may well be two things."""
+    """Notes values that look alike. They stay apart, since Co and CO may be two things."""
     seen: dict[str, str] = {}
     for text in texts:
         if (first := seen.setdefault(cells.fold(text), text)) != text:

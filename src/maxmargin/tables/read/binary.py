@@ -13,13 +13,15 @@ from maxmargin.tables.cells import Cell, as_cell, fold, quote, quote_some
 from maxmargin.tables.read.streams import Input
 from maxmargin.tables.table import Row
 
+#: Excel's limit.
 MAX_SHEET_ROWS = 1 << 20
+#: Parquet cells turned into Python objects at a time, which bounds their memory.
 _BATCH_CELLS = 1 << 16
 
 
 @contextmanager
 def _library_errors(source: Input) -> Iterator[None]:
-    """On a damaged file these libraries raise nearly every kind of exception."""
+    """On a damaged file, openpyxl and pyarrow raise nearly every kind of exception."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # About styles, which are not read.

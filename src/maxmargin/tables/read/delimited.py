@@ -13,6 +13,7 @@ from maxmargin.tables.table import Origin
 
 # In order of preference: commas also turn up inside the numbers and words of the other kinds.
 _DELIMITERS = "\t;|,"
+#: A longer line is too costly to split in every way, and in it nothing rivals the delimiter.
 _LONG_LINE = 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
 _SPACE_AFTER_QUOTE = re.compile(r'" +')
@@ -56,7 +57,6 @@ def _find_delimiter(lines: list[str]) -> str:
     """The delimiter that splits the most lines into the same number of cells."""
     lines = [line for line in lines if line.strip()]
     if any(len(line) > _LONG_LINE for line in lines):
-        # Too costly to split in every way; in such lines nothing rivals the delimiter.
         header = next(line for line in lines if len(line) > 1000)
         return next((mark for mark in _DELIMITERS if header.count(mark) > 100), " ")
     scores = {delimiter: _regularity(lines, delimiter) for delimiter in _DELIMITERS}

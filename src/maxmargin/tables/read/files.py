@@ -15,16 +15,16 @@ from maxmargin.tables.read.totals import refuse_sums
 from maxmargin.tables.table import Origin, Row, Table
 
 LIBSVM_TARGET = "label"
-_HEAD_LINES = 100
-_HEAD_CHARACTERS = 1 << 22
+#: The format and the delimiter are guessed from this much of a file's start, held in memory.
+_HEAD_LINES, _HEAD_CHARACTERS = 100, 1 << 22
 _TEXT = ("format", "encoding", "delimiter")
-_LAYOUT = ("header_line", "footer_rows", "pad_short_rows")
+_GRID = ("header_line", "footer_rows", "pad_short_rows")
 #: The options that mean nothing for each kind of file.
 _IGNORED = {
     "delimited text": ("sheet",),
-    "LIBSVM text": ("sheet", "delimiter", "decimal", *_LAYOUT),
+    "LIBSVM text": ("sheet", "delimiter", "decimal", *_GRID),
     "a workbook": _TEXT,
-    "Parquet": ("sheet", *_TEXT, *_LAYOUT),
+    "Parquet": ("sheet", *_TEXT, *_GRID),
 }
 
 

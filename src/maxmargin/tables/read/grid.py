@@ -9,6 +9,7 @@ from maxmargin.tables.options import TableOptions
 from maxmargin.tables.read.totals import without_footer
 from maxmargin.tables.table import Origin, Row
 
+#: The rows in which the header is sought: a title may take up to half of them.
 _SAMPLE_ROWS = 50
 
 

@@ -13,6 +13,7 @@ from maxmargin.tables import limits
 from maxmargin.tables.cells import PLAIN_NUMBER, quote
 from maxmargin.tables.read.streams import open_input, text_lines
 
+#: Text converted at a time, which bounds the memory of its words.
 _CHUNK_CHARACTERS = 1 << 20
 _NUMBER = re.compile(PLAIN_NUMBER)
 _PAIR = re.compile(rf"\+?+[0-9]++:{PLAIN_NUMBER}")
@@ -138,7 +139,7 @@ def used_indices(*matrices: Data) -> Indices:
 
 
 def select_features(features: Data, indices: Indices) -> Data:
-    """The columns `indices` (sorted) of a CSR matrix; those beyond its width are empty.
+    """The columns `indices` (sorted) of a CSR matrix. A column beyond its width is empty.
 
     With the `used_indices` of several matrices this gives them one small width and loses nothing.
     Unlike SciPy's indexing, it allocates nothing as long as the matrix is wide.

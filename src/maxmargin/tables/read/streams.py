@@ -19,7 +19,9 @@ from typing import Any, BinaryIO
 from maxmargin._atomic import File
 from maxmargin.tables import limits
 
+#: Enough of a file's start to tell its format and its encoding.
 _HEAD_BYTES = 4096
+#: A table may be compressed twice over. The limit stops an archive that contains itself.
 _MAX_LAYERS = 3
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _REFUSED = {
@@ -82,11 +84,11 @@ class _Layer(io.RawIOBase):
 @contextmanager
 def open_input(source: File) -> Iterator[Input]:
     """Open `source`, undoing gzip, bzip2, xz and zip. Contents decide, never the file's name."""
-    with ExitStack() as stack:
+    with ExitStack() as opened:
         if source == "-":
             name, file = "standard input", sys.stdin.buffer
         elif isinstance(source, str | os.PathLike):
-            name, file = os.fspath(source), stack.enter_context(open(source, "rb"))
+            name, file = os.fspath(source), opened.enter_context(open(source, "rb"))
         else:
             name, file = str(getattr(source, "name", "the input")), source
         can_rewind = file.seekable() and file.tell() == 0
@@ -95,7 +97,7 @@ def open_input(source: File) -> Iterator[Input]:
         def seekable() -> BinaryIO:
             whole = file
             if layer is not outermost or not can_rewind:
-                whole = stack.enter_context(tempfile.TemporaryFile())
+                whole = opened.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(layer, whole)
             else:
                 outermost.consumed = whole.seek(0, os.SEEK_END)
@@ -118,7 +120,7 @@ def open_input(source: File) -> Iterator[Input]:
             elif (inner := _decompressor(layer)) is None:
                 yield Input(name, "text", head, io.BufferedReader(layer, 1 << 16))
                 return
-            layer = _Layer(name, stack.enter_context(inner), packed=outermost)
+            layer = _Layer(name, opened.enter_context(inner), packed=outermost)
         raise ValueError(f"{name} is compressed several times over; decompress it first")
 
 

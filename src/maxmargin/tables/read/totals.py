@@ -36,7 +36,7 @@ def without_footer(rows: Iterable[Row], origin: Origin, count: int | None) -> It
 
 
 def refuse_sums(rows: Sequence[Row], origin: Origin, footer: int | None, *, is_whole: bool) -> None:
-    """Refuse a row that adds up those above it. `rows` start the table, and may be all of it."""
+    """Refuse a row that adds up the rows above it. `rows` are the table's start, or all of it."""
     if footer == 0:
         return
     last = len(rows) - 1 if is_whole else None
