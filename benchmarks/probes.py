@@ -37,7 +37,15 @@ def violation(model: Any, data: Data) -> dict[str, Any]:
     return {"violation": kkt_violation(model, data.X_train, data.y_train)}
 
 
+def diagnostics(model: Any) -> Any:
+    # Imported here, so that a rival's process never loads maxmargin.
+    from maxmargin.estimators.base import model_of
+
+    return model_of(model).diagnostics
+
+
 def solver_profile(model: Any, data: Data) -> dict[str, Any]:
     """maxmargin's own account of the fit, with the seconds of each phase under its name."""
+    profile = diagnostics(model).profile
     # A count of zero means that none was kept, and must not become a divisor.
-    return {"kernel_values": model._profile.kernel_values or math.nan, **model._profile.seconds}
+    return {"kernel_values": profile.kernel_values or math.nan, **profile.seconds}

@@ -16,6 +16,7 @@ from benchmarks.bench import Bench
 from benchmarks.contenders import OURS
 from benchmarks.isolation import Measurement
 from benchmarks.job import MEGABYTE, median_seconds, seconds
+from benchmarks.probes import diagnostics
 from benchmarks.report import Report, duration, number, rounded, times
 from benchmarks.workloads import Data
 
@@ -185,7 +186,7 @@ def _timed(model: Any, X: Any, y: Any) -> dict[str, Any]:
         "fit_seconds": median_seconds(lap, lap()),
         "rows": len(y),
         "support_vectors": len(model.support_),
-        "rounds": model._profile.rounds,
+        "rounds": diagnostics(model).profile.rounds,
         "status": model.certificate_.status,
         "primal": model.certificate_.primal_objective,
         "dual": model.certificate_.dual_objective,
@@ -212,5 +213,5 @@ def _traced(model: Any, X: Any, y: Any) -> dict[str, Any]:
 
 
 def _round_bytes(model: Any) -> float:
-    rounds = model._traffic["advance"]
+    rounds = diagnostics(model).traffic["advance"]
     return rounds["bytes"] / rounds["calls"]

@@ -15,14 +15,17 @@ if TYPE_CHECKING:
     from maxmargin.estimators.certification import certify as certify
     from maxmargin.estimators.classification import SVC as SVC
     from maxmargin.estimators.classification import NuSVC as NuSVC
+    from maxmargin.estimators.exchange.files import from_libsvm as from_libsvm
     from maxmargin.estimators.exchange.files import load as load
     from maxmargin.estimators.exchange.files import save as save
+    from maxmargin.estimators.exchange.files import to_libsvm as to_libsvm
+    from maxmargin.estimators.exchange.files import to_onnx as to_onnx
     from maxmargin.estimators.exchange.scikit_learn import from_sklearn as from_sklearn
     from maxmargin.estimators.exchange.scikit_learn import to_sklearn as to_sklearn
     from maxmargin.estimators.exchange.table_model import TableModel as TableModel
-    from maxmargin.estimators.linear import LinearSVC as LinearSVC
-    from maxmargin.estimators.linear import l1_min_c as l1_min_c
-    from maxmargin.estimators.linear_regression import LinearSVR as LinearSVR
+    from maxmargin.estimators.linear.classification import LinearSVC as LinearSVC
+    from maxmargin.estimators.linear.classification import l1_min_c as l1_min_c
+    from maxmargin.estimators.linear.regression import LinearSVR as LinearSVR
     from maxmargin.estimators.novelty import SVDD as SVDD
     from maxmargin.estimators.novelty import OneClassSVM as OneClassSVM
     from maxmargin.estimators.regression import SVR as SVR
@@ -31,9 +34,6 @@ if TYPE_CHECKING:
     from maxmargin.estimators.search.path import regularization_path as regularization_path
     from maxmargin.estimators.search.tuning import SVCCV as SVCCV
     from maxmargin.estimators.search.tuning import SVRCV as SVRCV
-    from maxmargin.formats.libsvm.conversion import from_libsvm as from_libsvm
-    from maxmargin.formats.libsvm.conversion import to_libsvm as to_libsvm
-    from maxmargin.formats.onnx.export import to_onnx as to_onnx
     from maxmargin.model.explanation import Explanation as Explanation
     from maxmargin.model.rkhs import RKHSFunction as RKHSFunction
     from maxmargin.model.slack import SlackReport as SlackReport
@@ -47,9 +47,9 @@ _HOMES = {
     "certify": "estimators.certification",
     "NuSVC": "estimators.classification",
     "SVC": "estimators.classification",
-    "LinearSVC": "estimators.linear",
-    "l1_min_c": "estimators.linear",
-    "LinearSVR": "estimators.linear_regression",
+    "LinearSVC": "estimators.linear.classification",
+    "l1_min_c": "estimators.linear.classification",
+    "LinearSVR": "estimators.linear.regression",
     "OneClassSVM": "estimators.novelty",
     "SVDD": "estimators.novelty",
     "RegularizationPath": "estimators.search.path",
@@ -59,9 +59,9 @@ _HOMES = {
     "NotSeparableError": "training.separability",
     "SVCCV": "estimators.search.tuning",
     "SVRCV": "estimators.search.tuning",
-    "from_libsvm": "formats.libsvm.conversion",
-    "to_libsvm": "formats.libsvm.conversion",
-    "to_onnx": "formats.onnx.export",
+    "from_libsvm": "estimators.exchange.files",
+    "to_libsvm": "estimators.exchange.files",
+    "to_onnx": "estimators.exchange.files",
     "load": "estimators.exchange.files",
     "save": "estimators.exchange.files",
     "from_sklearn": "estimators.exchange.scikit_learn",

@@ -9,14 +9,18 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from maxmargin import SVC
+from maxmargin.backends.choice import site_for
 from maxmargin.backends.policy import Policy
 from maxmargin.kernels import RBF
+from maxmargin.machines.data import Dataset
+from maxmargin.machines.novelty import OneClass
+from maxmargin.model.fitted import Schema
 from maxmargin.solver import formulations
 from maxmargin.solver.control import Control
 from maxmargin.solver.decomposition import solve
 from maxmargin.solver.descent import approximate
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
+from maxmargin.training.settings import Settings
 from tests.clusters import client, in_chunks  # noqa: F401
 
 ROWS, GAMMA = 2600, 0.4
@@ -42,14 +46,17 @@ def formulate(name):
 def on_cluster(problem, dask_client, stack):
     from maxmargin.backends.cluster.backend import ClusterBackend
     from maxmargin.backends.cluster.placement import spread
-    from maxmargin.training.cluster.intake import prepare
+    from maxmargin.training.cluster.intake import take_in
 
     def share(problem, shard):
         return replace(problem.take(shard.numbers), rows=np.arange(len(shard.numbers)))
 
-    columns = {"y": Y > 0, "sample_weight": None}
+    def check(part):
+        return Dataset(part.X, None, np.ones(len(part.X)), schema=Schema(part.X.shape[1]))
+
+    columns = {}
     crew = stack.enter_context(spread(dask_client, in_chunks(X, (900, 1000, 700)), columns))
-    kernel = prepare(crew, SVC(gamma=GAMMA), None).kernel
+    kernel = take_in(crew, check, OneClass(), Settings(gamma=GAMMA), None).kernel
     return ClusterBackend(crew, kernel, partial(share, problem), None, Policy(0), Control(1e-3), 1)
 
 
@@ -103,8 +110,10 @@ def case(request, where, gram):
         else:
             if where == "torch":
                 pytest.importorskip("torch")
-            model = SVC(device="torch-cpu" if where == "torch" else "cpu")
-            backend = model._trainer(RBF(GAMMA), X, Control(1e-3), 1).load(problem, 1)
+            site = site_for(
+                RBF(GAMMA), X, "torch-cpu" if where == "torch" else "cpu", 200 * 2**20, 1
+            )
+            backend = site.load(problem, Control(1e-3), 1)
         yield Case(backend, problem, gram)
 
 

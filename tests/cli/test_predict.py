@@ -13,7 +13,7 @@ from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 
 import maxmargin
 from maxmargin.cli.table import saved
-from maxmargin.cli.table.evaluation import Outcome
+from maxmargin.cli.table.evaluation import Evaluation
 from maxmargin.tables.encode.columns import NumericTarget
 from tests.cli.tables import read_csv, shop, write_csv
 
@@ -169,8 +169,8 @@ def test_export_between_saved_and_libsvm_models(run):
 def test_the_ticks_of_large_values_do_not_collide():
     figures = pytest.importorskip("maxmargin.cli.table.report_figures")
     truth = np.linspace(-3.4e5, 3.4e5, 50)
-    outcome = Outcome("rows", NumericTarget("y", 0.0, 1.0), truth, 0 * truth, np.empty(0))
-    figures._residuals(ax := figures.Figure((5, 3.4)).subplots(), outcome)
+    evaluation = Evaluation("rows", NumericTarget("y", 0.0, 1.0), truth, 0 * truth, np.empty(0))
+    figures._residuals(ax := figures.Figure((5, 3.4)).subplots(), evaluation)
     ax.figure.draw_without_rendering()
     boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
     assert all(box.count_overlaps(boxes) == 1 for box in boxes)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -5,6 +7,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics.pairwise import rbf_kernel
 
 from maxmargin import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM
+from maxmargin.estimators.base import adopt, model_of
 
 random = np.random.default_rng(0)
 X = random.normal(size=(80, 3))
@@ -131,7 +134,7 @@ def test_clear_errors():
             ask()
     with pytest.raises(AttributeError, match="epsilon_"):
         _ = regressor.margin_
-    classifier._prices = np.full(6, np.nan)
+    adopt(classifier, replace(model_of(classifier), prices=np.full(6, np.nan)))
     with pytest.raises(AttributeError, match="imported"):
         _ = classifier.mu_
 

@@ -9,12 +9,23 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from maxmargin import SVC, SVDD, SVR, LinearSVC, NuSVC, NuSVR, OneClassSVM, load, save
-from maxmargin.formats.libsvm.conversion import (
-    LibsvmPredictor,
+from maxmargin import (
+    SVC,
+    SVDD,
+    SVR,
+    LinearSVC,
+    NuSVC,
+    NuSVR,
+    OneClassSVM,
     from_libsvm,
-    libsvm_record,
+    load,
+    save,
     to_libsvm,
+)
+from maxmargin.cli.libsvm.predictor import LibsvmPredictor
+from maxmargin.estimators.exchange.bundling import bundle_of
+from maxmargin.formats.libsvm.conversion import (
+    libsvm_record,
 )
 from maxmargin.formats.libsvm.text import read_libsvm_model, write_libsvm_model
 from maxmargin.kernels import RBF
@@ -120,7 +131,9 @@ def test_calibrated_probabilities_go_to_libsvm_and_back(tmp_path, n_classes):
 def test_ties_follow_the_order_of_the_labels(tmp_path):
     X, y, new = problem(0)
     model = SVC().fit(X, y)
-    write_libsvm_model(libsvm_record(model, label_order=[7, 3, -1, 2]), tmp_path / "model")
+    write_libsvm_model(
+        libsvm_record(bundle_of(model), label_order=[7, 3, -1, 2]), tmp_path / "model"
+    )
     theirs, imported = svm_predict(tmp_path, new), from_libsvm(tmp_path / "model")
     assert (theirs != model.predict(new)).any()
     np.testing.assert_array_equal(imported.predict(new), theirs)

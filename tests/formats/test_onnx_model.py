@@ -11,6 +11,7 @@ from sklearn.base import clone
 
 import maxmargin as mm
 from maxmargin import kernels
+from maxmargin.estimators.exchange.bundling import bundle_of
 from maxmargin.formats.libsvm.conversion import libsvm_record
 from maxmargin.formats.libsvm.text import write_libsvm_model
 from tests.formats import models
@@ -72,7 +73,7 @@ def test_labels_keep_their_type(labels):
 def test_an_import_keeps_its_votes(order):
     X, y, new = data(mm.SVC(), len(order))
     model, file = mm.SVC(gamma=3, probability=len(order) == 2).fit(X, y), io.BytesIO()
-    write_libsvm_model(libsvm_record(model, label_order=order), file)
+    write_libsvm_model(libsvm_record(bundle_of(model), label_order=order), file)
     assert_runtime_agrees(mm.from_libsvm(io.BytesIO(file.getvalue())), new)
 
 

@@ -44,7 +44,7 @@ def assert_same_model(model, X):
     assert outputs(again, X).keys() == outputs(model, X).keys()
     for name, value in outputs(model, X).items():
         assert_same(getattr(again, name)(X), value)
-    assert vars(again).keys() == vars(model).keys() - {"_profile", "_excess_loss"}
+    assert vars(again).keys() == vars(model).keys()
     for name, value in vars(model).items():
         if name.endswith("_") and name != "best_estimator_":
             assert_same(getattr(again, name), value)

@@ -7,6 +7,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 from maxmargin import SVC, SVR
+from maxmargin.estimators.base import model_of
 from maxmargin.kernels import Laplacian
 from maxmargin.model import expansion, voting
 from tests import oracle
@@ -59,7 +60,7 @@ def test_rows_that_float32_cannot_place_are_rechecked(classes, kernel):
         same = exact(middle) == exact(left)
         left[same], right[~same] = middle[same], middle[~same]
     probe = np.r_[left, right]
-    assert model._model.rough_scores(probe, 1) is not None
+    assert model_of(model).expansion.rough_scores(probe, 1) is not None
     assert_array_equal(model.predict(probe), exact(probe))
 
 
@@ -91,6 +92,6 @@ def test_float32_is_not_tried_where_its_error_spans_the_margin():
     rng = np.random.default_rng(0)
     X, y, new = rng.normal(size=(1500, 6)), rng.integers(2, size=1500), rng.normal(size=(4000, 6))
     mild, stiff = (SVC(C=C, gamma=0.05).fit(X, y) for C in (1, 1e4))
-    assert mild._model.rough_scores(new, 1) is not None
-    assert stiff._model.rough_scores(new, 1) is None
+    assert model_of(mild).expansion.rough_scores(new, 1) is not None
+    assert model_of(stiff).expansion.rough_scores(new, 1) is None
     assert_array_equal(stiff.predict(new), stiff.decision_function(new) >= 0)

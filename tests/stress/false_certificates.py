@@ -151,9 +151,10 @@ class Truth:
     def __init__(self, case, model):
         self.case, self.model = case, model
         # Where the origin is free, the linear kernel's sums would cancel beyond any precision.
-        self.moves = case.family == "linear" and case.name != "OneClassSVM"
-        self.origin = np.quantile(case.X, 0.5, axis=0, method="lower") * self.moves
         self.beta = oracle.dense(model.dual_coef_)[0].astype(extended.Extended)
+        is_free = case.name == "SVDD" or abs(self.beta.sum()) <= 1e-9 * abs(self.beta).sum()
+        self.moves = case.family == "linear" and is_free
+        self.origin = np.quantile(case.X, 0.5, axis=0, method="lower") * self.moves
         self.vectors = self._moved(case.X[model.support_])
         self.offset = extended.Extended(model.intercept_[0])
         #: The size of the terms that the move takes out of a score.
@@ -230,7 +231,9 @@ def certificate_faults(case, model, truth):
     }
     violation, misplacement, objective, gap = truth.shortfall()
     for source, proof in claims.items():
-        if violation > 1.01 * proof.kkt_violation + 1e-3 * TOL:
+        # Short of the optimum, a row of ν-regression may hold α and α*, which the model nets.
+        is_comparable = case.name != "NuSVR" or proof.status in ("optimal", "stationary")
+        if is_comparable and violation > 1.01 * proof.kkt_violation + 1e-3 * TOL:
             yield f"{source} reports a violation of {proof.kkt_violation:.3g}, not {violation:.3g}"
         if proof.status not in ("optimal", "stationary"):
             continue

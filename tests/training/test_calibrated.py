@@ -15,6 +15,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import cross_val_score, train_test_split
 
 from maxmargin import SVC, SVCCV, NuSVC, regularization_path
+from maxmargin.estimators.base import model_of
 from maxmargin.training.calibration.sigmoids import platt_sigmoid
 from tests.problems import blobs, force_blocks
 
@@ -201,5 +202,5 @@ def test_a_sure_but_small_cost_raises_no_warning():
     X, y, _ = gaussians(20_000, (0.5, 0.5))
     slight, heavy = (SVC(kernel="linear", class_weight={1: factor}) for factor in (1.3, 2.2))
     assert not warns(slight, X, y)
-    assert slight._excess_loss > 0
+    assert model_of(slight).diagnostics.excess_loss > 0
     assert warns(heavy, X, y)

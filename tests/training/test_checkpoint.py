@@ -11,6 +11,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM
+from maxmargin.estimators.base import model_of
 from maxmargin.kernels import RBF
 from maxmargin.solver.control import Control
 from tests.clusters import assert_same_optimum, sorted_by_class
@@ -42,7 +43,9 @@ def test_a_killed_process_resumes_in_fewer_rounds(path):
     assert ended.returncode == -signal.SIGKILL
     cold = SVC(C=10).fit(X, y)
     assert_same_optimum(model.fit(X, y), cold)
-    assert 0 < model._profile.rounds < cold._profile.rounds
+    assert (
+        0 < model_of(model).diagnostics.profile.rounds < model_of(cold).diagnostics.profile.rounds
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin import SVC, SVDD, SVR, NotSeparableError, NuSVC, NuSVR, OneClassSVM
+from maxmargin.estimators.base import model_of
 from tests.clusters import (  # noqa: F401
     assert_same_optimum,
     at_random,
@@ -204,12 +205,12 @@ def test_ctrl_c_leaves_nothing_but_a_checkpoint(client, at_round, tmp_path):  # 
     X, y, _ = sorted_by_class(5000)
     model = SVC(C=10, checkpoint=tmp_path / "state")
     cold = SVC(C=10).fit(in_chunks(X), y)
-    at_round(cold._profile.rounds, lambda: signal.raise_signal(signal.SIGINT))
+    at_round(model_of(cold).diagnostics.profile.rounds, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         model.fit(in_chunks(X), y)
     assert_nothing_is_left(client)
     assert_same_optimum(model.fit(in_chunks(X), y), cold)
-    assert model._profile.rounds < cold._profile.rounds
+    assert model_of(model).diagnostics.profile.rounds < model_of(cold).diagnostics.profile.rounds
     with pytest.raises(ValueError, match="other data"):
         model.fit(in_chunks(X), 1 - y)
 
@@ -227,7 +228,10 @@ def test_the_bytes_of_a_round_do_not_grow_with_the_rows():
         X, y, _ = sorted_by_class(count)
         with pytest.warns(ConvergenceWarning):
             model = SVC(max_iter=2500, C=100, shrinking=False).fit(in_chunks(X), y)
-        return model._traffic["advance"]["bytes"] / model._traffic["advance"]["calls"]
+        return (
+            model_of(model).diagnostics.traffic["advance"]["bytes"]
+            / model_of(model).diagnostics.traffic["advance"]["calls"]
+        )
 
     assert bytes_per_round(40_000) < 1.5 * bytes_per_round(5000)
 
@@ -262,7 +266,7 @@ def test_rows_that_come_back_in_another_order_start_the_fit_again(client, at_rou
         SVC().fit(known[["a", "b"]], known["label"]),
         min(client.run(os.getpid).values()),
     )
-    whole = SVC().fit(rows[["a", "b"]], rows["label"])._profile.rounds
+    whole = model_of(SVC().fit(rows[["a", "b"]], rows["label"])).diagnostics.profile.rounds
     at_round(whole // 2 + 1, lambda: os.kill(victim, signal.SIGKILL))  # after the first class pair
     spread = SVC().fit(rows[["a", "b"]], rows["label"])
     assert "in another order" in caplog.text

@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import maxmargin
 from maxmargin import SVC, SVR, NuSVC, NuSVR, certify, regularization_path
+from maxmargin.backends.cpu.site import CpuSite
 from maxmargin.training.trainer import Trainer
 from tests import oracle
 from tests.problems import KERNEL_ESTIMATORS, blobs, force_blocks, scores, task
@@ -29,13 +30,13 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def second_per_problem(clock, monkeypatch):
-    load = Trainer.load
+    load = CpuSite.load
 
     def slow_load(*arguments):
         clock.now += 1
         return load(*arguments)
 
-    monkeypatch.setattr(Trainer, "load", slow_load)
+    monkeypatch.setattr(CpuSite, "load", slow_load)
     return clock
 
 

@@ -18,8 +18,8 @@ from sklearn.preprocessing import StandardScaler
 
 import maxmargin
 from maxmargin import SVC, _native
+from maxmargin._threads import thread_count
 from maxmargin.solver.control import Control
-from maxmargin.training.running import thread_count
 from tests import oracle
 from tests.problems import KERNEL_ESTIMATORS, blobs, scores, task
 

@@ -1,6 +1,7 @@
 """What the warning of a stopped fit says of its model."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 import maxmargin
 from maxmargin import SVC, Certificate, NuSVC
+from maxmargin.estimators.base import model_of
 from maxmargin.solver.certificate import combine
-from maxmargin.training.running import warn_if_short
+from maxmargin.training.advice import shortfall
+from maxmargin.training.settings import Limits
 from tests.problems import KERNEL_ESTIMATORS, blobs, scores, task
 
 ESTIMATORS = [*KERNEL_ESTIMATORS, "LinearSVC", "LinearSVR"]
@@ -51,8 +54,7 @@ def test_a_model_with_no_margin_is_not_usable():
 def test_one_class_pair_that_is_far_off_spoils_the_model():
     near = Certificate("iteration_limit", 0.01, 1000.0, 999.0)
     far = Certificate("iteration_limit", 0.01, 1.0, 0.5)
-    model = SVC()
-    model.n_iter_ = np.array([5, 5])
+    model = model_of(SVC().fit([[0], [1]], [0, 1]))
+    model = replace(model, iterations=np.array([5, 5]), certificate=combine([near, far]))
     assert combine([near, far]).relative_gap < 0.01
-    with pytest.warns(ConvergenceWarning, match="may be far from the optimum"):
-        warn_if_short(model, combine([near, far]))
+    assert "may be far from the optimum" in shortfall(model, Limits())

@@ -15,15 +15,18 @@ from sklearn.utils.validation import check_is_fitted
 
 from maxmargin import _blas
 from maxmargin._public import public
+from maxmargin._threads import thread_count
 from maxmargin._types import Data, Floats
+from maxmargin.estimators.base import all_or_nothing
 from maxmargin.estimators.validation import check_samples
 from maxmargin.kernels import RBF, Kernel
 from maxmargin.kernels.base import lowered
-from maxmargin.machines.parameters import Rule, check_parameters, integer
+from maxmargin.machines.parameters import NONE, RULES, Rule, check_parameters, integer
 from maxmargin.tiles import evaluation
 from maxmargin.tiles.interface import overflow
-from maxmargin.training.running import all_or_nothing, thread_count
 
+#: What the kernel of a saved transformer may be.
+KERNEL_OR_NONE = {"kernel": RULES["kernel"] | NONE}
 _RULES = {
     "kernel": Rule(
         lambda value: value is None or isinstance(value, Kernel),
@@ -43,8 +46,8 @@ class _Approximation(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     random_state: Any
 
     @abstractmethod
-    def _draw(self, X: Data, random: RandomState) -> int:
-        """Sets the fitted attributes, and returns the number of features."""
+    def _draw(self, X: Data, random: RandomState) -> None:
+        """Sets the fitted attributes."""
 
     @abstractmethod
     def _features(self, X: Data) -> Floats: ...
@@ -65,7 +68,7 @@ class _Approximation(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         with all_or_nothing(self):
             self.kernel_ = RBF() if self.kernel is None else clone(self.kernel)
             X = self._check_X(X, reset=True)
-            self._n_features_out = self._draw(X, check_random_state(self.random_state))
+            self._draw(X, check_random_state(self.random_state))
         return self
 
     def transform(self, X: Any) -> Floats:
@@ -124,7 +127,7 @@ class RandomFourierFeatures(_Approximation):
         self.n_components = n_components
         self.random_state = random_state
 
-    def _draw(self, X: Data, random: RandomState) -> int:
+    def _draw(self, X: Data, random: RandomState) -> None:
         # A frequency serves two waves a quarter turn apart, whose phases cancel in a dot product.
         size = self.n_components
         pairs = (size + 1) // 2
@@ -133,7 +136,10 @@ class RandomFourierFeatures(_Approximation):
         self.frequencies_ = np.repeat(frequencies, 2, axis=0)[:size]
         self.phases_ = phases.ravel()[:size]
         self.amplitude_ = math.sqrt(2 * self.kernel_(X[:1]).item() / size)
-        return size
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.phases_)
 
     def _features(self, X: Data) -> Floats:
         if sp.issparse(X):
@@ -184,7 +190,7 @@ class Nystroem(_Approximation):
         self.random_state = random_state
         self.n_jobs = n_jobs
 
-    def _draw(self, X: Data, random: RandomState) -> int:
+    def _draw(self, X: Data, random: RandomState) -> None:
         self.component_indices_ = random.permutation(X.shape[0])[: self.n_components]
         self.components_ = X[self.component_indices_]
         gram = self._against_components(self.components_)
@@ -198,7 +204,10 @@ class Nystroem(_Approximation):
         kept = values > _NEGLIGIBLE * values[-1]
         scaled = vectors[:, kept] / np.sqrt(values[kept])
         self.normalization_ = _blas.product(scaled, vectors[:, kept].T, thread_count(self.n_jobs))
-        return len(values)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.component_indices_)
 
     def _features(self, X: Data) -> Floats:
         features = np.empty((X.shape[0], self._n_features_out))

@@ -8,26 +8,33 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from maxmargin._arrays import dense
 from maxmargin._public import public
-from maxmargin.estimators.base import KernelMachine
+from maxmargin._threads import thread_count
+from maxmargin.estimators.base import (
+    MachineEstimator,
+    checked_samples,
+    dataset_for,
+    model_of,
+    recipe_of,
+    settings_of,
+)
 from maxmargin.estimators.classification import SVC, NuSVC
-from maxmargin.estimators.gathering import in_memory
-from maxmargin.estimators.imported import is_imported
-from maxmargin.estimators.linear import LinearSVC
-from maxmargin.estimators.linear_regression import LinearSVR
-from maxmargin.estimators.novelty import SVDD, OneClassSVM
-from maxmargin.estimators.regression import SVR, NuSVR
+from maxmargin.estimators.collections.gathering import in_memory
+from maxmargin.estimators.exchange.bundling import ESTIMATORS
+from maxmargin.estimators.exchange.scikit_learn import kernel_model_of
+from maxmargin.estimators.linear.base import LinearEstimator, linear_model_of
+from maxmargin.estimators.validation import check_features
+from maxmargin.machines.catalogue import MACHINES
+from maxmargin.model.fitted import FittedModel
 from maxmargin.solver.certificate import Certificate, combine, converged
-from maxmargin.training.audit.kernel import audit_kernel_machine
-from maxmargin.training.audit.linear import audit_linear_machine
-
-_FORMULATIONS = {
-    each.__name__: each
-    for each in (SVC, NuSVC, SVR, NuSVR, OneClassSVM, SVDD, LinearSVC, LinearSVR)
-}
+from maxmargin.training.audit.kernel import audit_kernel
+from maxmargin.training.audit.linear import audit_linear
 
 
 @public
@@ -78,18 +85,49 @@ def certify(
     tol = model.tol if tol is None else tol
     if not (isinstance(tol, Real) and 0 < float(tol) < math.inf):
         raise ValueError(f"tol must be a positive number; got {tol!r}.")
-    audit = audit_kernel_machine if isinstance(ours, KernelMachine) else audit_linear_machine
+    audit = _audit_linear if isinstance(ours, LinearEstimator) else _audit_kernel
     return combine(_with_cause(model, audit(model, ours, X, y, sample_weight, float(tol))))
 
 
-def _counterpart(model: Any) -> Any:
+def _audit_linear(
+    model: BaseEstimator, ours: MachineEstimator, X: Any, y: Any, sample_weight: Any, tol: float
+) -> list[Certificate]:
+    data = dataset_for(ours, check_features(model, X, reset=False), y, sample_weight)
+    machine, settings = recipe_of(ours).machine(), settings_of(ours)
+    return audit_linear(machine, data, settings, linear_model_of(model), tol)
+
+
+def _audit_kernel(
+    model: BaseEstimator, ours: MachineEstimator, X: Any, y: Any, sample_weight: Any, tol: float
+) -> list[Certificate]:
+    if isinstance(model, MachineEstimator):
+        X, claimed, w = checked_samples(model, X, reset=False), _as_attributes_say(model), None
+    else:
+        X, claimed = checked_samples(ours, X, reset=True), kernel_model_of(model)
+        w = model.coef_.T if model.kernel == "linear" else None
+    data, threads = dataset_for(ours, X, y, sample_weight), thread_count(ours.n_jobs)
+    return audit_kernel(recipe_of(ours).machine(), data, claimed, tol, threads, w)
+
+
+def _as_attributes_say(estimator: MachineEstimator) -> FittedModel[Any]:
+    """What is judged is what the user can see."""
+    model = model_of(estimator)
+    expansion = replace(
+        model.expansion,
+        coefficients=model.readout.coefficients(dense(estimator.dual_coef_)),
+        offsets=np.array(estimator.intercept_, dtype=np.float64),
+    )
+    return replace(model, expansion=expansion, support=estimator.support_)
+
+
+def _counterpart(model: BaseEstimator) -> MachineEstimator:
     """An unfitted estimator of ours that states the model's problem."""
     for base in type(model).__mro__:
-        if base.__name__ in _FORMULATIONS and base.__module__.startswith(("maxmargin", "sklearn")):
-            ours = _FORMULATIONS[base.__name__]()
+        if base.__name__ in MACHINES and base.__module__.startswith(("maxmargin", "sklearn")):
+            ours = ESTIMATORS[base.__name__]()
             shared = ours.get_params().keys() & vars(model).keys()
             ours.set_params(**{name: getattr(model, name) for name in shared})
-            foreign = not isinstance(model, KernelMachine) or is_imported(model)
+            foreign = getattr(model, "certificate_", None) is None
             if foreign and isinstance(ours, NuSVC):
                 ours.class_weight = None  # scikit-learn accepts it there, and ignores it
             elif foreign and isinstance(ours, SVC) and ours.class_weight == "balanced":
@@ -98,11 +136,11 @@ def _counterpart(model: Any) -> Any:
             return ours
     raise TypeError(
         f"certify cannot judge a {type(model).__name__}. Pass a fitted "
-        f"{', '.join(_FORMULATIONS)}, of maxmargin or scikit-learn."
+        f"{', '.join(MACHINES)}, of maxmargin or scikit-learn."
     )
 
 
-def _with_cause(model: Any, parts: Sequence[Certificate]) -> list[Certificate]:
+def _with_cause(model: BaseEstimator, parts: Sequence[Certificate]) -> list[Certificate]:
     """Where the model knows what stopped its fit, says so of the parts that fall short."""
     cause = getattr(getattr(model, "certificate_", None), "status", None)
     if cause is None and getattr(model, "fit_status_", False):

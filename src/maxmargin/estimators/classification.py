@@ -2,131 +2,65 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
 from maxmargin._public import public
-from maxmargin._types import Data, Floats, Indices
-from maxmargin.estimators.base import KernelMachine, lazy_on_collections
+from maxmargin._types import Floats
+from maxmargin.estimators.collections.scoring import Classifier
 from maxmargin.estimators.docstrings import documented
-from maxmargin.estimators.scoring import Classifier
-from maxmargin.estimators.validation import check_labels, class_weights
-from maxmargin.model import probability, voting
-from maxmargin.solver import formulations
-from maxmargin.solver.problem import DualProblem
-from maxmargin.training.calibration.calibrator import Calibrator, warn_if_costly
-from maxmargin.training.running import thread_count
-from maxmargin.training.trainer import Fit, Trainer
+from maxmargin.estimators.kernel_base import KernelEstimator, fit_estimator, lazy_on_collections
+from maxmargin.estimators.validation import check_labels
+from maxmargin.machines.classification import wants_probabilities
+from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Vote
 
 
-def _gives_probabilities(estimator: Any) -> bool:
-    setting = estimator.probability
-    if not (setting == "calibrated" if isinstance(setting, str) else setting):
+def _gives_probabilities(estimator: KernelClassifier) -> bool:
+    if not wants_probabilities(estimator.probability):
         raise AttributeError("predict_proba is not available when probability=False")
     return True
 
 
-def follows_votes(model: KernelClassifier) -> bool:
-    """Whether the likeliest class must win the vote, as it can if no sigmoid has an offset.
-
-    This is read from the fitted state, since `probability` may have been set anew after the fit.
-    """
-    return not model.probB_.any()
-
-
-class KernelClassifier(Classifier, KernelMachine):
-    class_weight: Any
+class KernelClassifier(Classifier, KernelEstimator):
     probability: bool | str
-    random_state: Any
     break_ties: bool
     decision_function_shape: str
-    probA_: Floats
-    probB_: Floats
-    #: What `probability=True` cost at its last fit, as a share of the calibrated log-loss.
-    _excess_loss = 0.0
-
-    @abstractmethod
-    def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem: ...
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on X of shape (n_samples, n_features) and labels y of shape (n_samples,).
 
         A sample weight of k gives the model of that row repeated k times.
         """
-        self._fit(X, y, sample_weight)
-        if len(self.probA_):
-            warn_if_costly(self._excess_loss)
+        fit_estimator(self, X, y, sample_weight)
         return self
 
-    def _check_y(self, y: Any, weight: Floats) -> tuple[Indices, Floats]:
-        classes, labels = check_labels(y, len(weight))
-        totals: Any = np.bincount(labels, weight)  # floats, which NumPy's stubs call integers
-        numbers, factors = self._weigh_classes(classes, totals)
-        return numbers[labels], weight * factors[labels]
+    def _check_y(self, y: Any, n_rows: int) -> tuple[Any, Any]:
+        labels, numbers = check_labels(y, n_rows)
+        return numbers, labels
 
-    def _weigh_classes(self, classes: np.ndarray, totals: Floats) -> tuple[Indices, Floats]:
-        """Settles `classes_` from each label's total weight. Gives each its number and factor."""
-        factors = class_weights(self.class_weight, classes, totals)
-        # A class without weight is a class without rows.
-        present = factors * totals > 0
-        self.classes_, self.class_weight_ = classes[present], factors[present]
-        return np.cumsum(present) - 1, factors
+    def _adopt(self, model: FittedModel[Vote]) -> None:
+        super()._adopt(model)
+        vote = model.readout
+        self.classes_, self.class_weight_ = vote.classes, vote.class_weights
+        self.n_support_ = vote.counts.astype(np.int32)
+        self.probA_, self.probB_ = vote.slopes, vote.shifts
 
-    def _members(self, y: Indices, weight: Floats) -> list[Indices]:
-        labels = np.where(weight > 0, y, -1)
-        return [(labels == c).nonzero()[0] for c in range(len(self.classes_))]
-
-    def _problems(self, y: Indices, weight: Floats) -> list[Callable[[], DualProblem]]:
-        members = self._members(y, weight)
-
-        def problem(first: int, second: int) -> DualProblem:
-            rows = np.concatenate([members[first], members[second]])
-            positive = second if len(members) == 2 else first
-            return self._problem(rows, np.where(y[rows] == positive, 1.0, -1.0), weight[rows])
-
-        return [partial(problem, *pair) for pair in combinations(range(len(members)), 2)]
-
-    def _train(self, trainer: Trainer, y: Indices, weight: Floats) -> list[Fit]:
-        members, problems = self._members(y, weight), self._problems(y, weight)
-        sizes = [len(first) + len(second) for first, second in combinations(members, 2)]
-        if not hasattr(self, "predict_proba"):
-            self.probA_, self.probB_ = np.empty(0), np.empty(0)
-            return trainer.solve_all(problems, sizes, None, members)
-        random, calibrated = check_random_state(self.random_state), self.probability == "calibrated"
-        calibrator = Calibrator(
-            y, weight, self.class_weight_, random, trainer.control, calibrated=calibrated
+    def _readout(self) -> Vote:
+        fitted = self._as_fitted().readout
+        return Vote(
+            self.classes_,
+            self.class_weight_,
+            fitted.counts,
+            self.probA_,
+            self.probB_,
+            break_ties=bool(self.break_ties),
+            pairwise=self.decision_function_shape == "ovo",
+            conventions=fitted.conventions,
         )
-        fits = trainer.solve_all(problems, sizes, calibrator.calibrate, members)
-        self.probA_, self.probB_ = calibrator.parameters()
-        self._excess_loss = calibrator.excess_loss()
-        return fits
-
-    def _layout(self, y: Indices, fits: Sequence[Fit]) -> tuple[Indices, Floats, Indices]:
-        n_classes = len(self.classes_)
-        rows, counts = np.concatenate([fit.rows for fit in fits]), [len(fit.rows) for fit in fits]
-        support = np.flatnonzero(np.bincount(rows))
-        support = support[np.argsort(y[support], kind="stable")]
-        place = np.empty(len(y), dtype=np.intp)
-        place[support] = np.arange(len(support))
-        first, second = voting.pairs(n_classes)
-        other = np.repeat(first + second, counts) - y[rows]
-        dual_coef = np.zeros((n_classes - 1, len(support)))
-        dual_coef[other - (other > y[rows]), place[rows]] = np.concatenate(
-            [fit.coefficients for fit in fits]
-        )
-        return support, dual_coef, np.bincount(y[support], minlength=n_classes)
-
-    def _columns(self, dual_coef: Floats, n_support: Indices) -> sp.csc_array:
-        return voting.pair_coefficients(dual_coef, n_support)
 
     @lazy_on_collections
     def decision_function(self, X: Any) -> Floats:
@@ -139,26 +73,14 @@ class KernelClassifier(Classifier, KernelMachine):
             (n_samples, n_classes) for "ovr", or one column for each pair for "ovo", positive for
             the first of the pair.
         """
-        X, model = self._check_X(X, reset=False), self._evaluator()
-        n_classes, threads = len(self.classes_), thread_count(self.n_jobs)
-        if n_classes == 2 or self.decision_function_shape == "ovo":
-            scores = model.scores(X, threads)
-            return scores[:, 0] if n_classes == 2 else scores
-        result = np.empty((X.shape[0], n_classes))
-        for part, batch in model.batches(X):
-            result[part] = voting.one_against_rest(model.scores(batch, threads), n_classes)
-        return result
+        return self._readout().decision(*self._at(X))
 
     @lazy_on_collections
     def predict(self, X: Any) -> np.ndarray:
         """The class of each row of X, of shape (n_samples,)."""
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
-        X, model = self._check_X(X, reset=False), self._evaluator()
-        n_classes, threads = len(self.classes_), thread_count(self.n_jobs)
-        return self.classes_[
-            voting.classify(model, X, n_classes, threads, break_ties=self.break_ties)
-        ]
+        return self._readout().predict(*self._at(X))
 
     @available_if(_gives_probabilities)
     @lazy_on_collections
@@ -168,25 +90,12 @@ class KernelClassifier(Classifier, KernelMachine):
         With ``probability=True`` the likeliest class is what `predict` gives. With "calibrated" it
         need not be.
         """
-        X, model = self._check_X(X, reset=False), self._evaluator()
-        if not len(self.probA_):
+        vote = self._readout()
+        if not len(vote.slopes):
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False"
             )
-        n_classes = len(self.classes_)
-        result = np.empty((X.shape[0], n_classes))
-        for part, batch in model.batches(X, outputs=2 * n_classes**2):
-            result[part] = self._probabilities(model.scores(batch, thread_count(self.n_jobs)))
-        return result
-
-    def _probabilities(self, scores: Floats) -> Floats:
-        n_classes = len(self.classes_)
-        coupled = probability.class_probabilities(scores, self.probA_, self.probB_, n_classes)
-        if not follows_votes(self):
-            return coupled
-        return probability.put_first(
-            coupled, voting.winners(scores, n_classes, break_ties=self.break_ties)
-        )
+        return vote.probabilities(*self._at(X))
 
     @available_if(_gives_probabilities)
     @lazy_on_collections
@@ -207,6 +116,8 @@ class SVC(KernelClassifier):
     >>> model.certificate_.status
     'optimal'
     """
+
+    _machine = "SVC"
 
     def __init__(
         self,
@@ -255,9 +166,6 @@ class SVC(KernelClassifier):
         self.checkpoint = checkpoint
         self.checkpoint_interval = checkpoint_interval
 
-    def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem:
-        return formulations.classification(rows, sign, weight, float(self.C))
-
 
 @public
 @documented
@@ -267,6 +175,8 @@ class NuSVC(KernelClassifier):
     At most a share ν of the rows, by weight, lie inside the margin, and at least that share are
     support vectors.
     """
+
+    _machine = "NuSVC"
 
     def __init__(
         self,
@@ -314,30 +224,3 @@ class NuSVC(KernelClassifier):
         self.device = device
         self.checkpoint = checkpoint
         self.checkpoint_interval = checkpoint_interval
-
-    def _weigh_classes(self, classes: np.ndarray, totals: Floats) -> tuple[Indices, Floats]:
-        numbers, factors = super()._weigh_classes(classes, totals)
-        totals = (factors * totals)[factors * totals > 0]
-        largest = formulations.largest_nu(totals.min(), totals.max())
-        if self.nu > largest * (1 + 1e-15):
-            # Rounded down, so that the number shown is itself feasible.
-            unit = 10.0 ** (np.floor(np.log10(largest)) - 5)
-            shown = np.floor(largest / unit + 1e-10) * unit
-            raise ValueError(
-                f"The specified nu is infeasible: with classes of weight {totals.min():g} and "
-                f"{totals.max():g}, the largest feasible nu is {shown:.6g}. "
-                "Lower nu, or use class_weight='balanced'."
-            )
-        return numbers, factors
-
-    def _stall_advice(self, X: Data) -> str:
-        advice = super()._stall_advice(X)
-        if self.certificate_.kkt_violation <= 0.1:
-            return advice
-        return (
-            "The classes overlap so much that at this nu the margin is zero or too thin to "
-            f"resolve, so do not trust the model. Raise nu, or use another kernel. {advice}"
-        )
-
-    def _problem(self, rows: Indices, sign: Floats, weight: Floats) -> DualProblem:
-        return formulations.nu_classification(rows, sign, weight, float(self.nu))

@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 from sklearn.base import OutlierMixin
 
 from maxmargin._public import public
-from maxmargin._types import Data, Floats
-from maxmargin.estimators.base import KernelMachine, lazy_on_collections
+from maxmargin._types import Floats
 from maxmargin.estimators.docstrings import documented
-from maxmargin.kernels import Kernel, Linear
-from maxmargin.kernels.base import bind
-from maxmargin.model.expansion import Expansion
-from maxmargin.solver import formulations
-from maxmargin.tiles.interface import overflow
-from maxmargin.tiles.linear import centred, moved
-from maxmargin.training.running import thread_count
-from maxmargin.training.trainer import Fit, Trainer
+from maxmargin.estimators.kernel_base import KernelEstimator, fit_estimator, lazy_on_collections
+from maxmargin.model.fitted import FittedModel
 
 
-class NoveltyDetector(OutlierMixin, KernelMachine):
-    _balanced = False
-    offset_: Floats
-
+class NoveltyDetector(OutlierMixin, KernelEstimator):
     def __init__(
         self,
         *,
@@ -71,15 +57,20 @@ class NoveltyDetector(OutlierMixin, KernelMachine):
 
         A sample weight of k gives the model of that row repeated k times.
         """
-        return self._fit(X, None, sample_weight)
+        fit_estimator(self, X, None, sample_weight)
+        return self
 
-    def _check_y(self, y: Any, weight: Floats) -> tuple[None, Floats]:
-        return None, weight
+    def _check_y(self, y: Any, n_rows: int) -> tuple[Any, Any]:
+        return None, None
+
+    def _adopt(self, model: FittedModel[Any]) -> None:
+        super()._adopt(model)
+        self.offset_ = model.readout.level(model.expansion)
 
     @lazy_on_collections
     def decision_function(self, X: Any) -> Floats:
         """Scores of shape (n_samples,): negative outside the region."""
-        return self._scores(X)[:, 0]
+        return self._readout().decision(*self._at(X))
 
     @lazy_on_collections
     def score_samples(self, X: Any) -> Floats:
@@ -89,7 +80,7 @@ class NoveltyDetector(OutlierMixin, KernelMachine):
     @lazy_on_collections
     def predict(self, X: Any) -> np.ndarray:
         """1 for each row inside the region and −1 for each outside, of shape (n_samples,)."""
-        return np.where(self.decision_function(X) >= 0, 1, -1)
+        return self._readout().predict(*self._at(X))
 
 
 @public
@@ -100,13 +91,7 @@ class OneClassSVM(NoveltyDetector):
     At most a share ν of the training rows, by weight, are outliers.
     """
 
-    def _train(self, trainer: Trainer, y: None, weight: Floats) -> list[Fit]:
-        rows = np.flatnonzero(weight)
-        problem = formulations.one_class(rows, weight[rows], float(self.nu))
-        return trainer.solve_all([lambda: problem], [len(rows)])
-
-    def _finish(self, fits: Sequence[Fit], total_weight: float) -> None:
-        self.offset_ = np.array([-fits[0].offset])
+    _machine = "OneClassSVM"
 
 
 @public
@@ -120,75 +105,8 @@ class SVDD(NoveltyDetector):
     sum to ν times the total weight.
     """
 
-    # Σβ is not zero, but the sphere moves with the data.
-    _balanced = True
+    _machine = "SVDD"
 
-    def _train(self, trainer: Trainer, y: None, weight: Floats) -> list[Fit]:
-        if self.kernel == "precomputed":
-            raise ValueError(
-                "SVDD needs K(x, x) for new rows, which a precomputed kernel does not give. "
-                "Pass the kernel as a function, or use OneClassSVM."
-            )
-        rows = np.flatnonzero(weight)
-        diagonal = trainer.rows.diagonal()[rows]
-        problem = formulations.enclosing_sphere(rows, weight[rows], float(self.nu), diagonal)
-        return trainer.solve_all([lambda: problem], [len(rows)])
-
-    def _finish(self, fits: Sequence[Fit], total_weight: float) -> None:
-        fit, total = fits[0], self.nu * total_weight
-        fit.coefficients, fit.offset = fit.coefficients / total, 2 * fit.offset / total
-        fit.margin = total
-        squared_radius = fit.offset + fit.solution.primal.squared_norm / total**2
-        self.radius_ = math.sqrt(max(squared_radius, 0.0))
-        self.offset_ = np.array([-squared_radius])
-
-    def _record(
-        self,
-        kernel: Kernel,
-        origin: Floats | None,
-        X: Data,
-        y: Any,
-        weight: Floats,
-        fits: Sequence[Fit],
-    ) -> None:
-        if origin is not None:  # it predicts from its radius, which holds ‖w‖²
-            fit = fits[0]
-            error = fit.solution.primal.norm_error / fit.margin
-            fits = [replace(fit, solution=fit.solution.with_offset_off_by(error, self.tol))]
-        super()._record(kernel, None, X, y, weight, fits)
-        if origin is not None:
-            # In place, since the model holds the same array.
-            self.intercept_ += origin @ origin - 2 * (origin @ self._model.w)
-
-    @lazy_on_collections
-    def decision_function(self, X: Any) -> Floats:
-        """The squared radius less each row's squared distance from the centre."""
-        X, model = self._check_X(X, reset=False), self._evaluator()
-        if isinstance(model.kernel, Linear):
-            return -self.offset_ - _squared_distances(model, X)
-        threads = thread_count(self.n_jobs)
-        scores = 2 * model.scores(X, threads)[:, 0] - self.intercept_
-        for part, batch in model.batches(X):
-            scores[part] -= bind(self._model.kernel, batch, threads, exact=False).diagonal()
-        return scores
-
-
-def linear_centre(model: Expansion) -> tuple[Floats, Floats]:
-    """An origin among the support vectors, and a linear sphere's centre as seen from there."""
-    vectors, origin = centred(model.support_vectors)
-    return origin, vectors.T @ model.coefficients.toarray()[:, 0]
-
-
-def _squared_distances(model: Expansion, X: Data) -> Floats:
-    """From the centre of a linear sphere. Distant features would cancel in ‖x‖² − 2⟨x, w⟩."""
-    origin, centre = linear_centre(model)
-    distances = np.empty(X.shape[0])
-    for part, batch in model.batches(X):
-        rows = moved(batch, origin)
-        if sp.issparse(rows):
-            distances[part] = (rows * rows).sum(axis=1) - 2 * (rows @ centre) + centre @ centre
-        else:
-            distances[part] = np.einsum("ik,ik->i", rows - centre, rows - centre)
-    if not np.isfinite(distances).all():
-        raise overflow()
-    return distances
+    def _adopt(self, model: FittedModel[Any]) -> None:
+        super()._adopt(model)
+        self.radius_ = model.readout.radius

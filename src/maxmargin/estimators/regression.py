@@ -2,69 +2,33 @@
 
 from __future__ import annotations
 
-import math
-from abc import abstractmethod
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
-import numpy as np
-
 from maxmargin._public import public
-from maxmargin._types import Data, Floats, Indices
-from maxmargin.estimators.base import KernelMachine, lazy_on_collections
+from maxmargin._types import Floats
+from maxmargin.estimators.collections.scoring import Regressor
 from maxmargin.estimators.docstrings import documented
-from maxmargin.estimators.scoring import Regressor
+from maxmargin.estimators.kernel_base import KernelEstimator, fit_estimator, lazy_on_collections
 from maxmargin.estimators.validation import check_targets
-from maxmargin.solver import formulations
-from maxmargin.solver.problem import DualProblem
-from maxmargin.training.trainer import Fit, Trainer
 
 
-def _middles(y: Floats) -> Floats:
-    """The offset absorbs any shift of the targets, and a large one would cost digits."""
-    return np.sort(y, axis=0)[len(y) // 2]
-
-
-class KernelRegressor(Regressor, KernelMachine):
-    @abstractmethod
-    def _problem(self, rows: Indices, y: Floats, weight: Floats) -> DualProblem: ...
-
+class KernelRegressor(Regressor, KernelEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on X of shape (n_samples, n_features), and y of shape (n_samples,) or
         (n_samples, n_targets).
 
         A sample weight of k gives the model of that row repeated k times.
         """
-        return self._fit(X, y, sample_weight)
+        fit_estimator(self, X, y, sample_weight)
+        return self
 
-    def _check_y(self, y: Any, weight: Floats) -> tuple[Floats, Floats]:
-        y = check_targets(y, len(weight), several=True).reshape(len(weight), -1)
-        if np.abs(y[weight > 0]).max() > 1e140:
-            raise ValueError("The targets are so large that the objective overflows. Scale y.")
-        return y, weight
-
-    def _problems(self, y: Floats, weight: Floats) -> list[Callable[[], DualProblem]]:
-        rows = np.flatnonzero(weight)
-        targets = y[rows] - _middles(y[rows])
-        return [partial(self._problem, rows, column, weight[rows]) for column in targets.T]
-
-    def _train(self, trainer: Trainer, y: Floats, weight: Floats) -> list[Fit]:
-        used = y[weight > 0]
-        fits = trainer.solve_all(self._problems(y, weight), [len(used)] * y.shape[1])
-        return [fit.shifted(by, self.tol) for fit, by in zip(fits, _middles(used), strict=True)]
-
-    def _stall_advice(self, X: Data) -> str:
-        advice, size = super()._stall_advice(X), np.abs(self.intercept_).max()
-        if not advice and np.spacing(size) > self.tol:
-            return f"The targets lie near {size:.3g}. Subtract a constant from them, or raise tol."
-        return advice
+    def _check_y(self, y: Any, n_rows: int) -> tuple[Any, Any]:
+        return check_targets(y, n_rows, several=True).reshape(n_rows, -1), None
 
     @lazy_on_collections
     def predict(self, X: Any) -> Floats:
         """The predictions for X, of shape (n_samples,) or (n_samples, n_targets)."""
-        scores = self._scores(X)
-        return scores[:, 0] if scores.shape[1] == 1 else scores
+        return self._readout().predict(*self._at(X))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -76,6 +40,8 @@ class KernelRegressor(Regressor, KernelMachine):
 @documented
 class SVR(KernelRegressor):
     """Support vector regression, solved exactly and certified."""
+
+    _machine = "SVR"
 
     def __init__(
         self,
@@ -116,9 +82,6 @@ class SVR(KernelRegressor):
         self.checkpoint = checkpoint
         self.checkpoint_interval = checkpoint_interval
 
-    def _problem(self, rows: Indices, y: Floats, weight: Floats) -> DualProblem:
-        return formulations.regression(rows, y, weight, float(self.C), float(self.epsilon))
-
 
 @public
 @documented
@@ -128,6 +91,8 @@ class NuSVR(KernelRegressor):
     At most a share ν of the rows, by weight, lie outside the tube, and at least that share are
     support vectors.
     """
+
+    _machine = "NuSVR"
 
     def __init__(
         self,
@@ -167,11 +132,3 @@ class NuSVR(KernelRegressor):
         self.device = device
         self.checkpoint = checkpoint
         self.checkpoint_interval = checkpoint_interval
-
-    def _problem(self, rows: Indices, y: Floats, weight: Floats) -> DualProblem:
-        if math.isinf(self.C):
-            raise ValueError(
-                "NuSVR needs a finite C, since C prices the width of its tube. For a hard "
-                "margin, use SVR(C=float('inf')) with the epsilon that you want."
-            )
-        return formulations.nu_regression(rows, y, weight, float(self.C), float(self.nu))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
@@ -16,9 +17,10 @@ from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
 from maxmargin.kernels.base import intake_of, samples_for, takes_objects
 from maxmargin.kernels.samples import Intake, as_objects, as_table, is_padded, unwrapped
+from maxmargin.machines.data import numbered
 
 
-def check_features(estimator: Any, X: Any, *, reset: bool, finite: bool = True) -> Data:
+def check_features(estimator: BaseEstimator, X: Any, *, reset: bool, finite: bool = True) -> Data:
     """X as a float64 C array or canonical CSR array. The caller's is never written to.
 
     With `reset`, records the number and names of the features; otherwise checks them.
@@ -54,7 +56,7 @@ def check_features(estimator: Any, X: Any, *, reset: bool, finite: bool = True) 
 
 
 def check_samples(
-    estimator: Any, kernel: Kernel, X: Any, *, reset: bool, fitted: Data = None
+    estimator: BaseEstimator, kernel: Kernel, X: Any, *, reset: bool, fitted: Data = None
 ) -> Data:
     """X in the form that the kernel takes. `fitted` are samples of the fit that X is to meet."""
     intake = intake_of(kernel)
@@ -84,7 +86,7 @@ def _listed_like(X: Any, fitted: Data) -> Any:
     return as_objects(X) if fitted.ndim == 1 else np.asarray(X)
 
 
-def check_gram(estimator: Any, X: Any, *, reset: bool) -> Floats:
+def check_gram(estimator: BaseEstimator, X: Any, *, reset: bool) -> Floats:
     """A precomputed kernel's values. They may fill the memory, so they are not converted."""
     if sp.issparse(X):
         raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
@@ -101,7 +103,7 @@ def check_gram(estimator: Any, X: Any, *, reset: bool) -> Floats:
     return np.asarray(X)
 
 
-def _is_plainly_valid(estimator: Any, X: Any, reset: bool) -> bool:
+def _is_plainly_valid(estimator: BaseEstimator, X: Any, reset: bool) -> bool:
     if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.char in "fd"):
         return False
     if hasattr(estimator, "feature_names_in_") or not X.flags.aligned:
@@ -119,14 +121,14 @@ def _check_length(y: Any, n_rows: int) -> None:
         )
 
 
-def _require_targets(y: Any) -> None:
+def require_targets(y: Any) -> None:
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
 
 
 def check_labels(y: Any, n_rows: int) -> tuple[np.ndarray, Indices]:
     """The sorted classes, and the number of each row's class."""
-    _require_targets(y)
+    require_targets(y)
     if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU"):
         y = column_or_1d(y, warn=True)
         if y.dtype == object and any(label is None or label != label for label in y):
@@ -134,18 +136,12 @@ def check_labels(y: Any, n_rows: int) -> tuple[np.ndarray, Indices]:
         y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
         check_classification_targets(y)
     _check_length(y, n_rows)
-    classes = np.unique(y)
-    if len(classes) < 2:
-        raise ValueError(
-            f"y has only one class ({classes[0]}), and a classifier needs at least two. "
-            "Add rows of another class, or use OneClassSVM to model a single one."
-        )
-    return classes, classes.searchsorted(y)
+    return numbered(y)
 
 
 def check_targets(y: Any, n_rows: int, *, several: bool = False) -> Floats:
     """Finite regression targets: a vector, or with `several` one column for each target."""
-    _require_targets(y)
+    require_targets(y)
     if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype == float and np.isfinite(y).all()):
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         if y.ndim != 1 and not (several and y.shape[1] > 1):
@@ -154,7 +150,7 @@ def check_targets(y: Any, n_rows: int, *, several: bool = False) -> Floats:
     return y
 
 
-def check_weights(sample_weight: Any, n_rows: int) -> Floats:
+def check_weights(sample_weight: Any, n_rows: int, first_row: int = 0) -> Floats:
     """One finite, non-negative weight for each row."""
     if sample_weight is None:
         return np.ones(n_rows)
@@ -170,53 +166,12 @@ def check_weights(sample_weight: Any, n_rows: int) -> Floats:
         )
     if weights.min() < 0:
         raise ValueError(
-            f"sample_weight is negative in row {int(weights.argmin())}. "
+            f"sample_weight is negative in row {first_row + int(weights.argmin())}. "
             "Use a weight of 0 to leave a row out."
         )
     if not weights.any():
         raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
     return weights
-
-
-def without_unweighted_values(X: Data, weight: Floats) -> Data:
-    """Rows without weight keep their numbers, but become copies of a row that has some."""
-    return X[np.where(weight > 0, np.arange(len(weight)), weight.argmax())]
-
-
-def class_weights(
-    class_weight: dict[Any, float] | str | None, classes: np.ndarray, totals: Floats
-) -> Floats:
-    """The factor on C for each class, given each class's total sample weight."""
-    factors = np.ones(len(classes))
-    present = totals > 0
-    if isinstance(class_weight, dict):
-        labels = classes.tolist()
-        unknown = [label for label in class_weight if label not in labels]
-        # A fold may lack a class, so an unknown key is suspect only beside an unweighted class.
-        if unknown and any(label not in class_weight for label in labels):
-            raise ValueError(
-                f"class_weight names {unknown}, which y does not hold. The classes are {labels}."
-            )
-        factors = np.array([class_weight.get(label, 1.0) for label in labels], dtype=np.float64)
-        if not (np.isfinite(factors).all() and factors.min() >= 0):
-            raise ValueError(f"class_weight must be finite and not negative; got {class_weight}.")
-    elif class_weight == "balanced":
-        factors[present] = totals.sum() / (present.sum() * totals[present])
-    if np.count_nonzero(factors * totals) < 2:
-        raise ValueError(
-            "The weights leave only one class, or none, and a classifier needs at least two. "
-            "Give positive sample and class weights to rows of two classes."
-        )
-    return factors
-
-
-def check_bounds(C: float, weight: Floats) -> None:
-    low, high = float(weight.min(where=weight > 0, initial=np.inf)), float(weight.max())
-    if np.inf > C and not (float(C) * low > 1e-150 and float(C) * high < 1e150):
-        raise ValueError(
-            f"C times the weights runs from {C * low:g} to {C * high:g}, and must lie between "
-            "1e-150 and 1e150. Rescale them; for a hard margin use C=float('inf')."
-        )
 
 
 def on_host(values: Any) -> Any:

@@ -2,18 +2,13 @@
 
 from typing import Any
 
-from sklearn.utils.validation import check_is_fitted
-
-from maxmargin.estimators.classification import SVC, NuSVC
-from maxmargin.estimators.exchange.table_model import TableModel
-from maxmargin.estimators.imported import ImportedNuSVC, ImportedOneClassSVM, ImportedSVC
-from maxmargin.estimators.novelty import OneClassSVM
-from maxmargin.estimators.regression import SVR, NuSVR
+from maxmargin.formats.bundle import Bundle
 from maxmargin.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid
 from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.model.fitted import FittedModel
 
-#: What a foreign model becomes, in the order of LIBSVM's flag -s.
-IMPORTED_TYPES = (ImportedSVC, ImportedNuSVC, ImportedOneClassSVM, SVR, NuSVR)
+#: The kernel machines that both have, in the order of LIBSVM's flag -s.
+STANDARD_MACHINES = ("SVC", "NuSVC", "OneClassSVM", "SVR", "NuSVR")
 _KERNEL_NAMES = {
     Linear: "linear",
     Polynomial: "poly",
@@ -23,27 +18,30 @@ _KERNEL_NAMES = {
 }
 
 
-def unwrapped(model: Any, target: str) -> Any:
-    """The fitted estimator that makes the predictions of `model`."""
-    if isinstance(model, TableModel):
+def without_table(bundle: Bundle, target: str) -> Bundle:
+    if bundle.encoding is not None:
         raise ValueError(
             f"{target} has no place for this model's scaling and encoding of columns, without "
             "which it would predict wrongly. Export it to ONNX."
         )
-    check_is_fitted(model)
-    return getattr(model, "best_estimator_", model)
+    return bundle.best()
 
 
-def five_types(model: Any, target: str) -> int:
-    """The number of the model's formulation, as in LIBSVM's flag -s."""
-    for number, kind in enumerate((SVC, NuSVC, OneClassSVM, SVR, NuSVR)):
-        if isinstance(model, kind):
-            if kind in (SVR, NuSVR) and len(model.intercept_) > 1:
-                raise ValueError(f"{target} has one target per model. Fit a model for each.")
-            return number
-    raise TypeError(
-        f"{target} has no counterpart of {type(model).__module__}.{type(model).__name__}. It "
-        "takes maxmargin's SVC, NuSVC, OneClassSVM, SVR and NuSVR; for others use save or to_onnx."
+def standard_model(bundle: Bundle, target: str) -> tuple[str, FittedModel[Any]]:
+    """The name of the formulation, and the model."""
+    bundle = without_table(bundle, target)
+    name, model = bundle.recipe.name, bundle.fitted
+    if name not in STANDARD_MACHINES or not isinstance(model, FittedModel):
+        raise no_counterpart(f"maxmargin.{name}", target)
+    if model.classes is None and len(model.expansion.offsets) > 1:
+        raise ValueError(f"{target} has one target per model. Fit a model for each.")
+    return name, model
+
+
+def no_counterpart(kind: str, target: str) -> TypeError:
+    return TypeError(
+        f"{target} has no counterpart of {kind}. It takes maxmargin's SVC, NuSVC, OneClassSVM, "
+        "SVR and NuSVR; for others use save or to_onnx."
     )
 
 

@@ -1,4 +1,4 @@
-"""A kernel machine's functions: sums over its support vectors."""
+"""A kernel machine's functions: sums over its centres, which an exact fit calls support vectors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from maxmargin.tiles.native import NativeRows, NativeTiles
 _CELLS_PER_BATCH = 1 << 22
 #: Below this many multiply-adds, a first pass in float32 saves less than it costs.
 _WORTH_FLOAT32 = 2e7
-#: So few new samples would leave most lanes of a vector idle, so the support vectors fill them.
+#: So few new samples would leave most lanes of a vector idle, so the centres fill them.
 _FEW = 2
 _MARGIN_WIDTH = 2.0
 #: What a term may lose when its coefficient underflows float32, whose kernels stay under 1e25.
@@ -33,22 +33,26 @@ _UNDERFLOW = 1e25 * 2.0**-149
 
 @dataclass
 class Expansion:
-    """Output c at x is  Σⱼ coefficients[j, c] K(support_vectors[j], x) + offsets[c]."""
+    """Output c at x is  Σⱼ coefficients[j, c] K(centres[j], x) + offsets[c]."""
 
     kernel: Kernel
-    support_vectors: Data
+    centres: Data
     coefficients: sp.csc_array
     offsets: Floats
-    #: The support vectors packed for the tiles, on first use.
+    #: The centres packed for the tiles, on first use.
     _packed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_packed": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1.0 had another name for the centres.
+        vars(self).update({"centres" if k == "support_vectors" else k: state[k] for k in state})
+
     @property
     def w(self) -> Any:
         """For the linear kernel, the weights of the features, with one column for each output."""
-        return self._kept("w", lambda: weights_of(self.support_vectors, self.coefficients))
+        return self.kept("w", lambda: weights_of(self.centres, self.coefficients))
 
     def batches(self, X: Data, outputs: int = 0) -> Iterator[tuple[slice, Data]]:
         """X in parts small enough for bounded memory, if each row takes `outputs` numbers."""
@@ -60,7 +64,7 @@ class Expansion:
         if sp.issparse(X) and count * X.shape[1] > _CELLS_PER_BATCH:
             width += self._dense_columns()
         step = _CELLS_PER_BATCH // (width + max(outputs, len(self.offsets)) + 8)
-        work = (width + 32) * max(self.support_vectors.shape[0], 1)
+        work = (width + 32) * max(self.centres.shape[0], 1)
         if not isinstance(self.kernel, Linear):
             step = min(step, max(int(3 * WORK_PER_CALL / work), 512))
         step = max(step, 1)
@@ -71,7 +75,7 @@ class Expansion:
         """Shape (len(X), outputs), in float64. A row's scores do not depend on the other rows."""
         scores = np.empty((X.shape[0], len(self.offsets)))
         for part, batch in self.batches(X):
-            if self.support_vectors.shape[0] == 0:
+            if self.centres.shape[0] == 0:
                 scores[part] = 0.0
             elif isinstance(self.kernel, Linear):
                 scores[part] = _row_by_row_product(batch, self.w)
@@ -83,19 +87,24 @@ class Expansion:
             raise overflow()
         return scores
 
+    def diagonal(self, X: Data, threads: int) -> Floats:
+        """K(x, x) for each row of X."""
+        bound = (bind(self.kernel, batch, threads, exact=False) for _, batch in self.batches(X))
+        return np.concatenate([rows.diagonal() for rows in bound])
+
     def rough_scores(self, batch: Data, threads: int) -> tuple[Floats, Floats] | None:
         """Scores in float32 and bounds on their errors, both of shape (outputs, len(batch)).
 
         None where float32 cannot be vouched for, or would not pay.
         """
-        count, size = batch.shape[0], self.support_vectors.shape[0]
+        count, size = batch.shape[0], self.centres.shape[0]
         if isinstance(self.kernel, Linear) or count < 32 or size == 0:
             return None
         for exact in (True, False):
             rows = self._rows(threads, exact=exact)
             if count * size * rows.cost < _WORTH_FLOAT32 or (own := rows.float32()) is None:
                 return None
-            if self._kept((own, "blurs"), partial(self._blurs_the_margin, own, threads)):
+            if self.kept((own, "blurs"), partial(self._blurs_the_margin, own, threads)):
                 return None
             if (scores := self._bounded_scores(own, batch, threads)) is not None:
                 return scores
@@ -110,18 +119,18 @@ class Expansion:
         values += self.offsets[:, None]
         error *= other.rounding.scale
         error += other.rounding.floor * abs(self.coefficients).sum(axis=0)[:, None]
-        error += _UNDERFLOW * self.support_vectors.shape[0]
+        error += _UNDERFLOW * self.centres.shape[0]
         return values, error
 
     def _blurs_the_margin(self, own: Tiles, threads: int) -> bool:
         """Whether errors span the margin, as with a large C, and would leave most rows in doubt."""
-        sample = self.support_vectors[:: math.ceil(self.support_vectors.shape[0] / 16)]
+        sample = self.centres[:: math.ceil(self.centres.shape[0] / 16)]
         scores = self._bounded_scores(own, sample, threads)
         return scores is not None and float(np.median(scores[1])) > _MARGIN_WIDTH
 
     def _dense_columns(self) -> int:
-        """How many numbers a row takes beside the packed support vectors, however sparse it is."""
-        if isinstance(self.kernel, Linear) or self.support_vectors.shape[0] == 0:
+        """How many numbers a row takes beside the packed centres, however sparse it is."""
+        if isinstance(self.kernel, Linear) or self.centres.shape[0] == 0:
             return 0
         if not Program(lowered(self.kernel)).is_native:
             return 0
@@ -129,37 +138,36 @@ class Expansion:
         return sum(features.dense.shape[1] for features in rows.features)
 
     def _rows(self, threads: int, *, exact: bool) -> KernelRows:
-        return self._kept(
-            exact, lambda: bind(self.kernel, self.support_vectors, threads, exact=exact)
-        )
+        return self.kept(exact, lambda: bind(self.kernel, self.centres, threads, exact=exact))
 
     def _sums(self, own: Tiles, other: Any, batch: Data, threads: int) -> tuple[Floats, Floats]:
         values, mass = np.zeros((2, len(self.offsets), batch.shape[0]))
-        new, everyone = np.arange(batch.shape[0]), np.arange(self.support_vectors.shape[0])
-        coefficients = self._kept(
+        new, everyone = np.arange(batch.shape[0]), np.arange(self.centres.shape[0])
+        coefficients = self.kept(
             (own, "coefficients"), lambda: own.coefficients(everyone, self.coefficients)
         )
         if len(new) <= _FEW and isinstance(own, NativeTiles):
-            many = self._kept((own, "targets"), lambda: own.targets(everyone, threads))
+            many = self.kept((own, "targets"), lambda: own.targets(everyone, threads))
             many.native.accumulate_swapped(other.sources(new), coefficients, values, mass, threads)
         else:
-            sources = self._kept((own, "sources"), lambda: own.sources(everyone, threads))
+            sources = self.kept((own, "sources"), lambda: own.sources(everyone, threads))
             other.targets(new, threads).accumulate(sources, coefficients, values, mass)
         return values, mass
 
-    def _kept(self, key: Any, make: Callable[[], Any]) -> Any:
+    def kept(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` gave the first time. A pickle leaves it behind."""
         if key not in self._packed:
             self._packed[key] = make()
         return self._packed[key]
 
 
-def weights_of(support_vectors: Data, coefficients: sp.csc_array) -> Any:
+def weights_of(centres: Data, coefficients: sp.csc_array) -> Any:
     """Σⱼ coefficients[j] xⱼ, accurate even when the features are far from zero."""
-    if support_vectors.shape[0] == 0:
-        return np.zeros((support_vectors.shape[1], coefficients.shape[1]))
+    if centres.shape[0] == 0:
+        return np.zeros((centres.shape[1], coefficients.shape[1]))
     # The terms cancel, so they are summed in extended precision.
-    centre = origin_of(support_vectors)
-    w = (coefficients.T @ moved(support_vectors.astype(np.longdouble), centre)).T.astype(np.float64)
+    centre = origin_of(centres)
+    w = (coefficients.T @ moved(centres.astype(np.longdouble), centre)).T.astype(np.float64)
     # A sum that should be zero is only rounding, which a distant centre would magnify.
     outputs, values = coefficients.shape[1], coefficients.data
     column = np.repeat(np.arange(outputs), np.diff(coefficients.indptr))

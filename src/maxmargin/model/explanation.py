@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from maxmargin._public import public
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.model import voting
 from maxmargin.model.expansion import Expansion
+from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Sphere, Vote
 
 
 @public
@@ -43,8 +47,30 @@ class Explanation:
         return self.contribution.sum(axis=1) + self.rest + self.offset
 
 
-def explain(model: Expansion, support: Indices, X: Data, output: Indices, top: int) -> Explanation:
-    """Row i of X in the model's output ``output[i]``. `support` names the support vectors."""
+def explain(
+    model: FittedModel[Any], X: Data, output: Indices, top: int, threads: int
+) -> Explanation:
+    """Row i of X in the model's output ``output[i]``."""
+    found = _of_expansion(model.expansion, model.support, X, output, top)
+    if not isinstance(model.readout, Sphere):
+        return found
+    # R² − ‖φ(x) − centre‖² = 2 ⟨centre, φ(x)⟩ + R² − ‖centre‖² − K(x, x)
+    offset = found.offset - model.expansion.diagonal(X, threads)
+    return replace(found, contribution=2 * found.contribution, rest=2 * found.rest, offset=offset)
+
+
+def closest_contests(model: FittedModel[Vote], X: Data, threads: int) -> Indices:
+    """For each row, the pair in which its predicted class does worst."""
+    scores, n_classes = model.expansion.scores(X, threads), len(model.readout.classes)
+    winners = voting.winners(scores, n_classes, break_ties=model.readout.break_ties)
+    pair, sign = voting.contests(winners, n_classes)
+    worst = (sign * np.take_along_axis(scores, pair, axis=1)).argmin(axis=1)
+    return pair[np.arange(len(pair)), worst]
+
+
+def _of_expansion(
+    model: Expansion, support: Indices, X: Data, output: Indices, top: int
+) -> Explanation:
     columns = model.coefficients
     # Only an output's own support vectors can be named, and each row must name as many.
     top = min(top, int(np.diff(columns.indptr)[output].min()))
@@ -65,5 +91,5 @@ def explain(model: Expansion, support: Indices, X: Data, output: Indices, top: i
 
 
 def _kernel_values(model: Expansion, X: Data, vectors: Indices) -> Floats:
-    chosen = model.support_vectors[vectors]
+    chosen = model.centres[vectors]
     return X[:, chosen] if isinstance(model.kernel, Precomputed) else model.kernel(X, chosen)

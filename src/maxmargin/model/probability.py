@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from maxmargin import _blas
 from maxmargin._types import Floats, Indices
-from maxmargin.model.voting import pairs
+from maxmargin.model.voting import Conventions, pairs, reordered_pairs
 
 #: No pair is ever certain, which keeps the coupling well posed and every logarithm finite.
-_LEAST = 1e-7
+LEAST_PROBABILITY = 1e-7
 
 
 def class_probabilities(scores: Floats, slopes: Floats, shifts: Floats, n_classes: int) -> Floats:
@@ -18,11 +18,14 @@ def class_probabilities(scores: Floats, slopes: Floats, shifts: Floats, n_classe
     where the score favours the first class, for two classes too."""
     towards_first = -scores if n_classes == 2 else scores
     exponent = slopes * towards_first + shifts
-    first, second = (np.clip(expit(z), _LEAST, 1 - _LEAST) for z in (-exponent, exponent))
+    first, second = (
+        np.clip(scipy.special.expit(z), LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+        for z in (-exponent, exponent)
+    )
     return np.hstack([first, second]) if n_classes == 2 else _couple(first, second, n_classes)
 
 
-def disagreement(first: Floats, second: Floats, k: int) -> Floats:
+def _disagreement(first: Floats, second: Floats, k: int) -> Floats:
     """Each row's Q, with pᵀQp = Σ (rⱼᵢ pᵢ − rᵢⱼ pⱼ)² over the pairs (Wu, Lin and Weng, 2004)."""
     i, j = pairs(k)
     beats = np.zeros((len(first), k, k))
@@ -34,11 +37,11 @@ def disagreement(first: Floats, second: Floats, k: int) -> Floats:
 
 def _couple(first: Floats, second: Floats, k: int) -> Floats:
     """The p with Σp = 1 that disagrees least with the pairs."""
-    quadratic = disagreement(first, second, k)
+    quadratic = _disagreement(first, second, k)
     # Adding (Σp)² moves no constrained minimum, and makes the matrix definite.
     with _blas.one_thread(k * k):
         p = np.linalg.solve(quadratic + 1.0, np.ones((len(first), k, 1)))[..., 0]
-    p = np.maximum(p / p.sum(axis=1, keepdims=True), _LEAST**2)
+    p = np.maximum(p / p.sum(axis=1, keepdims=True), LEAST_PROBABILITY**2)
     return p / p.sum(axis=1, keepdims=True)
 
 
@@ -56,4 +59,43 @@ def put_first(probabilities: Floats, chosen: Indices) -> Floats:
     p[at] += 1e-12
     result = probabilities.copy()
     result[rows] = p / p.sum(axis=1, keepdims=True)
+    return result
+
+
+def as_libsvm_does(
+    scores: Floats, slopes: Floats, shifts: Floats, conventions: Conventions
+) -> Floats:
+    """`class_probabilities` as an imported model gave them in its first library."""
+    order, n_classes = conventions.order, len(conventions.order)
+    places, signs = reordered_pairs(order)
+    with np.errstate(over="ignore"):
+        exponent = slopes * (-scores if n_classes == 2 else scores) + shifts
+    first = scipy.special.expit(-signs * exponent[:, places])
+    first = first.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+    if n_classes == 2 and not conventions.couples_two_classes:
+        return np.hstack([first, 1 - first])[:, np.argsort(order)]
+    return _couple_by_sweeps(first, n_classes)[:, np.argsort(order)]
+
+
+def _couple_by_sweeps(first: Floats, k: int) -> Floats:
+    """Algorithm 2 of Wu, Lin and Weng (2004), stopped where LIBSVM stops it.
+
+    That is up to a few thousandths short of the minimum, so an exact solve would not reproduce
+    the probabilities that the model gave before.
+    """
+    quadratic = _disagreement(first, 1 - first, k)
+    result, rows = np.full((len(first), k), 1 / k), np.arange(len(first))
+    for _ in range(max(100, k)):
+        p = result[rows]
+        slope = np.einsum("nij,nj->ni", quadratic, p)
+        unsettled = np.abs(slope - (p * slope).sum(axis=1, keepdims=True)).max(axis=1) >= 0.005 / k
+        if not unsettled.any():
+            break
+        rows, quadratic, p, slope = (each[unsettled] for each in (rows, quadratic, p, slope))
+        for c in range(k):
+            step = ((p * slope).sum(axis=1) - slope[:, c]) / quadratic[:, c, c]
+            p[:, c] += step
+            slope += step[:, None] * quadratic[:, c]
+            p, slope = p / (1 + step[:, None]), slope / (1 + step[:, None])
+        result[rows] = p
     return result

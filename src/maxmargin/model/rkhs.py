@@ -138,8 +138,8 @@ def inner_products(left: Expansion, right: Expansion, threads: int) -> Floats:
         # Through w, which stays accurate where the features are far from zero.
         return dense((left.w * right.w).sum(axis=0))
     total = np.zeros(len(left.offsets))
-    if right.support_vectors.shape[0]:
+    if right.centres.shape[0]:
         left, coefficients = replace(left, offsets=total.copy()), right.coefficients.tocsr()
-        for part, batch in left.batches(right.support_vectors):
+        for part, batch in left.batches(right.centres):
             total += (coefficients[part].toarray() * left.scores(batch, threads)).sum(axis=0)
     return total

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from maxmargin._public import public
-from maxmargin._types import Floats
+from maxmargin._types import Data, Floats
+from maxmargin.model import geometry, voting
+from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Sphere, Targets, Vote
 
 #: The roles of a row that meets its constraint with room to spare, exactly, and not at all.
 CLASS_ROLES = ("outside", "on", "inside")
@@ -44,6 +48,26 @@ class SlackReport:
 
 
 def report(
+    model: FittedModel[Any], X: Data, y: Any, weight: Floats, tol: float, threads: int
+) -> SlackReport:
+    """`y` has class numbers, or a column for each target."""
+    scores, readout = model.expansion.scores(X, threads), model.readout
+    margin, roles, prices, weight = scores, REGION_ROLES, model.prices, weight[:, None]
+    if isinstance(readout, Vote):
+        pair, sign = voting.contests(y, len(readout.classes))
+        margin, roles = sign * np.take_along_axis(scores, pair, axis=1), CLASS_ROLES
+        prices, weight = prices[pair], weight * readout.class_weights[y, None]
+    elif isinstance(readout, Targets):
+        if y.shape != scores.shape:
+            raise ValueError(f"y has {y.shape[1]} targets; give the model's {scores.shape[1]}.")
+        margin, roles = geometry.tubes(model) - np.abs(y - scores), TUBE_ROLES
+    elif isinstance(readout, Sphere):
+        margin = readout.decision(model.expansion, X, threads)[:, None]
+        tol *= float(np.nan_to_num(2 * prices[0], nan=1.0))
+    return _sorted_into_roles(margin, roles, np.where(weight > 0, prices, 0.0) * weight, tol)
+
+
+def _sorted_into_roles(
     margin: Floats, roles: tuple[str, str, str], cost: Floats, tol: float | Floats
 ) -> SlackReport:
     """`margin` and `cost` have one row for each sample, and one column for each constraint."""

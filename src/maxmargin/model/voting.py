@@ -7,6 +7,8 @@ the pair. With two classes it favours the second, as scikit-learn has it.
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,10 +17,41 @@ from maxmargin._types import Data, Floats, Indices
 from maxmargin.model.expansion import Expansion
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What a classifier's first library decided beyond its functions."""
+
+    #: Positions in `classes_`. Of classes with equal votes the earliest here wins.
+    order: tuple[int, ...]
+    #: scikit-learn runs the coupling iteration even on two classes, and LIBSVM does not.
+    couples_two_classes: bool
+
+
 @functools.lru_cache(maxsize=16)
 def pairs(n_classes: int) -> tuple[Indices, Indices]:
     first, second = np.triu_indices(n_classes, 1)
     return first, second
+
+
+def reordered_pairs(order: Any) -> tuple[Indices, Floats]:
+    """For each pair of the classes taken in `order`: its old place, and −1 if it is turned."""
+    order = np.asarray(order)
+    first, second = (order[side] for side in pairs(len(order)))
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    return low * (2 * len(order) - low - 1) // 2 + high - low - 1, np.where(first < second, 1, -1.0)
+
+
+def reordered(expansion: Expansion, order: Any) -> Expansion:
+    """The same functions, for the classes taken in `order`."""
+    places, signs = reordered_pairs(order)
+    coefficients = sp.csc_array(expansion.coefficients[:, places] * signs)
+    return replace(expansion, coefficients=coefficients, offsets=expansion.offsets[places] * signs)
+
+
+def contests(labels: Indices, n_classes: int) -> tuple[Indices, Floats]:
+    """For each label against each other class: their pair, and the sign that favours the label."""
+    sign = np.where(np.arange(n_classes - 1) < labels[:, None], -1.0, 1.0)
+    return _pair_numbers(n_classes)[labels], -sign if n_classes == 2 else sign
 
 
 @functools.lru_cache(maxsize=16)
@@ -85,7 +118,7 @@ def _certain_winners(scores: Floats, error: Floats, n_classes: int) -> tuple[Ind
     return best, (most >= least.max(axis=0)).sum(axis=0) == 1
 
 
-def pair_coefficients(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
+def by_pair(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
     """One column for each pair, from LIBSVM's layout: a row for each *other* class."""
     k = len(n_support)
     own = np.arange(k).repeat(n_support)
@@ -97,6 +130,16 @@ def pair_coefficients(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
     return sp.csc_array(
         (values[order], vector[order], starts), (dual_coef.shape[1], len(starts) - 1)
     )
+
+
+def by_other_class(coefficients: sp.csc_array, n_support: Indices) -> Floats:
+    """The inverse of `by_pair`."""
+    k, vector = len(n_support), coefficients.indices
+    own = np.arange(k).repeat(n_support)[vector]
+    other = np.add(*pairs(k)).repeat(np.diff(coefficients.indptr)) - own
+    dual_coef = np.zeros((k - 1, coefficients.shape[0]))
+    dual_coef[other - (other > own), vector] = coefficients.data
+    return dual_coef
 
 
 @functools.lru_cache(maxsize=16)

@@ -12,15 +12,15 @@ from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin._public import public
 from maxmargin._types import Floats
-from maxmargin.estimators.base import KernelMachine
-from maxmargin.estimators.gathering import in_memory
+from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.insight import check_output
+from maxmargin.estimators.kernel_base import KernelEstimator, fit_estimator
 from maxmargin.machines.parameters import check_parameters
 from maxmargin.plots.canvas import axes_or_new
 from maxmargin.solver.control import Round
 from maxmargin.solver.duality import assess
 from maxmargin.solver.problem import DualProblem
-from maxmargin.training.trainer import Observer
+from maxmargin.training.observer import Observer
 
 #: A shrunken problem has other objectives, and the rest would start the fit late or add to it.
 _PLAIN_FIT = {
@@ -54,7 +54,7 @@ class _Objectives(Observer):
         self._beta[number] = state.backend.coefficients()
 
 
-def _follow(estimator: Any, X: Any, y: Any, sample_weight: Any) -> _Objectives:
+def _follow(estimator: KernelEstimator, X: Any, y: Any, sample_weight: Any) -> _Objectives:
     """Short rounds show the first steps, but only long ones can finish a hard problem."""
     check_parameters(estimator)
     copy, observer = clone(estimator), _Objectives(estimator.tol)
@@ -69,7 +69,7 @@ def _follow(estimator: Any, X: Any, y: Any, sample_weight: Any) -> _Objectives:
         with warnings.catch_warnings():
             if not is_last:
                 warnings.simplefilter("ignore", ConvergenceWarning)
-            copy._fit(X, y, sample_weight, observer)
+            fit_estimator(copy, X, y, sample_weight, observer)
         if is_last or not copy.fit_status_:
             break
         steps_left -= int(np.max(copy.n_iter_))
@@ -78,7 +78,7 @@ def _follow(estimator: Any, X: Any, y: Any, sample_weight: Any) -> _Objectives:
 
 @public
 def plot_convergence(
-    estimator: Any,
+    estimator: KernelEstimator,
     X: Any,
     y: Any = None,
     sample_weight: Any = None,
@@ -102,7 +102,7 @@ def plot_convergence(
         every problem taking its steps at the same time.
     ax : matplotlib.axes.Axes, optional
     """
-    if not isinstance(estimator, KernelMachine):
+    if not isinstance(estimator, KernelEstimator):
         raise TypeError("plot_convergence needs a kernel estimator of maxmargin, such as SVC.")
     X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
     observer = _follow(estimator, X, y, sample_weight)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier, is_outlier_detector, is_regressor
+from sklearn.base import BaseEstimator, is_classifier, is_outlier_detector, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted
@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from maxmargin._arrays import dense
 from maxmargin._public import public
 from maxmargin._types import Floats
-from maxmargin.estimators.gathering import in_memory
+from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.insight import Insight, check_output
 from maxmargin.plots.canvas import axes_or_new, plain
 
@@ -27,7 +27,7 @@ _ROLE_COLOURS = {
 
 
 @public
-def plot_boundary(model: Any, X: Any, y: Any = None, *, ax: Any = None) -> Any:
+def plot_boundary(model: BaseEstimator, X: Any, y: Any = None, *, ax: Any = None) -> Any:
     """The decision regions in the plane, with the margins dashed and the support vectors ringed.
 
     Margins are drawn for two classes only, since more classes have a margin for each pair.
@@ -89,7 +89,9 @@ def plot_boundary(model: Any, X: Any, y: Any = None, *, ax: Any = None) -> Any:
 
 
 @public
-def plot_tube(model: Any, X: Any, y: Any, *, output: int | None = None, ax: Any = None) -> Any:
+def plot_tube(
+    model: BaseEstimator, X: Any, y: Any, *, output: int | None = None, ax: Any = None
+) -> Any:
     """A regression on one feature, with its tube shaded and the support vectors ringed.
 
     Parameters
@@ -128,7 +130,7 @@ def plot_tube(model: Any, X: Any, y: Any, *, output: int | None = None, ax: Any 
 
 @public
 def plot_margins(
-    model: Any, X: Any, y: Any = None, sample_weight: Any = None, *, ax: Any = None
+    model: BaseEstimator, X: Any, y: Any = None, sample_weight: Any = None, *, ax: Any = None
 ) -> Any:
     """A histogram of the margins in `slack_report`, coloured by role.
 
@@ -176,7 +178,7 @@ def plot_margins(
     return ax
 
 
-def _unwrap(model: Any) -> tuple[Any, Any]:
+def _unwrap(model: BaseEstimator) -> tuple[BaseEstimator, BaseEstimator]:
     """The model, or the best of a search, and the SVM in which it ends."""
     model = getattr(model, "best_estimator_", model)
     machine = model[-1] if isinstance(model, Pipeline) else model
@@ -205,7 +207,7 @@ def _like(X: Any, grid: Floats) -> Any:
     return grid if names is None else type(X)(dict(zip(names, grid.T, strict=True)))
 
 
-def _support(machine: Any, n_rows: int) -> np.ndarray:
+def _support(machine: BaseEstimator, n_rows: int) -> np.ndarray:
     """The support vectors' row numbers, unless these rows cannot be the training rows."""
     is_training = getattr(machine, "shape_fit_", (None,))[0] == n_rows
     return machine.support_ if is_training else np.empty(0, dtype=np.intp)

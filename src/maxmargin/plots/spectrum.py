@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from maxmargin import _blas
 from maxmargin._arrays import sample_of
 from maxmargin._public import public
 from maxmargin.kernels import Kernel
@@ -34,7 +35,8 @@ def plot_spectrum(kernel: Kernel, X: Any, *, max_samples: int = 1000, ax: Any = 
     if not isinstance(max_samples, Integral) or max_samples < 1:
         raise ValueError(f"max_samples must be a positive integer; got {max_samples!r}.")
     gram = kernel(sample_of(samples_for(kernel, X), int(max_samples)))
-    values = np.linalg.eigvalsh((gram + gram.T) / 2)
+    with _blas.one_thread(gram.size, numpy_only=True):
+        values = np.linalg.eigvalsh((gram + gram.T) / 2)
     values = values[np.argsort(-np.abs(values))]
     rank = np.arange(1, len(values) + 1)
     rounding = 8 * len(values) * np.finfo(float).eps * abs(values[0])

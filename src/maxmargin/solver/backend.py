@@ -102,6 +102,9 @@ class Backend(Evidence, Protocol):
     def block_sizes(self) -> tuple[int, int]:
         """The least and largest that suit it. If the least is `size`, there is one block."""
 
+    def coefficients(self) -> Any:
+        """β, in the back end's own form. Of a restricted one, the β of the whole problem."""
+
     def survey(self, size: int, kept: Indices) -> Survey:
         """About `size` variables: those of `kept`, and the worst violators of each direction."""
 
@@ -130,8 +133,10 @@ class LocalBackend(Backend, Protocol):
 
     given_problem: DualProblem
 
-    def coefficients(self) -> Floats:
-        """β. Of a restricted back end, the β of the whole problem."""
+    def coefficients(self) -> Floats: ...
+
+    def move_to(self, beta: Floats) -> None:
+        """Takes a feasible β."""
 
     def residuals(self) -> Floats:
         """As accurate as the descent has kept them, and in float64 where verified."""

@@ -16,6 +16,7 @@ from maxmargin.solver.certificate import Certificate, Status, converged
 from maxmargin.solver.control import Control
 from maxmargin.solver.descent import Descent, largest_beta_of
 from maxmargin.solver.duality import Assessment, assess, offset_costs
+from maxmargin.solver.restart import Restart
 
 #: Verifications in float64 that may show no progress before the solver gives up.
 _MOST_SETBACKS = 8
@@ -67,10 +68,20 @@ class Solution:
 
 
 def solve(
-    backend: Backend, control: Control, *, valid_kernel: bool, shrinking: bool, shifted: bool = True
+    backend: Backend,
+    control: Control,
+    *,
+    valid_kernel: bool,
+    shrinking: bool,
+    shifted: bool = False,
+    restart: Restart | None = None,
+    iterations: int = 0,
 ) -> Solution:
-    """`shifted` says that the model will add something to the offset, and so round it."""
-    descent = Descent(control, shrinking, largest_beta_of(backend))
+    """`shifted` says that the model will add something to the offset, and so round it.
+
+    `iterations` were taken before, and count against the limit.
+    """
+    descent = Descent(control, shrinking, largest_beta_of(backend), restart, iterations)
     tol = control.tol
     # A little under tol, so that the verified violation does not miss it by a rounding.
     goal = 0.9 * tol * _violation_unit(backend)
@@ -78,6 +89,10 @@ def solve(
     status: Status | None
     while True:
         stuck = not descent.run(backend, goal)
+        if restart is not None and restart.start is not None:
+            restart.take()
+            options = {"valid_kernel": valid_kernel, "shrinking": shrinking, "shifted": shifted}
+            return solve(backend, control, restart=None, iterations=descent.iterations, **options)
         state = assess(backend, tol) if backend.precise else None
         if state is None or not state.meets(tol):
             backend.verify()

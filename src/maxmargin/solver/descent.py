@@ -19,6 +19,7 @@ from maxmargin.solver.backend import Backend, Block, Survey
 from maxmargin.solver.certificate import Status
 from maxmargin.solver.control import Control
 from maxmargin.solver.problem import HARD_KINDS, SPLIT_KINDS, nonzero_columns
+from maxmargin.solver.restart import Restart
 
 #: A block is solved to this share of its first violation: the rest of β is still far off.
 _BLOCK_SHARE = 0.2
@@ -51,14 +52,22 @@ def approximate(backend: Backend, control: Control, violation: float) -> int:
 class Descent:
     """Lowers the violation, as far as the back end's residuals tell it."""
 
-    def __init__(self, control: Control, shrinking: bool, largest_beta: float) -> None:
+    def __init__(
+        self,
+        control: Control,
+        shrinking: bool,
+        largest_beta: float,
+        restart: Restart | None = None,
+        iterations: int = 0,
+    ) -> None:
+        """It stops, with the back end as it last stood whole, once `restart` has a better start."""
         self.control, self.shrinking, self.largest_beta = control, shrinking, largest_beta
-        self.iterations = 0
+        self._restart, self.iterations = restart, iterations
         self.limit: Status | None = None
         #: The objective's increase so far.
         self.gain = 0.0
         #: Steps since the last Newton step, in blocks that were cut short.
-        self._waited = 0
+        self.waited = 0
 
     def run(self, backend: Backend, goal: float) -> bool:
         """Returns whether the violation reached `goal`."""
@@ -68,6 +77,8 @@ class Descent:
             survey = backend.survey(size, kept)
             violation = survey.violation
             self.control.report(self.iterations, violation, backend)
+            if self._restart and self._restart.looks(self.iterations, backend, self.control):
+                return False
             if violation <= goal:
                 return True
             self.limit = self.control.limit_reached(self.iterations)
@@ -75,6 +86,8 @@ class Descent:
                 return False
             if self.shrinking and (part := backend.restrict(survey)) is not None:
                 reached = self._run_part(part, backend.size, violation, goal)
+                if self._restart and self._restart.start is not None:
+                    return False
                 backend.absorb(part)
                 if not reached:
                     return False
@@ -153,7 +166,7 @@ class Descent:
             largest_beta=self.largest_beta,
             relaxation=1.0 if size == backend.size else _RELAXATION,
             polish=size == backend.size and backend.precise,
-            waited=self._waited,
+            waited=self.waited,
         )
         arrays = block.residual, block.beta, block.lower, block.upper
         results = [
@@ -163,17 +176,17 @@ class Descent:
         steps, _, waited = max(results)
         self.iterations += steps
         self.gain += sum(gain for _, gain, _ in results)
-        self._waited = waited if steps == allowed else 0
+        self.waited = waited if steps == allowed else 0
 
     def _solve_by_blocks(self, inner: Backend, violation: float, left: float) -> None:
         allowed = min(left, max(_BLOCK_WORK // (inner.size + 64), _INNER_STEPS * inner.size))
         control = replace(self.control, callback=None, max_iter=allowed)
         nested = Descent(control, self.shrinking, self.largest_beta)
-        nested._waited = self._waited
+        nested.waited = self.waited
         nested.run(inner, violation)
         self.iterations += nested.iterations
         self.gain += nested.gain
-        self._waited = nested._waited
+        self.waited = nested.waited
 
     def _is_bounded(self, backend: Backend, block: Block) -> bool:
         if backend.kind in HARD_KINDS:

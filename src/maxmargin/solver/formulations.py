@@ -34,11 +34,18 @@ def largest_nu(positive_weight: float, negative_weight: float) -> float:
     return 2 * min(positive_weight, negative_weight) / (positive_weight + negative_weight)
 
 
-def nu_classification(rows: Indices, sign: Floats, weight: Floats, nu: float) -> DualProblem:
-    """0 ≤ α ≤ weight, and each class's α sums to half of ν × the total weight."""
+def nu_classification(
+    rows: Indices, sign: Floats, weight: Floats, nu: float, totals: Floats | None = None
+) -> DualProblem:
+    """0 ≤ α ≤ weight, and each class's α sums to half of ν × the total weight.
+
+    If the rows are a part, `totals` is each class's whole weight, and they start with their share.
+    """
     box = classification(rows, sign, weight, 1.0)
-    half = nu * weight.sum() / 2
-    start = fill(box.upper, half) - fill(-box.lower, half)
+    here = np.array([box.upper.sum(), -box.lower.sum()])
+    totals = here if totals is None else totals
+    up, down = nu * totals.sum() / 2 * (here / totals)
+    start = fill(box.upper, up) - fill(-box.lower, down)
     return replace(box, target=np.zeros(len(rows)), start=start, kind="nu-margin")
 
 
@@ -69,6 +76,9 @@ def one_class(rows: Indices, weight: Floats, nu: float) -> DualProblem:
     return DualProblem(rows, zero, zero, weight, fill(weight, nu * weight.sum()), kind="novelty")
 
 
-def enclosing_sphere(rows: Indices, weight: Floats, nu: float, diagonal: Floats) -> DualProblem:
-    """The centre is Σ βᵢ φ(xᵢ) / Σ β, in the scale of the one-class problem."""
-    return replace(one_class(rows, weight, nu), target=nu * weight.sum() * diagonal / 2)
+def enclosing_sphere(
+    rows: Indices, weight: Floats, nu: float, diagonal: Floats, total: float | None = None
+) -> DualProblem:
+    """The centre is Σ βᵢ φ(xᵢ) / Σ β. If the rows are a part, `total` is the weight of all."""
+    total = weight.sum() if total is None else total
+    return replace(one_class(rows, weight, nu), target=nu * total * diagonal / 2)

@@ -9,6 +9,9 @@ import numpy as np
 from maxmargin._types import Floats
 from maxmargin.solver.problem import DualProblem
 
+#: From this share of its bound, a coefficient is on it but for rounding.
+ON_BOUND = 1 - 1e-9
+
 
 def starting_near(problem: DualProblem, guess: Floats) -> DualProblem:
     """The same problem, started from a feasible point that differs from `guess` in few places."""
@@ -46,3 +49,21 @@ def fill(bound: Floats, total: float) -> Floats:
     filled = np.zeros(len(bound))
     filled[order] = share
     return filled
+
+
+def bounds_of(problem: DualProblem) -> Floats:
+    """The largest |β| of each variable."""
+    return np.maximum(problem.upper, -problem.lower)
+
+
+def mostly_bounded(beta: Floats, bound: Floats) -> bool:
+    """Whether β is held by its bounds more than by the margin, and so grows in step with C."""
+    return bool(2 * np.count_nonzero(np.abs(beta) > ON_BOUND * bound) > np.count_nonzero(beta))
+
+
+def carried(beta: Floats, old_bound: Floats, new_bound: Floats) -> Floats:
+    """A guess at β once its bounds have moved. The variables on them move with them."""
+    guess = beta
+    if mostly_bounded(beta, old_bound):
+        guess = np.divide(beta, old_bound, out=np.zeros_like(beta), where=beta != 0) * new_bound
+    return np.where(np.abs(beta) > ON_BOUND * old_bound, np.sign(beta) * new_bound, guess)

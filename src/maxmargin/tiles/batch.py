@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin import _blas
 from maxmargin._arrays import dense, sample_of
 from maxmargin._deadline import seconds_left, stop_if_late
 from maxmargin._lazy import lazy
@@ -149,8 +150,9 @@ class _Targets(tiles.Targets):
     def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
         columns, weights = coefficients
         for down, across, tile in self._tiles(sources):
-            np.atleast_2d(values)[:, across] += columns[down].T @ tile
-            np.atleast_2d(mass)[:, across] += weights[down].T @ np.abs(tile)
+            with _blas.one_thread(tile.size, numpy_only=True):
+                np.atleast_2d(values)[:, across] += columns[down].T @ tile
+                np.atleast_2d(mass)[:, across] += weights[down].T @ np.abs(tile)
         return sources.shape[0] * len(self._rows)
 
     def cache(self, capacity: int, diagonal: Floats) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin import _blas
 from maxmargin._arrays import dense, sample_of
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tiles import interface as tiles
@@ -112,13 +113,15 @@ class _Targets(tiles.Targets):
         return sp.csr_array((values, place, X.indptr), (X.shape[0], len(self._columns) + 1))
 
     def store(self, sources: Any, out: Floats) -> None:
-        product = self._narrowed(sources) @ self._X.T
+        with _blas.one_thread(max(sources.size, self._X.size, out.size), numpy_only=True):
+            product = self._narrowed(sources) @ self._X.T
         out[:, : len(self._rows)] = dense(product)
 
     def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
         columns, size = coefficients
         w = dense((self._narrowed(sources).T @ columns).astype(np.float64))
-        values += (self._X @ w).T
+        with _blas.one_thread(self._X.size, numpy_only=True):
+            values += (self._X @ w).T
         # |⟨x, w⟩| may be small by cancellation, so the rounding goes by ‖x‖ ‖w‖, in the scales.
         length = np.sqrt(FLOAT64 * (w * w).sum(axis=0))
         mass += np.asarray(size + 2 * length)[..., None]

@@ -18,7 +18,9 @@ def remembered(rows: KernelRows, memory: float) -> tuple[KernelRows, float]:
     left = memory - 8.0 * rows.size**2
     if left < 0 or type(rows) is not BatchRows:
         return rows, memory
-    return NumberedRows(_Matrix(rows), rows.size, rows.diagonal, rows.cost), left
+    kept = NumberedRows(_Matrix(rows), rows.size, rows.diagonal, rows.cost)
+    kept.rounding = rows.rounding
+    return kept, left
 
 
 class _Matrix:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import joblib
 import numpy as np
 import scipy.sparse as sp
 
@@ -21,25 +20,26 @@ from maxmargin._atomic import atomic_write
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import FromFunction
 from maxmargin.kernels.samples import as_objects, unwrapped
+from maxmargin.machines.base import Machine, Task
 from maxmargin.solver.control import Round
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
-from maxmargin.training.trainer import Observer
+from maxmargin.training.observer import Observer
+from maxmargin.training.settings import Settings
 
 _FORMAT = "maxmargin checkpoint 1"
 #: The parameters that define the optimum. The others may change between two runs.
 _DEFINING = ("C", "nu", "epsilon", "kernel", "gamma", "degree", "coef0", "class_weight")
 
 
-def checkpointing(
-    estimator: Any, X: Data, y: Any, weight: Floats
-) -> AbstractContextManager[Checkpoint]:
-    return kept_in_file(estimator, fingerprint(_as_hashed(estimator, X), y, weight))
+def checkpointing(task: Task, X: Data, settings: Settings) -> AbstractContextManager[Checkpoint]:
+    data = fingerprint(_as_hashed(X, settings), task.y, task.weight)
+    return kept_in_file(task.machine, settings, data)
 
 
-def _as_hashed(estimator: Any, X: Data) -> Any:
+def _as_hashed(X: Data, settings: Settings) -> Any:
     """Samples in the one form by which the files of every release know them."""
-    if estimator.kernel == "precomputed":
+    if settings.kernel == "precomputed":
         return X.astype(np.float64, copy=False)
     if sp.issparse(X) or X.ndim > 1:
         return X
@@ -50,9 +50,9 @@ def _as_hashed(estimator: Any, X: Data) -> Any:
 
 
 @contextmanager
-def kept_in_file(estimator: Any, data: str) -> Iterator[Checkpoint]:
+def kept_in_file(machine: Machine, settings: Settings, data: str) -> Iterator[Checkpoint]:
     """`data` is a fingerprint. The file is written however the body ends."""
-    checkpoint = Checkpoint(estimator, data)
+    checkpoint = Checkpoint(machine, settings, data)
     checkpoint.write()  # a path that cannot be written should fail now, not in an hour
     try:
         yield checkpoint
@@ -61,6 +61,8 @@ def kept_in_file(estimator: Any, data: str) -> Iterator[Checkpoint]:
 
 
 def fingerprint(X: Data, *columns: Any) -> str:
+    import joblib  # slow to import, and seldom needed
+
     if sp.issparse(X):
         X = (X.shape, X.data, X.indices.astype(np.int64), X.indptr.astype(np.int64))
     # The hash of an array depends on its strides, and on whether it is mapped from a file.
@@ -69,17 +71,14 @@ def fingerprint(X: Data, *columns: Any) -> str:
 
 
 class Checkpoint(Observer):
-    def __init__(self, estimator: Any, data: str) -> None:
-        self._path = os.path.abspath(estimator.checkpoint)
+    def __init__(self, machine: Machine, settings: Settings, data: str) -> None:
+        self._path = os.path.abspath(settings.checkpoint)
         if os.path.isdir(self._path):
             raise IsADirectoryError(f"checkpoint is the folder {self._path}. Give a file's path.")
-        self._interval = float(estimator.checkpoint_interval)
-        parameters = {
-            name: _described(getattr(estimator, name))
-            for name in _DEFINING
-            if hasattr(estimator, name)
-        }
-        self._header = {"estimator": type(estimator).__name__, **parameters, "data": data}
+        self._interval = float(settings.checkpoint_interval)
+        given = vars(machine) | vars(settings)
+        parameters = {name: _described(given[name]) for name in _DEFINING if name in given}
+        self._header = {"estimator": settings.title, **parameters, "data": data}
         #: Each problem's β, as of the last reading.
         self.saved = self._read() if os.path.exists(self._path) else {}
         self._names: dict[int, Indices] = {}

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.base import clone
 
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import RBF, FromFunction, Kernel, Linear, Polynomial, Sigmoid
+from maxmargin.kernels.base import copy_of
 from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.training.settings import Settings
 
 _WITH_GAMMA = ("poly", "rbf", "sigmoid")
 
 
-def resolve_gamma(estimator: Any, X: Data, weight: Floats, threads: int) -> float:
-    if not isinstance(estimator.gamma, str):
-        return float(estimator.gamma)
-    if estimator.kernel not in _WITH_GAMMA:
+class KernelChoice(Protocol):
+    """Settings have these, and so has an estimator."""
+
+    @property
+    def kernel(self) -> Any: ...
+    @property
+    def degree(self) -> int: ...
+    @property
+    def coef0(self) -> float: ...
+
+
+def resolve_gamma(settings: Settings, X: Data, weight: Floats, threads: int) -> float:
+    if not isinstance(settings.gamma, str):
+        return float(settings.gamma)
+    if settings.kernel not in _WITH_GAMMA:
         return 0.0
-    if estimator.gamma == "auto":
+    if settings.gamma == "auto":
         return float(1 / X.shape[1])
     return scaled_gamma(weighted_variance(X, weight, threads), X.shape[1])
 
@@ -56,22 +68,22 @@ def weighted_variance(X: Data, weight: Floats, threads: int) -> float:
         return 0.0 if math.sqrt(variance) <= 2e-15 * abs(mean) < math.inf else float(variance)
 
 
-def resolve_kernel(estimator: Any, gamma: float) -> Kernel:
-    match estimator.kernel:
+def resolve_kernel(settings: KernelChoice, gamma: float) -> Kernel:
+    match settings.kernel:
         case Kernel():
-            return clone(estimator.kernel)  # a later set_params must not reach the fitted model
+            return copy_of(settings.kernel)
         case "linear":
             return Linear()
         case "poly":
-            return Polynomial(int(estimator.degree), gamma, float(estimator.coef0))
+            return Polynomial(int(settings.degree), gamma, float(settings.coef0))
         case "rbf":
             return RBF(gamma)
         case "sigmoid":
-            return Sigmoid(gamma, float(estimator.coef0))
+            return Sigmoid(gamma, float(settings.coef0))
         case "precomputed":
             return Precomputed()
         case type() as kind if issubclass(kind, Kernel):
             raise TypeError(
                 f"kernel is the class {kind.__name__}. Pass an instance: {kind.__name__}(...)."
             )
-    return FromFunction(estimator.kernel)
+    return FromFunction(settings.kernel)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from maxmargin import SVC, NuSVC
-from maxmargin.training.trainer import Observer
+from maxmargin.estimators.kernel_base import fit_estimator
+from maxmargin.training.observer import Observer
 from tests.backends.device.devices import needs_cuda, on_each_device, torch, two_classes
 
 # isort: split
@@ -57,7 +58,7 @@ def rounds_of(model, count, monkeypatch):
     X, _ = two_classes(count)
     y = np.arange(count) % 2  # pure noise, so that every block is full and nearly all of it moves
     with monkeypatch.context() as patch, Ledger(patch) as ledger, pytest.warns(match="max_iter"):
-        model.set_params(shrinking=False, max_iter=3000)._fit(X, y, None, ledger)
+        fit_estimator(model.set_params(shrinking=False, max_iter=3000), X, y, None, ledger)
     # The first entry is the upload, and the last is the certificate.
     assert sum(ledger.rounds[0]["sent"]) >= X.nbytes
     return ledger.rounds[1:-1]
@@ -110,7 +111,7 @@ def test_cuda_waits_only_at_the_transfers(monkeypatch):
         monkeypatch.setattr(Device, name, allowed(getattr(Device, name)))
     strict = Strict()
     try:
-        SVC(device="cuda", shrinking=False)._fit(*two_classes(20_000), None, strict)
+        fit_estimator(SVC(device="cuda", shrinking=False), *two_classes(20_000), None, strict)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert strict.rounds > 3

@@ -105,6 +105,11 @@ class DeviceBackend:
         other._apply(beta - old.beta)
         return other
 
+    def move_to(self, beta: Floats) -> None:
+        change = self._device.put(beta) - self._state.beta
+        self._state.beta.copy_(self._device.put(beta))
+        self._apply(change)
+
     def _apply(self, change: Tensor) -> None:
         """Brings the residuals up to date with a change of any number of variables.
 

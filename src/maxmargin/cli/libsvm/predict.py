@@ -14,7 +14,7 @@ from maxmargin.cli.model_flags import add_running_flags
 
 if TYPE_CHECKING:
     from maxmargin._types import Floats
-    from maxmargin.formats.libsvm.conversion import LibsvmPredictor
+    from maxmargin.cli.libsvm.predictor import LibsvmPredictor
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,9 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from maxmargin.cli.libsvm.predictor import LibsvmPredictor
     from maxmargin.cli.libsvm.results import agreement, noise_lines
-    from maxmargin.cli.table.estimator_choice import apply_running_flags
-    from maxmargin.formats.libsvm.conversion import LibsvmPredictor
     from maxmargin.formats.libsvm.text import read_libsvm_model
 
     refuse_overwriting([arguments.data, arguments.model], [arguments.output])
@@ -45,9 +44,7 @@ def run(arguments: Namespace) -> None:
         lines = noise_lines(record)
     elif len(record.prob_a) and not arguments.b:
         lines = ["Model supports probability estimates, but disabled in prediction."]
-    predictor = LibsvmPredictor(record)
-    if predictor.estimator is not None:
-        apply_running_flags(predictor.estimator, arguments)
+    predictor = LibsvmPredictor(record, arguments)
     truth, predicted = _write_predictions(predictor, arguments)
     if is_regression:
         scores = agreement(truth, predicted)

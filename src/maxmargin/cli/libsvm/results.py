@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from maxmargin._types import Floats
-from maxmargin.estimators.imported import reordered_pairs
 from maxmargin.formats.libsvm.text import LibsvmModel
+from maxmargin.model.fitted import FittedModel, Model
+from maxmargin.model.voting import reordered_pairs
 
 
 def agreement(truth: Floats, predicted: Floats) -> dict[str, float]:
@@ -26,7 +27,7 @@ def noise_lines(record: LibsvmModel) -> list[str]:
     ]
 
 
-def training_lines(record: LibsvmModel, estimator: Any) -> Iterator[str]:
+def training_lines(record: LibsvmModel, model: Model | None) -> Iterator[str]:
     """The result of each dual problem, in the order of the record's pairs."""
     places = [0]
     if record.is_classifier:
@@ -35,24 +36,26 @@ def training_lines(record: LibsvmModel, estimator: Any) -> Iterator[str]:
     elif len(record.prob_a):
         yield from noise_lines(record)
     for place, rho in zip(places, record.rho, strict=True):
-        yield from _problem_lines(record.svm_type, estimator, place, rho)
+        assert isinstance(model, FittedModel)
+        yield from _problem_lines(record.svm_type, model, place, rho)
     if record.is_classifier:
         yield f"Total nSV = {record.vectors.shape[0]}"
 
 
-def _problem_lines(svm_type: str, estimator: Any, place: int, rho: float) -> Iterator[str]:
-    coefficients, price = estimator._model.coefficients, estimator._prices[place]
+def _problem_lines(svm_type: str, model: FittedModel[Any], place: int, rho: float) -> Iterator[str]:
+    coefficients, price = model.expansion.coefficients, model.prices[place]
     column = slice(*coefficients.indptr[place : place + 2])
-    bounds = price * estimator._support_weight[coefficients.indices[column]]
+    bounds = price * model.weights[coefficients.indices[column]]
     n_bounded = np.count_nonzero(np.abs(coefficients.data[column]) >= bounds * (1 - 1e-9))
-    certificate = estimator.certificate_.parts[place]
+    assert model.certificate is not None
+    certificate = model.certificate.parts[place]
     objective = -certificate.dual_objective
-    yield f"optimization finished, #iter = {np.ravel(estimator.n_iter_)[place]}"
+    yield f"optimization finished, #iter = {model.iterations[place]}"
     if svm_type == "nu_svc":
         objective *= price**2
         yield f"C = {price:f}"
     elif svm_type == "nu_svr":
-        yield f"epsilon = {estimator._tubes[place]:f}"
+        yield f"epsilon = {model.tubes[place]:f}"
     yield f"obj = {objective:f}, rho = {rho:f}"
     yield f"nSV = {len(bounds)}, nBSV = {n_bounded}"
     yield (

@@ -68,10 +68,10 @@ def run(arguments: Namespace) -> None:
     data = read_libsvm(arguments.data)
     trainer = LibsvmTrainer(arguments, data)
     if arguments.v is None:
-        record, estimator = trainer.train(data)
+        record, model = trainer.train(data)
         write_libsvm_model(record, destination)
         if not arguments.q and destination != "-":
-            print(*training_lines(record, estimator), sep="\n")
+            print(*training_lines(record, model), sep="\n")
         return
     predicted = trainer.cross_validate(data, arguments.v, by_probability=bool(arguments.b))
     if arguments.s < 3:

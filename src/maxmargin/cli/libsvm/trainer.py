@@ -11,21 +11,22 @@ import scipy.sparse as sp
 from maxmargin._types import Floats, Indices
 from maxmargin.cli.console import UsageError, shows_progress, tell
 from maxmargin.cli.folds import deal_folds
+from maxmargin.cli.libsvm.predictor import LibsvmPredictor
 from maxmargin.cli.model_flags import given_parameters
-from maxmargin.estimators.classification import SVC, NuSVC
-from maxmargin.estimators.novelty import OneClassSVM
-from maxmargin.estimators.regression import SVR, NuSVR
-from maxmargin.formats.libsvm.conversion import LibsvmPredictor, libsvm_record
+from maxmargin.cli.models import checked, fitted
+from maxmargin.formats.bundle import Bundle
+from maxmargin.formats.libsvm.conversion import libsvm_record
 from maxmargin.formats.libsvm.text import KERNEL_TYPES, SVM_TYPES, LibsvmModel
-from maxmargin.machines.parameters import ParameterError, check_parameters
+from maxmargin.formats.standard import STANDARD_MACHINES
+from maxmargin.model.fitted import Model
 from maxmargin.tables.read.libsvm_data import (
     LibsvmData,
     precomputed_kernel,
     select_features,
     used_indices,
 )
+from maxmargin.training.recipe import defaults
 
-_ESTIMATORS = (SVC, NuSVC, OneClassSVM, SVR, NuSVR)
 _KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
 _NOISE_FOLDS = 5
 #: A residual beyond this many standard deviations is an outlier, and not noise.
@@ -53,20 +54,14 @@ class LibsvmTrainer:
             "verbose": shows_progress() and not flags.q,
             **given_parameters(flags),
         }
-        try:
-            check_parameters(self._estimator())
-        except ParameterError as error:
-            raise UsageError(error) from None
+        name = STANDARD_MACHINES[flags.s]
+        known = defaults(name)
+        self._recipe = checked(
+            name, known, {k: v for k, v in self._parameters.items() if k in known}
+        )
         if self._classifies:
             _check_labels(whole)
         self._weights = self._class_weights(whole.labels)
-
-    def _estimator(self, **changes: Any) -> Any:
-        estimator = _ESTIMATORS[self._flags.s]()
-        wanted = self._parameters | changes
-        return estimator.set_params(
-            **{key: wanted[key] for key in wanted if hasattr(estimator, key)}
-        )
 
     def _class_weights(self, labels: Floats) -> dict[int, float]:
         weights: dict[int, float] = {}
@@ -81,15 +76,15 @@ class LibsvmTrainer:
                 weights[int(label)] = weights.get(int(label), 1.0) * weight
         return weights
 
-    def train(self, data: LibsvmData) -> tuple[LibsvmModel, Any]:
-        """The model, and the estimator that found it: None if the data have one class."""
-        record, estimator = self._fit(data)
+    def train(self, data: LibsvmData) -> tuple[LibsvmModel, Model | None]:
+        """The model in LIBSVM's terms, and in ours: None if the data have one class."""
+        record, model = self._fit(data)
         if self._flags.b and not self._classifies:
             residuals = data.labels - self.cross_validate(data, _NOISE_FOLDS, by_probability=False)
             record = replace(record, prob_a=np.array([_laplace_scale(residuals)]))
-        return record, estimator
+        return record, model
 
-    def _fit(self, data: LibsvmData, **changes: Any) -> tuple[LibsvmModel, Any]:
+    def _fit(self, data: LibsvmData, **changes: Any) -> tuple[LibsvmModel, Model | None]:
         if self._parameters["kernel"] == "precomputed":
             indices, X = precomputed_kernel(data)
         else:
@@ -105,8 +100,9 @@ class LibsvmTrainer:
                 return self._constant_model(order), None
             weights = {label: weight for label, weight in self._weights.items() if label in order}
             changes["class_weight"] = weights or None
-        estimator = self._estimator(**changes).fit(X, y)
-        return libsvm_record(estimator, label_order=order, indices=indices), estimator
+        recipe = self._recipe.but(**changes)
+        model = fitted(recipe, X, y)
+        return libsvm_record(Bundle(recipe, model), label_order=order, indices=indices), model
 
     def _constant_model(self, labels: Indices) -> LibsvmModel:
         tell("warning", f"the training data have one class, so the model always says {labels[0]}")
@@ -133,7 +129,10 @@ class LibsvmTrainer:
         for fold in range(n_folds):
             held = folds == fold
             record, _ = self._fit(_subset(data, ~held), checkpoint=None)
-            predictor, part = LibsvmPredictor(record, self._flags.n_jobs), _subset(data, held)
+            predictor, part = (
+                LibsvmPredictor(record, Namespace(n_jobs=self._flags.n_jobs)),
+                _subset(data, held),
+            )
             if by_probability and self._classifies:
                 predicted[held] = record.labels[predictor.probabilities(part).argmax(axis=1)]
             else:

@@ -1,17 +1,17 @@
-"""From the flags and the table's encoding to an estimator. No flag is ignored in silence."""
+"""From the flags and the table's encoding to an estimator's recipe."""
 
 from argparse import Namespace
 from typing import Any
 
-import maxmargin
 from maxmargin.cli.console import UsageError, shows_progress
 from maxmargin.cli.model_flags import FLAGS, given_parameters
+from maxmargin.cli.models import checked, refuse_unknown
 from maxmargin.cli.table.kernel_expression import parse_kernel
 from maxmargin.kernels.base import takes_objects
-from maxmargin.machines.parameters import ParameterError, check_parameters
 from maxmargin.tables.cells import quote, quote_some
 from maxmargin.tables.encode.columns import ClassTarget
 from maxmargin.tables.encode.encoding import TableEncoding
+from maxmargin.training.recipe import Recipe, defaults
 
 #: The kernels that are given by name, and the flags that each reads.
 _NAMED_KERNELS = {
@@ -26,59 +26,28 @@ _TUNERS = {"SVC": "SVCCV", "SVR": "SVRCV"}
 _GRIDS = {"C": "Cs", "gamma": "gammas", "epsilon": "epsilons"}
 
 
-def choose_estimator(arguments: Namespace, encoding: TableEncoding) -> Any:
+def choose_recipe(arguments: Namespace, encoding: TableEncoding) -> Recipe:
     name = arguments.estimator or ("SVC" if isinstance(encoding.target, ClassTarget) else "SVR")
-    estimator, parameters = getattr(maxmargin, name)(), given_parameters(arguments)
+    known, given = defaults(name), given_parameters(arguments)
     if arguments.text is not None:
-        parameters.setdefault("kernel", _TEXT_KERNEL)
-    _refuse_unknown(estimator, parameters)
-    if "kernel" in estimator.get_params():
-        parameters["kernel"] = _kernel(parameters, encoding, on_text=arguments.text is not None)
-    if "class_weight" in parameters and isinstance(encoding.target, ClassTarget):
-        parameters["class_weight"] = _class_weights(parameters["class_weight"], encoding.target)
+        given.setdefault("kernel", _TEXT_KERNEL)
+    refuse_unknown(name, known, given)
+    if "kernel" in known:
+        given["kernel"] = _kernel(given, encoding, on_text=arguments.text is not None)
+    if "class_weight" in given and isinstance(encoding.target, ClassTarget):
+        given["class_weight"] = _class_weights(given["class_weight"], encoding.target)
     if arguments.tune:
+        from maxmargin.cli.table.tuning import search_defaults
+
         if name not in _TUNERS:
             raise UsageError(f"--tune searches for SVC and SVR, and not for {name}")
-        estimator = getattr(maxmargin, _TUNERS[name])()
-        for parameter in _GRIDS.keys() & parameters.keys():
-            if isinstance(parameters[parameter], str):
+        name, known = _TUNERS[name], search_defaults(_TUNERS[name])
+        for parameter in _GRIDS.keys() & given.keys():
+            if isinstance(given[parameter], str):
                 raise UsageError("with --tune, give --gamma a number or leave it out")
-            parameters[_GRIDS[parameter]] = [parameters.pop(parameter)]
-        _refuse_unknown(estimator, parameters)
+            given[_GRIDS[parameter]] = [given.pop(parameter)]
     implied = {"verbose": shows_progress(), "random_state": arguments.seed}
-    parameters |= {key: value for key, value in implied.items() if key in estimator.get_params()}
-    return _configured(estimator, parameters)
-
-
-def apply_running_flags(estimator: Any, arguments: Namespace) -> None:
-    """Set a loaded model's threads and device. Those that it was fitted with do not carry over."""
-    parameters = {"n_jobs": None} | given_parameters(arguments)
-    _refuse_unknown(estimator, parameters)
-    _configured(estimator, parameters)
-    if parameters.get("device", "cpu") != "cpu":
-        from maxmargin.model import device
-
-        device._open(estimator.device)  # Without it the model would only warn, and use the CPU.
-
-
-def _configured(estimator: Any, parameters: dict[str, Any]) -> Any:
-    try:
-        check_parameters(estimator.set_params(**parameters))
-    except ParameterError as error:
-        raise UsageError(error) from None
-    return estimator
-
-
-def _refuse_unknown(estimator: Any, parameters: dict[str, Any]) -> None:
-    known = estimator.get_params(deep=False)
-    if "device" not in known and parameters.get("device") == "cpu":
-        del parameters["device"]
-    for name in parameters:
-        if name not in known:
-            raise UsageError(
-                f"{FLAGS.get(name, name)} does not apply to {type(estimator).__name__}; "
-                "leave it out, or fit another --estimator"
-            )
+    return checked(name, known, given | {key: implied[key] for key in implied if key in known})
 
 
 def _kernel(parameters: dict[str, Any], encoding: TableEncoding, *, on_text: bool) -> Any:

@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from maxmargin.cli.table import report
-    from maxmargin.cli.table.evaluation import Outcome, answers, examples
+    from maxmargin.cli.table.evaluation import Evaluation, answers, examples
     from maxmargin.cli.table.saved import ModelOnTable
     from maxmargin.cli.table.summary import Summary
 
@@ -35,12 +35,12 @@ def run(arguments: Namespace) -> None:
     for table in job.tables():
         X, y = examples(encoding, table, job.findings)
         if len(y):
-            parts.append(answers(job.estimator, X, y, decisions=bool(arguments.report)))
+            parts.append(answers(job.predictor, X, y, decisions=bool(arguments.report)))
     if not parts:
         raise ValueError(f"no row of {arguments.data} has a target; use 'maxmargin predict'")
     source = "standard input" if arguments.data == "-" else arguments.data
-    outcome = Outcome.join(source, encoding.target, parts)
-    summary = Summary(job.estimator, encoding, outcome, job.notes())
+    evaluation = Evaluation.join(source, encoding.target, parts)
+    summary = Summary(job.bundle, evaluation, job.notes())
     if arguments.report:
         report.write_report(arguments.report, arguments.model, summary)
     summary.show(as_json=arguments.json)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 
 from maxmargin._types import Data, Indices
 from maxmargin.cli.folds import deal_folds
+from maxmargin.cli.models import Predictor, fitted
 from maxmargin.tables.encode.columns import ClassTarget, Findings, NumericTarget
 from maxmargin.tables.encode.encoding import TableEncoding
 from maxmargin.tables.table import Table
+from maxmargin.training.recipe import Recipe
 
 FOLDS = 5
 #: With more rows than this, one fold is a large enough sample.
@@ -20,7 +21,7 @@ Target = ClassTarget | NumericTarget | None
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Evaluation:
     """Targets and predictions are as the estimator has them: class numbers, or scaled values."""
 
     #: Which rows these are.
@@ -33,7 +34,7 @@ class Outcome:
     decisions: np.ndarray
 
     @classmethod
-    def join(cls, source: str, target: Target, parts: list[tuple[np.ndarray, ...]]) -> "Outcome":
+    def join(cls, source: str, target: Target, parts: list[tuple[np.ndarray, ...]]) -> "Evaluation":
         """From any number of `answers`."""
         return cls(source, target, *map(np.concatenate, zip(*parts, strict=True)))
 
@@ -77,12 +78,12 @@ def examples(encoding: TableEncoding, table: Table, findings: Findings) -> tuple
     return encoding.labelled(table, findings)
 
 
-def answers(estimator: Any, X: Data, y: np.ndarray, *, decisions: bool) -> tuple[np.ndarray, ...]:
-    has_one = (
-        hasattr(estimator, "decision_function") and len(getattr(estimator, "classes_", ())) < 3
-    )
-    values = estimator.decision_function(X) if decisions and has_one else np.empty(0)
-    return y, estimator.predict(X), values
+def answers(
+    predictor: Predictor, X: Data, y: np.ndarray, *, decisions: bool
+) -> tuple[np.ndarray, ...]:
+    classes = predictor.model.classes
+    has_one = predictor.has_scores and (classes is None or len(classes) == 2)
+    return y, predictor.predict(X), predictor.decision(X) if decisions and has_one else np.empty(0)
 
 
 def example_lines(encoding: TableEncoding, table: Table) -> Indices:
@@ -96,17 +97,17 @@ def strata(y: np.ndarray, target: Target) -> np.ndarray:
 
 
 def validate(
-    estimator: Any, X: Data, y: np.ndarray, target: Target, seed: int, *, decisions: bool
-) -> Outcome:
-    """Fit copies of `estimator` without some of the rows, and predict those."""
-    trial, n_folds = clone(estimator), min(FOLDS, len(y))
-    needless = {"checkpoint": None, "probability": False}
-    trial.set_params(**{key: value for key, value in needless.items() if hasattr(trial, key)})
+    recipe: Recipe, X: Data, y: np.ndarray, target: Target, seed: int, *, decisions: bool
+) -> Evaluation:
+    """Fit without some of the rows, and predict those."""
+    recipe, n_folds = recipe.but(checkpoint=None, probability=False), min(FOLDS, len(y))
+    running = recipe.parameters
     folds = deal_folds(strata(y, target), n_folds, seed)
     is_small, parts = len(y) <= _MOST_ROWS_FOR_ALL_FOLDS, []
     for fold in range(n_folds if is_small else 1):
         held = folds == fold
-        trial.fit(X[~held], y[~held])
-        parts.append(answers(trial, X[held], y[held], decisions=decisions))
+        model = fitted(recipe, X[~held], y[~held])
+        predictor = Predictor.on(model, running["n_jobs"], running.get("device", "cpu"))
+        parts.append(answers(predictor, X[held], y[held], decisions=decisions))
     source = f"{n_folds}-fold cross-validation" if is_small else "a held-out fifth of the rows"
-    return Outcome.join(source, target, parts)
+    return Evaluation.join(source, target, parts)

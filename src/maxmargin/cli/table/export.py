@@ -7,11 +7,11 @@ For example:
 
 import os
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
-import maxmargin
 from maxmargin.cli.console import UsageError, refuse_overwriting
 
-_WRITERS = {"onnx": "to_onnx", "libsvm": "to_libsvm", "maxmargin": "save"}
+_FORMATS = ("onnx", "libsvm", "maxmargin")
 _SUFFIXES = {".onnx": "onnx", ".model": "libsvm", ".libsvm": "libsvm", ".mm": "maxmargin"}
 
 
@@ -19,17 +19,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a saved model, or a LIBSVM model file")
     add("-o", "--output", metavar="FILE", required=True, help="where to write")
-    add("--to", choices=_WRITERS, help=f"default: by the suffix ({', '.join(_SUFFIXES)})")
+    add("--to", choices=_FORMATS, help=f"default: by the suffix ({', '.join(_SUFFIXES)})")
 
 
 def run(arguments: Namespace) -> None:
     from maxmargin.cli.table.saved import open_model
-    from maxmargin.estimators.exchange.table_model import TableModel
+    from maxmargin.formats.libsvm.conversion import write_libsvm_bundle
+    from maxmargin.formats.onnx.export import export_onnx
+    from maxmargin.formats.saved.files import write_bundle
 
     format = arguments.to or _SUFFIXES.get(os.path.splitext(arguments.output)[1].lower())
     if format is None:
-        raise UsageError(f"name the format with --to: {', '.join(_WRITERS)}")
+        raise UsageError(f"name the format with --to: {', '.join(_FORMATS)}")
     refuse_overwriting([arguments.model], [arguments.output])
-    estimator, encoding = open_model(arguments.model)
-    model = estimator if encoding is None else TableModel(estimator, encoding)
-    getattr(maxmargin, _WRITERS[format])(model, arguments.output)
+    writers: Any = {"onnx": export_onnx, "libsvm": write_libsvm_bundle, "maxmargin": write_bundle}
+    writers[format](open_model(arguments.model), arguments.output)

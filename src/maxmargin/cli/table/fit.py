@@ -39,13 +39,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from maxmargin.cli.models import fitted
     from maxmargin.cli.table import report
-    from maxmargin.cli.table.estimator_choice import choose_estimator
+    from maxmargin.cli.table.estimator_choice import choose_recipe
     from maxmargin.cli.table.evaluation import example_lines, examples, validate
+    from maxmargin.cli.table.failures import in_terms_of_table
     from maxmargin.cli.table.summary import Summary
-    from maxmargin.cli.table.training import search_folds, train
-    from maxmargin.estimators.exchange.files import save
-    from maxmargin.estimators.exchange.table_model import TableModel
+    from maxmargin.formats.bundle import Bundle, Search
+    from maxmargin.formats.saved.files import write_bundle
     from maxmargin.tables.encode.columns import Findings
     from maxmargin.tables.encode.inference import learn_encoding
     from maxmargin.tables.read.files import read_table
@@ -55,32 +56,41 @@ def run(arguments: Namespace) -> None:
     report.check_possible(arguments.report)
     table = read_table(arguments.data, options_from(arguments, TableOptions))
     encoding, findings = learn_encoding(table, _encoding_options(arguments, table)), Findings()
-    estimator = choose_estimator(arguments, encoding)
+    recipe = choose_recipe(arguments, encoding)
     X, y = examples(encoding, table, findings)
     notes = [*table.origin.notes, *findings.describe()]
     origin, lines = table.origin, example_lines(encoding, table)
     del table
 
-    if arguments.tune:
-        estimator.set_params(cv=search_folds(y, encoding.target, arguments.seed))
-    train(estimator, X, y, encoding, origin, lines)
-    if arguments.tune:
+    with in_terms_of_table(encoding, origin, lines):
+        if arguments.tune:
+            from maxmargin.cli.table.tuning import searched
+
+            bundle = searched(recipe, X, y, encoding.target, arguments.seed)
+        else:
+            bundle = Bundle(recipe, fitted(recipe, X, y))
+    if isinstance(bundle.fitted, Search):
         notes.append(
-            f"Tried {len(estimator.cv_results_['params']):,} settings. The best was chosen on "
+            f"Tried {len(bundle.fitted.results['params']):,} settings. The best was chosen on "
             "these rows, so its validation scores may be a little high."
         )
-        estimator = estimator.best_estimator_
+    bundle = replace(bundle.best(), encoding=encoding)
     # Saved first, so that an interrupted validation loses nothing.
-    save(TableModel(estimator, encoding), arguments.output)
-    outcome = None
+    write_bundle(bundle, arguments.output)
+    evaluation = None
     if not arguments.no_validation:
         try:
-            outcome = validate(
-                estimator, X, y, encoding.target, arguments.seed, decisions=bool(arguments.report)
+            evaluation = validate(
+                bundle.recipe,
+                X,
+                y,
+                encoding.target,
+                arguments.seed,
+                decisions=bool(arguments.report),
             )
         except ValueError as error:
             notes.append(f"No validation, since a fit on part of the rows failed: {error}")
-    summary = Summary(estimator, encoding, outcome, notes)
+    summary = Summary(bundle, evaluation, notes)
     if arguments.report:
         report.write_report(arguments.report, arguments.output, summary)
     summary.show(as_json=arguments.json)

@@ -12,5 +12,4 @@ def run(arguments: Namespace) -> None:
     from maxmargin.cli.table.saved import open_model
     from maxmargin.cli.table.summary import Summary
 
-    estimator, encoding = open_model(arguments.model)
-    Summary(getattr(estimator, "best_estimator_", estimator), encoding).show(as_json=arguments.json)
+    Summary(open_model(arguments.model).best()).show(as_json=arguments.json)

@@ -53,18 +53,19 @@ def run(arguments: Namespace) -> None:
 
 
 def _names(job: ModelOnTable, arguments: Namespace) -> list[str]:
-    estimator, target = job.estimator, job.encoding.target
-    labels = list(target.decode(estimator.classes_)) if target and hasattr(target, "labels") else []
+    predictor, target = job.predictor, job.encoding.target
+    classes = predictor.model.classes
+    labels = list(target.decode(classes)) if target and classes is not None else []
     names = [*arguments.keep, "prediction"]
     if arguments.with_probabilities:
-        if not hasattr(estimator, "predict_proba"):
+        if not predictor.has_probabilities:
             raise ValueError(
                 f"{arguments.model} gives no probabilities; fit an SVC or NuSVC with --probability "
                 "or --probability=calibrated"
             )
         names += [f"probability {label}" for label in labels]
     if arguments.scores:
-        if not hasattr(estimator, "decision_function"):
+        if not predictor.has_scores:
             raise UsageError("in regression the prediction is the score; leave out --scores")
         names += [f"score {label}" for label in labels] if len(labels) > 2 else ["score"]
     return names
@@ -75,13 +76,13 @@ def _columns(job: ModelOnTable, table: Table, arguments: Namespace) -> list[Any]
 
     from maxmargin.tables.cells import as_text
 
-    estimator, target = job.estimator, job.encoding.target
+    predictor, target = job.predictor, job.encoding.target
     columns: list[Any] = [list(map(as_text, table.column(name))) for name in arguments.keep]
     X = job.encoding.features(table, job.findings)
-    values = estimator.predict(X)
+    values = predictor.predict(X)
     columns.append(target.decode(values) if target else np.where(values > 0, "inlier", "outlier"))
     if arguments.with_probabilities:
-        columns.extend(estimator.predict_proba(X).T)
+        columns.extend(predictor.probabilities(X).T)
     if arguments.scores:
-        columns.extend(estimator.decision_function(X).reshape(len(table), -1).T)
+        columns.extend(predictor.decision(X).reshape(len(table), -1).T)
     return columns

@@ -5,7 +5,7 @@ from html import escape
 from maxmargin._atomic import atomic_write
 from maxmargin._extras import import_extra
 from maxmargin.cli.console import UsageError, printable
-from maxmargin.cli.table.evaluation import Outcome
+from maxmargin.cli.table.evaluation import Evaluation
 from maxmargin.cli.table.summary import Section, Summary
 from maxmargin.tables.encode.columns import ClassTarget
 
@@ -43,9 +43,9 @@ def check_possible(path: str | None) -> None:
 def write_report(path: str, model_name: str, summary: Summary) -> None:
     from maxmargin.cli.table.report_figures import figures
 
-    sections, outcome = summary.sections(), summary.outcome
+    sections, evaluation = summary.sections(), summary.evaluation
     parts = [f"<h1>{_text(model_name)}</h1>"]
-    if outcome is not None:
+    if evaluation is not None:
         scores = sections.pop()
         cards = "".join(
             f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in scores.rows()
@@ -53,11 +53,11 @@ def write_report(path: str, model_name: str, summary: Summary) -> None:
         parts.append(f'<h2>{_text(scores.title)}</h2><dl class="scores">{cards}</dl>')
         panels = [
             f'<section><h2>{title}</h2><img alt="{title}" src="{image}"></section>'
-            for title, image in figures(outcome)
+            for title, image in figures(evaluation)
         ]
-        if isinstance(outcome.target, ClassTarget):
-            confusion = _confusion(outcome, outcome.target)
-            (panels if len(outcome.target.labels) <= 3 else parts).append(confusion)
+        if isinstance(evaluation.target, ClassTarget):
+            confusion = _confusion(evaluation, evaluation.target)
+            (panels if len(evaluation.target.labels) <= 3 else parts).append(confusion)
         parts.append(f'<div class="pair">{"".join(panels)}</div>')
     tables = "".join(_section(section) for section in sections if section.values)
     parts.append(f'<div class="pair">{tables}</div>')
@@ -83,8 +83,8 @@ def _section(section: Section) -> str:
     return f"<section><h2>{_text(section.title)}</h2>{table}{sentences}</section>"
 
 
-def _confusion(outcome: Outcome, target: ClassTarget) -> str:
-    counts, labels = outcome.confusion(), [_text(label) for label in target.labels]
+def _confusion(evaluation: Evaluation, target: ClassTarget) -> str:
+    counts, labels = evaluation.confusion(), [_text(label) for label in target.labels]
     truths = [*labels, "<i>unseen</i>"]
     if len(labels) > _MOST_CLASSES:
         title, head = "Commonest confusions", "<tr><th>true<th>predicted<th>rows"

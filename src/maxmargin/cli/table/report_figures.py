@@ -11,7 +11,7 @@ from matplotlib import style
 from matplotlib.figure import Figure
 
 from maxmargin.cli.console import printable
-from maxmargin.cli.table.evaluation import Outcome
+from maxmargin.cli.table.evaluation import Evaluation
 from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
 
 _BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#4d5867"
@@ -28,22 +28,22 @@ _STYLE = {
 }
 
 
-def figures(outcome: Outcome) -> list[tuple[str, str]]:
-    plots: dict[str, Callable[[Any, Outcome], None]]
-    if isinstance(outcome.target, NumericTarget):
+def figures(evaluation: Evaluation) -> list[tuple[str, str]]:
+    plots: dict[str, Callable[[Any, Evaluation], None]]
+    if isinstance(evaluation.target, NumericTarget):
         plots = {"Predicted against true values": _agreement, "Residuals": _residuals}
-    elif len(outcome.decisions) == len(outcome.predicted):
+    elif len(evaluation.decisions) == len(evaluation.predicted):
         plots = {"Decision function": _decisions}
     else:
         plots = {"Classes that are missed most often": _misses}
-    return [(title, _image(plot, outcome)) for title, plot in plots.items()]
+    return [(title, _image(plot, evaluation)) for title, plot in plots.items()]
 
 
-def _image(plot: Callable[[Any, Outcome], None], outcome: Outcome) -> str:
+def _image(plot: Callable[[Any, Evaluation], None], evaluation: Evaluation) -> str:
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure, file = Figure((5, 3.4), layout="constrained"), io.BytesIO()
-        plot(figure.subplots(), outcome)
+        plot(figure.subplots(), evaluation)
         figure.savefig(file, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
 
@@ -52,13 +52,15 @@ def _short(label: str) -> str:
     return printable(label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL]}…")
 
 
-def _in_units(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
-    assert outcome.target is not None
-    return outcome.target.decode(outcome.truth), outcome.target.decode(outcome.predicted)
+def _in_units(evaluation: Evaluation) -> tuple[np.ndarray, np.ndarray]:
+    assert evaluation.target is not None
+    return evaluation.target.decode(evaluation.truth), evaluation.target.decode(
+        evaluation.predicted
+    )
 
 
-def _agreement(ax: Any, outcome: Outcome) -> None:
-    truth, predicted = _in_units(outcome)
+def _agreement(ax: Any, evaluation: Evaluation) -> None:
+    truth, predicted = _in_units(evaluation)
     shown = np.random.default_rng(0).permutation(len(truth))[:_MOST_POINTS]
     ax.plot(truth[shown], predicted[shown], ".", color=_BLUE, alpha=0.4, markeredgewidth=0)
     ax.axline((truth[0], truth[0]), slope=1, color=_GREY, linewidth=1)
@@ -67,32 +69,32 @@ def _agreement(ax: Any, outcome: Outcome) -> None:
     ax.set(xlabel=f"true{sample}", ylabel="predicted")
 
 
-def _residuals(ax: Any, outcome: Outcome) -> None:
-    truth, predicted = _in_units(outcome)
+def _residuals(ax: Any, evaluation: Evaluation) -> None:
+    truth, predicted = _in_units(evaluation)
     ax.hist(truth - predicted, bins=40, color=_BLUE)
     ax.axvline(0, color=_GREY, linewidth=1)
     ax.locator_params("x", nbins=_TICKS)
     ax.set(xlabel="true minus predicted", ylabel="rows")
 
 
-def _decisions(ax: Any, outcome: Outcome) -> None:
-    edges = np.histogram_bin_edges(outcome.decisions, 40)
-    if isinstance(outcome.target, ClassTarget) and len(outcome.target.labels) == 2:
+def _decisions(ax: Any, evaluation: Evaluation) -> None:
+    edges = np.histogram_bin_edges(evaluation.decisions, 40)
+    if isinstance(evaluation.target, ClassTarget) and len(evaluation.target.labels) == 2:
         for number, colour in enumerate((_BLUE, _ORANGE)):
-            label = f"true: {_short(outcome.target.labels[number])}"
-            values = outcome.decisions[outcome.truth == number]
+            label = f"true: {_short(evaluation.target.labels[number])}"
+            values = evaluation.decisions[evaluation.truth == number]
             ax.hist(values, edges, color=colour, alpha=0.6, label=label)
         ax.legend(frameon=False)
     else:
-        ax.hist(outcome.decisions, edges, color=_BLUE)
+        ax.hist(evaluation.decisions, edges, color=_BLUE)
     ax.axvline(0, color=_GREY, linewidth=1)
     ax.set(xlabel="score (the prediction changes at 0)", ylabel="rows")
 
 
-def _misses(ax: Any, outcome: Outcome) -> None:
-    assert isinstance(outcome.target, ClassTarget)
-    labels = outcome.target.labels
-    counts = outcome.confusion()[: len(labels)]
+def _misses(ax: Any, evaluation: Evaluation) -> None:
+    assert isinstance(evaluation.target, ClassTarget)
+    labels = evaluation.target.labels
+    counts = evaluation.confusion()[: len(labels)]
     present = np.flatnonzero(counts.sum(axis=1))
     missed = 100 * (1 - counts.diagonal()[present] / counts.sum(axis=1)[present])
     worst = np.argsort(missed, kind="stable")[-_MOST_BARS:]

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from maxmargin.cli.console import print_json, printable
-from maxmargin.cli.table.evaluation import Outcome
+from maxmargin.cli.table.evaluation import Evaluation
+from maxmargin.formats.bundle import Bundle, Search
 from maxmargin.kernels.precomputed import Precomputed
-from maxmargin.tables.encode.encoding import TableEncoding
+from maxmargin.model.fitted import FittedModel
 
 _PARAMETERS = ("C", "nu", "epsilon", "penalty", "loss", "multi_class", "probability", "tol")
 _CERTIFICATE = ("status", "kkt_violation", "primal_objective", "dual_objective", "relative_gap")
@@ -36,47 +37,46 @@ class Section:
 
 @dataclass(frozen=True)
 class Summary:
-    estimator: Any
-    encoding: TableEncoding | None
-    outcome: Outcome | None = None
+    bundle: Bundle
+    evaluation: Evaluation | None = None
     #: What the command met or did on the way.
     notes: list[str] = field(default_factory=list)
 
     def model(self) -> dict[str, Any]:
-        estimator = self.estimator
-        facts: dict[str, Any] = {"estimator": type(estimator).__name__.removeprefix("Imported")}
-        if hasattr(estimator, "support_"):
-            kernel = estimator._model.kernel
-            is_given = isinstance(kernel, Precomputed)
-            facts["kernel"] = "precomputed" if is_given else " ".join(repr(kernel).split())
+        recipe, model = self.bundle.recipe, self.bundle.fitted
+        assert not isinstance(model, Search)
+        facts: dict[str, Any] = {"estimator": recipe.name}
+        if isinstance(model, FittedModel):
+            is_given = isinstance(model.kernel, Precomputed)
+            facts["kernel"] = "precomputed" if is_given else " ".join(repr(model.kernel).split())
         # An imported model's file does not say how it was trained.
         if self.certificate() is not None:
-            facts |= {
-                name: getattr(estimator, name) for name in _PARAMETERS if hasattr(estimator, name)
-            }
-            if hasattr(estimator, "shape_fit_"):
-                facts["training_rows"] = estimator.shape_fit_[0]
-        if hasattr(estimator, "n_features_in_"):
-            facts["features"] = estimator.n_features_in_
-        if hasattr(estimator, "support_"):
-            facts["support_vectors"] = len(estimator.support_)
+            facts |= {k: recipe.parameters[k] for k in _PARAMETERS if k in recipe.parameters}
+            if isinstance(model, FittedModel):
+                facts["training_rows"] = model.shape[0]
+        if model.schema.width is not None:
+            facts["features"] = model.schema.width
+        if isinstance(model, FittedModel):
+            facts["support_vectors"] = len(model.support)
         return {name: np.asarray(value).item() for name, value in facts.items()}
 
     def certificate(self) -> dict[str, Any] | None:
-        certificate = getattr(self.estimator, "certificate_", None)
+        certificate = getattr(self.bundle.fitted, "certificate", None)
         return certificate and {name: getattr(certificate, name) for name in _CERTIFICATE}
 
     def sections(self) -> list[Section]:
-        sections = [Section("Data", {}, self.encoding.describe())] if self.encoding else []
+        sections = (
+            [Section("Data", {}, self.bundle.encoding.describe())] if self.bundle.encoding else []
+        )
         if self.notes:
             sections.append(Section("Notes", {}, self.notes))
         sections.append(Section("Model", self.model()))
         if certificate := self.certificate():
             meaning = _MEANINGS.get(certificate["status"], "The fit stopped short of the optimum.")
             sections.append(Section("Certificate", certificate, [meaning]))
-        if self.outcome:
-            values = {"rows": len(self.outcome.predicted), **self.outcome.scores()}
-            sections.append(Section(f"Scores on {self.outcome.source}", values))
+        if self.evaluation:
+            values = {"rows": len(self.evaluation.predicted), **self.evaluation.scores()}
+            sections.append(Section(f"Scores on {self.evaluation.source}", values))
         return sections
 
     def show(self, *, as_json: bool) -> None:
@@ -93,8 +93,8 @@ class Summary:
         return {
             "model": self.model(),
             "certificate": self.certificate(),
-            "encoding": self.encoding and self.encoding.to_json(),
-            "evaluation": self.outcome and self.outcome.facts(),
+            "encoding": self.bundle.encoding and self.bundle.encoding.to_json(),
+            "evaluation": self.evaluation and self.evaluation.facts(),
             "notes": self.notes,
         }
 

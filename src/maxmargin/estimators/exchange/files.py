@@ -1,20 +1,21 @@
-"""Saving and loading models, in a format that holds data and never code."""
+"""Estimators to and from files: our own format, LIBSVM's and ONNX."""
 
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
-
-import numpy as np
 
 from maxmargin._atomic import File
 from maxmargin._public import public
+from maxmargin.estimators.exchange.bundling import (
+    ESTIMATORS,
+    bundle_of,
+    estimator_of,
+    is_ours,
+    kind_of,
+)
 from maxmargin.estimators.exchange.table_model import TableModel
-from maxmargin.formats.saved import container, values
-from maxmargin.formats.saved import record as model_record
-from maxmargin.formats.saved.fields import Fields
-from maxmargin.tables.encode.encoding import TableEncoding
-
-#: What well-formed JSON of the wrong shape can raise on its way to becoming a model.
-_MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+from maxmargin.formats.libsvm.conversion import read_libsvm_bundle, write_libsvm_bundle
+from maxmargin.formats.onnx.export import export_onnx, not_a_predictor
+from maxmargin.formats.saved.files import read_bundle, write_bundle
+from maxmargin.formats.standard import no_counterpart
 
 
 @public
@@ -37,17 +38,14 @@ def save(model: Any, file: File) -> None:
     >>> load(io.BytesIO(file.getvalue())).predict([[0.9]]).tolist()
     ['yes']
     """
-    table = None
-    if isinstance(model, TableModel):
-        model, table = model.estimator, model._encoding.to_json()
-    arrays: list[np.ndarray] = []
-    record = values.encode(model_record.describe(model), arrays)
-    manifest = {"writer": _writer(), "model": record, "table": table}
-    try:
-        _rebuild(manifest, arrays)  # Better refused now than found unreadable in a year.
-    except _MISFITS as error:
-        raise ValueError(f"This model cannot be saved: {error}") from error
-    container.write_container(file, manifest, arrays)
+    estimator = model.estimator if isinstance(model, TableModel) else model
+    # A subclass may predict by more than a file can hold.
+    if type(estimator) not in ESTIMATORS.values():
+        raise TypeError(
+            f"A {kind_of(estimator)} cannot be saved, only maxmargin's own estimators. Convert a "
+            "scikit-learn SVM with from_sklearn, and save the steps of a pipeline one by one."
+        )
+    write_bundle(bundle_of(model), file, estimator_of)
 
 
 @public
@@ -69,26 +67,66 @@ def load(file: File) -> Any:
     ValueError
         If the file is truncated, damaged, inconsistent or of a newer format.
     """
-    text, body = container.read_container(file)
-    try:
-        return _rebuild(*container.unpack(text, body))
-    except _MISFITS as error:
-        raise ValueError(
-            f"{container.name_of(file)} is not a consistent model: {error}; save it again, or "
-            "upgrade maxmargin if a newer version wrote it"
-        ) from error
+    return read_bundle(file, estimator_of)
 
 
-def _rebuild(manifest: Any, arrays: list[np.ndarray]) -> Any:
-    fields = Fields(manifest)
-    _, model, table = fields.take("writer", str), fields.take("model"), fields.take("table")
-    fields.finish()
-    estimator = model_record.restore(values.decode(model, arrays))
-    return estimator if table is None else TableModel(estimator, TableEncoding.from_json(table))
+@public
+def to_libsvm(model: Any, file: File) -> None:
+    """Write a model that LIBSVM's ``svm-predict`` reads. Column j becomes feature index j + 1.
+
+    Parameters
+    ----------
+    model : SVC, NuSVC, OneClassSVM, SVR or NuSVR
+        Fitted, with one of LIBSVM's five kernels, one target, and whole numbers for labels.
+    file : path or binary file
+        A path is replaced atomically.
+    """
+    if not is_ours(model):
+        raise no_counterpart(kind_of(model), "LIBSVM")
+    write_libsvm_bundle(bundle_of(model), file)
 
 
-def _writer() -> str:
-    try:
-        return f"maxmargin {version('maxmargin')}"
-    except PackageNotFoundError:
-        return "maxmargin"
+@public
+def from_libsvm(file: File, *, n_features: int | None = None) -> Any:
+    """Read a LIBSVM model file, as an estimator that predicts what ``svm-predict`` does.
+
+    Feature index j is column j − 1, or column j if a support vector uses index 0.
+
+    Parameters
+    ----------
+    file : path or binary file
+    n_features : int, optional
+        The number of columns that the data have, or of training samples for a precomputed kernel.
+        The file does not say, so the default is as many as its support vectors use.
+
+    Returns
+    -------
+    SVC, NuSVC, OneClassSVM, SVR or NuSVR
+        Its `certificate_` is None. The file does not record C, ν or ε, which keep their defaults.
+    """
+    return estimator_of(read_libsvm_bundle(file, n_features))
+
+
+@public
+def to_onnx(model: Any, file: File | None = None) -> Any:
+    """Export a fitted model as an ONNX graph that computes in float64.
+
+    The input "X" has the shape (n_samples, n_features). A model from ``maxmargin fit`` has one
+    input for each column in its place. The outputs are "prediction", as from `predict`, and where
+    the model has them "scores" and "probabilities", as from `decision_function` and
+    `predict_proba`.
+
+    Parameters
+    ----------
+    model : estimator
+        A classifier, regressor or novelty detector of maxmargin, with a kernel on numbers.
+    file : path or binary file, optional
+        Where to write the graph as well. A path is replaced atomically.
+
+    Returns
+    -------
+    onnx.ModelProto
+    """
+    if not is_ours(model):
+        raise not_a_predictor(kind_of(model))
+    return export_onnx(bundle_of(model), file)

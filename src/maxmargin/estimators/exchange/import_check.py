@@ -2,11 +2,10 @@
 
 import warnings
 from copy import copy
-from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.base import is_regressor
+from sklearn.base import BaseEstimator, is_regressor
 
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats
@@ -20,7 +19,7 @@ _SCORE_TOLERANCE = 1e-3
 _PROBABILITY_TOLERANCE = 0.005
 
 
-def check_import(theirs: Any, ours: Any) -> None:
+def check_import(theirs: BaseEstimator, ours: BaseEstimator) -> None:
     """Refuses `ours` if it predicts otherwise, and takes away probabilities that differ."""
     X, name = _trial_rows(ours), f"{type(theirs).__module__}.{type(theirs).__name__}"
     with warnings.catch_warnings(action="ignore"):  # the rows have no feature names
@@ -41,7 +40,7 @@ def check_import(theirs: Any, ours: Any) -> None:
             ours.probability, ours.probA_, ours.probB_ = False, np.empty(0), np.empty(0)
 
 
-def _trial_rows(model: Any) -> Data:
+def _trial_rows(model: BaseEstimator) -> Data:
     """Rows near the model's boundary, on either side of it."""
     random = np.random.default_rng(0)
     if not hasattr(model, "support_"):
@@ -63,7 +62,7 @@ def _random_rows(w: Data, intercept: Floats, width: int, random: np.random.Gener
     return sp.hstack([sp.csr_matrix(rows), sp.csr_matrix((_ROWS, width - _MOST_FEATURES))], "csr")
 
 
-def _difference(theirs: Any, ours: Any, X: Data) -> str | None:
+def _difference(theirs: BaseEstimator, ours: BaseEstimator, X: Data) -> str | None:
     """What the models disagree on, if anything."""
     expected, found = _scores(theirs, X), _scores(ours, X)
     if expected.shape != found.shape or not (
@@ -77,7 +76,7 @@ def _difference(theirs: Any, ours: Any, X: Data) -> str | None:
     return None if (theirs.predict(X) == ours.predict(X))[settled].all() else "labels"
 
 
-def _scores(model: Any, X: Data) -> Floats:
+def _scores(model: BaseEstimator, X: Data) -> Floats:
     """Of shape (n_samples, n_outputs). Those of class pairs, since their tally jumps at zero."""
     if hasattr(model, "decision_function_shape"):
         model = copy(model)
@@ -86,12 +85,12 @@ def _scores(model: Any, X: Data) -> Floats:
     return np.reshape(scores, (X.shape[0], -1))
 
 
-def _tolerance(model: Any, scores: Floats) -> float:
+def _tolerance(model: BaseEstimator, scores: Floats) -> float:
     """The intercept counts too, since a sum that cancels it is rounded at its size."""
     return float(_SCORE_TOLERANCE * (np.abs(scores).max() + np.abs(model.intercept_).max()))
 
 
-def _same_probabilities(theirs: Any, ours: Any, X: Data) -> bool:
+def _same_probabilities(theirs: BaseEstimator, ours: BaseEstimator, X: Data) -> bool:
     try:
         expected = theirs.predict_proba(X)
     except AttributeError:  # also raised by a model that was fitted without them

@@ -1,25 +1,35 @@
 """Exchange with scikit-learn's fitted SVMs. Parts are copied, and nothing is trained."""
 
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._arrays import canonical_csr, check_structure, dense
 from maxmargin._public import public
-from maxmargin.estimators.classification import KernelClassifier
+from maxmargin.estimators.base import adopt, schema_of
+from maxmargin.estimators.exchange.bundling import ESTIMATORS, bundle_of, is_ours, kind_of
 from maxmargin.estimators.exchange.import_check import check_import
-from maxmargin.estimators.imported import Conventions, adopt_foreign
-from maxmargin.estimators.linear import LinearSVC
-from maxmargin.estimators.linear_base import LinearMachine
-from maxmargin.estimators.linear_regression import LinearSVR
-from maxmargin.formats.standard import IMPORTED_TYPES, five_types, standard_kernel, unwrapped
+from maxmargin.estimators.linear.base import LinearEstimator
+from maxmargin.formats.standard import (
+    STANDARD_MACHINES,
+    no_counterpart,
+    standard_kernel,
+    standard_model,
+    without_table,
+)
+from maxmargin.machines.parameters import check_parameters
+from maxmargin.model.expansion import Expansion
+from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Readout, Region, Targets, Vote
+from maxmargin.model.voting import Conventions
+from maxmargin.training.kernel_choice import resolve_kernel
 
-#: The kernel machines, in the order of LIBSVM's flag -s, and then the linear models.
-_NAMES = ("SVC", "NuSVC", "OneClassSVM", "SVR", "NuSVR", "LinearSVC", "LinearSVR")
-_OURS = dict(zip(_NAMES, (*IMPORTED_TYPES, LinearSVC, LinearSVR), strict=True))
+_NAMES = (*STANDARD_MACHINES, "LinearSVC", "LinearSVR")
 #: Fitted attributes that mean the same in both libraries, where a model has them.
 _COMMON = ("classes_", "class_weight_", "n_features_in_", "feature_names_in_", "n_iter_")
 _LINEAR = (*_COMMON, "coef_", "intercept_")
@@ -52,8 +62,8 @@ def from_sklearn(model: Any) -> Any:
             "of a search, its best_estimator_."
         )
     check_is_fitted(model)
-    ours = _with_parameters_of(model, _OURS[name]())
-    if isinstance(ours, LinearMachine):
+    ours = _with_parameters_of(model, ESTIMATORS[name]())
+    if isinstance(ours, LinearEstimator):
         _copy(model, ours, _LINEAR)
         ours.__dict__.update(coef_=ours.coef_.astype(float), certificate_=None)
         ours.intercept_ = ours.intercept_.astype(float) if np.ndim(ours.intercept_) else 0.0
@@ -63,43 +73,56 @@ def from_sklearn(model: Any) -> Any:
     return ours
 
 
-def _import_machine(svm: Any, model: Any) -> None:
+def _import_machine(svm: BaseEstimator, model: BaseEstimator) -> None:
     if callable(svm.kernel):
         raise ValueError(
             "A model with a callable kernel cannot be converted. Fit maxmargin's own estimator "
             "with that kernel, or precompute it."
         )
+    check_parameters(model)
+    adopt(model, kernel_model_of(svm))
+    _copy(svm, model, _COMMON)
+    if is_classifier(svm):
+        model.probability = len(model.probA_) > 0
+
+
+def kernel_model_of(svm: BaseEstimator) -> FittedModel[Any]:
+    """A copy of the fitted state of one of scikit-learn's kernel machines."""
     vectors, size = svm.support_vectors_, len(svm.support_)
     if sp.issparse(vectors):
         check_structure(vectors)
-    is_classifier = isinstance(model, KernelClassifier)
-    n_support = np.array(svm.n_support_ if is_classifier else [size])
-    k = len(svm.classes_) if is_classifier else 2
+    counts = np.array(svm.n_support_ if is_classifier(svm) else [size])
+    k = len(svm.classes_) if is_classifier(svm) else 2
     dual_coef = np.array(dense(svm.dual_coef_), dtype=float)
+    keeps_vectors = svm.kernel != "precomputed" and not callable(svm.kernel)
     if (
         dual_coef.shape != (k - 1, size)
-        or (n_support.sum(), len(svm.intercept_)) != (size, k * (k - 1) // 2)
-        or (svm.kernel != "precomputed" and vectors.shape != (size, svm.shape_fit_[1]))
+        or (counts.sum(), len(svm.intercept_)) != (size, k * (k - 1) // 2)
+        or (keeps_vectors and vectors.shape != (size, svm.shape_fit_[1]))
     ):
         raise ValueError(
-            "The fitted attributes of this model contradict each other, as when a whole class "
-            "has no weight. Fit it again without that class."
+            "The fitted attributes of this model contradict each other. If a whole class has no "
+            "weight, fit without its rows."
         )
-    adopt_foreign(
-        model,
-        gamma=float(svm._gamma),
-        shape=svm.shape_fit_,
-        support=svm.support_,
-        vectors=canonical_csr(vectors.copy()) if sp.issparse(vectors) else np.array(vectors, float),
-        dual_coef=dual_coef,
-        n_support=n_support,
-        offsets=np.array(svm.intercept_, dtype=float),
+    readout: Readout = Targets() if is_regressor(svm) else Region(holds_boundary=False)
+    if is_classifier(svm):
+        parts = (
+            np.array(each)
+            for each in (svm.classes_, svm.class_weight_, counts, svm._probA, svm._probB)
+        )
+        readout = replace(Vote(*parts), conventions=Conventions(tuple(range(k)), True))  # type: ignore[arg-type]
+    support, gamma = np.array(svm.support_), float(svm._gamma)
+    centres = canonical_csr(vectors.copy()) if sp.issparse(vectors) else np.array(vectors, float)
+    expansion = Expansion(
+        resolve_kernel(svm, gamma),
+        support if svm.kernel == "precomputed" else centres,
+        readout.coefficients(dual_coef),
+        np.array(svm.intercept_, dtype=float),
     )
-    _copy(svm, model, _COMMON)
-    if is_classifier:
-        model.probA_, model.probB_ = svm._probA.copy(), svm._probB.copy()
-        model.probability = len(model.probA_) > 0
-        model._follow(Conventions(tuple(range(k)), couples_two_classes=True))
+    model = FittedModel.imported(
+        expansion, readout, gamma=gamma, shape=svm.shape_fit_, support=support
+    )
+    return replace(model, schema=schema_of(svm))
 
 
 @public
@@ -116,24 +139,28 @@ def to_sklearn(model: Any) -> Any:
     estimator
         Of ``sklearn.svm``, with the same scores. It couples probabilities in its own way.
     """
-    model = unwrapped(model, "scikit-learn")
-    if isinstance(model, LinearMachine):
-        svm = _with_parameters_of(model, _their_class(type(model).__name__)())
+    if not is_ours(model):
+        raise no_counterpart(kind_of(model), "scikit-learn")
+    bundle = without_table(bundle_of(model), "scikit-learn")
+    model = getattr(model, "best_estimator_", model)
+    if isinstance(model, LinearEstimator):
+        svm = _with_parameters_of(model, _their_class(bundle.recipe.name)())
         _copy(model, svm, _LINEAR)
         return svm
-    svm = _with_parameters_of(model, _their_class(_NAMES[five_types(model, "scikit-learn")])())
-    kernel, parameters = standard_kernel(model._model.kernel, "scikit-learn")
+    name, fitted = standard_model(bundle, "scikit-learn")
+    svm = _with_parameters_of(model, _their_class(name)())
+    kernel, parameters = standard_kernel(fitted.kernel, "scikit-learn")
     if not isinstance(model.kernel, str):
         svm.set_params(**parameters)
     svm.set_params(kernel=kernel, **{k: v for k, v in parameters.items() if k != "gamma"})
     _copy(model, svm, (*_COMMON, "support_", "shape_fit_", "fit_status_", "intercept_", "offset_"))
     svm._gamma = parameters.get("gamma", 0.0)
-    _export_machine(model, svm)
+    _export_machine(fitted, svm)
     return svm
 
 
-def _export_machine(model: Any, svm: Any) -> None:
-    vectors, dual_coef = model._model.support_vectors, np.array(dense(model.dual_coef_), order="C")
+def _export_machine(model: FittedModel[Any], svm: BaseEstimator) -> None:
+    vectors, dual_coef = model.expansion.centres, np.array(model.dual_coef(), order="C")
     rows, size = dual_coef.shape
     svm._sparse = sp.issparse(vectors)
     if svm._sparse:
@@ -152,16 +179,16 @@ def _export_machine(model: Any, svm: Any) -> None:
             np.array(vectors, order="C") if vectors.ndim == 2 else np.empty((0, 0))
         )
         svm.dual_coef_ = dual_coef
-    is_classifier = isinstance(model, KernelClassifier)
-    sign = -1 if is_classifier and len(model.classes_) == 2 else 1
+    vote = model.readout if isinstance(model.readout, Vote) else None
+    sign = -1 if vote and len(vote.classes) == 2 else 1
     svm._dual_coef_, svm._intercept_ = svm.dual_coef_ * sign, svm.intercept_ * sign
-    svm._n_support = model.n_support_.copy() if is_classifier else np.full(2, size, np.int32)
-    svm._probA, svm._probB = (np.array(getattr(model, name, [])) for name in ("probA_", "probB_"))
+    svm._n_support = np.array(vote.counts if vote else [size, size], dtype=np.int32)
+    svm._probA, svm._probB = np.array([vote.slopes, vote.shifts]) if vote else np.empty((2, 0))
     svm._effective_probability = len(svm._probA) > 0
     if svm._effective_probability:
         svm.probability = True
-    order = getattr(getattr(model, "_conventions", None), "order", ())
-    if len(order) > 2 and list(order) != sorted(order) and not model.break_ties:
+    order = vote.conventions.order if vote and vote.conventions and not vote.break_ties else ()
+    if len(order) > 2 and list(order) != sorted(order):
         raise ValueError(
             "This model gives tied votes by the order of the labels in its LIBSVM file, which "
             "scikit-learn cannot do. Set break_ties=True to settle them by the scores."
@@ -174,13 +201,13 @@ def _their_class(name: str) -> Any:
     return getattr(svm, name)
 
 
-def _with_parameters_of(source: Any, target: Any) -> Any:
+def _with_parameters_of(source: BaseEstimator, target: BaseEstimator) -> Any:
     # `probability` follows from the fitted state, and scikit-learn warns when it is given.
     names = target.get_params().keys() & source.get_params(deep=False).keys() - {"probability"}
     return target.set_params(**{name: deepcopy(getattr(source, name)) for name in names})
 
 
-def _copy(source: Any, target: Any, names: tuple[str, ...]) -> None:
+def _copy(source: BaseEstimator, target: BaseEstimator, names: tuple[str, ...]) -> None:
     for name in names:
         if hasattr(source, name):
             setattr(target, name, deepcopy(getattr(source, name)))

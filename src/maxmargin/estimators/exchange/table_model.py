@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 from sklearn.utils.metaestimators import available_if
 
@@ -14,7 +14,7 @@ from maxmargin._public import public
 from maxmargin._require import require
 from maxmargin._types import Data, Floats
 from maxmargin.tables.cells import as_cell
-from maxmargin.tables.encode.columns import ClassTarget, Findings, NumericTarget
+from maxmargin.tables.encode.columns import ClassTarget, Findings
 from maxmargin.tables.encode.encoding import TableEncoding
 from maxmargin.tables.table import Origin, Table
 
@@ -34,22 +34,10 @@ class TableModel:
         A classifier's labels, as the training file spelled them.
     """
 
-    def __init__(self, estimator: Any, encoding: TableEncoding) -> None:
+    def __init__(self, estimator: BaseEstimator, encoding: TableEncoding) -> None:
         self.estimator, self._encoding = estimator, encoding
-        target, width = encoding.target, getattr(estimator, "n_features_in_", None)
-        is_matched = width == encoding.n_features
-        require(is_matched, "the table gives other features than the estimator takes")
-        require(
-            hasattr(estimator, "predict")
-            and is_classifier(estimator) == isinstance(target, ClassTarget)
-            and is_regressor(estimator) == isinstance(target, NumericTarget),
-            "the table's target does not suit the estimator",
-        )
-        if isinstance(target, ClassTarget):
-            codes = estimator.classes_
-            is_coded = codes.dtype.kind in "iu" and codes[0] >= 0 and codes[-1] < len(target.labels)
-            require(is_coded, "the table has no label for some class")
-            self.classes_ = target.decode(codes)
+        if isinstance(encoding.target, ClassTarget):
+            self.classes_ = encoding.target.decode(estimator.classes_)
 
     def __repr__(self) -> str:
         return "\n  ".join([f"TableModel of {self.estimator!r}", *self._encoding.describe()])
@@ -76,6 +64,10 @@ class TableModel:
         for sentence in findings.describe():
             warnings.warn(sentence, UserWarning, stacklevel=3)
         return features
+
+
+def encoding_of(model: TableModel) -> TableEncoding:
+    return model._encoding
 
 
 def _frame_table(X: Any) -> Table:

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -19,14 +19,16 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import _safe_indexing
 
 from maxmargin._types import Floats, Indices
+from maxmargin.estimators.base import adopt, checked_samples, dataset_for, recipe_of, settings_of
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.regression import SVR
-from maxmargin.estimators.search.grids import Cell, Outcome
-from maxmargin.estimators.validation import check_weights
+from maxmargin.estimators.search.grids import Cell, CellResult
+from maxmargin.machines.base import Task
 from maxmargin.model import voting
 from maxmargin.solver.certificate import combine
 from maxmargin.solver.control import Control
-from maxmargin.training.kernel_choice import resolve_gamma, resolve_kernel
+from maxmargin.training.fit import prepare
+from maxmargin.training.kernel_choice import resolve_gamma
 from maxmargin.training.search.continuation import Continuation, bytes_kept, members_of
 from maxmargin.training.trainer import Trainer
 
@@ -39,36 +41,35 @@ class _Known(NamedTuple):
 
 
 class _FoldSVC(SVC):
-    _known: _Known | None = None
+    known: _Known | None = None
 
     def decision_function(self, X: Any) -> Floats:
-        if self._known is None or X is not self._known.X:
+        if self.known is None or X is not self.known.X:
             return super().decision_function(X)
-        return self._known.scores[:, 0].copy()
+        return self.known.scores[:, 0].copy()
 
     def predict(self, X: Any) -> np.ndarray:
-        if self._known is None or X is not self._known.X:
+        if self.known is None or X is not self.known.X:
             return super().predict(X)
-        return self.classes_[voting.winners(self._known.scores, 2, break_ties=False)]
+        return self.classes_[voting.winners(self.known.scores, 2, break_ties=False)]
 
 
 class _FoldSVR(SVR):
-    _known: _Known | None = None
+    known: _Known | None = None
 
     def predict(self, X: Any) -> Floats:
-        if self._known is None or X is not self._known.X:
+        if self.known is None or X is not self.known.X:
             return super().predict(X)
-        scores = self._known.scores.copy()
+        scores = self.known.scores.copy()
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
 
 @dataclass
 class _Fold:
-    #: Has settled its classes and their weights from the fold's training rows.
-    model: Any
-    #: Both are zero outside the training rows. `weight` includes the classes' factors.
+    #: Its rows outside training have no weight, and its classes' weights are its own.
+    task: Task
+    #: Without the classes' factors.
     sample_weight: Floats
-    weight: Floats
     test: Indices
 
 
@@ -76,16 +77,16 @@ class CrossValidation:
     """Everything that a search's cells share. It can be pickled, to be sent to a cluster."""
 
     def __init__(
-        self, estimator: Any, X: Any, y: Any, sample_weight: Any, control: Control
+        self, estimator: SVC | SVR, X: Any, y: Any, sample_weight: Any, control: Control
     ) -> None:
         """Checks the data. `estimator` has every parameter that the grid does not set."""
-        self.model = (_FoldSVC if is_classifier(estimator) else _FoldSVR)(
-            **estimator.get_params(deep=False)
-        )
-        self.X, self.y, self.weight, trainer = self.model._prepare(X, y, sample_weight, control)
-        self.members = members_of(self.model, self.y, self.weight)
-        self.trainer: Trainer = trainer
-        self.sample_weight = check_weights(sample_weight, len(self.weight))
+        kind = _FoldSVC if is_classifier(estimator) else _FoldSVR
+        self.model = model = kind(**estimator.get_params(deep=False))
+        given = dataset_for(model, checked_samples(model, X, reset=True), y, sample_weight)
+        machine, settings = recipe_of(model).machine(), settings_of(model)
+        self.task, self.data = prepare(machine, given, settings)
+        self.trainer = Trainer(machine, self.data, settings, control)
+        self.members, self.sample_weight = members_of(self.task), given.weight
         self._weighted = sample_weight is not None
         self._given_X = X.tocsr() if hasattr(X, "tocsr") else _indexable(X)
         self._given_y = _indexable(y)
@@ -121,77 +122,62 @@ class CrossValidation:
             )
 
     def split(self, cv: Any, groups: Any) -> None:
-        classifier = is_classifier(self.model)
-        if classifier and isinstance(cv, Integral):
-            counts = np.bincount(self.y[self.weight > 0])
+        classes = self.task.census.classes
+        if classes is not None and isinstance(cv, Integral):
+            counts = np.bincount(self.task.y[self.task.weight > 0])
             if counts.min() < cv:
-                rarest = self.model.classes_[counts.argmin()]
+                rarest = classes[counts.argmin()]
                 raise _too_rare(rarest, f"has fewer rows ({counts.min()}) than folds ({cv})")
-        splitter = check_cv(cv, self._given_y, classifier=classifier)
+        splitter = check_cv(cv, self._given_y, classifier=classes is not None)
         splits = splitter.split(self._given_X, self._given_y, groups)
         self.folds = [self._fold(number, *rows) for number, rows in enumerate(splits)]
         if not self.folds:
             raise ValueError("cv gave no folds. If it is a generator, it may have been used up.")
 
     def _fold(self, number: int, train: Any, test: Any) -> _Fold:
-        everyone = np.arange(len(self.weight))
+        everyone = np.arange(len(self.sample_weight))
         if not len(train) or not len(test):
             raise ValueError(f"Fold {number} has no training rows or no test rows. Change cv.")
         counts = np.bincount(everyone[train], minlength=len(everyone))
         sample_weight = counts * self.sample_weight
         if self._weighted and not self.sample_weight[test].any():
             raise ValueError(f"Every test row of fold {number} has weight 0. Change cv.")
-        used = (sample_weight > 0) & (self.weight > 0)
+        used = (sample_weight > 0) & (self.task.weight > 0)
         if not used.any():
             raise ValueError(f"Every training row of fold {number} has weight 0. Change cv.")
-        if is_classifier(self.model):
-            counts = np.bincount(self.y[used], minlength=len(self.model.classes_))
+        if (classes := self.task.census.classes) is not None:
+            counts = np.bincount(self.task.y[used], minlength=len(classes))
             if not counts.all():
-                missing = self.model.classes_[counts.argmin()]
+                missing = classes[counts.argmin()]
                 raise _too_rare(missing, f"has no training row in fold {number}")
-        model = copy(self.model)
-        with warnings.catch_warnings(action="ignore"):  # any was given for the whole data
-            weight = model._check_y(self._given_y, sample_weight)[1]
-        return _Fold(model, np.where(used, sample_weight, 0.0), weight, everyone[test])
+        data = replace(self.data, weight=np.where(used, sample_weight, 0.0))
+        return _Fold(recipe_of(self.model).machine().task(data), data.weight, everyone[test])
 
     def lanes(self, tasks: int) -> int:
         """How many calls of `evaluate` may run at once, sharing `cache_size`."""
         sizes = [len(rows) for rows in self.members]
-        kept = sum(bytes_kept(self.trainer, size, len(self.folds)) for size in sizes)
-        room = int(self.trainer.policy.cache_bytes // kept)
-        lanes = self.trainer.lanes([max(sizes)] * tasks)
+        kept = sum(bytes_kept(self.trainer.site, size, len(self.folds)) for size in sizes)
+        room = int(self.trainer.site.policy.cache_bytes // kept)
+        lanes = self.trainer.site.lanes([max(sizes)] * tasks, self.trainer.threads)
         # With no room for one lane's problem, nothing is kept.
         return lanes if room == 0 and len(sizes) == 1 else min(lanes, max(room, 1))
 
     def evaluate(
         self, cells: Sequence[Cell], control: Control, threads: int
-    ) -> Iterator[tuple[Cell, Outcome]]:
+    ) -> Iterator[tuple[Cell, CellResult]]:
         """Cells that differ only in C, from the least C up, until the time runs out."""
-        models = [copy(fold.model) for fold in self.folds]
-        for model, fold in zip(models, self.folds, strict=True):
-            model.set_params(**cells[0].params, n_jobs=threads)
-            model._gamma = resolve_gamma(model, self.X, fold.sample_weight, threads)
-        # gamma="scale" gives each fold a kernel of its own.
-        by_gamma = {model._gamma: model for model in models}
-        continuations = {
-            gamma: Continuation(
-                model._trainer(resolve_kernel(model, gamma), self.X, control, threads),
-                self.X,
-                self.y,
-                {at: self.folds[at].weight for at, m in enumerate(models) if m._gamma == gamma},
-                self.members,
-                model.cache_size * 2**20 / len(by_gamma),
-            )
-            for gamma, model in by_gamma.items()
-        }
+        prepared = copy(self.model).set_params(**cells[0].params, n_jobs=threads)
+        continuations = self._continuations(prepared, control)
         for cell in sorted(cells, key=lambda cell: cell.C):
             columns, certificates = [], []
-            for number, (prepared, fold) in enumerate(zip(models, self.folds, strict=True)):
+            for number, (continuation, fold) in enumerate(
+                zip(continuations, self.folds, strict=True)
+            ):
                 if control.out_of_time():
                     return
                 started, model = time.perf_counter(), copy(prepared)
-                model.C, continuation = cell.C, continuations[model._gamma]
-                continuation.fit(model, number)
+                model.C = cell.C
+                adopt(model, continuation.fit(cell.C, number))
                 if any(part.status == "time_limit" for part in model.certificate_.parts):
                     return
                 fitted = time.perf_counter()
@@ -199,12 +185,31 @@ class CrossValidation:
                 columns.append((score, fitted - started, time.perf_counter() - fitted))
                 certificates.append(model.certificate_)
             scores, fit_times, score_times = np.transpose(columns)
-            yield cell, Outcome(scores, fit_times, score_times, combine(certificates).status)
+            yield cell, CellResult(scores, fit_times, score_times, combine(certificates).status)
 
-    def _score(self, model: Any, test: Indices, scores: Floats | None) -> float:
+    def _continuations(self, model: SVC | SVR, control: Control) -> list[Continuation]:
+        """For each fold. They share one, unless gamma="scale" gives each a kernel of its own."""
+        machine, settings = recipe_of(model).machine(), settings_of(model)
+        X, threads = self.data.X, settings.threads
+        gammas = [resolve_gamma(settings, X, fold.sample_weight, threads) for fold in self.folds]
+        tasks: dict[float, dict[int, Task]] = {}
+        for number, (gamma, fold) in enumerate(zip(gammas, self.folds, strict=True)):
+            tasks.setdefault(gamma, {})[number] = replace(fold.task, machine=machine)
+        by_gamma = {
+            gamma: Continuation(
+                Trainer(machine, self.data, replace(settings, gamma=gamma), control),
+                own,
+                self.members,
+                settings.cache_bytes / len(tasks),
+            )
+            for gamma, own in tasks.items()
+        }
+        return [by_gamma[gamma] for gamma in gammas]
+
+    def _score(self, model: _FoldSVC | _FoldSVR, test: Indices, scores: Floats | None) -> float:
         X, y = _rows_of(self._given_X, test), _rows_of(self._given_y, test)
         if scores is not None and len(getattr(model, "classes_", ())) <= 2:
-            model._known = _Known(X, scores)
+            model.known = _Known(X, scores)
         weights = {"sample_weight": self.sample_weight[test]} if self._weighted else {}
         score = self._scorer(model, X, y, **weights)
         if np.ndim(score) or np.asarray(score).dtype.kind not in "biuf":
@@ -220,12 +225,12 @@ def _rows_of(values: Any, rows: Indices) -> Any:
     return values[rows] if isinstance(values, np.ndarray) else _safe_indexing(values, rows)
 
 
-def _accuracy(model: Any, X: Any, y: Any, sample_weight: Floats | None = None) -> float:
+def _accuracy(model: SVC, X: Any, y: Any, sample_weight: Floats | None = None) -> float:
     """scikit-learn's would check the labels again, which can take as long as the fit."""
     return float(np.average(model.predict(X) == np.ravel(y), weights=sample_weight))
 
 
-def _r2(model: Any, X: Any, y: Any, sample_weight: Floats | None = None) -> float:
+def _r2(model: SVR, X: Any, y: Any, sample_weight: Floats | None = None) -> float:
     """As quick, where the targets vary. scikit-learn settles the other cases."""
     predicted, average = model.predict(X), partial(np.average, axis=0, weights=sample_weight)
     y = np.asarray(y, dtype=np.float64).reshape(predicted.shape)

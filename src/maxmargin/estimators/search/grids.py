@@ -12,6 +12,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.stats import rankdata
 
+from maxmargin import _blas
 from maxmargin._arrays import sample_of
 from maxmargin._types import Data, Floats
 from maxmargin.machines.parameters import POSITIVE, RULES, ParameterError
@@ -38,7 +39,7 @@ class Cell(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value is not None}
 
 
-class Outcome(NamedTuple):
+class CellResult(NamedTuple):
     """The arrays have an entry for each fold."""
 
     scores: Floats
@@ -78,9 +79,10 @@ def gamma_unit(X: Data, weight: Floats, kernel: str) -> float:
     X, share = X[rows], weight[rows] / weight[rows].sum()
     if kernel == "rbf" and not sp.issparse(X):
         X = X - X[0]  # before squaring, so that a distant origin cancels no digits
-    spread = float(((X * X).T @ share).sum())
-    if kernel == "rbf":
-        spread -= float(((X.T @ share) ** 2).sum())
+    with _blas.one_thread(X.size, numpy_only=True):
+        spread = float(((X * X).T @ share).sum())
+        if kernel == "rbf":
+            spread -= float(((X.T @ share) ** 2).sum())
     return 1 / spread if 1e-300 < spread < math.inf else 1.0
 
 
@@ -116,11 +118,13 @@ def by_kernel(cells: Sequence[Cell]) -> list[list[Cell]]:
 
 
 def results_table(
-    cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome], folds: int
+    cells: Sequence[Cell], results: Mapping[Cell, CellResult], folds: int
 ) -> dict[str, Any]:
     """`GridSearchCV`'s ``cv_results_``, and a column "status"."""
     nothing = np.full(folds, np.nan)
-    rows = [outcomes.get(cell, Outcome(nothing, nothing, nothing, "unfinished")) for cell in cells]
+    rows = [
+        results.get(cell, CellResult(nothing, nothing, nothing, "unfinished")) for cell in cells
+    ]
     scores, fit_times, score_times, statuses = map(np.array, zip(*rows, strict=True))
     table: dict[str, Any] = {}
     for name, times in (("fit_time", fit_times), ("score_time", score_times)):

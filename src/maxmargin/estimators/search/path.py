@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +11,25 @@ from tqdm.auto import tqdm
 
 from maxmargin._public import public
 from maxmargin._types import Floats, Indices
+from maxmargin.estimators.base import (
+    adopt,
+    checked_samples,
+    dataset_for,
+    recipe_of,
+    settings_of,
+    warn_if_costly,
+    warn_if_short,
+)
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.regression import SVR, NuSVR
 from maxmargin.estimators.search.grids import checked_values
 from maxmargin.estimators.search.spreading import gathered
-from maxmargin.estimators.validation import check_bounds
+from maxmargin.machines.data import check_bounds
 from maxmargin.machines.parameters import check_parameters
-from maxmargin.training.calibration.calibrator import warn_if_costly
-from maxmargin.training.running import controlled, warn_if_short
+from maxmargin.training.fit import prepare
+from maxmargin.training.running import controlled
 from maxmargin.training.search.continuation import Continuation, members_of
+from maxmargin.training.trainer import Trainer
 
 
 @public
@@ -40,7 +49,7 @@ class RegularizationPath:
     """
 
     Cs: Floats
-    models: list[Any]
+    models: list[SVC | SVR | NuSVR]
     objectives: Floats
     n_support: Indices
 
@@ -74,20 +83,21 @@ def regularization_path(
     Cs = checked_values("C", Cs)
     prepared = clone(estimator).set_params(C=min(Cs), verbose=False)
     check_parameters(prepared)
-    models = {}
-    with controlled(prepared) as control:
+    machine, settings = recipe_of(prepared).machine(), settings_of(prepared)
+    with controlled(settings) as control:
         X, y, sample_weight = gathered(X=X, y=y, sample_weight=sample_weight)
-        X, y, weight, trainer = prepared._prepare(X, y, sample_weight, control)
-        check_bounds(max(Cs), weight)
-        members = members_of(prepared, y, weight)
-        continuation = Continuation(trainer, X, y, {0: weight}, members, trainer.policy.cache_bytes)
-        for C in tqdm(sorted(set(Cs)), desc="Path", unit="C", disable=not estimator.verbose):
-            model = models[C] = copy(prepared)
-            model.set_params(C=C, kernel=clone(prepared).kernel, verbose=estimator.verbose)
-            continuation.fit(model)
-            warn_if_short(model, model.certificate_)
-    if isinstance(estimator, SVC):
-        warn_if_costly(max(model._excess_loss for model in models.values()))
+        data = dataset_for(prepared, checked_samples(prepared, X, reset=True), y, sample_weight)
+        task, data = prepare(machine, data, settings)
+        check_bounds(max(Cs), task.weight)
+        trainer = Trainer(machine, data, settings, control)
+        path = Continuation(trainer, {0: task}, members_of(task), trainer.site.policy.cache_bytes)
+        rising = tqdm(sorted(set(Cs)), desc="Path", unit="C", disable=not estimator.verbose)
+        fitted = {C: path.fit(C) for C in rising}
+    models = {C: clone(estimator).set_params(C=C) for C in fitted}
+    for C, model in fitted.items():
+        adopt(models[C], model)
+        warn_if_short(model, settings)
+    warn_if_costly(max(fitted.values(), key=lambda model: model.diagnostics.excess_loss))
     ordered = [models[C] for C in Cs]
     return RegularizationPath(
         Cs=np.array(Cs),

@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maxmargin.estimators.gathering import in_memory
+from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.search.folds import CrossValidation
-from maxmargin.estimators.search.grids import Cell, Outcome, by_kernel
+from maxmargin.estimators.search.grids import Cell, CellResult, by_kernel
 from maxmargin.estimators.validation import is_collection
 from maxmargin.solver.control import Control
 from maxmargin.training.running import side_by_side
@@ -18,7 +18,7 @@ from maxmargin.training.running import side_by_side
 #: Data of up to this many bytes is copied to every worker.
 COPYABLE_BYTES = 2**30
 
-Record = Callable[[Cell, Outcome], None]
+Record = Callable[[Cell, CellResult], None]
 
 
 def gathered(**inputs: Any) -> tuple[Any, ...]:
@@ -59,15 +59,15 @@ def run_cells(
     if control.deadline == float("inf"):
         groups.reverse()
     client = _active_client()
-    if client is not None and _size(validation.X) <= COPYABLE_BYTES:
+    if client is not None and _size(validation.data.X) <= COPYABLE_BYTES:
         _run_on_cluster(client, validation, groups, control, record)
         return
     lanes = validation.lanes(len(groups))
     threads = max(validation.trainer.threads // lanes, 1)
 
     def work(group: list[Cell]) -> None:
-        for cell, outcome in validation.evaluate(group, control, threads):
-            record(cell, outcome)
+        for cell, result in validation.evaluate(group, control, threads):
+            record(cell, result)
 
     side_by_side(work, groups, lanes, control)
 
@@ -108,8 +108,8 @@ def _run_on_cluster(
             arguments = (futures[0], [tuple(cell) for cell in group], deadline, wanted)
             futures.append(client.submit(_on_worker, *arguments, pure=False, priority=-rank))
         for future in distributed.as_completed(futures[1:], loop=client.loop):
-            for cell, outcome in future.result():
-                record(cell, outcome)
+            for cell, result in future.result():
+                record(cell, result)
     finally:
         wanted.clear()
         client.cancel(futures)
@@ -117,7 +117,7 @@ def _run_on_cluster(
 
 def _on_worker(
     validation: CrossValidation, cells: list[Any], deadline: float, wanted: Any
-) -> list[tuple[Cell, Outcome]]:
+) -> list[tuple[Cell, CellResult]]:
     """A task has one of its worker's threads."""
     control, results = validation.control(deadline - time.time()), []
     for result in validation.evaluate([Cell(*cell) for cell in cells], control, threads=1):

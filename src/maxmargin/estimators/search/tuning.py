@@ -16,17 +16,20 @@ from tqdm.auto import tqdm
 
 from maxmargin._public import public
 from maxmargin._types import Floats
+from maxmargin.estimators.base import all_or_nothing, settings_of
 from maxmargin.estimators.classification import SVC
+from maxmargin.estimators.collections.scoring import Classifier, Regressor
 from maxmargin.estimators.regression import SVR
-from maxmargin.estimators.scoring import Classifier, Regressor
 from maxmargin.estimators.search import grids
 from maxmargin.estimators.search.folds import CrossValidation
-from maxmargin.estimators.search.grids import Cell, Grid, Outcome
+from maxmargin.estimators.search.grids import Cell, CellResult, Grid
 from maxmargin.estimators.search.spreading import gathered, run_cells
-from maxmargin.estimators.validation import check_bounds, on_host
+from maxmargin.estimators.validation import on_host
+from maxmargin.machines.classification import wants_probabilities
+from maxmargin.machines.data import check_bounds
 from maxmargin.machines.parameters import NONE, ParameterError, Rule, check_parameters
 from maxmargin.solver.control import Control
-from maxmargin.training.running import all_or_nothing, controlled
+from maxmargin.training.running import controlled
 
 _RULES = {
     "scoring": Rule(lambda v: isinstance(v, str) or callable(v), "one name or function") | NONE
@@ -91,7 +94,7 @@ class _Search(BaseEstimator):
             on_host, gathered(X=X, y=y, sample_weight=sample_weight, groups=groups)
         )
         with all_or_nothing(self):
-            with controlled(estimator) as control:
+            with controlled(settings_of(estimator)) as control:
                 validation = CrossValidation(estimator, X, y, sample_weight, control)
                 validation.use_scoring(self.scoring)
                 validation.split(self.cv, groups)
@@ -102,7 +105,7 @@ class _Search(BaseEstimator):
             self.best_estimator_ = best.fit(X, y, sample_weight)
         return self
 
-    def _estimator(self) -> Any:
+    def _estimator(self) -> SVC | SVR:
         own, shared = self.get_params(deep=False), self._base().get_params(deep=False)
         params = {name: own[name] for name in own.keys() & shared.keys()}
         return self._base(**params).set_params(verbose=False)
@@ -125,14 +128,14 @@ class _Search(BaseEstimator):
         }
 
     def _grid(self, validation: CrossValidation, asked: dict[str, Any]) -> Grid:
-        weight = validation.weight
-        target = 1.0 if is_classifier(self) else grids.target_unit(validation.y, weight)
+        weight = validation.task.weight
+        target = 1.0 if is_classifier(self) else grids.target_unit(validation.task.y, weight)
         # C × weight × K(x, x) is a row's greatest pull on its own score.
         units = {"C": target / weight[weight > 0].mean(), "epsilon": target}
         if "gamma" in asked:
-            units["gamma"] = grids.gamma_unit(validation.X, weight, self.kernel)
+            units["gamma"] = grids.gamma_unit(validation.data.X, weight, self.kernel)
         else:
-            units["C"] /= np.abs(validation.trainer.rows.diagonal()[weight > 0]).mean() or 1.0
+            units["C"] /= np.abs(validation.trainer.diagonal()[weight > 0]).mean() or 1.0
         grid = {
             name: given
             if isinstance(given, list)
@@ -146,35 +149,35 @@ class _Search(BaseEstimator):
     def _search(self, validation: CrossValidation, asked: dict[str, Any], control: Control) -> None:
         cells = grids.cells_of(self._grid(validation, asked))
         refined = [name for name, given in asked.items() if given is None]
-        outcomes: dict[Cell, Outcome] = {}
+        results: dict[Cell, CellResult] = {}
         total = len(set(cells)) + 3 ** len(refined) - 1
         name = type(self).__name__
         with tqdm(
             total=total, desc=name, unit="cell", smoothing=0, disable=not self.verbose
         ) as bar:
 
-            def record(cell: Cell, outcome: Outcome) -> None:
-                outcomes[cell] = outcome
+            def record(cell: Cell, result: CellResult) -> None:
+                results[cell] = result
                 bar.update()
 
             try:
                 run_cells(validation, cells, control, record)
-                if refined and outcomes.keys() >= set(cells):
-                    self._tabulate(cells, outcomes)
+                if refined and results.keys() >= set(cells):
+                    self._tabulate(cells, results)
                     finer = grids.around(cells[self.best_index_], refined)
                     cells += finer
                     run_cells(validation, finer, control, record)
             except KeyboardInterrupt:
-                if not outcomes:
+                if not results:
                     raise
-        if not outcomes:
+        if not results:
             raise TimeoutError(
                 f"{name} finished no cell within max_time. Raise it, or use fewer rows or folds."
             )
-        self._tabulate(cells, outcomes)
+        self._tabulate(cells, results)
 
-    def _tabulate(self, cells: list[Cell], outcomes: dict[Cell, Outcome]) -> None:
-        self.cv_results_ = grids.results_table(cells, outcomes, self.n_splits_)
+    def _tabulate(self, cells: list[Cell], results: dict[Cell, CellResult]) -> None:
+        self.cv_results_ = grids.results_table(cells, results, self.n_splits_)
         self.best_index_ = int(self.cv_results_["rank_test_score"].argmin())
         self.best_params_ = cells[self.best_index_].params
         self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
@@ -197,7 +200,7 @@ class _Search(BaseEstimator):
                 stacklevel=3,
             )
 
-    def _best(self) -> Any:
+    def _best(self) -> SVC | SVR:
         check_is_fitted(self, "best_estimator_")
         return self.best_estimator_
 
@@ -220,8 +223,8 @@ class _Search(BaseEstimator):
         return tags
 
 
-def _has_probabilities(search: Any) -> bool:
-    return hasattr(SVC(probability=search.probability), "predict_proba")
+def _has_probabilities(search: SVCCV) -> bool:
+    return wants_probabilities(search.probability)
 
 
 @public

@@ -6,21 +6,18 @@ from typing import Any
 import numpy as np
 
 from maxmargin._atomic import File, atomic_write
-from maxmargin._public import public
-from maxmargin.estimators.base import KernelMachine
-from maxmargin.estimators.classification import KernelClassifier, follows_votes
-from maxmargin.estimators.exchange.table_model import TableModel
-from maxmargin.estimators.imported import is_imported, reordered_pairs
-from maxmargin.estimators.linear import LinearSVC
-from maxmargin.estimators.linear_base import LinearMachine
-from maxmargin.estimators.novelty import SVDD, NoveltyDetector, linear_centre
-from maxmargin.formats.onnx import voting as onnx_voting
+from maxmargin.formats.bundle import Bundle
+from maxmargin.formats.onnx import voting
 from maxmargin.formats.onnx.graph import Graph, Tensor
 from maxmargin.formats.onnx.kernels import kernel_diagonal, kernel_values
-from maxmargin.formats.standard import unwrapped
 from maxmargin.kernels import Linear
 from maxmargin.kernels.base import lowered
 from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.machines.classification import wants_probabilities
+from maxmargin.model.expansion import Expansion
+from maxmargin.model.fitted import FittedModel, LinearModel, Model
+from maxmargin.model.readouts import Region, Sphere, Vote, linear_centre
+from maxmargin.model.voting import reordered_pairs
 from maxmargin.tables import cells
 from maxmargin.tables.encode.columns import (
     CategoricalColumn,
@@ -32,86 +29,70 @@ from maxmargin.tables.encode.encoding import TableEncoding
 from maxmargin.tiles.expression import Program
 
 
-@public
-def to_onnx(model: Any, file: File | None = None) -> Any:
-    """Export a fitted model as an ONNX graph that computes in float64.
-
-    The input "X" has the shape (n_samples, n_features). A model from ``maxmargin fit`` has one
-    input for each column in its place. The outputs are "prediction", as from `predict`, and where
-    the model has them "scores" and "probabilities", as from `decision_function` and
-    `predict_proba`.
-
-    Parameters
-    ----------
-    model : estimator
-        A classifier, regressor or novelty detector of maxmargin, with a kernel on numbers.
-    file : path or binary file, optional
-        Where to write the graph as well. A path is replaced atomically.
-
-    Returns
-    -------
-    onnx.ModelProto
-    """
-    encoding = model._encoding if isinstance(model, TableModel) else None
-    estimator = unwrapped(model if encoding is None else model.estimator, "ONNX")
-    _check_exportable(estimator)
+def export_onnx(bundle: Bundle, file: File | None) -> Any:
+    """An ``onnx.ModelProto``, which is also written to `file` if there is one."""
+    bundle = bundle.best()
+    model, encoding = bundle.fitted, bundle.encoding
+    if not isinstance(model, FittedModel | LinearModel):
+        raise not_a_predictor(f"maxmargin.{bundle.recipe.name}")
+    _check_kernel(model)
     graph = Graph([column.name for column in encoding.columns] if encoding else [])
-    if encoding is None:
-        X = graph.input("X", float, estimator.n_features_in_)
+    X = _encoded(graph, encoding) if encoding else graph.input("X", float, model.schema.width or 0)
+    scores, readout = _scores(model, X), getattr(model, "readout", None)
+    target = encoding and encoding.target
+    if model.classes is not None:
+        classes = target.decode(model.classes) if target else model.classes
+        if isinstance(readout, Vote):
+            chosen = _classify_by_pairs(readout, scores, classes)
+            if wants_probabilities(bundle.recipe.parameters["probability"]) and len(readout.slopes):
+                _output_probabilities(readout, scores, chosen)
+        else:
+            _classify_against_rest(scores, classes)
+    elif isinstance(model, FittedModel) and isinstance(readout, Region):
+        _detect(readout, model.expansion, X, scores)
     else:
-        X = _encoded(graph, encoding)
-    scores = _scores(estimator, X)
-    if isinstance(estimator, KernelClassifier):
-        _classify_by_pairs(estimator, scores, model.classes_)
-    elif isinstance(estimator, LinearSVC):
-        _classify_against_rest(scores, model.classes_)
-    elif isinstance(estimator, NoveltyDetector):
-        _detect(estimator, X, scores)
-    else:
-        if encoding and isinstance(encoding.target, NumericTarget):
-            scores = scores * encoding.target.scale + encoding.target.center
-        _output("prediction", scores, np.size(estimator.intercept_))
-    exported = graph.model(type(estimator).__name__)
+        if isinstance(target, NumericTarget):
+            scores = scores * target.scale + target.center
+        _output("prediction", scores, len(model.tubes) if isinstance(model, FittedModel) else 1)
+    exported = graph.model(bundle.recipe.name)
     if file is not None:
         with atomic_write(file) as stream:
             stream.write(exported.SerializeToString())
     return exported
 
 
-def _check_exportable(estimator: Any) -> None:
-    if not isinstance(estimator, KernelMachine | LinearMachine):
-        raise TypeError(
-            "to_onnx takes maxmargin's classifiers, regressors and novelty detectors, and not a "
-            f"{type(estimator).__module__}.{type(estimator).__name__}."
-        )
-    if isinstance(estimator, LinearMachine):
+def not_a_predictor(kind: str) -> TypeError:
+    return TypeError(
+        "to_onnx takes maxmargin's classifiers, regressors and novelty detectors, and not a "
+        f"{kind}."
+    )
+
+
+def _check_kernel(model: Model) -> None:
+    if isinstance(model, LinearModel) or isinstance(model.kernel, Precomputed):
         return
-    kernel, is_numeric = estimator._model.kernel, hasattr(estimator, "n_features_in_")
-    if not isinstance(kernel, Precomputed) and not (
-        is_numeric and Program(lowered(kernel)).is_native
-    ):
+    if model.schema.width is None or not Program(lowered(model.kernel)).is_native:
         raise ValueError(
-            f"ONNX has no operators for the kernel {kernel!r}: none for substrings, for Python "
-            "functions, or for the Bessel function that Matern needs unless nu is 0.5, 1.5, 2.5 "
-            "or infinite. Use save, or precompute the kernel."
+            f"ONNX has no operators for the kernel {model.kernel!r}: none for substrings, for "
+            "Python functions, or for the Bessel function that Matern needs unless nu is 0.5, 1.5, "
+            "2.5 or infinite. Use save, or precompute the kernel."
         )
 
 
-def _scores(estimator: Any, X: Tensor) -> Tensor:
+def _scores(model: Model, X: Tensor) -> Tensor:
     """Of shape (n_samples, n_outputs)."""
-    if isinstance(estimator, LinearMachine):
-        w = estimator.coef_.reshape(-1, estimator.coef_.shape[-1]).T
-        return X @ w + estimator.intercept_
-    model = estimator._model
+    if isinstance(model, LinearModel):
+        return X @ model.coef.reshape(-1, model.coef.shape[-1]).T + model.intercept
+    expansion = model.expansion
     if isinstance(model.kernel, Linear):
-        return X @ model.w + model.offsets
-    if model.support_vectors.shape[0] == 0:
-        return 0 * X.take([0], axis=1) + model.offsets
+        return X @ expansion.w + expansion.offsets
+    if expansion.centres.shape[0] == 0:
+        return 0 * X.take([0], axis=1) + expansion.offsets
     if isinstance(model.kernel, Precomputed):
-        values = X.take(model.support_vectors, axis=1)
+        values = X.take(expansion.centres, axis=1)
     else:
-        values = kernel_values(lowered(model.kernel), X, model.support_vectors)
-    return values @ model.coefficients + model.offsets
+        values = kernel_values(lowered(model.kernel), X, expansion.centres)
+    return values @ expansion.coefficients + expansion.offsets
 
 
 def _output(name: str, columns: Tensor, width: int) -> None:
@@ -137,48 +118,47 @@ def _classify_against_rest(scores: Tensor, classes: np.ndarray) -> None:
     _output("scores", scores, 1 if is_binary else len(classes))
 
 
-def _classify_by_pairs(estimator: Any, scores: Tensor, classes: np.ndarray) -> None:
-    graph, k = scores.graph, len(classes)
-    conventions = getattr(estimator, "_conventions", None)
-    if estimator.break_ties and k > 2:
-        chosen = onnx_voting.one_against_rest(scores, k).argmax()
-    elif conventions is None:
-        chosen = onnx_voting.winners(scores, k)
+def _classify_by_pairs(vote: Vote, scores: Tensor, classes: np.ndarray) -> Tensor:
+    """Returns the winners' numbers."""
+    k = len(classes)
+    if vote.break_ties and k > 2:
+        chosen = voting.one_against_rest(scores, k).argmax()
+    elif vote.conventions is None:
+        chosen = voting.winners(scores, k)
     else:
-        places, signs = reordered_pairs(conventions.order)
-        in_order = onnx_voting.winners(scores.take(places, axis=1) * signs, k)
-        chosen = graph.op("Gather", np.array(conventions.order), in_order)
+        places, signs = reordered_pairs(vote.conventions.order)
+        in_order = voting.winners(scores.take(places, axis=1) * signs, k)
+        chosen = scores.graph.op("Gather", np.array(vote.conventions.order), in_order)
     _output_labels(chosen, classes)
-    if k == 2 or estimator.decision_function_shape == "ovo":
-        _output("scores", scores, len(estimator.intercept_))
+    if k == 2 or vote.pairwise:
+        _output("scores", scores, k * (k - 1) // 2)
     else:
-        _output("scores", onnx_voting.one_against_rest(scores, k), k)
-    if not (hasattr(estimator, "predict_proba") and len(estimator.probA_)):
-        return
-    if conventions and (k > 2 or conventions.couples_two_classes):
+        _output("scores", voting.one_against_rest(scores, k), k)
+    return chosen
+
+
+def _output_probabilities(vote: Vote, scores: Tensor, chosen: Tensor) -> None:
+    k = len(vote.classes)
+    if vote.conventions and (k > 2 or vote.conventions.couples_two_classes):
         warnings.warn(
             "The ONNX graph has no probabilities: this imported model's come from an iteration "
             "of its first library, which is not exported.",
-            stacklevel=3,
+            stacklevel=4,
         )
         return
-    p = onnx_voting.class_probabilities(scores, estimator.probA_, estimator.probB_, k)
-    if not conventions and follows_votes(estimator):
-        p = onnx_voting.put_first(p, chosen, k)
-    _output("probabilities", p, k)
+    p = voting.class_probabilities(scores, vote.slopes, vote.shifts, k)
+    _output("probabilities", voting.put_first(p, chosen, k) if vote.leads_probabilities else p, k)
 
 
-def _detect(estimator: Any, X: Tensor, scores: Tensor) -> None:
-    if isinstance(estimator, SVDD) and isinstance(estimator._model.kernel, Linear):
-        origin, centre = linear_centre(estimator._model)
+def _detect(region: Region, expansion: Expansion, X: Tensor, scores: Tensor) -> None:
+    if isinstance(region, Sphere) and isinstance(expansion.kernel, Linear):
+        origin, centre = linear_centre(expansion)
         away = X - origin - centre
-        scores = -estimator.offset_ - (away * away).sum(1)
-    elif isinstance(estimator, SVDD):
-        own = kernel_diagonal(
-            lowered(estimator._model.kernel), X, estimator._model.support_vectors.shape[1]
-        )
-        scores = 2 * scores - estimator.intercept_ - own
-    inside = scores > 0 if is_imported(estimator) else scores >= 0
+        scores = float(region.squared_radius) - (away * away).sum(1)
+    elif isinstance(region, Sphere):
+        own = kernel_diagonal(lowered(expansion.kernel), X, expansion.centres.shape[1])
+        scores = 2 * scores - expansion.offsets - own
+    inside = scores >= 0 if region.holds_boundary else scores > 0
     _output_labels(inside.take(0, axis=1).astype(np.int64), np.array([-1, 1]))
     _output("scores", scores, 1)
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from maxmargin._types import Floats
-from maxmargin.estimators.imported import LEAST_PROBABILITY
 from maxmargin.formats.onnx.graph import Tensor
+from maxmargin.model.probability import LEAST_PROBABILITY
 from maxmargin.model.voting import pairs
 
 

@@ -1,6 +1,6 @@
-"""Each family's fitted state as the named fields of the saved format, and back.
+"""Each kind of fitted state as the named fields of the saved format, and back.
 
-The fields' names are the format's and never change. The attributes behind them may.
+The fields' names are the format's and never change. What lies behind them may.
 """
 
 from typing import Any, get_args
@@ -8,18 +8,20 @@ from typing import Any, get_args
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import dense
 from maxmargin._require import require
 from maxmargin._types import Data
-from maxmargin.estimators.classification import KernelClassifier
-from maxmargin.estimators.imported import Conventions, ImportedClassifier
-from maxmargin.estimators.linear import LinearSVC
-from maxmargin.estimators.novelty import SVDD, NoveltyDetector
+from maxmargin.formats.bundle import Projection, Waves
 from maxmargin.formats.saved.fields import Fields
 from maxmargin.kernels import Kernel, Normalized, OnColumns
+from maxmargin.kernels.algebra import Selection
 from maxmargin.kernels.base import lowered, takes_objects
 from maxmargin.kernels.precomputed import Precomputed
-from maxmargin.solver.certificate import Certificate, Status, converged
+from maxmargin.model.expansion import Expansion
+from maxmargin.model.fitted import FittedModel, LinearModel, Schema
+from maxmargin.model.readouts import Readout, Region, Sphere, Targets, Vote
+from maxmargin.model.voting import Conventions
+from maxmargin.solver.certificate import Certificate, Status
+from maxmargin.training.recipe import Recipe
 
 State = dict[str, Any]
 #: Each level doubles the work of evaluating the kernel.
@@ -27,18 +29,163 @@ _MAX_NORMALISED = 8
 _NUMBERS = ("kkt_violation", "primal_objective", "dual_objective")
 
 
-def _describe_features(model: Any) -> State:
-    return {
-        "n_features": getattr(model, "n_features_in_", None),
-        "feature_names": getattr(model, "feature_names_in_", None),
+def describe_machine(model: FittedModel[Any]) -> State:
+    expansion, readout = model.expansion, model.readout
+    is_precomputed = isinstance(model.kernel, Precomputed)
+    state = _describe_schema(model.schema) | {
+        "kernel": None if is_precomputed else model.kernel,
+        "gamma": model.gamma,
+        "n_samples": model.shape[0],
+        "support": model.support.astype(np.int32 if model.shape[0] < 2**31 else np.int64),
+        "support_vectors": None if is_precomputed else expansion.centres,
+        "dual_coef": model.dual_coef(),
+        "intercept": expansion.offsets,
+        "support_weights": model.weights,
+        "costs": model.prices,
+        "tubes": model.tubes.astype(float),
+        "iterations": model.iterations,
+        "certificate": _describe_certificate(model.certificate),
+    }
+    if isinstance(readout, Sphere):
+        state["squared_radius"] = readout.squared_radius
+    if isinstance(readout, Vote):
+        state |= {
+            "classes": readout.classes,
+            "class_weights": readout.class_weights,
+            "n_support": readout.counts.astype(np.int32),
+            "platt_slopes": readout.slopes,
+            "platt_offsets": readout.shifts,
+        }
+        if readout.conventions:
+            state["vote_order"] = np.array(readout.conventions.order)
+            state["couples_two_classes"] = readout.conventions.couples_two_classes
+    return state
+
+
+def restore_machine(recipe: Recipe, fields: Fields, *, imported: bool) -> FittedModel[Any]:
+    schema, n_samples = _restore_schema(fields), fields.count("n_samples")
+    support = fields.indices("support", None, min(n_samples, 2**31))
+    offsets = fields.floats("intercept", None)
+    size, n_outputs = len(support), len(offsets)
+    readout = _restore_readout(recipe, fields, size, n_outputs, imported)
+    rows = len(readout.classes) - 1 if isinstance(readout, Vote) else n_outputs
+    coefficients = readout.coefficients(fields.floats("dual_coef", rows, size))
+    if "kernel" in fields:
+        kernel = fields.take("kernel", Kernel)
+        centres = _restore_samples(schema, fields, "support_vectors", kernel, size)
+    else:
+        require(schema.width == n_samples, "a precomputed kernel needs one feature for each sample")
+        require(not isinstance(readout, Sphere), "SVDD has no precomputed kernel")
+        kernel, centres = Precomputed(), support
+    return FittedModel(
+        expansion=Expansion(kernel, centres, coefficients, offsets),
+        readout=readout,
+        schema=schema,
+        gamma=fields.number("gamma", least=0),
+        shape=(n_samples,) if schema.width is None else (n_samples, schema.width),
+        support=support,
+        weights=fields.floats("support_weights", size, finite=False),
+        prices=fields.floats("costs", n_outputs, finite=False),
+        tubes=fields.floats("tubes", n_outputs, finite=False),
+        iterations=fields.indices("iterations", n_outputs, 2**63 - 1),
+        certificate=_certificate_in(fields),
+    )
+
+
+def _restore_readout(
+    recipe: Recipe, fields: Fields, size: int, n_outputs: int, imported: bool
+) -> Readout:
+    machine = recipe.machine()
+    if machine.reads is not Vote:
+        is_right = n_outputs > 0 if machine.reads is Targets else n_outputs == 1
+        require(is_right, "'intercept' has the wrong length")
+        if machine.reads is Sphere:
+            return Sphere(fields.number("squared_radius"))
+        return Targets() if machine.reads is Targets else Region(holds_boundary=not imported)
+    classes, conventions = fields.classes(), None
+    k = len(classes)
+    require(n_outputs == k * (k - 1) // 2, "'intercept' needs one number for each pair of classes")
+    slopes = fields.floats("platt_slopes", None)
+    require(len(slopes) in (0, n_outputs), "'platt_slopes' needs one for each pair of classes")
+    counts = fields.indices("n_support", k, size + 1)
+    require(counts.sum() == size, "'n_support' does not add up to the support vectors")
+    if imported:
+        order = fields.indices("vote_order", k, k).tolist()
+        require(len(set(order)) == k, "'vote_order' names a class twice")
+        conventions = Conventions(tuple(order), fields.take("couples_two_classes", bool))
+    return Vote(
+        classes,
+        fields.floats("class_weights", k, finite=False),
+        counts,
+        slopes,
+        fields.floats("platt_offsets", len(slopes)),
+        break_ties=bool(machine.break_ties),
+        pairwise=machine.decision_function_shape == "ovo",
+        conventions=conventions,
+    )
+
+
+def describe_linear(model: LinearModel) -> State:
+    return _describe_schema(model.schema) | {
+        "classes": model.classes,
+        "coef": model.coef,
+        "intercept": model.intercept if np.ndim(model.intercept) else None,
+        "iterations": model.iterations,
+        "certificate": _describe_certificate(model.certificate),
     }
 
 
-def _restore_features(model: Any, fields: Fields) -> None:
-    if "n_features" in fields:
-        model.n_features_in_ = fields.count("n_features", least=1)
-        if "feature_names" in fields:
-            model.feature_names_in_ = fields.texts("feature_names", model.n_features_in_)
+def restore_linear(recipe: Recipe, fields: Fields, *, imported: bool) -> LinearModel:
+    schema, classes, n_outputs = _restore_schema(fields, is_table=True), None, 1
+    if recipe.name == "LinearSVC":
+        classes = fields.classes()
+        n_outputs = 1 if len(classes) == 2 else len(classes)
+        coef = fields.matrix("coef", n_outputs, schema.width)
+    else:
+        coef = fields.floats("coef", schema.width)
+    return LinearModel(
+        coef=sp.csr_matrix(coef) if sp.issparse(coef) else coef,
+        intercept=fields.floats("intercept", n_outputs) if "intercept" in fields else 0.0,
+        classes=classes,
+        schema=schema,
+        iterations=fields.count("iterations"),
+        certificate=_certificate_in(fields),
+    )
+
+
+def describe_transformer(fitted: Waves | Projection) -> State:
+    return _describe_schema(fitted.schema) | fitted._asdict() | {"schema": None}
+
+
+def restore_waves(fields: Fields) -> Waves:
+    schema, kernel = _restore_schema(fields, is_table=True), fields.take("kernel", Kernel)
+    _check_kernel(kernel, schema.width)
+    phases = fields.floats("phases", None)
+    frequencies = fields.floats("frequencies", len(phases), schema.width)
+    return Waves(schema, kernel, frequencies, phases, fields.number("amplitude"))
+
+
+def restore_projection(fields: Fields) -> Projection:
+    schema, kernel = _restore_schema(fields), fields.take("kernel", Kernel)
+    indices = fields.indices("component_indices", None, 2**63 - 1)
+    require(size := len(indices), "there are no components")
+    components = _restore_samples(schema, fields, "components", kernel, size)
+    return Projection(
+        schema, kernel, components, indices, fields.floats("normalization", size, size)
+    )
+
+
+def _describe_schema(schema: Schema) -> State:
+    return {"n_features": schema.width, "feature_names": schema.names}
+
+
+def _restore_schema(fields: Fields, *, is_table: bool = False) -> Schema:
+    if not (is_table or "n_features" in fields):
+        return Schema()
+    width = fields.count("n_features", least=1)
+    return Schema(
+        width, fields.texts("feature_names", width) if "feature_names" in fields else None
+    )
 
 
 def _describe_certificate(certificate: Certificate | None) -> State | None:
@@ -67,15 +214,13 @@ def _certificate_in(fields: Fields) -> Certificate | None:
     return _restore_certificate(fields.take("certificate")) if "certificate" in fields else None
 
 
-def _restore_samples(model: Any, fields: Fields, name: str, kernel: Kernel, n: int | None) -> Data:
+def _restore_samples(schema: Schema, fields: Fields, name: str, kernel: Kernel, n: int) -> Data:
     """The `n` samples in the field `name`, which `kernel` must be able to take."""
-    if hasattr(model, "n_features_in_"):
-        samples = fields.matrix(name, n, model.n_features_in_)
-        samples = samples if sp.issparse(samples) else np.ascontiguousarray(samples)
-    else:
-        samples = fields.texts(name, n)
-    _check_kernel(kernel, getattr(model, "n_features_in_", None))
-    return samples
+    _check_kernel(kernel, schema.width)
+    if schema.width is None:
+        return fields.texts(name, n)
+    samples = fields.matrix(name, n, schema.width)
+    return samples if sp.issparse(samples) else np.ascontiguousarray(samples)
 
 
 def _check_kernel(kernel: Kernel, width: int | None, normalised: int = 0) -> None:
@@ -84,7 +229,7 @@ def _check_kernel(kernel: Kernel, width: int | None, normalised: int = 0) -> Non
     parts = [part for part in kernel.get_params(deep=False).values() if isinstance(part, Kernel)]
     if isinstance(kernel, OnColumns):
         require(width, "OnColumns does not take strings")
-        width = len(kernel._selection().within(width or 0))
+        width = len(Selection(tuple(map(int, kernel.columns))).within(width or 0))
     normalised += isinstance(kernel, Normalized)
     require(normalised <= _MAX_NORMALISED, f"Normalized is nested over {_MAX_NORMALISED} deep")
     for part in parts:
@@ -92,157 +237,3 @@ def _check_kernel(kernel: Kernel, width: int | None, normalised: int = 0) -> Non
     if not parts:
         takes_strings = takes_objects(kernel, np.zeros((1, 1)))
         require(takes_strings == (width is None), "the kernel does not suit the samples")
-
-
-def describe_machine(model: Any) -> State:
-    expansion = model._model
-    is_precomputed = isinstance(expansion.kernel, Precomputed)
-    state = _describe_features(model) | {
-        "kernel": None if is_precomputed else expansion.kernel,
-        "gamma": model._gamma,
-        "n_samples": model.shape_fit_[0],
-        "support": model.support_,
-        "support_vectors": None if is_precomputed else expansion.support_vectors,
-        "dual_coef": dense(model.dual_coef_),
-        "intercept": expansion.offsets,
-        "support_weights": np.asarray(model._support_weight, dtype=float),
-        "costs": np.asarray(model._prices, dtype=float),
-        "tubes": np.asarray(model._tubes, dtype=float),
-        "iterations": np.atleast_1d(model.n_iter_),
-        "certificate": _describe_certificate(model.certificate_),
-    }
-    if isinstance(model, KernelClassifier):
-        state |= {
-            "classes": model.classes_,
-            "class_weights": model.class_weight_,
-            "n_support": model.n_support_,
-            "platt_slopes": model.probA_,
-            "platt_offsets": model.probB_,
-        }
-    if conventions := getattr(model, "_conventions", None):
-        state["vote_order"] = np.array(conventions.order)
-        state["couples_two_classes"] = conventions.couples_two_classes
-    if isinstance(model, SVDD):
-        state["squared_radius"] = -model.offset_[0]
-    return state
-
-
-def restore_machine(model: Any, fields: Fields) -> None:
-    _restore_features(model, fields)
-    n_samples = fields.count("n_samples")
-    support = fields.indices("support", None, min(n_samples, 2**31))
-    offsets = fields.floats("intercept", None)
-    size, n_outputs = len(support), len(offsets)
-    is_classifier = isinstance(model, KernelClassifier)
-    if is_classifier:
-        n_support = _restore_classes(model, fields, size, n_outputs)
-    else:
-        n_support = np.array([size])
-        is_novelty = isinstance(model, NoveltyDetector)
-        require(n_outputs == 1 if is_novelty else n_outputs, "'intercept' has the wrong length")
-    dual_coef = fields.floats("dual_coef", len(n_support) - 1 if is_classifier else n_outputs, size)
-    model._support_weight = fields.floats("support_weights", size, finite=False)
-    model._prices = fields.floats("costs", n_outputs, finite=False)
-    model._tubes = fields.floats("tubes", n_outputs, finite=False)
-    model._gamma = fields.number("gamma", least=0)
-    iterations = fields.indices("iterations", n_outputs, 2**63 - 1)
-    model.n_iter_ = iterations if is_classifier or n_outputs > 1 else int(iterations[0])
-    model.certificate_ = certificate = _certificate_in(fields)
-    model.fit_status_ = int(certificate is not None and not converged(certificate.status))
-    width = getattr(model, "n_features_in_", None)
-    model.shape_fit_ = (n_samples,) if width is None else (n_samples, width)
-
-    if "kernel" in fields:
-        kernel = fields.take("kernel", Kernel)
-        vectors = _restore_samples(model, fields, "support_vectors", kernel, size)
-    else:
-        require(width == n_samples, "a precomputed kernel needs one feature for each sample")
-        require(not isinstance(model, SVDD), "SVDD has no precomputed kernel")
-        kernel, vectors = Precomputed(), support
-    model._adopt(kernel, support, vectors, dual_coef, n_support, offsets)
-
-    if isinstance(model, SVDD):
-        squared_radius = fields.number("squared_radius")
-        model.radius_ = float(np.sqrt(max(squared_radius, 0.0)))
-        model.offset_ = np.array([-squared_radius])
-    elif isinstance(model, NoveltyDetector):
-        model.offset_ = -offsets
-    elif isinstance(model, ImportedClassifier):
-        order = fields.indices("vote_order", len(n_support), len(n_support)).tolist()
-        require(len(set(order)) == len(order), "'vote_order' names a class twice")
-        model._follow(Conventions(tuple(order), fields.take("couples_two_classes", bool)))
-
-
-def _restore_classes(model: Any, fields: Fields, size: int, n_pairs: int) -> np.ndarray:
-    model.classes_ = fields.classes()
-    k = len(model.classes_)
-    require(n_pairs == k * (k - 1) // 2, "'intercept' needs one number for each pair of classes")
-    model.class_weight_ = fields.floats("class_weights", k, finite=False)
-    model.probA_ = fields.floats("platt_slopes", None)
-    model.probB_ = fields.floats("platt_offsets", len(model.probA_))
-    require(len(model.probA_) in (0, n_pairs), "'platt_slopes' needs one for each pair of classes")
-    n_support = fields.indices("n_support", k, size + 1)
-    require(n_support.sum() == size, "'n_support' does not add up to the support vectors")
-    return n_support
-
-
-def describe_linear(model: Any) -> State:
-    return _describe_features(model) | {
-        "classes": getattr(model, "classes_", None),
-        "coef": model.coef_,
-        "intercept": model.intercept_ if np.ndim(model.intercept_) else None,
-        "iterations": model.n_iter_,
-        "certificate": _describe_certificate(model.certificate_),
-    }
-
-
-def restore_linear(model: Any, fields: Fields) -> None:
-    _restore_features(model, fields)
-    if isinstance(model, LinearSVC):
-        model.classes_ = fields.classes()
-        n_outputs = 1 if len(model.classes_) == 2 else len(model.classes_)
-        coef = fields.matrix("coef", n_outputs, model.n_features_in_)
-        model.coef_ = sp.csr_matrix(coef) if sp.issparse(coef) else coef
-    else:
-        n_outputs, model.coef_ = 1, fields.floats("coef", model.n_features_in_)
-    model.intercept_ = fields.floats("intercept", n_outputs) if "intercept" in fields else 0.0
-    model.n_iter_ = fields.count("iterations")
-    model.certificate_ = _certificate_in(fields)
-
-
-def describe_waves(model: Any) -> State:
-    return _describe_features(model) | {
-        "kernel": model.kernel_,
-        "frequencies": model.frequencies_,
-        "phases": model.phases_,
-        "amplitude": model.amplitude_,
-    }
-
-
-def restore_waves(model: Any, fields: Fields) -> None:
-    _restore_features(model, fields)
-    model.kernel_ = fields.take("kernel", Kernel)
-    _check_kernel(model.kernel_, model.n_features_in_)
-    model.phases_ = fields.floats("phases", None)
-    model._n_features_out = size = len(model.phases_)
-    model.frequencies_ = fields.floats("frequencies", size, model.n_features_in_)
-    model.amplitude_ = fields.number("amplitude")
-
-
-def describe_projection(model: Any) -> State:
-    return _describe_features(model) | {
-        "kernel": model.kernel_,
-        "components": model.components_,
-        "component_indices": model.component_indices_,
-        "normalization": model.normalization_,
-    }
-
-
-def restore_projection(model: Any, fields: Fields) -> None:
-    _restore_features(model, fields)
-    model.kernel_ = fields.take("kernel", Kernel)
-    model.component_indices_ = fields.indices("component_indices", None, 2**63 - 1)
-    model._n_features_out = size = len(model.component_indices_)
-    require(size, "there are no components")
-    model.components_ = _restore_samples(model, fields, "components", model.kernel_, size)
-    model.normalization_ = fields.floats("normalization", size, size)

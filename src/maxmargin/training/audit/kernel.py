@@ -11,24 +11,19 @@ import scipy.sparse as sp
 
 from maxmargin._arrays import dense
 from maxmargin._native import engine
-from maxmargin._types import Data, Floats, Indices
-from maxmargin.estimators.base import KernelMachine
-from maxmargin.estimators.classification import KernelClassifier
-from maxmargin.estimators.novelty import SVDD
-from maxmargin.estimators.regression import KernelRegressor
-from maxmargin.estimators.validation import check_weights, on_host, without_unweighted_values
+from maxmargin._types import Floats, Indices
 from maxmargin.kernels import Linear
+from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.kernels.samples import unwrapped
-from maxmargin.model import voting
-from maxmargin.solver import formulations
+from maxmargin.machines.base import Machine, Task
+from maxmargin.machines.data import Dataset
+from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Sphere
 from maxmargin.solver.backend import Extremes, Totals
 from maxmargin.solver.certificate import Certificate
 from maxmargin.solver.duality import assess
 from maxmargin.solver.problem import DualProblem
-from maxmargin.solver.starts import fill
 from maxmargin.tiles.interface import overflow
-from maxmargin.training.kernel_choice import resolve_kernel
-from maxmargin.training.running import thread_count
 from maxmargin.witness.rounded import ROUNDOFF, Rounded
 from maxmargin.witness.scores import KernelScores, LinearScores
 
@@ -41,92 +36,121 @@ _CURE = "Pass the X, y and sample_weight of the fit, in the same order, and keep
 
 # An overflow is reported once it reaches the residuals.
 @np.errstate(all="ignore")
-def audit_kernel_machine(
-    model: Any, ours: Any, X: Any, y: Any, sample_weight: Any, tol: float
+def audit_kernel(
+    machine: Machine,
+    data: Dataset,
+    model: FittedModel[Any],
+    tol: float,
+    threads: int,
+    w: Any = None,
 ) -> list[Certificate]:
-    """One certificate for each output. `ours` is an unfitted estimator of the same problem."""
-    is_ours = isinstance(model, KernelMachine)
-    kernel = model._model.kernel if is_ours else resolve_kernel(model, model._gamma)
-    X = model._check_X(X, reset=False) if is_ours else ours._check_X(X, reset=True)
-    sample_weight = check_weights(on_host(sample_weight), X.shape[0])
-    y, weight = ours._check_y(on_host(y), sample_weight)
-    _check_outputs(model, ours, y)
-    support = _support_rows(model, X, sample_weight)
-    columns = ours._columns(dense(model.dual_coef_), model.n_support_)
+    """One certificate for each output.
 
-    if not weight.all() and ours.kernel != "precomputed":
-        X = without_unweighted_values(X, weight)
-    offsets: Floats = np.array(model.intercept_, dtype=np.float64)
-    if not (np.isfinite(offsets).all() and np.isfinite(columns.data).all()):
+    `w` is what a linear model of another library predicts with, in place of the expansion's.
+    """
+    task, expansion = machine.task(data), model.expansion
+    _check_outputs(task, model)
+    support, columns = _support_rows(model, data), expansion.coefficients
+    if not (np.isfinite(expansion.offsets).all() and np.isfinite(columns.data).all()):
         raise ValueError("The model's coefficients are not finite. Fit it again.")
+    X = data.X if isinstance(model.kernel, Precomputed) else data.only(task.weight > 0).X
     scores: Scores
-    if isinstance(kernel, Linear):
-        scores = LinearScores(X, support, columns, movable=ours._balanced)
-        offsets = _moved_offsets(model, scores)
+    if isinstance(model.kernel, Linear):
+        scores = LinearScores(X, support, columns, movable=machine.ignores_origin)
+        offsets, cancelled = _moved_offsets(model, scores, w)
     else:
-        scores = KernelScores(kernel, X, support, columns, thread_count(ours.n_jobs))
+        scores = KernelScores(model.kernel, X, support, columns, threads)
+        offsets, cancelled = expansion.offsets, 0.0
 
-    certificates = []
-    for output, (problem, offset, sums) in enumerate(_outputs(ours, scores, y, weight, offsets)):
-        coefficients = np.zeros(len(weight))
+    certificates, diagonal = [], _Diagonal(scores)
+    for output, sums in enumerate(_sums(task, scores)):
+        problem, coefficients = task.problem(output, diagonal), np.zeros(len(task.weight))
         coefficients[support] = columns[:, [output]].toarray()[:, 0]
-        if problem.kind == "nu-margin" and not coefficients.any():  # `max_time` left it out
+        scale = machine.scale(problem, coefficients)
+        if np.isnan(scale):  # `max_time` left the output out
             certificates.append(Certificate("suboptimal", np.inf, np.inf, -np.inf))
             continue
-        # What the fit divided β by.
-        scale = 1.0
-        if problem.kind == "nu-margin" or isinstance(ours, SVDD):
-            size = 1.0 if isinstance(ours, SVDD) else np.abs(coefficients).sum()
-            scale = float(np.abs(problem.start).sum() / (size or 1.0))
-        evidence = _Evidence(_started_at(problem, scale * coefficients), sums, scale)
-        certificates.append(_judge(evidence, float(scale * offset), scale, tol, kernel.is_valid))
+        sums = (sums + Rounded(0.0, diagonal.error / 2 + cancelled))[problem.rows]
+        offset = float(scale * machine.multiplier(offsets[output], task.census, output))
+        errors = problem.target - scale * sums.value - offset
+        evidence = _Evidence(_started_at(problem, scale * coefficients, errors), sums, scale)
+        certificates.append(_judge(evidence, offset, scale, tol, model.kernel.is_valid))
     return certificates
 
 
-def _moved_offsets(model: Any, scores: LinearScores) -> Floats:
-    """A linear model's offsets, once the rows are taken from the origin of `scores`."""
-    if isinstance(model, SVDD):
-        # A linear sphere predicts from its radius, which does not depend on the origin.
-        return -model.offset_ - np.sum(scores.w**2)
-    if not scores.origin.any():
-        return model.intercept_
+class _Diagonal:
+    """K(x, x), for a machine that asks for it. Its error then counts in the residuals."""
+
+    def __init__(self, scores: Scores) -> None:
+        self._scores, self.error = scores, 0.0
+
+    def __call__(self) -> Floats:
+        diagonal = self._scores.diagonal()
+        self.error = diagonal.error
+        return diagonal.value
+
+
+def _sums(task: Task, scores: Scores) -> Iterator[Rounded]:
+    """Each output's Kβ, by row number. A group's rows are scored only in its own outputs."""
+    outputs_of: list[list[int]] = [[] for _ in task.groups]
+    for output, groups in enumerate(task.outputs):
+        for group in groups:
+            outputs_of[group].append(output)
+    found = [
+        scores.at(rows, np.array(own)) for rows, own in zip(task.groups, outputs_of, strict=True)
+    ]
+    for output, groups in enumerate(task.outputs):
+        values, errors = np.zeros((2, len(task.weight)))
+        for group in groups:
+            column, rows = found[group][:, outputs_of[group].index(output)], task.groups[group]
+            values[rows], errors[rows] = column.value, column.error
+        yield Rounded(values, errors)
+
+
+def _moved_offsets(model: FittedModel[Any], scores: LinearScores, w: Any) -> tuple[Floats, float]:
+    """A linear model's offsets once the rows are taken from the origin of `scores`, and the size of
+    what cancelled in them."""
+    if isinstance(model.readout, Sphere):  # it predicts from its radius, whatever the origin
+        squared_norm = float(np.sum(scores.w**2))
+        return np.array([model.readout.squared_radius - squared_norm]), squared_norm
+    columns = np.flatnonzero(scores.origin)
     # By the w that the model predicts with, whose last digits a distant origin magnifies.
-    return model.intercept_ + model.coef_.astype(np.longdouble) @ scores.origin
+    w = dense((model.expansion.w if w is None else w)[columns]).astype(np.longdouble)
+    return model.expansion.offsets + scores.origin[columns] @ w, 0.0
 
 
-def _check_outputs(model: Any, ours: Any, y: Any) -> None:
-    if isinstance(ours, KernelClassifier) and ours.classes_.tolist() != model.classes_.tolist():
+def _check_outputs(task: Task, model: FittedModel[Any]) -> None:
+    classes, outputs = task.census.classes, len(model.expansion.offsets)
+    if classes is not None and classes.tolist() != model.readout.classes.tolist():
         raise ValueError(
-            f"y has the classes {ours.classes_}, and the model has {model.classes_}. {_CURE} "
+            f"y has the classes {classes}, and the model has {model.classes}. {_CURE} "
             "If a class has no weight, fit without its rows."
         )
-    if isinstance(ours, KernelRegressor) and y.shape[1] != len(model.intercept_):
-        raise ValueError(
-            f"y has {y.shape[1]} targets, and the model has {len(model.intercept_)}. {_CURE}"
-        )
+    if len(task.outputs) != outputs:
+        raise ValueError(f"y has {len(task.outputs)} targets, and the model has {outputs}. {_CURE}")
 
 
-def _support_rows(model: Any, X: Data, sample_weight: Floats) -> Indices:
-    """The rows of X that are the support vectors."""
-    shape = tuple(getattr(model, "shape_fit_", X.shape))
+def _support_rows(model: FittedModel[Any], data: Dataset) -> Indices:
+    """The rows of X that are the centres."""
+    X, shape = data.X, tuple(model.shape)
     if any(fitted != given for fitted, given in zip(shape, X.shape, strict=False)):
-        if shape[0] == len(model.support_) and np.isnan(getattr(model, "_prices", 0.0)).all():
+        if shape[0] == len(model.support) and model.certificate is None:
             raise ValueError(
                 "This model was imported with its support vectors alone, as from a LIBSVM file, "
                 "and does not record its training problem. Fit it on its data."
             )
         raise ValueError(f"X has shape {X.shape}, and the training data had {shape}. {_CURE}")
-    vectors = model.support_vectors_
     # scikit-learn numbers the rows after dropping those without weight.
-    numberings = [np.arange(X.shape[0]), np.flatnonzero(sample_weight)]
-    if isinstance(model, KernelMachine):
-        vectors = vectors if model.kernel == "precomputed" else model._model.support_vectors
-    else:
-        numberings.reverse()
-    for rows in numberings:
-        if model.support_.max(initial=-1) < len(rows):
-            support = rows[model.support_]
-            if vectors.shape[0] == 0 or _equal(X[support], vectors):
+    numberings = [np.arange(X.shape[0]), np.flatnonzero(data.weight)]
+    centres = model.expansion.centres
+    for rows in numberings[:: -1 if model.certificate is None else 1]:
+        if model.support.max(initial=-1) < len(rows):
+            support = rows[model.support]
+            if (
+                isinstance(model.kernel, Precomputed)
+                or not centres.shape[0]
+                or _equal(X[support], centres)
+            ):
                 return support
     raise ValueError(f"X is not the training data: it lacks the support vectors. {_CURE}")
 
@@ -144,54 +168,11 @@ def _equal(A: Any, B: Any) -> bool:
     return np.array_equal(A, B, equal_nan=np.asarray(A).dtype.kind == "f")
 
 
-def _outputs(
-    ours: Any, scores: Scores, y: Any, weight: Floats, offsets: Floats
-) -> Iterator[tuple[DualProblem, float, Rounded]]:
-    """Each output's problem, the model's offset in it, and Kβ at each of its rows."""
-    rows = np.flatnonzero(weight)
-    if isinstance(ours, KernelClassifier):
-        yield from _class_pairs(ours, scores, y, weight, offsets)
-        return
-    sums = scores.at(rows, np.arange(len(offsets)))
-    if isinstance(ours, KernelRegressor):
-        # Σβ = 0, so this shift changes no objective, and it saves digits.
-        middles = np.quantile(y[rows], 0.5, axis=0, method="lower")
-        for at, middle in enumerate(middles):
-            problem = ours._problem(rows, y[rows, at] - middle, weight[rows])
-            yield problem, offsets[at] - middle, sums[np.searchsorted(rows, problem.rows), at]
-    elif isinstance(ours, SVDD):
-        diagonal = scores.diagonal()[rows]
-        problem = formulations.enclosing_sphere(rows, weight[rows], ours.nu, diagonal.value)
-        # A linear sphere's offset is what ‖w‖² leaves of its squared radius.
-        cancelled = np.sum(scores.w**2) if isinstance(scores, LinearScores) else 0.0
-        yield problem, offsets[0] / 2, sums[:, 0] + Rounded(0.0, diagonal.error / 2 + cancelled)
-    else:
-        yield formulations.one_class(rows, weight[rows], ours.nu), offsets[0], sums[:, 0]
-
-
-def _class_pairs(
-    ours: Any, scores: Scores, y: Indices, weight: Floats, offsets: Floats
-) -> Iterator[tuple[DualProblem, float, Rounded]]:
-    firsts, seconds = voting.pairs(len(ours.classes_))
-    members = [np.flatnonzero((y == c) & (weight > 0)) for c in range(len(ours.classes_))]
-    # A class's rows are scored only in its own pairs: a column for each other class.
-    against = [
-        scores.at(rows, np.flatnonzero((firsts == c) | (seconds == c)))
-        for c, rows in enumerate(members)
-    ]
-    for first, second, offset in zip(firsts, seconds, offsets, strict=True):
-        rows = np.r_[members[first], members[second]]
-        sign = np.where(y[rows] == (second if len(offsets) == 1 else first), 1.0, -1.0)
-        one, other = against[first][:, second - 1], against[second][:, first]
-        sums = Rounded(np.r_[one.value, other.value], np.r_[one.error, other.error])
-        yield ours._problem(rows, sign, weight[rows]), offset, sums
-
-
-def _started_at(problem: DualProblem, coefficients: Floats) -> DualProblem:
+def _started_at(problem: DualProblem, coefficients: Floats, errors: Floats) -> DualProblem:
     """The problem with these coefficients, one for each row of the data, as its feasible β."""
     beta, lower, upper = coefficients[problem.rows], problem.lower, problem.upper
     if problem.kind == "nu-tube":
-        beta = _split_by_sign(problem, beta[: problem.size // 2])
+        beta = _split_by_sign(problem, beta[: problem.size // 2], errors[: problem.size // 2])
     for bound in (lower, upper):
         beta = np.where(np.isclose(beta, bound, rtol=_BOUND_ROUNDING, atol=0), bound, beta)
 
@@ -214,13 +195,15 @@ def _started_at(problem: DualProblem, coefficients: Floats) -> DualProblem:
     return replace(problem, start=beta)
 
 
-def _split_by_sign(problem: DualProblem, net: Floats) -> Floats:
+def _split_by_sign(problem: DualProblem, net: Floats, errors: Floats) -> Floats:
     """α and −α* from their sum. Where the tube has no width, a row may hold some of both."""
     alpha, minus_alpha_star = np.maximum(net, 0), np.minimum(net, 0)
     budget, room = problem.start[: len(net)].sum(), problem.upper[: len(net)] - np.abs(net)
     unspent, both = budget - alpha.sum(), np.zeros_like(net)
     if unspent > _SUM_ROUNDING * budget:
-        both = fill(np.maximum(room, 0), unspent)
+        order = np.argsort(np.abs(errors))  # only a row that is fitted exactly should hold both
+        room = np.maximum(room, 0)[order]
+        both[order] = np.clip(unspent - (np.cumsum(room) - room), 0, room)
     return np.r_[alpha + both, minus_alpha_star - both]
 
 
@@ -247,6 +230,16 @@ class _Evidence:
         return Totals(*self._variables.totals(self._problem.target, self._error, offsets))
 
 
+def _best_tube(evidence: _Evidence, offset: float, tol: float) -> float:
+    """ν-regression's ε is no part of its function, so any that meets the conditions will do."""
+    above, below = evidence.extremes()
+    least = max(above.highest_rise - offset, offset - below.lowest_fall)
+    most = min(above.lowest_fall - offset, offset - below.highest_rise)
+    tube = assess(evidence, tol).tube
+    is_amiss = max(least - tube, tube - most) > tol
+    return (least + most) / 2 if is_amiss and least - most <= 2 * tol else tube
+
+
 def _judge(
     evidence: _Evidence, offset: float, margin: float, tol: float, valid_kernel: bool
 ) -> Certificate:
@@ -255,7 +248,7 @@ def _judge(
     if evidence.kind == "nu-margin":
         offsets = [offset - margin, offset + margin]
     elif evidence.kind == "nu-tube":
-        tube = assess(evidence, tol).tube  # no part of the function, so the best one will do
+        tube = _best_tube(evidence, offset, tol)
         offsets = [offset + tube, offset - tube]
     state = assess(evidence, tol, offsets)
     # The violation is of β alone. The offset must also lie between the rises and the falls.

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import warnings
 from itertools import combinations
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
-from scipy.special import chdtrc
+import scipy
 
-from maxmargin._types import Floats, Indices
+from maxmargin._random import random_state_of
+from maxmargin._types import Floats
+from maxmargin.machines.base import Task
+from maxmargin.machines.classification import Classification, wants_probabilities
 from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control
+from maxmargin.solver.fit import Fit
 from maxmargin.solver.problem import DualProblem
 from maxmargin.training.calibration.held_out import HeldOutScores, assign_folds
 from maxmargin.training.calibration.sigmoids import (
-    Sigmoid,
+    Logistic,
     platt_sigmoid,
     promised_gain,
     sigmoid_slope,
 )
-from maxmargin.training.trainer import Fit
 
 #: The folds hardly tell scores apart within this share of the margin, or of a smaller spread.
 _RESOLUTION = 0.1
-#: A log-loss that is higher by more than this share is worth a warning.
-_TOLERATED_EXCESS = 0.03
 #: The share of fits that may warn by chance. Searches make hundreds of fits.
 _FALSE_ALARMS = 1e-3
 #: By chance, an offset gains less than this log-likelihood in 19 pairs of 20.
@@ -44,27 +44,29 @@ class _Comparison(NamedTuple):
 class Calibrator:
     """Fits a sigmoid to each class pair as it is solved, from any thread.
 
-    If `calibrated`, it has an offset and leaves out the class weights. Otherwise it follows the
+    With "calibrated", it has an offset and leaves out the class weights. Otherwise it follows the
     pair's vote, and is compared with the calibrated one.
     """
 
-    def __init__(
-        self,
-        y: Indices,
-        weight: Floats,
-        class_weight: Floats,
-        random: np.random.RandomState,
-        control: Control,
-        *,
-        calibrated: bool,
-    ) -> None:
-        """`weight` is each row's in training, which includes its class's factor."""
-        self._y, self._weight, self._sample_weight = y, weight, weight / class_weight[y]
-        self._n_classes = len(class_weight)
-        self._folds = assign_folds(y, weight, random)
-        self._control, self._calibrated = control, calibrated
-        self._sigmoids: dict[tuple[int, int], Sigmoid] = {}
+    def __init__(self, task: Task, machine: Classification, control: Control) -> None:
+        class_weights = task.census.class_weights
+        self._y, self._weight = task.y, task.weight
+        self._sample_weight, self._n_classes = (
+            task.weight / class_weights[task.y],
+            len(class_weights),
+        )
+        self._folds = assign_folds(task.y, task.weight, random_state_of(machine.random_state))
+        self._control, self._calibrated = control, machine.probability == "calibrated"
+        self._sigmoids: dict[tuple[int, int], Logistic] = {}
         self._comparisons: list[_Comparison] = []
+
+    @staticmethod
+    def serves(task: Task) -> bool:
+        return wants_probabilities(getattr(task.machine, "probability", False))
+
+    @classmethod
+    def for_task(cls, task: Task, control: Control) -> Calibrator | None:
+        return cls(task, cast(Classification, task.machine), control) if cls.serves(task) else None
 
     def calibrate(self, problem: DualProblem, backend: LocalBackend, fit: Fit) -> None:
         rows, positive = problem.rows, problem.upper > 0
@@ -73,14 +75,14 @@ class Calibrator:
         if self._calibrated:
             sigmoid, _ = _calibrated(held_out, positive, weight)
         else:
-            sigmoid = Sigmoid(sigmoid_slope(held_out.rough, positive, self._weight[rows]))
+            sigmoid = Logistic(sigmoid_slope(held_out.rough, positive, self._weight[rows]))
             self._comparisons.append(_compare(sigmoid, held_out, positive, weight))
         self._sigmoids[labels.min(), labels.max()] = sigmoid
 
     def parameters(self) -> tuple[Floats, Floats]:
         """`probA_` and `probB_`, in LIBSVM's convention."""
         # A pair that `max_time` cut off has no sigmoid of its own.
-        pairs, plain = combinations(range(self._n_classes), 2), Sigmoid(1.0)
+        pairs, plain = combinations(range(self._n_classes), 2), Logistic(1.0)
         slopes, shifts = np.array([self._sigmoids.get(pair, plain) for pair in pairs]).T.copy()
         # A shift there counts against a pair's first class, which is positive unless there are two.
         return -slopes, shifts if len(shifts) == 1 else 0.0 - shifts
@@ -95,7 +97,7 @@ class Calibrator:
         # Threads finish in any order, and the sums must not depend on it.
         following, calibrated, row_weight = np.array(sorted(self._comparisons)).T
         gain = ((following - calibrated) / row_weight).sum()
-        if not (gain > 0 and chdtrc(len(row_weight), 2 * gain) < _FALSE_ALARMS):
+        if not (gain > 0 and scipy.special.chdtrc(len(row_weight), 2 * gain) < _FALSE_ALARMS):
             return 0.0
         # On rows that it was not fitted to, each offset does worse by one row's weight (Akaike).
         return float(following.sum() / (calibrated + row_weight).sum() - 1)
@@ -103,7 +105,7 @@ class Calibrator:
 
 def _calibrated(
     held_out: HeldOutScores, positive: np.ndarray, weight: Floats
-) -> tuple[Sigmoid, Floats]:
+) -> tuple[Logistic, Floats]:
     """The sigmoid with an offset, and the scores that it was fitted to.
 
     A model that is nearly constant may vary by little but the solver's error, while its folds have
@@ -118,7 +120,7 @@ def _calibrated(
 
 
 def _compare(
-    following: Sigmoid, held_out: HeldOutScores, positive: np.ndarray, weight: Floats
+    following: Logistic, held_out: HeldOutScores, positive: np.ndarray, weight: Floats
 ) -> _Comparison:
     """Most pairs have little to gain, which one step of Newton's method shows."""
     row_weight = (weight / weight.sum() * weight).sum()
@@ -129,13 +131,3 @@ def _compare(
     calibrated, scores = _calibrated(held_out, positive, weight)
     loss, least = (each.log_loss(scores, positive, weight) for each in (following, calibrated))
     return _Comparison(loss, least, row_weight)
-
-
-def warn_if_costly(excess_loss: float) -> None:
-    if excess_loss > _TOLERATED_EXCESS:
-        warnings.warn(
-            "With probability=True the probabilities agree with predict and count class weights, "
-            f"and here that raises their held-out log-loss by about {excess_loss:.0%}. For "
-            'probabilities that match how often each class occurs, use probability="calibrated".',
-            stacklevel=3,
-        )

@@ -11,9 +11,9 @@ from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control
 from maxmargin.solver.descent import approximate
 from maxmargin.solver.duality import assess
+from maxmargin.solver.fit import Fit
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import starting_near
-from maxmargin.training.trainer import Fit
 
 FOLDS = 3
 #: The folds settle a sigmoid between them, which is not sensitive to their last digits.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit
+import scipy
 
 from maxmargin._types import Floats
 
@@ -15,7 +15,7 @@ _LAST_GAIN = 1e-6
 _LEAST_RISE = 1e-3
 
 
-class Sigmoid(NamedTuple):
+class Logistic(NamedTuple):
     """The positive class has the probability σ(slope × score + shift)."""
 
     slope: float
@@ -40,7 +40,7 @@ def sigmoid_slope(scores: Floats, positive: np.ndarray, weight: Floats) -> float
     # The loss's derivative is concave enough in a for Newton's method to rise to its root.
     slope = 0.0
     for _ in range(100):
-        wrong = expit(-slope * margins)
+        wrong = scipy.special.expit(-slope * margins)
         curvature = (weight * margins**2 * wrong * (1 - wrong)).sum()
         step = (weight * margins * (wrong - doubt)).sum() / curvature if curvature > 0 else 0.0
         slope += step
@@ -51,7 +51,7 @@ def sigmoid_slope(scores: Floats, positive: np.ndarray, weight: Floats) -> float
 
 def platt_sigmoid(
     scores: Floats, positive: np.ndarray, weight: Floats, resolution: float
-) -> Sigmoid:
+) -> Logistic:
     """The likeliest rising sigmoid for the softened labels of Platt (1999), by Newton's method.
 
     A difference in score under `resolution` may be the solver's doing, so the slope has a normal
@@ -60,10 +60,10 @@ def platt_sigmoid(
     weight = _as_counts(weight)
     targets, ridge, total = _softened(positive, weight), resolution**2, weight.sum()
 
-    def loss(sigmoid: Sigmoid) -> float:
+    def loss(sigmoid: Logistic) -> float:
         return sigmoid.log_loss(scores, targets, weight) + ridge * sigmoid.slope**2 / 2
 
-    flat = Sigmoid(0.0, float(logit((weight * targets).sum() / total)))
+    flat = Logistic(0.0, float(scipy.special.logit((weight * targets).sum() / total)))
     sigmoid, least = flat, loss(flat)
     for _ in range(100):
         step, gain = _newton_step(sigmoid, scores, targets, weight, ridge)
@@ -77,7 +77,7 @@ def platt_sigmoid(
     return sigmoid if sigmoid.slope > floor else flat._replace(slope=floor)
 
 
-def promised_gain(scores: Floats, positive: np.ndarray, weight: Floats, start: Sigmoid) -> float:
+def promised_gain(scores: Floats, positive: np.ndarray, weight: Floats, start: Logistic) -> float:
     """About how far `platt_sigmoid` would lower the loss. It is accurate where that is little."""
     return _newton_step(start, scores, _softened(positive, _as_counts(weight)), weight, 0.0)[1]
 
@@ -88,10 +88,10 @@ def _softened(positive: np.ndarray, weight: Floats) -> Floats:
 
 
 def _newton_step(
-    sigmoid: Sigmoid, scores: Floats, targets: Floats, weight: Floats, ridge: float
+    sigmoid: Logistic, scores: Floats, targets: Floats, weight: Floats, ridge: float
 ) -> tuple[Floats, float]:
     """The change in slope and shift, and the fall in the loss that it promises."""
-    p = expit(sigmoid.slope * scores + sigmoid.shift)
+    p = scipy.special.expit(sigmoid.slope * scores + sigmoid.shift)
     pull, curvature = weight * (targets - p), weight * (p * (1 - p) + 1e-12)
     # About this centre the Hessian is diagonal, however far from zero the scores huddle.
     mass = curvature.sum()
@@ -103,8 +103,8 @@ def _newton_step(
     return np.array([turn, lift / mass - turn * centre]), (turn * twist + lift**2 / mass) / 2
 
 
-def _moved(sigmoid: Sigmoid, step: Floats) -> Sigmoid:
-    return Sigmoid(sigmoid.slope + float(step[0]), sigmoid.shift + float(step[1]))
+def _moved(sigmoid: Logistic, step: Floats) -> Logistic:
+    return Logistic(sigmoid.slope + float(step[0]), sigmoid.shift + float(step[1]))
 
 
 def _as_counts(weight: Floats) -> Floats:

@@ -5,27 +5,22 @@ The functions that take a shard run on the workers.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import joblib
 import numpy as np
 import scipy.sparse as sp
-from sklearn.base import clone, is_classifier, is_regressor
-from sklearn.utils import check_array, column_or_1d
 
 from maxmargin._arrays import concatenated, sample_of
-from maxmargin._types import Data, Floats, Indices
+from maxmargin._types import Data, Floats
 from maxmargin.backends.cluster.crew import Crew
 from maxmargin.backends.cluster.shard import Partition, Shard
 from maxmargin.backends.cluster.shared_kernel import SharedKernel
-from maxmargin.estimators.validation import (
-    check_bounds,
-    check_features,
-    check_labels,
-    check_weights,
-)
+from maxmargin.machines.base import Machine
+from maxmargin.machines.data import Census, Dataset, Tally, check_bounds, numbered
+from maxmargin.model.fitted import Schema
 from maxmargin.training.checkpoint import fingerprint
 from maxmargin.training.kernel_choice import (
     resolve_gamma,
@@ -33,23 +28,27 @@ from maxmargin.training.kernel_choice import (
     scaled_gamma,
     weighted_variance,
 )
+from maxmargin.training.settings import Settings
 
-#: Rows, in all, from which the features' layout and the targets' middle are chosen.
+#: Runs on a worker. It checks one partition, whose weights may all be zero and labels all one.
+Check = Callable[[Partition], Dataset]
+
+#: Rows, in all, from which the features' layout is chosen.
 _SAMPLE = 1024
+#: Of that sample, the rows that stay beside the extreme ones, to tell the typical rounding.
+_TYPICAL_ROWS = 64
 
 
 class _Contents(NamedTuple):
     """What one partition holds."""
 
     first_row: int
-    shape: tuple[int, int]
-    feature_names: Any
+    rows: int
+    schema: Schema
     sparse: bool
     fingerprint: str
     checksum: int
-    #: Of a classifier: the distinct labels. `weights` is the total of each, or of all rows.
-    labels: np.ndarray
-    weights: Floats
+    tally: Tally
 
 
 class _Moments(NamedTuple):
@@ -58,30 +57,28 @@ class _Moments(NamedTuple):
     sample_weight: float
     mean: float
     variance: float
-    #: The weight in the loss, for each class or in all.
-    totals: Floats
-    X: Data
-    y: np.ndarray
+    sample: Data
 
 
 @dataclass(frozen=True)
-class Census:
+class Overview:
     """What a fit knows of its data. A rebuilt cluster is given the same, if its rows are."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
+    schema: Schema
     fingerprint: str
     #: Of X alone, and the same for any order of its rows.
     checksum: int
+    census: Census
     kernel: SharedKernel
-    #: The weight in the loss, for each class or in all.
-    totals: Floats
-    #: A typical value of each target.
-    middles: Floats
+    gamma: float
 
 
-def prepare(crew: Crew, estimator: Any, earlier: Census | None) -> Census:
-    """Readies the shards for training, and sets what the estimator records of its input."""
-    replies = crew.ask(_validate, clone(estimator))
+def take_in(
+    crew: Crew, check: Check, machine: Machine, settings: Settings, earlier: Overview | None
+) -> Overview:
+    """Readies the shards for training. Gives `earlier` itself if the rows are as they were."""
+    replies = crew.ask(_checked, check)
     parts = sorted((part for reply in replies for part in reply), key=lambda p: p.first_row)
     identity = str(joblib.hash([part.fingerprint for part in parts], "sha1"))
     checksum = sum(part.checksum for part in parts) % 2**64
@@ -90,127 +87,94 @@ def prepare(crew: Crew, estimator: Any, earlier: Census | None) -> Census:
             "A worker was lost, and computing the training data again gave other values. Make "
             "the collection reproducible: seed what is random, and leave its files unchanged."
         )
-    if earlier is not None and earlier.fingerprint != identity:
-        earlier = None  # a shuffle has run again, and left the rows in another order
-    shape = _record_features(estimator, parts)
-    if not any(part.weights.any() for part in parts):
-        raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
-    classes = _settle_classes(estimator, parts) if is_classifier(estimator) else None
-    sparse, C = any(part.sparse for part in parts), getattr(estimator, "C", 1.0)
-    replies = crew.ask(_weigh, classes, C, sparse, _SAMPLE / shape[0])
+    schema, tally = _common_schema(parts), _sum([part.tally for part in parts])
+    census, count = machine.census(tally), sum(part.rows for part in parts)
+    sparse = any(part.sparse for part in parts)
+    replies = crew.ask(_weigh, tally.labels, census, machine.price, sparse, _SAMPLE / count)
     crew.members = [member for member, reply in zip(crew.members, replies, strict=True) if reply]
-    shards: list[_Moments] = [reply for reply in replies if reply]
-    census = earlier or Census(
-        shape,
-        identity,
-        checksum,
-        _shared_kernel(crew, estimator, shards),
-        totals=np.sum([shard.totals for shard in shards], axis=0),
-        middles=np.median(np.concatenate([shard.y for shard in shards]), axis=0),
-    )
-    crew.ask(Shard.bind, census.kernel)
-    return census
+    # A shuffle that has run again may leave the rows in another order.
+    if earlier is None or earlier.fingerprint != identity:
+        kernel, gamma = _shared_kernel(crew, machine, settings, list(filter(None, replies)))
+        shape = count, schema.width or 0
+        earlier = Overview(shape, schema, identity, checksum, census, kernel, gamma)
+    crew.ask(Shard.bind, earlier.kernel)
+    return earlier
 
 
-def _record_features(estimator: Any, parts: Sequence[_Contents]) -> tuple[int, int]:
-    width, names = parts[0].shape[1], parts[0].feature_names
+def _common_schema(parts: Sequence[_Contents]) -> Schema:
+    width, names = schema = parts[0].schema
     for part in parts:
-        if part.shape[1] != width or not np.array_equal(part.feature_names, names):
+        if part.schema.width != width or not np.array_equal(part.schema.names, names):  # type: ignore[arg-type]
             raise ValueError(
                 f"The partition of X from row {part.first_row} has other columns than the first. "
                 "Give every partition the same columns, in the same order."
             )
-    estimator.n_features_in_ = width
-    vars(estimator).pop("feature_names_in_", None)
-    if names is not None:
-        estimator.feature_names_in_ = names
-    return sum(part.shape[0] for part in parts), width
+    return schema
 
 
-def _settle_classes(estimator: Any, parts: Sequence[_Contents]) -> tuple[Any, Indices, Floats]:
-    """The labels, with the number and the factor of each one's class."""
-    seen = np.concatenate([part.labels for part in parts])
-    # Twice over, or scikit-learn would take labels that are all distinct for a regression's.
-    labels, found = check_labels(np.tile(seen, 2), 2 * len(seen))
-    totals = np.bincount(found[: len(seen)], np.concatenate([part.weights for part in parts]))
-    numbers, factors = estimator._weigh_classes(labels, totals)
-    return labels, numbers, factors
+def _sum(tallies: Sequence[Tally]) -> Tally:
+    totals = np.concatenate([each.totals for each in tallies])
+    if not totals.any():
+        raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
+    if seen := [each.labels for each in tallies if each.labels is not None]:
+        labels, found = numbered(np.concatenate(seen))
+        return Tally(labels, np.bincount(found, totals).astype(float))
+    targets = [each.targets for each in tallies if each.targets is not None]
+    return Tally(None, totals.sum(keepdims=True), np.concatenate(targets) if targets else None)
 
 
-def _shared_kernel(crew: Crew, estimator: Any, shards: Sequence[_Moments]) -> SharedKernel:
-    sample = concatenated([shard.X for shard in shards])
-    gamma = resolve_gamma(estimator, sample, np.ones(sample.shape[0]), 1)
-    if gamma and estimator.gamma == "scale":  # the kernel has a gamma, which needs all rows
+def _shared_kernel(
+    crew: Crew, machine: Machine, settings: Settings, shards: Sequence[_Moments]
+) -> tuple[SharedKernel, float]:
+    sample = concatenated([shard.sample for shard in shards])
+    gamma = resolve_gamma(settings, sample, np.ones(sample.shape[0]), 1)
+    if gamma and settings.gamma == "scale":  # the kernel has a gamma, which needs all rows
         weights, means, variances = np.array([shard[:3] for shard in shards]).T.copy()
         between = weighted_variance(means[:, None], weights, 1)
-        gamma = scaled_gamma(np.average(variances, weights=weights) + between, sample.shape[1])
-    estimator._gamma = float(gamma)
-    kernel = resolve_kernel(estimator, estimator._gamma)
-    shared = SharedKernel.suited_to(kernel, sample, balanced=estimator._balanced)
+        gamma = float(
+            scaled_gamma(np.average(variances, weights=weights) + between, sample.shape[1])
+        )
+    kernel = resolve_kernel(settings, gamma)
+    shared = SharedKernel.suited_to(kernel, sample, balanced=machine.ignores_origin)
     extremes, exact = zip(*crew.ask(Shard.extreme_rows, shared), strict=True)
-    return shared.covering(concatenated([sample_of(sample, 64), *extremes]), exact=all(exact))
+    rows = concatenated([sample_of(sample, _TYPICAL_ROWS), *extremes])
+    return shared.covering(rows, exact=all(exact)), gamma
 
 
-def _validate(shard: Shard, estimator: Any) -> list[_Contents]:
+def _checked(shard: Shard, check: Check) -> list[_Contents]:
     checked, contents = [], []
     for part in shard.partitions:
-        X = check_features(estimator, part.X, reset=True)
-        y, weight = part.columns["y"], _checked_weights(part, X.shape[0])
-        labels, totals = np.empty(0), weight.sum(keepdims=True)
-        if is_classifier(estimator):
-            y = column_or_1d(y)
-            labels, found = _distinct(y)
-            totals = np.bincount(found, weight)
-        elif is_regressor(estimator):
-            y, _ = estimator._check_y(y, weight if weight.any() else weight + 1)
-        else:
-            y = np.zeros(X.shape[0])
-        names = getattr(estimator, "feature_names_in_", None)
-        identity = fingerprint(X, y.tolist() if y.dtype == object else y, weight)
+        data = check(part)
+        X, tally = data.X, data.tally()
+        y = np.zeros(X.shape[0]) if data.y is None else data.y
+        y = y if data.labels is None else data.labels[y]
+        if tally.targets is not None and len(tally.targets):
+            # The extremes tell an overflow, and lie either side of the median.
+            tally = tally._replace(
+                targets=np.quantile(tally.targets, [0, 0.5, 1], 0, method="lower")
+            )
+        identity = fingerprint(X, y.tolist() if y.dtype == object else y, data.weight)
         checksum = int((X.data if sp.issparse(X) else X).view(np.uint64).sum())
         contents.append(
             _Contents(
-                part.first_row, X.shape, names, sp.issparse(X), identity, checksum, labels, totals
+                part.first_row, len(y), data.schema, sp.issparse(X), identity, checksum, tally
             )
         )
-        checked.append(Partition(part.first_row, X, {"y": y, "sample_weight": weight}))
+        checked.append(Partition(part.first_row, X, {"y": y, "sample_weight": data.weight}))
     shard.partitions = checked
     return contents
 
 
-def _checked_weights(part: Partition, count: int) -> Floats:
-    if (weight := part.columns["sample_weight"]) is None:
-        return np.ones(count)
-    weight = check_array(weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    if weight.ndim == 1 and weight.min() < 0:
-        raise ValueError(
-            f"sample_weight is negative in row {part.first_row + int(weight.argmin())}. "
-            "Use a weight of 0 to leave a row out."
-        )
-    return check_weights(weight, count) if weight.any() else np.zeros(count)
-
-
-def _distinct(y: np.ndarray) -> tuple[np.ndarray, Indices]:
-    if y.dtype != object:
-        return np.unique(y, return_inverse=True)
-    # Without sorting, which a missing label would break before it could be reported.
-    places: dict[Any, int] = {}
-    found = np.array([places.setdefault(label, len(places)) for label in y])
-    return np.fromiter(places, dtype=object), found
-
-
-def _weigh(shard: Shard, classes: Any, C: float, sparse: bool, sampled: float) -> _Moments | None:
+def _weigh(
+    shard: Shard, labels: np.ndarray | None, census: Census, C: float, sparse: bool, sampled: float
+) -> _Moments | None:
     """Joins the partitions, less the rows without weight. None if no row is left."""
     parts, shard.partitions = shard.partitions, ()
     y, given = (np.concatenate([p.columns[name] for p in parts]) for name in ("y", "sample_weight"))
     numbers = np.concatenate([part.first_row + np.arange(part.X.shape[0]) for part in parts])
     X = concatenated([sp.csr_array(part.X) if sparse else part.X for part in parts])
-    weight, totals = given, given.sum(keepdims=True)
-    if classes is not None:
-        labels, class_numbers, factors = classes
-        found = np.searchsorted(labels, y)
-        y, weight = class_numbers[found], given * factors[found]
-        totals = np.bincount(y.clip(0), weight, minlength=class_numbers.max() + 1)
+    weight: Floats
+    y, weight = census.weigh(y if labels is None else np.searchsorted(labels, y), given)
     if not weight.any():
         return None
     check_bounds(C, weight)
@@ -220,5 +184,4 @@ def _weigh(shard: Shard, classes: Any, C: float, sparse: bool, sampled: float) -
     shard.X, shard.y, shard.weight, shard.numbers = X, y, weight, numbers
     mean = np.average(X.sum(axis=1), weights=given) / X.shape[1]
     variance = weighted_variance(X, given, shard.threads)
-    some = sample_of(np.arange(len(y)), int(sampled * len(y)) + 1)
-    return _Moments(given.sum(), mean, variance, totals, X[some], y[some])
+    return _Moments(given.sum(), mean, variance, sample_of(X, int(sampled * len(y)) + 1))

@@ -1,46 +1,37 @@
-"""Training and predicting on Dask collections."""
+"""The course of a fit on a cluster, which goes on when a worker is lost."""
 
 from __future__ import annotations
 
-import copy
 import logging
-import math
-import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
-from sklearn.base import is_classifier, is_regressor
-from sklearn.utils.validation import check_is_fitted
-
-from maxmargin._extras import import_extra
-
-import_extra("distributed", extra="dask", purpose="A Dask collection")
-
-# ruff: noqa: E402
-import dask
-import dask.array as da
 
 from maxmargin._arrays import concatenated
-from maxmargin._types import Data
+from maxmargin._threads import thread_count
 from maxmargin.backends.cluster.backend import ClusterBackend
 from maxmargin.backends.cluster.crew import Crew, WorkerLost
-from maxmargin.backends.cluster.graphs import row_partitions
 from maxmargin.backends.cluster.placement import active_client, spread
 from maxmargin.backends.cluster.shard import Shard
 from maxmargin.backends.policy import Policy
-from maxmargin.estimators.cluster_problems import Recipe, recipes
+from maxmargin.machines.base import Machine, Task
+from maxmargin.machines.data import Census
+from maxmargin.model.fitted import FittedModel
 from maxmargin.solver.control import Control, Round
 from maxmargin.solver.decomposition import solve
-from maxmargin.solver.problem import HARD_KINDS, net_by_row
+from maxmargin.solver.fit import Fit
+from maxmargin.solver.problem import HARD_KINDS, DualProblem, net_by_row
 from maxmargin.solver.sparse_beta import SparseBeta
+from maxmargin.training.assembly import Space, assemble
 from maxmargin.training.checkpoint import Checkpoint, kept_in_file
-from maxmargin.training.cluster.intake import Census, prepare
-from maxmargin.training.running import thread_count
+from maxmargin.training.cluster.intake import Check, Overview, take_in
+from maxmargin.training.running import controlled
 from maxmargin.training.separability import refuse_if_inseparable
-from maxmargin.training.trainer import Fit
+from maxmargin.training.settings import Settings
 
 #: How many workers may be lost with no progress in between, before the fit gives up.
 _FRUITLESS_LOSSES = 4
@@ -48,15 +39,23 @@ _FRUITLESS_LOSSES = 4
 _log = logging.getLogger("maxmargin")
 
 
-def fit_on_cluster(estimator: Any, X: Any, y: Any, sample_weight: Any, control: Control) -> Data:
-    """Fits the estimator, and returns its support vectors."""
-    _refuse_unsupported(estimator, X, y)
+def fit_on_cluster(
+    machine: Machine,
+    X: Any,
+    columns: Mapping[str, Any],
+    check: Check,
+    settings: Settings,
+    previous: FittedModel[Any] | None = None,
+) -> FittedModel[Any]:
+    """X is a Dask collection, and `columns` has its "y" and its "sample_weight"."""
     client = active_client()
-    with ExitStack() as stack:
-        job, losses, progress = _Job(estimator, control, stack), 0, 0
+    with controlled(settings) as control, ExitStack() as stack:
+        job, losses, progress = _Job(machine, check, settings, control, stack), 0, 0
+        if settings.warm_start and previous is not None:
+            job.guesses = _coefficients_of(previous)
         while True:
             try:
-                with spread(client, X, {"y": y, "sample_weight": sample_weight}) as crew:
+                with spread(client, X, columns) as crew:
                     return job.run(crew)
             except WorkerLost as error:
                 losses, progress = 1 + losses * (job.steps == progress), job.steps
@@ -69,147 +68,102 @@ def fit_on_cluster(estimator: Any, X: Any, y: Any, sample_weight: Any, control: 
                 _log.warning("Lost a worker (%s). Dealing the rows again.", error)
 
 
-def _refuse_unsupported(estimator: Any, X: Any, y: Any) -> None:
-    if getattr(X, "ndim", None) != 2:
-        raise ValueError("On a cluster, X must be a Dask data frame or a 2D Dask array of numbers.")
-    if y is None and (is_classifier(estimator) or is_regressor(estimator)):
-        raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    if estimator.kernel == "precomputed":
-        raise ValueError(
-            "A precomputed kernel cannot be trained on a cluster. Pass the kernel as a function."
-        )
-    if estimator.device != "cpu":
-        raise ValueError("A cluster trains on its workers' processors. Use device='cpu'.")
-    if hasattr(estimator, "predict_proba"):
-        raise ValueError(
-            f"probability={estimator.probability!r} is not available on a cluster. Fit without it, "
-            "then calibrate on held-out rows with CalibratedClassifierCV(FrozenEstimator(model))."
-        )
-
-
 class _Job:
     """The state of a fit, all of which outlives the workers."""
 
-    def __init__(self, estimator: Any, control: Control, stack: ExitStack) -> None:
-        self._estimator, self._control, self._stack = estimator, control, stack
-        self._census: Census | None = None
+    def __init__(
+        self, machine: Machine, check: Check, settings: Settings, control: Control, stack: ExitStack
+    ) -> None:
+        self._machine, self._check, self._settings = machine, check, settings
+        self._control, self._stack = control, stack
+        self._overview: Overview | None = None
         self._checkpoint: Checkpoint | None = None
-        self._guesses = _last_solution(estimator) if estimator.warm_start else {}
         self._fits: list[Fit] = []
+        self.guesses: dict[int, SparseBeta] = {}
         #: The solver's steps: in all, and in the attempts at this problem that were cut short.
         self.steps = self._earlier_steps = 0
 
-    def run(self, crew: Crew) -> Data:
+    def run(self, crew: Crew) -> FittedModel[Any]:
         """Goes on from where the last crew left off."""
-        estimator = self._estimator
-        census = prepare(crew, estimator, self._census)
-        if self._census is not None and census is not self._census:
+        machine, settings = self._machine, self._settings
+        overview = take_in(crew, self._check, machine, settings, self._overview)
+        if self._overview is not None and overview is not self._overview:
             _log.warning("The rows came back in another order. Starting from the beginning.")
-            self._fits, self._guesses = [], {}
-        self._census = census
-        if estimator.checkpoint is not None and self._checkpoint is None:
-            opened = kept_in_file(estimator, census.fingerprint)
+            self._fits, self.guesses = [], {}
+        self._overview = overview
+        if settings.checkpoint is not None and self._checkpoint is None:
+            opened = kept_in_file(machine, settings, overview.fingerprint)
             self._checkpoint = self._stack.enter_context(opened)
-            self._guesses |= self._checkpoint.saved
-        for recipe in recipes(estimator, census)[len(self._fits) :]:
-            self._fits.append(self._solve(crew, census, recipe))
-        return self._record(crew, census)
+            self.guesses |= self._checkpoint.saved
+        for output in range(len(self._fits), len(machine.outputs(overview.census))):
+            self._fits.append(self._solve(crew, overview, output))
+        return self._model(crew, overview)
 
-    def _solve(self, crew: Crew, census: Census, recipe: Recipe) -> Fit:
-        estimator, number, earlier = self._estimator, len(self._fits), self._earlier_steps
+    def _solve(self, crew: Crew, overview: Overview, output: int) -> Fit:
+        settings, shared, earlier = self._settings, overview.kernel, self._earlier_steps
+        build = partial(_share_of, self._machine, overview.census, output)
         # LocalCluster sets OMP_NUM_THREADS=1 in this process too, and means it for its workers.
-        guess, threads = self._guesses.get(number), thread_count(estimator.n_jobs or -1)
-        policy = Policy(estimator.cache_size * 2**20)
-        backend = ClusterBackend(
-            crew, census.kernel, recipe.build, guess, policy, self._control, threads
-        )
+        threads, policy = thread_count(settings.n_jobs or -1), Policy(settings.cache_bytes)
+        guess = self.guesses.get(output)
+        backend = ClusterBackend(crew, shared, build, guess, policy, self._control, threads)
 
         def after_round(state: Round) -> None:
-            self.steps += earlier + state.iterations - self._earlier_steps
-            self._earlier_steps = earlier + state.iterations
-            self._control.report(self._earlier_steps, state.violation, state.backend)
+            self.steps += state.iterations - self._earlier_steps
+            self._earlier_steps = state.iterations
+            self._control.report(*state)
             if self._checkpoint is not None:
-                self._checkpoint.follow(number, backend.coefficients)
+                self._checkpoint.follow(output, backend.coefficients)
 
-        left = self._control.max_iter - earlier
-        control = replace(self._control, callback=after_round, max_iter=left)
-        valid, shrinking = census.kernel.kernel.is_valid, bool(estimator.shrinking)
         try:
-            solution = solve(backend, control, valid_kernel=valid, shrinking=shrinking)
+            solution = solve(
+                backend,
+                replace(self._control, callback=after_round),
+                valid_kernel=shared.kernel.is_valid,
+                shrinking=bool(settings.shrinking),
+                shifted=self._machine.shifts_offset or shared.origin is not None,
+                iterations=earlier,
+            )
             support = backend.support()
         except WorkerLost:
-            self._guesses[number] = backend.coefficients()
+            self.guesses[output] = backend.coefficients()
             raise
         if self._checkpoint is not None:
             self._checkpoint.let_go()
         if support.kind in HARD_KINDS:
             refuse_if_inseparable(solution.certificate, support, support.start, None)
-        solution = replace(solution, iterations=earlier + solution.iterations)
-        fit = Fit.of(solution, *net_by_row(support, support.start), backend.profile)
         self._earlier_steps = 0
-        return fit.shifted(recipe.shift, control.tol)
+        return Fit.of(solution, *net_by_row(support, support.start), backend.profile)
 
-    def _record(self, crew: Crew, census: Census) -> Data:
-        """Makes the model as if the support vectors were all the data, then renumbers them."""
-        estimator, shared = self._estimator, census.kernel
+    def _model(self, crew: Crew, overview: Overview) -> FittedModel[Any]:
+        """Made as if the support vectors were all the data, and then renumbered."""
         support = np.unique(np.concatenate([fit.rows for fit in self._fits]))
-        numbers, rows, y, weight = zip(*crew.ask(Shard.take, support), strict=True)
+        numbers, *taken = zip(*crew.ask(Shard.take, support), strict=True)
         order = np.argsort(np.concatenate(numbers))
-        X, labels, weights = (concatenated(parts)[order] for parts in (rows, y, weight))
+        X, y, weight = (concatenated(parts)[order] for parts in taken)
         fits = [replace(fit, rows=np.searchsorted(support, fit.rows)) for fit in self._fits]
-        estimator._finish(fits, census.totals.sum())
-        estimator._record(shared.kernel, shared.origin, X, labels, weights, fits)
-        index = np.int32 if census.shape[0] <= np.iinfo(np.int32).max else np.int64
-        estimator.support_ = support[estimator.support_].astype(index)
-        estimator.shape_fit_ = census.shape
-        estimator._traffic = {name: dict(costs) for name, costs in crew.traffic.items()}
-        if is_classifier(estimator):
-            estimator.probA_, estimator.probB_ = np.empty(0), np.empty(0)
-        return X
+        shared = overview.kernel
+        space = Space(shared.kernel, overview.gamma, X, overview.schema, shared.origin)
+        task = Task(self._machine, overview.census, y, weight)
+        model = assemble(task, space, fits, self._control.tol)
+        traffic = {name: dict(costs) for name, costs in crew.traffic.items()}
+        return replace(
+            model,
+            support=support[model.support],
+            shape=overview.shape,
+            diagnostics=replace(model.diagnostics, traffic=traffic),
+        )
 
 
-def _last_solution(estimator: Any) -> dict[int, SparseBeta]:
+def _share_of(machine: Machine, census: Census, output: int, shard: Shard) -> DualProblem:
+    """Runs on a worker."""
+    return Task(machine, census, shard.y, shard.weight).problem(output, shard.rows.diagonal)
+
+
+def _coefficients_of(model: FittedModel[Any]) -> dict[int, SparseBeta]:
     """Each coefficient is offered to both variables of its row. The bounds then pick one."""
-    if not hasattr(estimator, "_model"):
-        return {}
-    columns, guesses = estimator._model.coefficients, {}
-    for number in range(columns.shape[1]):
-        column = columns[:, [number]]
-        names = 2 * estimator.support_[column.indices].astype(np.int64)
-        guesses[number] = SparseBeta(np.r_[names, names + 1], np.tile(column.data, 2))
+    columns, guesses = model.expansion.coefficients, {}
+    for output in range(columns.shape[1]):
+        column = columns[:, [output]]
+        names = 2 * model.support[column.indices].astype(np.int64)
+        guesses[output] = SparseBeta(np.r_[names, names + 1], np.tile(column.data, 2))
     return guesses
-
-
-def map_rows(estimator: Any, method: str, X: Any) -> Any:
-    """A method of the fitted estimator on each partition of X, as a lazy Dask array."""
-    check_is_fitted(estimator, "_model")
-    model = copy.copy(estimator)  # a later fit must not change what is still to be computed
-    model.n_jobs = model.n_jobs or 1  # Dask runs the partitions side by side
-    empty = _empty_result(model, method)
-    parts, shipped = row_partitions(X), dask.delayed(model, traverse=False)
-    lengths = X.chunks[0] if isinstance(X, da.Array) else [math.nan] * len(parts)
-    return da.concatenate(
-        [
-            da.from_delayed(
-                dask.delayed(_apply)(shipped, method, part, empty),
-                shape=(length, *empty.shape[1:]),
-                meta=empty,
-            )
-            for part, length in zip(parts, lengths, strict=True)
-        ]
-    )
-
-
-def _empty_result(model: Any, method: str) -> np.ndarray:
-    """The method's result for no rows, which has its type and its other dimensions."""
-    row = model._model.support_vectors[:1]
-    if hasattr(model, "n_features_in_") and (row.shape[0] == 0 or model.kernel == "precomputed"):
-        shape = (1, model.n_features_in_)
-        row = sp.csr_array(shape) if sp.issparse(row) else np.zeros(shape)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "X does not have valid feature names")
-        return getattr(model, method)(row)[:0]
-
-
-def _apply(model: Any, method: str, X: Any, empty: np.ndarray) -> np.ndarray:
-    return getattr(model, method)(X) if X.shape[0] else empty

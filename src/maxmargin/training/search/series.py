@@ -7,7 +7,6 @@ and kernel values, and the row's score is in its residual.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,14 +16,14 @@ from maxmargin._types import Floats, Indices
 from maxmargin.backends.cpu.backend import CpuBackend, Residuals
 from maxmargin.backends.cpu.stacked import Checked, StackedBackend
 from maxmargin.solver.backend import LocalBackend
+from maxmargin.solver.fit import Fit
 from maxmargin.solver.problem import DualProblem, stacked
-from maxmargin.solver.starts import starting_near
+from maxmargin.solver.starts import bounds_of, carried, mostly_bounded, starting_near
 from maxmargin.tiles.rounding import FLOAT64
-from maxmargin.training.trainer import Afterwards, Fit, Trainer
-from maxmargin.training.warm_start import bounds_of, carried, mostly_bounded
+from maxmargin.training.trainer import Afterwards, Trainer
 
 
-class Step(NamedTuple):
+class Stage(NamedTuple):
     """A value of C, with the means to build each fold's problem there."""
 
     C: float
@@ -49,41 +48,45 @@ class StackedSeries:
         self._solutions: dict[int, Floats] = {}
         self._steps: dict[int, int] = {}
 
-    def solve(self, step: Step, fold: int) -> Result:
-        if step.C != self._C:
-            self._descend(step)
+    def solve(self, stage: Stage, fold: int) -> Result:
+        if stage.C != self._C:
+            self._descend(stage)
         trainer, checked = self._trainer, self._checked[fold]
         problem = replace(self._problems[fold], start=self._solutions[fold])
         backend: LocalBackend
         if np.array_equal(problem.start, checked.beta):
             # Most often there is nothing left to do, and in float64 that needs no further check.
-            policy = replace(trainer.policy, float32_allowed=False)
+            policy = replace(trainer.site.policy, float32_allowed=False)
             backend = CpuBackend.load(
-                problem, trainer.rows, policy, trainer.control, step.threads, checked.residuals
+                problem,
+                trainer.site.rows,
+                policy,
+                trainer.control,
+                stage.threads,
+                checked.residuals,
             )
         else:  # time ran out
-            backend = trainer.load(problem, step.threads)
+            backend = trainer.site.load(problem, trainer.control, stage.threads)
         control = replace(trainer.control, max_iter=trainer.control.max_iter - self._steps[fold])
-        fit = trainer.solve(backend, control)
-        fit.solution = replace(fit.solution, iterations=fit.solution.iterations + self._steps[fold])
+        fit = trainer.solve(backend, control).after(self._steps[fold])
         self._solutions[fold] = backend.coefficients()
         return Result(fit, _sums(backend))
 
-    def _descend(self, step: Step) -> None:
+    def _descend(self, stage: Stage) -> None:
         trainer = self._trainer
-        problems = {fold: _among(build(), self._rows) for fold, build in step.problems.items()}
+        problems = {fold: _among(build(), self._rows) for fold, build in stage.problems.items()}
         starts, bases = zip(
-            *(self._carried(step.C, *each) for each in problems.items()), strict=True
+            *(self._carried(stage.C, *each) for each in problems.items()), strict=True
         )
         stack = stacked(
             [replace(p, start=base.beta) for p, base in zip(problems.values(), bases, strict=True)]
         )
         known = Residuals(*np.swapaxes([base.residuals for base in bases], 0, 1))
         backend = StackedBackend.load(
-            stack, trainer.rows, trainer.policy, trainer.control, step.threads, known
+            stack, trainer.site.rows, trainer.site.policy, trainer.control, stage.threads, known
         )
         (beta, (values, error)), steps = backend.descend(np.array(starts))
-        self._C, self._problems = step.C, problems
+        self._C, self._problems = stage.C, problems
         self._solutions = dict(zip(problems, backend.coefficients(), strict=True))
         for at, fold in enumerate(problems):
             self._checked[fold] = Checked(beta[at], Residuals(values[at], error[at]))
@@ -101,7 +104,7 @@ class StackedSeries:
             values, error = checked.residuals
             # β is put exactly on the new bounds, which is not quite a multiplication.
             drift = np.abs(beta - ratio * checked.beta).sum() + FLOAT64 * np.abs(beta).sum()
-            error = ratio * error + drift * np.abs(self._trainer.rows.diagonal()).max()
+            error = ratio * error + drift * np.abs(self._trainer.site.rows.diagonal()).max()
             values = problem.target - ratio * (problem.target - values)
             checked = Checked(beta, Residuals(values, error))
         return start.start, checked
@@ -125,51 +128,53 @@ class ChainedSeries:
         """With `keep`, the back ends stay and share one cache. With `precise` it is in float64,
         where a certificate needs no pass over the support vectors."""
         self._trainer, self._rows, self._keep = trainer, rows, keep
-        self._sharer = copy(trainer)
-        self._sharer.policy = replace(trainer.policy, float32_allowed=not precise)
+        policy = replace(trainer.site.policy, float32_allowed=not precise)
+        self._shared_site = replace(trainer.site, policy=policy)
         self._solved: dict[int, _Solved] = {}
         self._neighbour: LocalBackend | None = None
 
-    def solve(self, step: Step, fold: int) -> Result:
-        problem = step.problems[fold]()
+    def solve(self, stage: Stage, fold: int) -> Result:
+        problem = stage.problems[fold]()
         if not problem.split:
             problem = problem.take(np.argsort(problem.rows, kind="stable"))
         # Calibration takes every variable for a training row, and makes variants of its own.
-        self._keep &= step.afterwards is None
-        backend = self._start(problem, self._solved.get(fold), step)
+        self._keep &= stage.afterwards is None
+        backend = self._start(problem, self._solved.get(fold), stage)
         fit = self._trainer.solve(backend, self._trainer.control)
-        if step.afterwards is not None:
-            step.afterwards(problem, backend, fit)
-        _put_on_bounds(fit, problem)
+        if stage.afterwards is not None:
+            stage.afterwards(problem, backend, fit)
+        fit = _on_bounds(fit, problem)
 
         beta, sums = backend.coefficients(), None
         if backend.size > problem.size:
             beta, sums = beta[np.searchsorted(self._rows, problem.rows)], _sums(backend)
         kept = backend if self._keep else None
-        self._solved[fold] = _Solved(step.C, beta, bounds_of(problem), kept)
+        self._solved[fold] = _Solved(stage.C, beta, bounds_of(problem), kept)
         return Result(fit, sums)
 
-    def _start(self, problem: DualProblem, last: _Solved | None, step: Step) -> LocalBackend:
+    def _start(self, problem: DualProblem, last: _Solved | None, stage: Stage) -> LocalBackend:
         """A back end at the best start that is at hand."""
         if (better := self._trainer.cold_start(problem)) is not problem:
             self._keep = False
-            return self._trainer.load(better, step.threads)
+            return self._trainer.site.load(better, self._trainer.control, stage.threads)
         if last is None and self._keep:
-            return self._share(problem, step)
+            return self._share(problem, stage)
         if last is None:
-            return self._trainer.load(problem, step.threads)
+            return self._trainer.site.load(problem, self._trainer.control, stage.threads)
         if last.backend is not None:
-            return _scaled(last.backend, step.C / last.C)
+            return _scaled(last.backend, stage.C / last.C)
         guess = carried(last.beta, last.bound, bounds_of(problem))
-        return self._trainer.load(starting_near(problem, guess), step.threads)
+        return self._trainer.site.load(
+            starting_near(problem, guess), self._trainer.control, stage.threads
+        )
 
-    def _share(self, problem: DualProblem, step: Step) -> LocalBackend:
+    def _share(self, problem: DualProblem, stage: Stage) -> LocalBackend:
         """A fold's back end on the rows of all folds, started from the fold before."""
         if problem.size < len(self._rows):
             problem = _among(problem, self._rows)
         before = self._neighbour
         if before is None:
-            self._neighbour = self._sharer.load(problem, step.threads)
+            self._neighbour = self._shared_site.load(problem, self._trainer.control, stage.threads)
         else:
             self._neighbour = before.variant(starting_near(problem, before.coefficients()))
         return self._neighbour
@@ -179,13 +184,14 @@ def _sums(backend: LocalBackend) -> Floats | None:
     return backend.given_problem.target - backend.residuals() if backend.precise else None
 
 
-def _put_on_bounds(fit: Fit, problem: DualProblem) -> None:
+def _on_bounds(fit: Fit, problem: DualProblem) -> Fit:
     """Undoes the last-digit drift of bounds that were scaled step by step."""
     by_row = np.zeros(problem.rows.max() + 1)
     by_row[problem.rows] = bounds_of(problem)
     bound = by_row[fit.rows]
     full = np.abs(fit.coefficients) > (1 - 1e-14) * bound
-    fit.coefficients = np.where(full, np.sign(fit.coefficients) * bound, fit.coefficients)
+    exact = np.where(full, np.sign(fit.coefficients) * bound, fit.coefficients)
+    return replace(fit, coefficients=exact)
 
 
 def _among(problem: DualProblem, rows: Indices) -> DualProblem:

@@ -6,9 +6,9 @@ import copy
 from functools import partial
 from typing import Any
 
-from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
-from maxmargin.estimators.gathering import computed_together, in_memory, is_lazy
+from maxmargin.estimators.collections.gathering import computed_together, in_memory, is_lazy
 
 
 class Classifier(ClassifierMixin):
@@ -29,7 +29,7 @@ class Regressor(RegressorMixin):
         return float(r2_score(y, predicted, sample_weight=sample_weight))
 
 
-def _predictions(model: Any, **inputs: Any) -> tuple[Any, ...]:
+def _predictions(model: BaseEstimator, **inputs: Any) -> tuple[Any, ...]:
     """In place of X, before the other inputs. A Dask collection X stays where it is computed."""
     if not is_lazy(inputs["X"]):
         X, *others = in_memory(**inputs)
@@ -39,5 +39,5 @@ def _predictions(model: Any, **inputs: Any) -> tuple[Any, ...]:
     return computed_together(inputs, partial(_predict, model))
 
 
-def _predict(model: Any, X: Any) -> Any:
+def _predict(model: BaseEstimator, X: Any) -> Any:
     return model.predict(X) if X.shape[0] else X

@@ -13,40 +13,16 @@ from maxmargin import _blas
 from maxmargin._arrays import check_structure
 from maxmargin._public import public
 from maxmargin._types import Floats
-from maxmargin.estimators.gathering import in_memory
-from maxmargin.estimators.linear_base import (
-    LINEAR_RULES,
-    LinearMachine,
-    refuse_combination,
-    rows_that_count,
-)
-from maxmargin.estimators.scoring import Classifier
-from maxmargin.estimators.validation import (
-    check_features,
-    check_labels,
-    check_weights,
-    class_weights,
-)
-from maxmargin.machines.parameters import (
-    BOOLEAN,
-    POSITIVE,
-    check_argument,
-    check_parameters,
-    one_of,
-)
-from maxmargin.solver.linear.losses import Box, CrammerSinger
-from maxmargin.solver.linear.solve import solve_l1, solve_l2
-from maxmargin.training.running import all_or_nothing, warn_if_short
-
-_RULES = LINEAR_RULES | {
-    "loss": one_of("hinge", "squared_hinge"),
-    "multi_class": one_of("ovr", "crammer_singer"),
-    "penalty": one_of("l1", "l2"),
-}
+from maxmargin.estimators.collections.gathering import in_memory
+from maxmargin.estimators.collections.scoring import Classifier
+from maxmargin.estimators.linear.base import LinearEstimator
+from maxmargin.estimators.validation import check_labels
+from maxmargin.machines.data import require_two
+from maxmargin.machines.parameters import BOOLEAN, POSITIVE, check_argument, one_of
 
 
 @public
-class LinearSVC(Classifier, LinearMachine):
+class LinearSVC(Classifier, LinearEstimator):
     """Linear support vector classification, with a certificate of optimality.
 
     Minimises ½‖w‖² or ‖w‖₁, plus C times the sum of the losses.
@@ -98,6 +74,8 @@ class LinearSVC(Classifier, LinearMachine):
         Only where X had names for its columns.
     """
 
+    _machine = "LinearSVC"
+
     def __init__(
         self,
         penalty: str = "l2",
@@ -141,51 +119,12 @@ class LinearSVC(Classifier, LinearMachine):
         sample_weight : array-like of shape (n_samples,), optional
             A weight of k counts as k copies of the row.
         """
-        self._check_parameters()
-        X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
-        with all_or_nothing(self):
-            X = check_features(self, X, reset=True)
-            classes, labels = check_labels(y, X.shape[0])
-            weights = check_weights(sample_weight, X.shape[0])
-            totals = np.bincount(labels, weights).astype(float)
-            factors = class_weights(self.class_weight, classes, totals)
-            weights, X, labels = rows_that_count(weights, X, labels)
-            # A class without sample weight is a class without rows.
-            present, labels = np.unique(labels, return_inverse=True)
-            self.classes_, factors = classes[present], factors[present]
-            fit = self._fit_against_rest if self.multi_class == "ovr" else self._fit_jointly
-            advice = fit(X, labels.astype(np.int64), float(self.C) * weights, factors)
-        warn_if_short(self, self.certificate_, advice)
+        self._fit(X, y, sample_weight)
         return self
 
-    def _check_parameters(self) -> None:
-        check_parameters(self, _RULES)
-        if self.multi_class != "ovr":
-            return
-        arguments = self.penalty, self.loss, self.dual
-        if self.penalty == "l1" and self.loss == "hinge":
-            refuse_combination(*arguments, "The L1 penalty needs loss='squared_hinge'.")
-        if self.dual != "auto" and (self.penalty == "l1" if self.dual else self.loss == "hinge"):
-            refuse_combination(*arguments, "Use dual='auto'.")
-
-    def _fit_against_rest(self, X: Any, labels: Any, cost: Floats, factors: Floats) -> str:
-        binary = len(factors) == 2
-
-        def loss_of(problem: int) -> Box:
-            own = labels == (1 if binary else problem)
-            factor = factors[labels] if binary else np.where(own, factors[problem], 1.0)
-            return Box.hinge(2.0 * own - 1, cost * factor, squared=self.loss == "squared_hinge")
-
-        solve = solve_l1 if self.penalty == "l1" else solve_l2
-        return self._solve(X, solve, loss_of, 1 if binary else len(factors))
-
-    def _fit_jointly(self, X: Any, labels: Any, cost: Floats, factors: Floats) -> str:
-        loss = CrammerSinger(labels, cost * factors[labels], len(factors))
-        advice = self._solve(X, solve_l2, lambda _: loss)
-        if len(factors) == 2:
-            self.coef_ = np.diff(self.coef_, axis=0)
-            self.intercept_ = np.diff(self.intercept_) if self.fit_intercept else 0.0
-        return advice
+    def _check_y(self, y: Any, n_rows: int) -> tuple[Any, Any]:
+        labels, numbers = check_labels(y, n_rows)
+        return numbers, labels
 
     def decision_function(self, X: Any) -> Floats:
         """Each class's score. With two classes, one score that is positive for ``classes_[1]``.
@@ -198,8 +137,7 @@ class LinearSVC(Classifier, LinearMachine):
         -------
         ndarray of shape (n_samples,) for two classes, else (n_samples, n_classes)
         """
-        scores = self._scores(X)
-        return scores[:, 0] if scores.shape[1] == 1 else scores
+        return self._current().decision(*self._at(X))
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest score.
@@ -212,8 +150,7 @@ class LinearSVC(Classifier, LinearMachine):
         -------
         ndarray of shape (n_samples,)
         """
-        scores = self.decision_function(X)
-        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+        return self._current().predict(*self._at(X))
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix, which saves memory after an L1 fit."""
@@ -263,6 +200,7 @@ def l1_min_c(
         check_structure(X)
     X = check_array(X, accept_sparse="csr", dtype=np.float64)
     classes, labels = check_labels(y, X.shape[0])
+    require_two(classes)
 
     # Zero is optimal while no weight's gradient there outweighs the penalty's slope of 1.
     pull = 0.0

@@ -6,25 +6,13 @@ from typing import Any, Self
 
 from maxmargin._public import public
 from maxmargin._types import Floats
-from maxmargin.estimators.gathering import in_memory
-from maxmargin.estimators.linear_base import (
-    LINEAR_RULES,
-    LinearMachine,
-    refuse_combination,
-    rows_that_count,
-)
-from maxmargin.estimators.scoring import Regressor
-from maxmargin.estimators.validation import check_features, check_targets, check_weights
-from maxmargin.machines.parameters import check_parameters, one_of
-from maxmargin.solver.linear.losses import Box
-from maxmargin.solver.linear.solve import solve_l2
-from maxmargin.training.running import all_or_nothing, warn_if_short
-
-_RULES = LINEAR_RULES | {"loss": one_of("epsilon_insensitive", "squared_epsilon_insensitive")}
+from maxmargin.estimators.collections.scoring import Regressor
+from maxmargin.estimators.linear.base import LinearEstimator
+from maxmargin.estimators.validation import check_targets
 
 
 @public
-class LinearSVR(Regressor, LinearMachine):
+class LinearSVR(Regressor, LinearEstimator):
     """Linear support vector regression, with a certificate of optimality.
 
     Minimises ½‖w‖² plus C times the sum of the losses.
@@ -69,6 +57,8 @@ class LinearSVR(Regressor, LinearMachine):
         Only where X had names for its columns.
     """
 
+    _machine = "LinearSVR"
+
     def __init__(
         self,
         *,
@@ -108,20 +98,11 @@ class LinearSVR(Regressor, LinearMachine):
         sample_weight : array-like of shape (n_samples,), optional
             A weight of k counts as k copies of the row.
         """
-        check_parameters(self, _RULES)
-        squared = self.loss == "squared_epsilon_insensitive"
-        if not (squared or self.dual):
-            refuse_combination("l2", self.loss, self.dual, "Use dual='auto'.")
-        X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
-        with all_or_nothing(self):
-            X = check_features(self, X, reset=True)
-            y = check_targets(y, X.shape[0])
-            weights, X, y = rows_that_count(check_weights(sample_weight, X.shape[0]), X, y)
-            loss = Box.tube(y.copy(), float(self.C) * weights, float(self.epsilon), squared=squared)
-            advice = self._solve(X, solve_l2, lambda _: loss)
-            self.coef_ = self.coef_[0]
-        warn_if_short(self, self.certificate_, advice)
+        self._fit(X, y, sample_weight)
         return self
+
+    def _check_y(self, y: Any, n_rows: int) -> tuple[Any, Any]:
+        return check_targets(y, n_rows)[:, None], None
 
     def predict(self, X: Any) -> Floats:
         """The predicted targets.
@@ -134,4 +115,4 @@ class LinearSVR(Regressor, LinearMachine):
         -------
         ndarray of shape (n_samples,)
         """
-        return self._scores(X)
+        return self._current().predict(*self._at(X))

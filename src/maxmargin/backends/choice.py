@@ -1,0 +1,56 @@
+"""From `device` to a place that runs a kernel. PyTorch is imported only once it is asked for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from maxmargin._extras import import_extra
+from maxmargin._types import Data
+from maxmargin.backends.cpu.site import CpuSite
+from maxmargin.backends.policy import Policy
+from maxmargin.backends.site import Site
+from maxmargin.kernels import Kernel, Linear
+from maxmargin.kernels.base import bind, lowered
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.tiles.expression import Program
+from maxmargin.tiles.linear import LinearRows
+from maxmargin.tiles.remembered import remembered
+
+if TYPE_CHECKING:
+    from maxmargin.backends.device import Device
+
+
+def site_for(kernel: Kernel, X: Data, device: str, cache_bytes: float, threads: int) -> Site:
+    if device == "cpu":
+        rows = LinearRows(X, threads) if isinstance(kernel, Linear) else bind(kernel, X, threads)
+        kept, cache_bytes = remembered(rows, cache_bytes)
+        return CpuSite(kept, Policy(cache_bytes))
+    opened = open_device(device)
+    from maxmargin.backends.device import DeviceRows
+    from maxmargin.backends.device.site import DeviceSite
+
+    program, host = program_on(opened, kernel), site_for(kernel, X, "cpu", cache_bytes, threads)
+    samples = X if host.rows.explicit is None else host.rows.explicit
+    return DeviceSite(host.rows, host.policy, DeviceRows(program, samples, opened))
+
+
+def open_device(name: str) -> Device:
+    import_extra("torch", extra="gpu", purpose=f"device={name!r}")
+    from maxmargin.backends.device import Device
+
+    return Device(name)
+
+
+def program_on(device: Device, kernel: Kernel) -> Program:
+    program = Program(lowered(kernel))
+    if not program.is_native:
+        reason = (
+            "a precomputed kernel has no values left to compute"
+            if isinstance(kernel, Precomputed)
+            else "all or part of it is a function that only the host can call"
+        )
+        raise ValueError(
+            f"This kernel cannot run on device={device.name!r}: {reason}. "
+            "Use device='cpu', or build it from the numeric kernels in maxmargin.kernels."
+        )
+    return program

@@ -1,0 +1,41 @@
+"""What a trainer needs of the place where the problems of one data set are solved."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from maxmargin._types import Indices
+from maxmargin.backends.policy import Policy
+from maxmargin.solver.backend import LocalBackend
+from maxmargin.solver.control import Control
+from maxmargin.solver.problem import DualProblem
+from maxmargin.tiles.interface import KernelRows
+
+
+@dataclass(frozen=True)
+class Site(ABC):
+    """By default it solves one problem at a time, and shares nothing between problems."""
+
+    #: Whether its memory may hold more than one problem: others, or a factor of K.
+    holds_several: ClassVar[bool] = False
+
+    #: The kernel on the rows, in this process's memory.
+    rows: KernelRows
+    policy: Policy
+
+    @abstractmethod
+    def load(self, problem: DualProblem, control: Control, threads: int) -> LocalBackend: ...
+
+    def lanes(self, sizes: Sequence[int], threads: int) -> int:
+        """How many problems of these sizes to solve at once."""
+        return 1
+
+    def for_pairs_of(self, classes: Sequence[Indices], largest: int) -> Site:
+        """For problems that each have the rows of one class and then of another."""
+        return self
+
+    def note(self, size: int, support: int) -> None:  # noqa: B027 (most sites learn nothing)
+        """Tells how many support vectors a solved problem had."""

@@ -1,0 +1,65 @@
+"""Predicts on LIBSVM text of any width, chunk by chunk, as ``svm-predict`` does."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._types import Data, Floats
+from maxmargin.cli.models import Predictor
+from maxmargin.formats.libsvm.conversion import imported
+from maxmargin.formats.libsvm.text import LibsvmModel
+from maxmargin.tables.read.libsvm_data import (
+    LibsvmData,
+    precomputed_kernel,
+    select_features,
+    used_indices,
+)
+
+
+class LibsvmPredictor:
+    def __init__(self, record: LibsvmModel, running: Namespace | None = None) -> None:
+        """`running` has the flags for threads and device."""
+        self.record = record
+        if record.kernel_type == "precomputed":
+            self._width = int(record.vectors.data.max(initial=1))
+        else:
+            self._indices = used_indices(record.vectors)
+            self._width = len(self._indices) + 1
+            record = replace(record, vectors=self._narrowed(record.vectors))
+        #: None for a model of one class.
+        self._predictor: Predictor | None = None
+        if len(record.labels) != 1:
+            self._predictor = Predictor.as_flagged(
+                *imported(record, self._width), running or Namespace()
+            )
+
+    def predict(self, data: LibsvmData) -> np.ndarray:
+        """Labels by vote, targets, or ±1."""
+        if self._predictor is None:
+            return np.full(len(data.labels), self.record.labels[0])
+        return self._predictor.predict(self._features(data))
+
+    def probabilities(self, data: LibsvmData) -> Floats:
+        """Columns in the order of the record's labels. With -b 1, the likeliest is predicted."""
+        if self._predictor is None:
+            return np.ones((len(data.labels), 1))
+        columns = np.searchsorted(np.sort(self.record.labels), self.record.labels)
+        return self._predictor.probabilities(self._features(data))[:, columns]
+
+    def _features(self, data: LibsvmData) -> Data:
+        if self.record.kernel_type == "precomputed":
+            return precomputed_kernel(data, self._width)[1]
+        return self._narrowed(data.features)
+
+    def _narrowed(self, X: Data) -> Data:
+        """The support vectors' features, and one more that has the length of all the others.
+
+        Those add nothing to a dot product, and only their length to a distance.
+        """
+        others = ~np.isin(X.indices, self._indices)
+        rows = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
+        rest = np.zeros(X.shape[0])
+        np.hypot.at(rest, rows[others], X.data[others])
+        return sp.hstack([select_features(X, self._indices), sp.csr_array(rest[:, None])], "csr")

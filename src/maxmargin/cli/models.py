@@ -1,0 +1,111 @@
+"""Fitting and predicting as the commands do: on the arrays that a reader gave."""
+
+from __future__ import annotations
+
+import warnings
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from maxmargin._threads import thread_count
+from maxmargin._types import Data, Floats
+from maxmargin.backends.choice import open_device
+from maxmargin.cli.console import UsageError
+from maxmargin.cli.model_flags import FLAGS, given_parameters
+from maxmargin.kernels.base import samples_for
+from maxmargin.kernels.samples import as_table
+from maxmargin.machines.data import Dataset, numbered
+from maxmargin.machines.parameters import ParameterError
+from maxmargin.model.device import on_device
+from maxmargin.model.fitted import FittedModel, Model, Schema
+from maxmargin.model.readouts import Region
+from maxmargin.training.advice import costly_probabilities, shortfall
+from maxmargin.training.recipe import Recipe
+
+
+def refuse_unknown(name: str, known: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """No flag is ignored in silence. Every estimator runs on the CPU."""
+    for parameter, value in given.items():
+        if parameter not in known and (parameter, value) != ("device", "cpu"):
+            raise UsageError(
+                f"{FLAGS.get(parameter, parameter)} does not apply to {name}; "
+                "leave it out, or fit another --estimator"
+            )
+
+
+def checked(name: str, known: Mapping[str, Any], given: Mapping[str, Any]) -> Recipe:
+    """The recipe that has the `known` parameters, with the values that flags have `given`."""
+    refuse_unknown(name, known, given)
+    try:
+        return Recipe(name, known).but(**given).checked()
+    except ParameterError as error:
+        raise UsageError(error) from None
+
+
+def fitted(recipe: Recipe, X: Data, y: np.ndarray) -> Model:
+    """Warns as the estimator would."""
+    from maxmargin.training.fit import fit
+    from maxmargin.training.kernel_choice import resolve_kernel
+    from maxmargin.training.linear import fit_linear
+
+    machine, settings = recipe.machine(), recipe.settings()
+    X = as_table(X) if recipe.is_linear else samples_for(resolve_kernel(settings, 1.0), X)
+    data = Dataset(X, None, np.ones(len(y)), schema=Schema(X.shape[1] if X.ndim == 2 else None))
+    if "class_weight" in recipe.parameters:
+        labels, numbers = numbered(y)
+        data = replace(data, y=numbers, labels=labels)
+    elif recipe.is_linear or not issubclass(machine.reads, Region):
+        data = replace(data, y=np.asarray(y, dtype=float)[:, None])
+    model: Model = (fit_linear if recipe.is_linear else fit)(machine, data, settings)
+    for message in filter(None, (shortfall(model, settings), costly_probabilities(model))):
+        warnings.warn(message, stacklevel=1)
+    return model
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: Model
+    threads: int
+
+    @classmethod
+    def on(cls, model: Model, n_jobs: int | None, device: str = "cpu") -> Predictor:
+        if device != "cpu" and isinstance(model, FittedModel):
+            open_device(device)  # without the device, the model would only warn and use the CPU
+            model = replace(model, expansion=on_device(model.expansion, device))
+        return cls(model, thread_count(n_jobs))
+
+    @classmethod
+    def as_flagged(cls, recipe: Recipe, model: Model, arguments: Namespace) -> Predictor:
+        """The threads and device that a model was fitted with do not carry over."""
+        given = {"n_jobs": None} | given_parameters(arguments)
+        running = checked(recipe.name, recipe.parameters, given).parameters
+        return cls.on(model, running["n_jobs"], running.get("device", "cpu"))
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether it has scores apart from its predictions, which regression has not."""
+        detects = isinstance(self.model, FittedModel) and isinstance(self.model.readout, Region)
+        return detects or self.model.classes is not None
+
+    @property
+    def has_probabilities(self) -> bool:
+        return len(getattr(getattr(self.model, "readout", None), "slopes", ())) > 0
+
+    def predict(self, X: Data) -> np.ndarray:
+        return self.model.predict(self._samples(X), self.threads)
+
+    def decision(self, X: Data) -> Floats:
+        return self.model.decision(self._samples(X), self.threads)
+
+    def probabilities(self, X: Data) -> Floats:
+        assert isinstance(self.model, FittedModel)
+        return self.model.readout.probabilities(
+            self.model.expansion, self._samples(X), self.threads
+        )
+
+    def _samples(self, X: Data) -> Data:
+        is_kernel = isinstance(self.model, FittedModel)
+        return samples_for(self.model.kernel, X) if is_kernel else as_table(X)  # type: ignore[union-attr]

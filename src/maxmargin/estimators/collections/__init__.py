@@ -1,0 +1,1 @@
+"""Dask collections as the input of estimators."""

@@ -1,0 +1,130 @@
+"""Trains and predicts on a Dask collection where it lies. Dask is imported only for one."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn.base import clone
+from sklearn.utils import check_array, get_tags
+
+from maxmargin._extras import import_extra
+from maxmargin._types import Floats
+from maxmargin.estimators.base import (
+    MachineEstimator,
+    checked_targets,
+    model_of,
+    recipe_of,
+    schema_of,
+    settings_of,
+)
+from maxmargin.estimators.validation import check_features, check_weights, require_targets
+from maxmargin.kernels import Kernel
+from maxmargin.kernels.base import intake_of
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.kernels.samples import Intake
+from maxmargin.machines.classification import wants_probabilities
+from maxmargin.machines.data import Dataset
+from maxmargin.model.fitted import FittedModel
+from maxmargin.training.settings import Settings
+
+if TYPE_CHECKING:
+    from maxmargin.backends.cluster.shard import Partition
+
+
+def fit_in_place(
+    estimator: MachineEstimator,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    previous: FittedModel[Any] | None,
+) -> FittedModel[Any]:
+    import_extra("distributed", extra="dask", purpose="A Dask collection")
+    from maxmargin.training.cluster.job import fit_on_cluster
+
+    if getattr(X, "ndim", None) != 2:
+        raise ValueError("On a cluster, X must be a Dask data frame or a 2D Dask array of numbers.")
+    if get_tags(estimator).target_tags.required:
+        require_targets(y)
+    settings = settings_of(estimator)
+    _refuse_unsupported(settings, getattr(estimator, "probability", False))
+    columns, check = {"y": y, "sample_weight": sample_weight}, partial(_checked, clone(estimator))
+    return fit_on_cluster(recipe_of(estimator).machine(), X, columns, check, settings, previous)
+
+
+def _refuse_unsupported(settings: Settings, probability: bool | str) -> None:
+    if isinstance(settings.kernel, Kernel) and Intake.RAW in intake_of(settings.kernel):
+        raise ValueError(
+            "A cluster holds its rows as numbers, so a function cannot have them raw. Use "
+            "raw=False, or fit on X.compute()."
+        )
+    if settings.kernel == "precomputed":
+        raise ValueError(
+            "A precomputed kernel cannot be trained on a cluster. Pass the kernel as a function."
+        )
+    if settings.device != "cpu":
+        raise ValueError("A cluster trains on its workers' processors. Use device='cpu'.")
+    if wants_probabilities(probability):
+        raise ValueError(
+            f"probability={probability!r} is not available on a cluster. Fit without it, then "
+            "calibrate on held-out rows with CalibratedClassifierCV(FrozenEstimator(model))."
+        )
+
+
+def _checked(estimator: MachineEstimator, part: Partition) -> Dataset:
+    """Runs on a worker."""
+    X = check_features(estimator, part.X, reset=True)
+    y, labels = checked_targets(estimator, part.columns["y"], X.shape[0])
+    return Dataset(X, y, _checked_weights(part, X.shape[0]), labels, schema_of(estimator))
+
+
+def _checked_weights(part: Partition, count: int) -> Floats:
+    """A partition's may all be zero."""
+    if (weight := part.columns["sample_weight"]) is None:
+        return np.ones(count)
+    weight = check_array(weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    return check_weights(weight, count, part.first_row) if weight.any() else np.zeros(count)
+
+
+def map_rows(estimator: MachineEstimator, method: str, X: Any) -> Any:
+    """A method of the fitted estimator on each partition of X, as a lazy Dask array."""
+    import dask
+    import dask.array as da
+
+    from maxmargin.backends.cluster.graphs import row_partitions
+
+    estimator = copy.copy(estimator)  # a later fit must not change what is still to be computed
+    estimator.n_jobs = estimator.n_jobs or 1  # Dask runs the partitions side by side
+    empty = _empty_result(estimator, method)
+    parts, shipped = row_partitions(X), dask.delayed(estimator, traverse=False)
+    lengths = X.chunks[0] if isinstance(X, da.Array) else [math.nan] * len(parts)
+    return da.concatenate(
+        [
+            da.from_delayed(
+                dask.delayed(_apply)(shipped, method, part, empty),
+                shape=(length, *empty.shape[1:]),
+                meta=empty,
+            )
+            for part, length in zip(parts, lengths, strict=True)
+        ]
+    )
+
+
+def _empty_result(estimator: MachineEstimator, method: str) -> np.ndarray:
+    """The method's result for no rows, which has its type and its other dimensions."""
+    model = model_of(estimator)
+    row, width = model.expansion.centres[:1], model.schema.width
+    if width is not None and (row.shape[0] == 0 or isinstance(model.kernel, Precomputed)):
+        row = sp.csr_array((1, width)) if sp.issparse(row) else np.zeros((1, width))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "X does not have valid feature names")
+        return getattr(estimator, method)(row)[:0]
+
+
+def _apply(estimator: MachineEstimator, method: str, X: Any, empty: np.ndarray) -> np.ndarray:
+    return getattr(estimator, method)(X) if X.shape[0] else empty

@@ -1,0 +1,82 @@
+"""An estimator as the bundle that files hold, and back."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from maxmargin.estimators.approximation import KERNEL_OR_NONE, Nystroem, RandomFourierFeatures
+from maxmargin.estimators.base import MachineEstimator, adopt, model_of, schema_of, set_schema
+from maxmargin.estimators.classification import SVC, NuSVC
+from maxmargin.estimators.exchange.table_model import TableModel, encoding_of
+from maxmargin.estimators.linear.classification import LinearSVC
+from maxmargin.estimators.linear.regression import LinearSVR
+from maxmargin.estimators.novelty import SVDD, OneClassSVM
+from maxmargin.estimators.regression import SVR, NuSVR
+from maxmargin.estimators.search.tuning import SVCCV, SVRCV
+from maxmargin.formats.bundle import Bundle, Projection, Search, Waves
+from maxmargin.formats.saved.record import require_known
+from maxmargin.machines.parameters import check_parameters
+from maxmargin.training.recipe import Recipe
+
+ESTIMATORS: dict[str, type[BaseEstimator]] = {
+    kind.__name__: kind
+    for kind in (
+        *(SVC, NuSVC, SVR, NuSVR, OneClassSVM, SVDD, LinearSVC, LinearSVR),
+        *(SVCCV, SVRCV, RandomFourierFeatures, Nystroem),
+    )
+}
+#: The attributes of a search that hold the fields of `Search` after the first.
+_OF_SEARCH = ("best_params_", "best_score_", "best_index_", "cv_results_", "n_splits_")
+
+
+def kind_of(model: object) -> str:
+    return f"{type(model).__module__}.{type(model).__name__}"
+
+
+def is_ours(model: object) -> bool:
+    return isinstance(model, (TableModel, *ESTIMATORS.values()))
+
+
+def bundle_of(model: BaseEstimator | TableModel) -> Bundle:
+    """Of a model that `is_ours`. A subclass counts as its base."""
+    if isinstance(model, TableModel):
+        return replace(bundle_of(model.estimator), encoding=encoding_of(model))
+    check_is_fitted(model)
+    name, kind = next(each for each in ESTIMATORS.items() if isinstance(model, each[1]))
+    recipe = Recipe(name, {each: getattr(model, each) for each in sorted(_parameters(kind))})
+    if isinstance(model, MachineEstimator):
+        return Bundle(recipe, model_of(model))
+    if isinstance(model, SVCCV | SVRCV):
+        found = (getattr(model, attribute) for attribute in _OF_SEARCH)
+        return Bundle(recipe, Search(bundle_of(model.best_estimator_), *found))
+    state = Waves if isinstance(model, RandomFourierFeatures) else Projection
+    drawn = (getattr(model, f"{field}_") for field in state._fields[1:])
+    return Bundle(recipe, state(schema_of(model), *drawn))
+
+
+def estimator_of(bundle: Bundle) -> Any:
+    """The estimator, or a `TableModel` around it."""
+    kind, fitted = ESTIMATORS[bundle.recipe.name], bundle.fitted
+    if not issubclass(kind, MachineEstimator):
+        require_known(bundle.recipe.parameters, _parameters(kind))
+    estimator = kind(**bundle.recipe.parameters)
+    if isinstance(fitted, Search):
+        check_parameters(estimator)
+        estimator.best_estimator_ = estimator_of(fitted.best)
+        vars(estimator).update(zip(_OF_SEARCH, fitted[1:], strict=True))
+    elif isinstance(fitted, Waves | Projection):
+        check_parameters(estimator, KERNEL_OR_NONE)
+        set_schema(estimator, fitted.schema)
+        vars(estimator).update(
+            {f"{field}_": getattr(fitted, field) for field in fitted._fields[1:]}
+        )
+    else:
+        adopt(estimator, fitted)
+    return estimator if bundle.encoding is None else TableModel(estimator, bundle.encoding)
+
+
+def _parameters(kind: type) -> list[str]:
+    return list(inspect.signature(kind).parameters)

@@ -1,0 +1,149 @@
+"""What all kernel estimators share: their input, the call that trains, and fitted attributes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from sklearn import get_config
+from sklearn.exceptions import NotFittedError
+
+from maxmargin._arrays import dense
+from maxmargin._threads import thread_count
+from maxmargin._types import Data
+from maxmargin.estimators import old_pickles
+from maxmargin.estimators.base import (
+    adopt,
+    all_or_nothing,
+    dataset_for,
+    recipe_of,
+    schema_of,
+    warn_if_costly,
+    warn_if_short,
+)
+from maxmargin.estimators.collections.gathering import in_memory
+from maxmargin.estimators.collections.in_place import fit_in_place, map_rows
+from maxmargin.estimators.insight import Insight
+from maxmargin.estimators.validation import check_gram, check_samples, is_collection
+from maxmargin.kernels import Kernel, Linear
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.kernels.samples import unwrapped
+from maxmargin.machines.parameters import check_parameters
+from maxmargin.model.device import on_device
+from maxmargin.model.expansion import Expansion
+from maxmargin.model.fitted import FittedModel
+from maxmargin.solver.certificate import converged
+from maxmargin.training.fit import fit
+from maxmargin.training.kernel_choice import resolve_kernel
+from maxmargin.training.observer import Observer
+
+
+def lazy_on_collections(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Makes a method of X give a Dask collection for a Dask collection."""
+
+    @functools.wraps(method)
+    def dispatch(self: KernelEstimator, X: Any) -> Any:
+        return map_rows(self, method.__name__, X) if is_collection(X) else method(self, X)
+
+    return dispatch
+
+
+class KernelEstimator(Insight):
+    kernel: Any
+    degree: int
+    coef0: float
+    device: str
+    _fitted: FittedModel[Any]
+
+    def _check_X(self, X: Any, *, reset: bool) -> Data:
+        fitted = None if reset else self._as_fitted().expansion
+        kernel = resolve_kernel(self, gamma=1.0) if fitted is None else fitted.kernel
+        if isinstance(kernel, Precomputed):
+            return check_gram(self, X, reset=reset)
+        return check_samples(self, kernel, X, reset=reset, fitted=fitted and fitted.centres)
+
+    def _adopt(self, model: FittedModel[Any]) -> None:
+        self._fitted, vectors = model, model.expansion.centres
+        self._gamma = model.gamma  # as scikit-learn has it, whose users read it
+        index = np.int32 if model.shape[0] <= np.iinfo(np.int32).max else np.int64
+        self.support_, self.shape_fit_ = model.support.astype(index), model.shape
+        self.n_support_ = np.array([len(model.support)], dtype=np.int32)
+        self.intercept_ = model.expansion.offsets
+        self.dual_coef_ = (
+            _as_sparse(model.dual_coef()) if sp.issparse(vectors) else model.dual_coef()
+        )
+        if self.kernel == "precomputed" or not isinstance(self.kernel, str | Kernel):
+            vectors = np.empty((0, 0))
+        self.support_vectors_ = _as_sparse(vectors) if sp.issparse(vectors) else unwrapped(vectors)
+        self.certificate_ = certificate = model.certificate
+        self.fit_status_ = int(certificate is not None and not converged(certificate.status))
+        is_single = len(model.iterations) == 1 and model.classes is None
+        self.n_iter_ = int(model.iterations[0]) if is_single else model.iterations
+
+    def _as_fitted(self) -> FittedModel[Any]:
+        if not hasattr(self, "_fitted"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        return self._fitted
+
+    def _readout(self) -> Any:
+        return self._as_fitted().readout
+
+    def _current(self) -> FittedModel[Any]:
+        return replace(self._as_fitted(), readout=self._readout(), schema=schema_of(self))
+
+    def _at(self, X: Any) -> tuple[Expansion, Data, int]:
+        """What a readout takes: the expansion on the device that predicts, X, and the threads."""
+        X = self._check_X(X, reset=False)
+        return on_device(self._fitted.expansion, str(self.device)), X, thread_count(self.n_jobs)
+
+    @property
+    def coef_(self) -> Any:
+        """The weights w of the features, of shape (n_outputs, n_features). Linear kernel only."""
+        if not isinstance(self._as_fitted().kernel, Linear):
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        w = self._fitted.expansion.w.T.copy()
+        coef: Any = _as_sparse(w) if sp.issparse(self.support_vectors_) else dense(w)
+        if sp.issparse(coef):
+            coef.sort_indices()
+        # Writing to it would not change the model.
+        (coef.data if sp.issparse(coef) else coef).flags.writeable = False
+        return coef
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.sparse = self.kernel != "precomputed"
+        return tags
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(old_pickles.migrated(state))
+
+
+def fit_estimator(
+    estimator: KernelEstimator, X: Any, y: Any, sample_weight: Any, observer: Observer | None = None
+) -> None:
+    check_parameters(estimator)
+    recipe = recipe_of(estimator)
+    machine, settings = recipe.machine(), recipe.settings(type(estimator).__name__)
+    previous = (
+        estimator._current() if settings.warm_start and hasattr(estimator, "_fitted") else None
+    )
+    with all_or_nothing(estimator):
+        if is_collection(X):
+            model = fit_in_place(estimator, X, y, sample_weight, previous)
+        else:
+            X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
+            data = dataset_for(estimator, estimator._check_X(X, reset=True), y, sample_weight)
+            model = fit(machine, data, settings, previous, observer)
+        adopt(estimator, model)
+    warn_if_short(model, settings, stacklevel=4)
+    warn_if_costly(model, stacklevel=4)
+
+
+def _as_sparse(matrix: Any) -> Any:
+    wants_arrays = get_config().get("sparse_interface") == "sparray"
+    return sp.csr_array(matrix) if wants_arrays else sp.csr_matrix(matrix)

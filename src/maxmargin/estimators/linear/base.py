@@ -1,0 +1,74 @@
+"""What the estimators that keep w have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from maxmargin._threads import thread_count
+from maxmargin._types import Data
+from maxmargin.estimators.base import (
+    MachineEstimator,
+    adopt,
+    all_or_nothing,
+    dataset_for,
+    recipe_of,
+    schema_of,
+    settings_of,
+    warn_if_short,
+)
+from maxmargin.estimators.collections.gathering import in_memory
+from maxmargin.estimators.validation import check_features, is_collection
+from maxmargin.machines.parameters import check_parameters
+from maxmargin.model.fitted import LinearModel
+from maxmargin.training.linear import fit_linear
+
+
+class LinearEstimator(MachineEstimator):
+    """Its attributes are its model, since users assign to them."""
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        machine, settings = recipe_of(self).machine(), settings_of(self)
+        check_parameters(self, machine.rules)
+        X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
+        with all_or_nothing(self):
+            data = dataset_for(self, self._check_X(X, reset=True), y, sample_weight)
+            model = fit_linear(machine, data, settings)
+            adopt(self, model)
+        warn_if_short(model, settings, stacklevel=4)
+
+    def _check_X(self, X: Any, *, reset: bool) -> Data:
+        return check_features(self, X.compute() if is_collection(X) else X, reset=reset)
+
+    def _adopt(self, model: LinearModel) -> None:
+        self.coef_, self.intercept_ = model.coef, model.intercept
+        self.n_iter_, self.certificate_ = model.iterations, model.certificate
+        if model.classes is not None:
+            self.classes_ = model.classes
+
+    def _current(self) -> LinearModel:
+        if not hasattr(self, "coef_"):
+            check_is_fitted(self, "coef_")
+        return linear_model_of(self)
+
+    def _at(self, X: Any) -> tuple[Data, int]:
+        return self._check_X(X, reset=False), thread_count(self.n_jobs)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+def linear_model_of(svm: Any) -> LinearModel:
+    """From the attributes of a linear SVM, ours or scikit-learn's."""
+    return LinearModel(
+        coef=svm.coef_,
+        intercept=svm.intercept_,
+        classes=getattr(svm, "classes_", None),
+        schema=schema_of(svm),
+        iterations=getattr(svm, "n_iter_", 0),
+        certificate=getattr(svm, "certificate_", None),
+    )

@@ -1,0 +1,88 @@
+"""A bundle to and from a file."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+import maxmargin
+from maxmargin._atomic import File
+from maxmargin._require import require
+from maxmargin.formats.bundle import Bundle
+from maxmargin.formats.saved import container, record, values
+from maxmargin.formats.saved.fields import Fields
+from maxmargin.model.fitted import FittedModel, LinearModel
+from maxmargin.model.readouts import Region
+from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
+from maxmargin.tables.encode.encoding import TableEncoding
+
+Built = TypeVar("Built")
+
+#: What well-formed JSON of the wrong shape can raise on its way to becoming a model.
+_MISFITS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+def as_it_is(bundle: Bundle) -> Bundle:
+    return bundle
+
+
+def write_bundle(bundle: Bundle, file: File, build: Callable[[Bundle], Any] = as_it_is) -> None:
+    """Only if `read_bundle`, with the same `build`, would take the file."""
+    arrays: list[np.ndarray] = []
+    manifest = {
+        "writer": _writer(),
+        "model": values.encode(record.describe(bundle), arrays),
+        "table": bundle.encoding and bundle.encoding.to_json(),
+    }
+    try:
+        build(_rebuilt(manifest, arrays))  # Better refused now than found unreadable in a year.
+    except _MISFITS as error:
+        raise ValueError(f"This model cannot be saved: {error}") from error
+    container.write_container(file, manifest, arrays)
+
+
+def read_bundle(file: File, build: Callable[[Bundle], Built]) -> Built:
+    """What `build` makes of the file's bundle. Its errors too are told as the file's."""
+    text, body = container.read_container(file)
+    try:
+        return build(_rebuilt(*container.unpack(text, body)))
+    except _MISFITS as error:
+        raise ValueError(
+            f"{container.name_of(file)} is not a consistent model: {error}; save it again, or "
+            "upgrade maxmargin if a newer version wrote it"
+        ) from error
+
+
+def _rebuilt(manifest: Any, arrays: list[np.ndarray]) -> Bundle:
+    fields = Fields(manifest)
+    _, model, table = fields.take("writer", str), fields.take("model"), fields.take("table")
+    fields.finish()
+    bundle = record.restore(values.decode(model, arrays))
+    if table is None:
+        return bundle
+    encoding = TableEncoding.from_json(table)
+    _check_encoding(bundle.best().fitted, encoding)
+    return replace(bundle, encoding=encoding)
+
+
+def _check_encoding(model: Any, encoding: TableEncoding) -> None:
+    is_matched = model.schema.width == encoding.n_features
+    require(is_matched, "the table gives other features than the estimator takes")
+    target, unsuited = encoding.target, "the table's target does not suit the estimator"
+    require(isinstance(model, FittedModel | LinearModel), unsuited)
+    if (codes := model.classes) is None:
+        detects = isinstance(getattr(model, "readout", None), Region)
+        require(target is None if detects else isinstance(target, NumericTarget), unsuited)
+        return
+    if not isinstance(target, ClassTarget):
+        raise ValueError(unsuited)
+    is_coded = codes.dtype.kind in "iu" and codes[0] >= 0 and codes[-1] < len(target.labels)
+    require(is_coded, "the table has no label for some class")
+
+
+def _writer() -> str:
+    try:
+        return f"maxmargin {maxmargin.__version__}"
+    except ImportError:  # the package is not installed
+        return "maxmargin"

@@ -1,0 +1,122 @@
+"""Training data that has been checked, and what a machine must know of all its rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.model.fitted import Schema
+
+#: C times a weight must lie between this and its inverse, so that no square of it overflows.
+_LARGEST_BOUND = 1e150
+
+
+class Tally(NamedTuple):
+    """What can be counted on parts of the data, and added up."""
+
+    #: The distinct labels, sorted. None without classes.
+    labels: np.ndarray | None
+    #: The sample weight of each label, or else of all rows.
+    totals: Floats
+    #: Of regression: rows of targets, enough to tell a typical value of each.
+    targets: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    #: Finite, and in the form that the kernel takes.
+    X: Data
+    #: Each row's position in `labels`, or a column for each target, or None.
+    y: Any
+    #: Finite, not negative, and not all zero.
+    weight: Floats
+    labels: np.ndarray | None = None
+    schema: Schema = field(default_factory=Schema)
+
+    def tally(self) -> Tally:
+        if self.labels is not None:
+            return Tally(self.labels, np.bincount(self.y, self.weight).astype(float))
+        targets = None if self.y is None else self.y[self.weight > 0]
+        return Tally(None, self.weight.sum(keepdims=True), targets)
+
+    def only(self, counted: np.ndarray) -> Dataset:
+        """The other rows keep their numbers, but lose their weight and copy a row that counts."""
+        if counted.all():
+            return self
+        stand_ins = np.where(counted, np.arange(len(counted)), counted.argmax())
+        return replace(self, X=self.X[stand_ins], weight=np.where(counted, self.weight, 0.0))
+
+
+@dataclass(frozen=True)
+class Census:
+    """What a machine must know of all the rows, to pose its problems on any part of them."""
+
+    #: The weight in the loss of each group of rows: of each class, or else of the one group.
+    totals: Floats
+    #: Of regression: a typical value of each target.
+    middles: Floats = field(default_factory=lambda: np.empty(0))
+    #: Of classification: the labels that have weight, and the factor on the weight of each.
+    classes: np.ndarray | None = None
+    class_weights: Floats = field(default_factory=lambda: np.empty(0))
+    #: The factor of every label, which is zero for one that is no class.
+    factors: Floats = field(default_factory=lambda: np.empty(0))
+
+    def weigh(self, y: Any, weight: Floats) -> tuple[Any, Floats]:
+        """From a data set's labels to class numbers, and from its weights to those in the loss."""
+        if self.classes is None:
+            return y, weight
+        return (np.cumsum(self.factors > 0) - 1)[y], weight * self.factors[y]
+
+
+def numbered(labels: np.ndarray) -> tuple[np.ndarray, Indices]:
+    """The distinct labels in order, and each row's position among them."""
+    distinct = np.unique(labels)
+    return distinct, distinct.searchsorted(labels)
+
+
+def require_two(labels: np.ndarray) -> None:
+    if len(labels) < 2:
+        raise ValueError(
+            f"y has only one class ({labels[0]}), and a classifier needs at least two. "
+            "Add rows of another class, or use OneClassSVM to model a single one."
+        )
+
+
+def class_weights(
+    class_weight: dict[Any, float] | str | None, classes: np.ndarray, totals: Floats
+) -> Floats:
+    """The factor on C for each class, given each class's total sample weight."""
+    require_two(classes)
+    factors = np.ones(len(classes))
+    present = totals > 0
+    if isinstance(class_weight, dict):
+        labels = classes.tolist()
+        unknown = [label for label in class_weight if label not in labels]
+        # A fold may lack a class, so an unknown key is suspect only beside an unweighted class.
+        if unknown and any(label not in class_weight for label in labels):
+            raise ValueError(
+                f"class_weight names {unknown}, which y does not hold. The classes are {labels}."
+            )
+        factors = np.array([class_weight.get(label, 1.0) for label in labels], dtype=np.float64)
+        if not (np.isfinite(factors).all() and factors.min() >= 0):
+            raise ValueError(f"class_weight must be finite and not negative; got {class_weight}.")
+    elif class_weight == "balanced":
+        factors[present] = totals.sum() / (present.sum() * totals[present])
+    if np.count_nonzero(factors * totals) < 2:
+        raise ValueError(
+            "The weights leave only one class, or none, and a classifier needs at least two. "
+            "Give positive sample and class weights to rows of two classes."
+        )
+    return factors
+
+
+def check_bounds(C: float, weight: Floats) -> None:
+    low, high = float(weight.min(where=weight > 0, initial=np.inf)), float(weight.max())
+    if np.inf > C and not (C * low > 1 / _LARGEST_BOUND and C * high < _LARGEST_BOUND):
+        raise ValueError(
+            f"C times the weights runs from {C * low:g} to {C * high:g}, and must lie between "
+            "1e-150 and 1e150. Rescale them; for a hard margin use C=float('inf')."
+        )

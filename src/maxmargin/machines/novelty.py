@@ -1,0 +1,93 @@
+"""Novelty detection: one problem, for a region that holds all but a share ν of the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from maxmargin._arrays import dense
+from maxmargin._types import Floats, Indices
+from maxmargin.kernels import Kernel
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.machines.base import Diagonal, Machine, Task
+from maxmargin.machines.data import Census
+from maxmargin.model.expansion import Expansion
+from maxmargin.model.readouts import Region, Sphere
+from maxmargin.solver import formulations
+from maxmargin.solver.fit import Fit
+from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.starts import ON_BOUND
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneClass(Machine):
+    """The hyperplane that parts the rows from the origin of feature space."""
+
+    reads: ClassVar[type[Region]] = Region
+    ignores_origin = False
+
+    nu: float = 0.5
+
+    def problem(self, task: Task, output: int, diagonal: Diagonal) -> DualProblem:
+        rows = task.groups[0]
+        return formulations.one_class(rows, task.weight[rows], float(self.nu))
+
+    def readout(self, census: Census, counts: Indices, fits: Sequence[Fit]) -> Region:
+        return Region()
+
+    def guess(self, problem: DualProblem, beta: Floats, weight: Floats, price: float) -> Floats:
+        """Works at any scale of the coefficients, since a sphere's sum to 1."""
+        share = np.divide(beta, weight, out=np.zeros(problem.size), where=weight > 0)
+        full = share > ON_BOUND * share.max()
+        if np.count_nonzero(full) == 1:  # no sign of a bound, so only the sum tells the scale
+            return beta * (problem.start.sum() / beta.sum())
+        return np.where(full, 1.0, share / share.max()) * problem.upper
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnclosingSphere(OneClass):
+    """The smallest sphere. It is solved in the scale of `OneClass`, where Σβ = ν × all weight."""
+
+    reads = Sphere
+    # Σβ is not zero, but the sphere moves with the data.
+    ignores_origin = True
+
+    def check_kernel(self, kernel: Kernel) -> None:
+        if isinstance(kernel, Precomputed):
+            raise ValueError(
+                "SVDD needs K(x, x) for new rows, which a precomputed kernel does not give. "
+                "Pass the kernel as a function, or use OneClassSVM."
+            )
+
+    def problem(self, task: Task, output: int, diagonal: Diagonal) -> DualProblem:
+        rows, total = task.groups[0], task.census.totals[0]
+        return formulations.enclosing_sphere(
+            rows, task.weight[rows], float(self.nu), diagonal()[rows], total
+        )
+
+    def read(self, fit: Fit, census: Census, output: int, tol: float) -> Fit:
+        total = self.nu * census.totals[0]
+        centre, offset = fit.coefficients / total, 2 * fit.offset / total
+        return replace(fit, coefficients=centre, offset=offset, margin=total)
+
+    def readout(self, census: Census, counts: Indices, fits: Sequence[Fit]) -> Sphere:
+        (fit,) = fits
+        return Sphere(fit.offset + fit.solution.primal.squared_norm / fit.margin**2)
+
+    def moved_back(
+        self, fits: Sequence[Fit], expansion: Expansion, origin: Floats, tol: float
+    ) -> list[Fit]:
+        """A linear sphere predicts from its radius, which holds ‖w‖², and not from its offset."""
+        (fit,) = fits
+        offset = fit.offset + (origin * (origin - 2 * dense(expansion.w)[:, 0])).sum()
+        solution = fit.solution.with_offset_off_by(fit.solution.primal.norm_error / fit.margin, tol)
+        return [replace(fit, offset=offset, solution=solution)]
+
+    def scale(self, problem: DualProblem, coefficients: Floats) -> float:
+        return float(problem.start.sum())
+
+    def multiplier(self, offset: Any, census: Census, output: int) -> Any:
+        return offset / 2

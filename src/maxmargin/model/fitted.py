@@ -1,0 +1,148 @@
+"""A fitted model as a frozen value, which everything after training reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin import _blas
+from maxmargin._arrays import dense
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels import Kernel
+from maxmargin.model.expansion import Expansion
+from maxmargin.model.readouts import Readout
+from maxmargin.solver.certificate import Certificate
+from maxmargin.solver.profile import Profile
+
+Reads = TypeVar("Reads", bound=Readout, covariant=True)
+
+
+class Schema(NamedTuple):
+    """The columns that a model takes. Samples that are not a table, such as strings, have none."""
+
+    width: int | None = None
+    names: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """How the fit went. It is no part of the model, so neither a file nor a pickle holds it."""
+
+    profile: Profile = field(default_factory=Profile)
+    #: On a cluster: the messages and bytes of each kind of request.
+    traffic: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    #: What to try, if the fit stalled and its cause is known.
+    stall_advice: str = ""
+    #: What `probability=True` cost, as a share of the calibrated log-loss.
+    excess_loss: float = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Diagnostics, ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FittedModel(Generic[Reads]):
+    """A kernel machine. An output is one of its functions: a class pair, or a target.
+
+    It predicts by `expansion` and `readout` alone. The rest tells how it was trained, and is NaN
+    where another library did that.
+    """
+
+    expansion: Expansion
+    readout: Reads
+    schema: Schema
+    #: What ``gamma="scale"`` or "auto" came to.
+    gamma: float
+    #: Of the training data.
+    shape: tuple[int, ...]
+    #: A number for each centre: that of its training row, if it is one.
+    support: Indices
+    #: A multiplier's bound is its centre's weight times its output's price: C, or what ν implies.
+    weights: Floats
+    prices: Floats
+    #: The half-width of each output's tube.
+    tubes: Floats
+    iterations: Indices
+    #: None if another library trained it.
+    certificate: Certificate | None
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+
+    @classmethod
+    def imported(
+        cls,
+        expansion: Expansion,
+        readout: Any,
+        *,
+        gamma: float,
+        shape: tuple[int, ...],
+        support: Indices,
+    ) -> FittedModel[Any]:
+        """Of whose training only the result is known."""
+        unknown = np.full(len(expansion.offsets), np.nan)
+        return cls(
+            expansion=expansion,
+            readout=readout,
+            schema=Schema(shape[1] if len(shape) > 1 else None),
+            gamma=gamma,
+            shape=shape,
+            support=support,
+            weights=np.full(len(support), np.nan),
+            prices=unknown,
+            tubes=unknown,
+            iterations=np.zeros(len(unknown), dtype=int),
+            certificate=None,
+        )
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.expansion.kernel
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        return getattr(self.readout, "classes", None)
+
+    def dual_coef(self) -> Floats:
+        """The coefficients as LIBSVM and scikit-learn lay them out."""
+        return self.readout.dual_coef(self.expansion.coefficients)
+
+    def decision(self, X: Data, threads: int) -> Floats:
+        return self.readout.decision(self.expansion, X, threads)
+
+    def predict(self, X: Data, threads: int) -> np.ndarray:
+        return self.readout.predict(self.expansion, X, threads)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LinearModel:
+    """X coefᵀ + intercept, with no multipliers. Without classes, `coef` is a vector."""
+
+    coef: Data
+    #: An array, or 0.0 if none was fitted.
+    intercept: Any
+    classes: np.ndarray | None
+    schema: Schema
+    iterations: int
+    certificate: Certificate | None
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+
+    def decision(self, X: Data, threads: int) -> Floats:
+        """A score for each class. With two classes or none, one number for each row."""
+        if sp.issparse(X) or sp.issparse(self.coef):
+            scores = dense(X @ self.coef.T) + self.intercept
+        else:
+            scores = _blas.product(X, self.coef.T, threads) + self.intercept
+        return scores[:, 0] if scores.shape[1:] == (1,) else scores
+
+    def predict(self, X: Data, threads: int) -> np.ndarray:
+        scores = self.decision(X, threads)
+        if self.classes is None:
+            return scores
+        return self.classes[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+
+
+#: Whatever a machine's fit gives.
+Model = FittedModel[Any] | LinearModel

@@ -1,0 +1,69 @@
+"""The margin, the tube and the multipliers of a fitted model.
+
+What a model does not have raises AttributeError, since estimators show these as attributes.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from maxmargin._types import Floats
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.model import voting
+from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Vote
+from maxmargin.model.rkhs import inner_products
+
+
+def margins(model: FittedModel[Any], threads: int, *, is_nu_form: bool) -> Floats:
+    """In feature space: 1/‖w‖ for a class pair, and otherwise the hyperplane's distance from 0."""
+    squared = _squared_norms(model, threads, is_nu_form)
+    if not model.kernel.is_valid and squared.min() < 0:
+        raise AttributeError(
+            "This model has no margin: ‖w‖² is negative, so its kernel is not positive "
+            "semidefinite. Use a valid kernel."
+        )
+    height = 1.0 if isinstance(model.readout, Vote) else -model.expansion.offsets
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return height / np.sqrt(np.maximum(squared, 0.0))
+
+
+def _squared_norms(model: FittedModel[Any], threads: int, is_nu_form: bool) -> Floats:
+    if not isinstance(model.kernel, Precomputed):
+        return inner_products(model.expansion, model.expansion, threads)
+    # The matrix is gone, but the dual objective is Σα − ½‖w‖², or −½‖w/C‖² in the ν forms.
+    if model.certificate is None or not model.certificate.parts:
+        raise _not_recorded("the norm of w")
+    dual = np.array([part.dual_objective for part in model.certificate.parts])
+    if is_nu_form:
+        return -2 * dual * model.prices**2
+    return 2 * (abs(model.expansion.coefficients).sum(axis=0) - dual)
+
+
+def tubes(model: FittedModel[Any]) -> Floats:
+    if np.isnan(model.tubes).any():
+        raise _not_recorded("the width of its tube")
+    return np.maximum(model.tubes, 0.0)
+
+
+def slack_multipliers(model: FittedModel[Any]) -> Floats:
+    """μ = C × weight − α, laid out as `dual_coef`."""
+    if np.isinf(model.prices).any():
+        raise AttributeError("A hard margin has no slack, and so no mu_. Use a finite C.")
+    alpha, prices = np.abs(model.dual_coef()), model.prices[:, None]
+    if isinstance(vote := model.readout, Vote):
+        own = np.repeat(np.arange(len(vote.classes)), vote.counts)
+        prices = model.prices[voting.contests(own, len(vote.classes))[0].T]
+    bound = prices * model.weights
+    if np.isnan(bound).any():
+        raise _not_recorded("its C and weights")
+    # The ν forms are rescaled, which can leave α a rounding away from its bound.
+    return np.where(alpha < bound * (1 - 1e-14), bound - alpha, 0.0)
+
+
+def _not_recorded(what: str) -> AttributeError:
+    return AttributeError(
+        f"This model was imported, and does not record {what}. Fit it on its data."
+    )

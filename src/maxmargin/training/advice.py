@@ -1,0 +1,93 @@
+"""What to tell the user of a fit that fell short, or whose probabilities could be better."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from maxmargin._arrays import dense, sample_of
+from maxmargin._types import Data
+from maxmargin.model.fitted import Model, Schema
+from maxmargin.solver.certificate import Certificate, converged
+from maxmargin.training.settings import Limits
+
+#: A model is called usable if its optimality conditions hold to a tenth of the margin, and its
+#: objective is within this share of the optimum. The gap alone says little when C is small.
+_USABLE_VIOLATION, _USABLE_GAP = 0.1, 0.01
+#: A log-loss that is higher by more than this share is worth a warning.
+_TOLERATED_EXCESS = 0.03
+#: A feature is blamed for a stall from this size, if it is within this factor of the largest.
+_LARGE_FEATURE, _NEAR_LARGEST = 30, 100
+#: Of more features than this, even one number each would take too much memory.
+_MOST_FEATURES = 1 << 24
+MOST_NAMED = 5
+
+
+def shortfall(model: Model, limits: Limits) -> str | None:
+    """How far from the optimum the fit stopped, and what to try. None if it converged."""
+    certificate = model.certificate
+    if certificate is None or converged(certificate.status):
+        return None
+    cause, advice = {
+        "iteration_limit": (
+            f"stopped at max_iter={limits.max_iter}",
+            "Raise max_iter, or scale the features.",
+        ),
+        "time_limit": (
+            f"stopped at max_time={limits.max_time}",
+            "Raise max_time, lower C, or scale the features.",
+        ),
+        "stalled": (
+            "stalled at the limit of float64 precision",
+            model.diagnostics.stall_advice or "Scale the features, lower C, or raise tol.",
+        ),
+    }[certificate.status]
+    return (
+        f"{limits.title} failed to converge: it {cause}, with a KKT violation of "
+        f"{certificate.kkt_violation:.3g} (tol is {limits.tol:g}) and a relative duality gap of "
+        f"{certificate.relative_gap:.3g}. {_verdict(certificate, model.iterations)} {advice}"
+    )
+
+
+def _verdict(certificate: Certificate, iterations: Any) -> str:
+    """What the model is worth. One problem that is far off spoils it, however small in the sums."""
+    parts = certificate.parts or (certificate,)
+    steps = np.broadcast_to(iterations, len(parts)).tolist()
+    far = [taken for part, taken in zip(parts, steps, strict=True) if not _is_near(part)]
+    if not far:
+        return "The model is close to the optimum, and usable."
+    if not (untouched := far.count(0)):
+        return "The model may be far from the optimum: test it before you rely on it."
+    which = "It" if untouched == len(parts) else f"Of its {len(parts)} problems, {untouched}"
+    return f"{which} took no step, so do not rely on the model."
+
+
+def _is_near(part: Certificate) -> bool:
+    near = part.kkt_violation <= _USABLE_VIOLATION and part.relative_gap <= _USABLE_GAP
+    return near or converged(part.status)
+
+
+def costly_probabilities(model: Model) -> str | None:
+    if (excess := model.diagnostics.excess_loss) <= _TOLERATED_EXCESS:
+        return None
+    return (
+        "With probability=True the probabilities agree with predict and count class weights, "
+        f"and here that raises their held-out log-loss by about {excess:.0%}. For "
+        'probabilities that match how often each class occurs, use probability="calibrated".'
+    )
+
+
+def scale_advice(X: Data, schema: Schema) -> str:
+    """Names the features whose size is what float64 cannot resolve, if there are such."""
+    if X.ndim != 2 or X.dtype != float or X.shape[1] > _MOST_FEATURES:
+        return ""
+    sizes = np.nan_to_num(dense(abs(sample_of(X, 1024)).max(axis=0))).ravel()
+    count = np.count_nonzero(sizes >= max(_LARGE_FEATURE, sizes.max() / _NEAR_LARGEST))
+    listed = ", ".join(
+        f"{at if schema.names is None else repr(schema.names[at])} (up to {sizes[at]:.3g})"
+        for at in np.argsort(-sizes)[: min(count, MOST_NAMED)]
+    )
+    if not listed:
+        return ""
+    return f"The cause is the scale of feature {listed}. Standardise the features, or lower C."

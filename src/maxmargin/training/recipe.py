@@ -1,0 +1,67 @@
+"""An estimator's name and parameters: all that the commands and the files need in its place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from maxmargin.machines.catalogue import MACHINES
+from maxmargin.machines.linear import LinearMachine
+from maxmargin.machines.parameters import RULES, check_argument
+from maxmargin.training.settings import LinearSettings, Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    parameters: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, name: str, **given: Any) -> Recipe:
+        """With defaults for the parameters that are not given."""
+        return cls(name, {**defaults(name), **given}).checked()
+
+    def checked(self) -> Recipe:
+        """Raises ParameterError for a value that no estimator takes under its name."""
+        for parameter, value in self.parameters.items():
+            if parameter in RULES:
+                check_argument(self.name, parameter, value, RULES[parameter])
+        return self
+
+    @property
+    def is_linear(self) -> bool:
+        return issubclass(MACHINES[self.name], LinearMachine)
+
+    def but(self, **changes: Any) -> Recipe:
+        """With those of the changes that apply to this estimator."""
+        known = {name: changes[name] for name in changes.keys() & self.parameters.keys()}
+        return Recipe(self.name, {**self.parameters, **known})
+
+    def machine(self) -> Any:
+        """A `Machine`, or a `LinearMachine` if `is_linear`."""
+        return self._built(MACHINES[self.name])
+
+    def settings(self, title: str = "") -> Any:
+        """`Settings`, or `LinearSettings` if `is_linear`."""
+        return self._built(_settings_type(self.name), title=title or self.name)
+
+    def _built(self, kind: type, **more: Any) -> Any:
+        return kind(**{name: self.parameters[name] for name in _defaults_of(kind)}, **more)
+
+
+@functools.cache
+def defaults(name: str) -> Mapping[str, Any]:
+    """The parameters of the estimator of this name, as its constructor sets them."""
+    own = _defaults_of(MACHINES[name]) | _defaults_of(_settings_type(name))
+    return dict(sorted(own.items()))
+
+
+def _settings_type(name: str) -> type:
+    return LinearSettings if issubclass(MACHINES[name], LinearMachine) else Settings
+
+
+@functools.cache
+def _defaults_of(kind: type) -> dict[str, Any]:
+    return {field.name: field.default for field in fields(kind) if field.name != "title"}

@@ -1,0 +1,52 @@
+"""How to train: everything about a fit but its formulation and its data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from maxmargin._threads import thread_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Every field but `title` is the estimator's parameter of that name."""
+
+    #: What messages and checkpoints call the model.
+    title: str = "SVM"
+    tol: float = 1e-3
+    max_iter: int = -1
+    max_time: float | None = None
+    n_jobs: int | None = None
+    verbose: bool | int = False
+
+    @property
+    def threads(self) -> int:
+        return thread_count(self.n_jobs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Limits):
+    #: A name, a `Kernel`, or a function of two batches.
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: float | str = "scale"
+    coef0: float = 0.0
+    shrinking: bool = True
+    cache_size: float = 200
+    warm_start: bool = False
+    device: str = "cpu"
+    checkpoint: Any = None
+    checkpoint_interval: float = 60.0
+
+    @property
+    def cache_bytes(self) -> float:
+        return self.cache_size * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearSettings(Limits):
+    tol: float = 1e-4
+    max_iter: int = 1000
+    verbose: bool | int = 0
+    random_state: Any = None
