@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sklearn.datasets import dump_svmlight_file
+import numpy as np
+from sklearn.datasets import dump_svmlight_file, make_classification
 
 from benchmarks.bench import Bench, speed_up
 from benchmarks.contenders import OURS
@@ -22,14 +23,40 @@ from benchmarks.workloads import Data
 
 _COMMAND = [sys.executable, "-m", "maxmargin"]
 _START_GOAL, _TRAINING_GOAL = 3, 15
+_TINY_JOBS = ("svm-train rows model", "svm-predict rows model out", "predict model.mm rows.csv")
 
 
 def run(bench: Bench, report: Report) -> None:
     ours = bench.run("maxmargin --help", partial(_timed, [*_COMMAND, "--help"]))
     peer = bench.run("sklearn.svm", partial(_timed, [sys.executable, "-c", "import sklearn.svm"]))
     _compare(report, "`--help` against `import sklearn.svm`", ours, peer, _START_GOAL)
+    _starts(bench, report)
     if bench.chosen(["a9a"]):
         _training(bench, report)
+
+
+def _starts(bench: Bench, report: Report) -> None:
+    found = bench.run("commands on tiny files", _tiny_jobs)
+    for name in _TINY_JOBS:
+        ratio = found[name] / found["imports"]
+        cells = {"command": f"`{name}`", "seconds": duration(found, name), "ratio": times(ratio)}
+        report.row("On 270 rows, over the time to import NumPy and `scipy.sparse`", cells)
+        report.target("at most twice the time of the imports", name, ratio <= 2)
+
+
+def _tiny_jobs() -> dict[str, Any]:
+    """Takes turns, so that a change in the machine's speed falls on all alike."""
+    X, y = make_classification(270, 13, random_state=0)
+    commands = {name: [*_COMMAND, *name.split()] for name in _TINY_JOBS}
+    commands["imports"] = [sys.executable, "-c", "import numpy, scipy.sparse"]
+    with tempfile.TemporaryDirectory() as folder:
+        call = partial(subprocess.run, cwd=folder, capture_output=True, check=True)
+        dump_svmlight_file(X, y, str(Path(folder, "rows")), zero_based=False)
+        header = ",".join("abcdefghijklmy")
+        np.savetxt(Path(folder, "rows.csv"), np.c_[X, y], "%g", ",", header=header, comments="")
+        call([*_COMMAND, "fit", "rows.csv", "--target", "y", "-o", "model.mm"])
+        rounds = [[seconds(call, command) for command in commands.values()] for _ in range(9)]
+    return dict(zip(commands, np.median(rounds, axis=0).tolist(), strict=True))
 
 
 def _training(bench: Bench, report: Report) -> None:

@@ -24,6 +24,7 @@ from maxmargin.model.fitted import FittedModel, Model, Schema
 from maxmargin.model.readouts import Region
 from maxmargin.training.advice import costly_probabilities, shortfall
 from maxmargin.training.recipe import Recipe
+from maxmargin.training.settings import Limits
 
 
 def refuse_unknown(name: str, known: Mapping[str, Any], given: Mapping[str, Any]) -> None:
@@ -51,18 +52,28 @@ def fitted(recipe: Recipe, X: Data, y: np.ndarray) -> Model:
     from maxmargin.training.kernel_choice import resolve_kernel
     from maxmargin.training.linear import fit_linear
 
-    machine, settings = recipe.machine(), recipe.settings()
-    X = as_table(X) if recipe.is_linear else samples_for(resolve_kernel(settings, 1.0), X)
-    data = Dataset(X, None, np.ones(len(y)), schema=Schema(X.shape[1] if X.ndim == 2 else None))
-    if "class_weight" in recipe.parameters:
-        labels, numbers = numbered(y)
-        data = replace(data, y=numbers, labels=labels)
-    elif recipe.is_linear or not issubclass(machine.reads, Region):
-        data = replace(data, y=np.asarray(y, dtype=float)[:, None])
-    model: Model = (fit_linear if recipe.is_linear else fit)(machine, data, settings)
+    model: Model
+    settings: Limits
+    if recipe.is_linear:
+        linear, settings = recipe.linear_parts()
+        model = fit_linear(linear, _dataset(recipe, as_table(X), y), settings)
+    else:
+        machine, settings = recipe.kernel_parts()
+        data = _dataset(recipe, samples_for(resolve_kernel(settings, 1.0), X), y)
+        model = fit(
+            machine, replace(data, y=None) if issubclass(machine.reads, Region) else data, settings
+        )
     for message in filter(None, (shortfall(model, settings), costly_probabilities(model))):
         warnings.warn(message, stacklevel=1)
     return model
+
+
+def _dataset(recipe: Recipe, X: Data, y: np.ndarray) -> Dataset:
+    weight, schema = np.ones(len(y)), Schema(X.shape[1] if X.ndim == 2 else None)
+    if "class_weight" not in recipe.parameters:
+        return Dataset(X, np.asarray(y, dtype=float)[:, None], weight, schema=schema)
+    labels, numbers = numbered(y)
+    return Dataset(X, numbers, weight, labels, schema)
 
 
 @dataclass(frozen=True)
@@ -107,5 +118,5 @@ class Predictor:
         )
 
     def _samples(self, X: Data) -> Data:
-        is_kernel = isinstance(self.model, FittedModel)
-        return samples_for(self.model.kernel, X) if is_kernel else as_table(X)  # type: ignore[union-attr]
+        model = self.model
+        return samples_for(model.kernel, X) if isinstance(model, FittedModel) else as_table(X)

@@ -6,22 +6,25 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin._types import Data
 from maxmargin.estimators.validation import check_weights, on_host
+from maxmargin.machines.base import Machine
 from maxmargin.machines.data import Dataset
-from maxmargin.model.fitted import Model, Schema
+from maxmargin.model.fitted import FittedModel, Model, Schema
 from maxmargin.training.advice import costly_probabilities, shortfall
 from maxmargin.training.recipe import Recipe, defaults
-from maxmargin.training.settings import Limits
+from maxmargin.training.settings import Limits, Settings
+
+Fitted = TypeVar("Fitted", bound=Model)
 
 
-class MachineEstimator(BaseEstimator, ABC):
-    #: Its name in `machines.catalogue`.
+class MachineEstimator(BaseEstimator, ABC, Generic[Fitted]):
+    #: The formulation's name in `machines.catalogue`.
     _machine: ClassVar[str]
     n_jobs: int | None
     tol: float
@@ -35,15 +38,15 @@ class MachineEstimator(BaseEstimator, ABC):
         """The `y` and the `labels` of a `Dataset`."""
 
     @abstractmethod
-    def _adopt(self, model: Any) -> None:
+    def _adopt(self, model: Fitted) -> None:
         """Sets the fitted attributes."""
 
     @abstractmethod
-    def _current(self) -> Any:
+    def _current(self) -> Fitted:
         """The model, with what has since been assigned to the estimator. Raises if unfitted."""
 
 
-# Users see none of those hooks. The rest of the package reaches them through these functions.
+# Users see none of an estimator's hooks. The package reaches them through these functions.
 
 
 def recipe_of(estimator: MachineEstimator) -> Recipe:
@@ -51,8 +54,9 @@ def recipe_of(estimator: MachineEstimator) -> Recipe:
     return Recipe(name, {parameter: getattr(estimator, parameter) for parameter in defaults(name)})
 
 
-def settings_of(estimator: MachineEstimator) -> Any:
-    return recipe_of(estimator).settings(type(estimator).__name__)
+def parts_of(estimator: MachineEstimator[FittedModel[Any]]) -> tuple[Machine, Settings]:
+    """A kernel estimator's parameters, as `training.fit` takes them."""
+    return recipe_of(estimator).kernel_parts(type(estimator).__name__)
 
 
 def checked_samples(estimator: MachineEstimator, X: Any, *, reset: bool) -> Data:
@@ -70,12 +74,11 @@ def dataset_for(estimator: MachineEstimator, X: Data, y: Any, sample_weight: Any
     return Dataset(X, y, weight, labels, schema_of(estimator))
 
 
-def model_of(estimator: MachineEstimator) -> Any:
-    """A `FittedModel` or a `LinearModel`."""
+def model_of(estimator: MachineEstimator[Fitted]) -> Fitted:
     return estimator._current()
 
 
-def adopt(estimator: MachineEstimator, model: Model) -> None:
+def adopt(estimator: MachineEstimator[Fitted], model: Fitted) -> None:
     """Makes the estimator a fitted one."""
     set_schema(estimator, model.schema)
     estimator._adopt(model)

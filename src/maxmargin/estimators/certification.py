@@ -21,8 +21,8 @@ from maxmargin.estimators.base import (
     checked_samples,
     dataset_for,
     model_of,
+    parts_of,
     recipe_of,
-    settings_of,
 )
 from maxmargin.estimators.classification import SVC, NuSVC
 from maxmargin.estimators.collections.gathering import in_memory
@@ -39,7 +39,12 @@ from maxmargin.training.audit.linear import audit_linear
 
 @public
 def certify(
-    model: Any, X: Any, y: Any = None, sample_weight: Any = None, *, tol: float | None = None
+    model: BaseEstimator,
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    tol: float | None = None,
 ) -> Certificate:
     """Recompute in float64 how close a fitted model is to the optimum of its training problem.
 
@@ -93,7 +98,7 @@ def _audit_linear(
     model: BaseEstimator, ours: MachineEstimator, X: Any, y: Any, sample_weight: Any, tol: float
 ) -> list[Certificate]:
     data = dataset_for(ours, check_features(model, X, reset=False), y, sample_weight)
-    machine, settings = recipe_of(ours).machine(), settings_of(ours)
+    machine, settings = recipe_of(ours).linear_parts()
     return audit_linear(machine, data, settings, linear_model_of(model), tol)
 
 
@@ -106,7 +111,7 @@ def _audit_kernel(
         X, claimed = checked_samples(ours, X, reset=True), kernel_model_of(model)
         w = model.coef_.T if model.kernel == "linear" else None
     data, threads = dataset_for(ours, X, y, sample_weight), thread_count(ours.n_jobs)
-    return audit_kernel(recipe_of(ours).machine(), data, claimed, tol, threads, w)
+    return audit_kernel(parts_of(ours)[0], data, claimed, tol, threads, w)
 
 
 def _as_attributes_say(estimator: MachineEstimator) -> FittedModel[Any]:
@@ -129,9 +134,9 @@ def _counterpart(model: BaseEstimator) -> MachineEstimator:
             ours.set_params(**{name: getattr(model, name) for name in shared})
             foreign = getattr(model, "certificate_", None) is None
             if foreign and isinstance(ours, NuSVC):
-                ours.class_weight = None  # scikit-learn accepts it there, and ignores it
+                ours.class_weight = None  # scikit-learn's NuSVC ignores it
             elif foreign and isinstance(ours, SVC) and ours.class_weight == "balanced":
-                # Its "balanced" counts rows, where ours adds up their weights.
+                # scikit-learn's "balanced" counts rows, where ours adds up their weights.
                 ours.class_weight = dict(zip(model.classes_, model.class_weight_, strict=True))
             return ours
     raise TypeError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from numbers import Integral
 from typing import Any
 
@@ -21,11 +20,8 @@ from maxmargin.model.readouts import Sphere, Targets, Vote
 from maxmargin.model.rkhs import RKHSFunction
 
 
-class Insight(MachineEstimator):
+class Insight(MachineEstimator[FittedModel[Any]]):
     """An output is one of the model's functions: a class pair or a target, as in `intercept_`."""
-
-    @abstractmethod
-    def _current(self) -> FittedModel[Any]: ...
 
     @property
     def margin_(self) -> float | Floats:

@@ -20,7 +20,7 @@ from maxmargin.estimators.base import (
     adopt,
     all_or_nothing,
     dataset_for,
-    recipe_of,
+    parts_of,
     schema_of,
     warn_if_costly,
     warn_if_short,
@@ -36,6 +36,7 @@ from maxmargin.machines.parameters import check_parameters
 from maxmargin.model.device import on_device
 from maxmargin.model.expansion import Expansion
 from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Readout
 from maxmargin.solver.certificate import converged
 from maxmargin.training.fit import fit
 from maxmargin.training.kernel_choice import resolve_kernel
@@ -89,7 +90,7 @@ class KernelEstimator(Insight):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self._fitted
 
-    def _readout(self) -> Any:
+    def _readout(self) -> Readout:
         return self._as_fitted().readout
 
     def _current(self) -> FittedModel[Any]:
@@ -127,8 +128,7 @@ def fit_estimator(
     estimator: KernelEstimator, X: Any, y: Any, sample_weight: Any, observer: Observer | None = None
 ) -> None:
     check_parameters(estimator)
-    recipe = recipe_of(estimator)
-    machine, settings = recipe.machine(), recipe.settings(type(estimator).__name__)
+    machine, settings = parts_of(estimator)
     previous = (
         estimator._current() if settings.warm_start and hasattr(estimator, "_fitted") else None
     )

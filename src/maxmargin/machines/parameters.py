@@ -97,7 +97,7 @@ def _defaults(kind: type) -> list[tuple[str, Any]]:
     ]
 
 
-def check_parameters(estimator: Any, own_rules: Mapping[str, Rule] | None = None) -> None:
+def check_parameters(estimator: object, own_rules: Mapping[str, Rule] | None = None) -> None:
     """Checks each argument against `own_rules` or, failing that, the common rule for its name."""
     kind: type = type(estimator)
     for name, default in _defaults(kind):

@@ -58,7 +58,7 @@ class Vote(Readout):
     break_ties: bool = False
     #: Whether `decision` has a column for each pair, and not for each class.
     pairwise: bool = False
-    #: Those of the library that trained it, if that was not this one.
+    #: Of an imported model: how its first library voted and coupled probabilities.
     conventions: Conventions | None = None
 
     @property

@@ -42,7 +42,7 @@ def reordered_pairs(order: Any) -> tuple[Indices, Floats]:
 
 
 def reordered(expansion: Expansion, order: Any) -> Expansion:
-    """The same functions, for the classes taken in `order`."""
+    """The expansion's class pairs, for the classes taken in `order`."""
     places, signs = reordered_pairs(order)
     coefficients = sp.csc_array(expansion.coefficients[:, places] * signs)
     return replace(expansion, coefficients=coefficients, offsets=expansion.offsets[places] * signs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._public import public
@@ -15,7 +16,7 @@ _SYMBOLS = {"gamma": "γ", "epsilon": "ε"}
 
 
 @public
-def plot_grid_scores(search: Any, *, ax: Any = None) -> Any:
+def plot_grid_scores(search: BaseEstimator, *, ax: Any = None) -> Any:
     """A heat map of the mean scores over C and γ, with the best cell marked.
 
     Each square shows its best score over ε. Where γ has one value or none, ε takes its axis.

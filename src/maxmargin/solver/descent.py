@@ -23,11 +23,11 @@ from maxmargin.solver.restart import Restart
 
 #: A block is solved to this share of its first violation: the rest of β is still far off.
 _BLOCK_SHARE = 0.2
-#: Near the end it is solved to this share of the goal, or the next block would push it back over.
+#: Near the end a block is solved to this share of the goal, or the next would push it back over.
 _PAST_GOAL = 0.4
-#: Its pair steps overshoot by this factor, since their neighbours will move the same way.
+#: A block's pair steps overshoot by this factor, since their neighbours will move the same way.
 _RELAXATION = 1.25
-#: A shrunken problem is solved to this share, before the variables left out are looked at again.
+#: A shrunken problem is solved to this share of its violation, before the rest is looked at again.
 _SHRUNKEN_SHARE = 0.1
 #: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
 _BLOCK_WORK = 10**8

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from maxmargin.machines.base import Machine
 from maxmargin.machines.catalogue import MACHINES
 from maxmargin.machines.linear import LinearMachine
 from maxmargin.machines.parameters import RULES, check_argument
@@ -39,13 +40,14 @@ class Recipe:
         known = {name: changes[name] for name in changes.keys() & self.parameters.keys()}
         return Recipe(self.name, {**self.parameters, **known})
 
-    def machine(self) -> Any:
-        """A `Machine`, or a `LinearMachine` if `is_linear`."""
-        return self._built(MACHINES[self.name])
+    def kernel_parts(self, title: str = "") -> tuple[Machine, Settings]:
+        """The arguments of `fit`, unless it `is_linear`."""
+        return self._built(MACHINES[self.name]), self._built(Settings, title=title or self.name)
 
-    def settings(self, title: str = "") -> Any:
-        """`Settings`, or `LinearSettings` if `is_linear`."""
-        return self._built(_settings_type(self.name), title=title or self.name)
+    def linear_parts(self, title: str = "") -> tuple[LinearMachine, LinearSettings]:
+        """The arguments of `fit_linear`."""
+        settings = self._built(LinearSettings, title=title or self.name)
+        return self._built(MACHINES[self.name]), settings
 
     def _built(self, kind: type, **more: Any) -> Any:
         return kind(**{name: self.parameters[name] for name in _defaults_of(kind)}, **more)
@@ -54,12 +56,8 @@ class Recipe:
 @functools.cache
 def defaults(name: str) -> Mapping[str, Any]:
     """The parameters of the estimator of this name, as its constructor sets them."""
-    own = _defaults_of(MACHINES[name]) | _defaults_of(_settings_type(name))
-    return dict(sorted(own.items()))
-
-
-def _settings_type(name: str) -> type:
-    return LinearSettings if issubclass(MACHINES[name], LinearMachine) else Settings
+    settings = LinearSettings if issubclass(MACHINES[name], LinearMachine) else Settings
+    return dict(sorted((_defaults_of(MACHINES[name]) | _defaults_of(settings)).items()))
 
 
 @functools.cache

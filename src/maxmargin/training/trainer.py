@@ -43,12 +43,12 @@ from maxmargin.training.settings import Settings
 _GRACE, _GRACE_SHARE = 0.25, 0.1
 #: An interior-point step is cubic in the features, so it takes at most this many.
 _MOST_FEATURES = 512
-#: It makes the rows dense, which may take this many times their memory, or this many numbers.
+#: Dense rows for an interior point may take this many times their memory, or this many numbers.
 _MOST_GROWTH, _SMALL_TABLE = 8, 1 << 24
-#: Its steps cannot count against max_iter, so that must allow this many for each variable.
+#: Interior-point steps cannot count against max_iter, so they need this many left for a variable.
 _AMPLE_STEPS = 10
-#: Of ν-regression's α and α*, the share left by their cancellation from which it is harmless: in a
-#: fit that stalled, and in one that converged.
+#: ν-regression is solved again if α − α* keeps under this share of α + α*: in a fit that stalled,
+#: and in one that converged.
 _HARDLY_CANCELLED, _NOT_ALL_CANCELLED = 0.999, 1e-4
 
 #: Called with each problem, its solved back end and its fit, while the kernel rows are at hand.

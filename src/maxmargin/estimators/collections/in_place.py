@@ -19,9 +19,8 @@ from maxmargin.estimators.base import (
     MachineEstimator,
     checked_targets,
     model_of,
-    recipe_of,
+    parts_of,
     schema_of,
-    settings_of,
 )
 from maxmargin.estimators.validation import check_features, check_weights, require_targets
 from maxmargin.kernels import Kernel
@@ -51,10 +50,10 @@ def fit_in_place(
         raise ValueError("On a cluster, X must be a Dask data frame or a 2D Dask array of numbers.")
     if get_tags(estimator).target_tags.required:
         require_targets(y)
-    settings = settings_of(estimator)
+    machine, settings = parts_of(estimator)
     _refuse_unsupported(settings, getattr(estimator, "probability", False))
     columns, check = {"y": y, "sample_weight": sample_weight}, partial(_checked, clone(estimator))
-    return fit_on_cluster(recipe_of(estimator).machine(), X, columns, check, settings, previous)
+    return fit_on_cluster(machine, X, columns, check, settings, previous)
 
 
 def _refuse_unsupported(settings: Settings, probability: bool | str) -> None:

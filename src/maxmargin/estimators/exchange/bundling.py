@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import replace
-from typing import Any
 
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
@@ -57,7 +56,7 @@ def bundle_of(model: BaseEstimator | TableModel) -> Bundle:
     return Bundle(recipe, state(schema_of(model), *drawn))
 
 
-def estimator_of(bundle: Bundle) -> Any:
+def estimator_of(bundle: Bundle) -> BaseEstimator | TableModel:
     """The estimator, or a `TableModel` around it."""
     kind, fitted = ESTIMATORS[bundle.recipe.name], bundle.fitted
     if not issubclass(kind, MachineEstimator):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sklearn.base import BaseEstimator
+
 from maxmargin._atomic import File
 from maxmargin._public import public
 from maxmargin.estimators.exchange.bundling import (
@@ -19,7 +21,7 @@ from maxmargin.formats.standard import no_counterpart
 
 
 @public
-def save(model: Any, file: File) -> None:
+def save(model: BaseEstimator | TableModel, file: File) -> None:
     """Save a fitted model, so that `load` gives one that predicts the same bits.
 
     Parameters
@@ -49,7 +51,7 @@ def save(model: Any, file: File) -> None:
 
 
 @public
-def load(file: File) -> Any:
+def load(file: File) -> BaseEstimator | TableModel:
     """Load a saved model. No code in the file is ever run.
 
     Parameters
@@ -71,7 +73,7 @@ def load(file: File) -> Any:
 
 
 @public
-def to_libsvm(model: Any, file: File) -> None:
+def to_libsvm(model: BaseEstimator | TableModel, file: File) -> None:
     """Write a model that LIBSVM's ``svm-predict`` reads. Column j becomes feature index j + 1.
 
     Parameters
@@ -87,7 +89,7 @@ def to_libsvm(model: Any, file: File) -> None:
 
 
 @public
-def from_libsvm(file: File, *, n_features: int | None = None) -> Any:
+def from_libsvm(file: File, *, n_features: int | None = None) -> BaseEstimator:
     """Read a LIBSVM model file, as an estimator that predicts what ``svm-predict`` does.
 
     Feature index j is column j − 1, or column j if a support vector uses index 0.
@@ -108,7 +110,7 @@ def from_libsvm(file: File, *, n_features: int | None = None) -> Any:
 
 
 @public
-def to_onnx(model: Any, file: File | None = None) -> Any:
+def to_onnx(model: BaseEstimator | TableModel, file: File | None = None) -> Any:
     """Export a fitted model as an ONNX graph that computes in float64.
 
     The input "X" has the shape (n_samples, n_features). A model from ``maxmargin fit`` has one

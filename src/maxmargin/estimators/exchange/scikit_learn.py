@@ -36,7 +36,7 @@ _LINEAR = (*_COMMON, "coef_", "intercept_")
 
 
 @public
-def from_sklearn(model: Any) -> Any:
+def from_sklearn(model: BaseEstimator) -> BaseEstimator:
     """A fitted scikit-learn SVM as a maxmargin estimator that predicts what it did.
 
     Parameters
@@ -126,7 +126,7 @@ def kernel_model_of(svm: BaseEstimator) -> FittedModel[Any]:
 
 
 @public
-def to_sklearn(model: Any) -> Any:
+def to_sklearn(model: BaseEstimator) -> BaseEstimator:
     """A fitted model as a fitted scikit-learn estimator, which needs no maxmargin to predict.
 
     Parameters
@@ -171,7 +171,7 @@ def _export_machine(model: FittedModel[Any], svm: BaseEstimator) -> None:
             *(a.astype(np.int32) for a in (vectors.indices, vectors.indptr)),
         )
         svm.support_vectors_ = sp.csr_matrix(parts, shape=vectors.shape)
-        # Its predictor reads the stored values as a full table, so the zeros must be stored too.
+        # scikit-learn reads the stored values as a full table, so the zeros must be stored too.
         parts = dual_coef.ravel(), np.tile(np.arange(size), rows), size * np.arange(rows + 1)
         svm.dual_coef_ = sp.csr_matrix(parts, shape=dual_coef.shape)
     else:
@@ -195,13 +195,13 @@ def _export_machine(model: FittedModel[Any], svm: BaseEstimator) -> None:
         )
 
 
-def _their_class(name: str) -> Any:
+def _their_class(name: str) -> type[BaseEstimator]:
     from sklearn import svm  # Slow to import, and needed by nothing else.
 
     return getattr(svm, name)
 
 
-def _with_parameters_of(source: BaseEstimator, target: BaseEstimator) -> Any:
+def _with_parameters_of(source: BaseEstimator, target: BaseEstimator) -> BaseEstimator:
     # `probability` follows from the fitted state, and scikit-learn warns when it is given.
     names = target.get_params().keys() & source.get_params(deep=False).keys() - {"probability"}
     return target.set_params(**{name: deepcopy(getattr(source, name)) for name in names})

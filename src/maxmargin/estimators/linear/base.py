@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -16,7 +17,6 @@ from maxmargin.estimators.base import (
     dataset_for,
     recipe_of,
     schema_of,
-    settings_of,
     warn_if_short,
 )
 from maxmargin.estimators.collections.gathering import in_memory
@@ -26,11 +26,11 @@ from maxmargin.model.fitted import LinearModel
 from maxmargin.training.linear import fit_linear
 
 
-class LinearEstimator(MachineEstimator):
+class LinearEstimator(MachineEstimator[LinearModel]):
     """Its attributes are its model, since users assign to them."""
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        machine, settings = recipe_of(self).machine(), settings_of(self)
+        machine, settings = recipe_of(self).linear_parts(type(self).__name__)
         check_parameters(self, machine.rules)
         X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
         with all_or_nothing(self):
@@ -62,7 +62,7 @@ class LinearEstimator(MachineEstimator):
         return tags
 
 
-def linear_model_of(svm: Any) -> LinearModel:
+def linear_model_of(svm: BaseEstimator) -> LinearModel:
     """From the attributes of a linear SVM, ours or scikit-learn's."""
     return LinearModel(
         coef=svm.coef_,

@@ -19,7 +19,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import _safe_indexing
 
 from maxmargin._types import Floats, Indices
-from maxmargin.estimators.base import adopt, checked_samples, dataset_for, recipe_of, settings_of
+from maxmargin.estimators.base import adopt, checked_samples, dataset_for, parts_of
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.regression import SVR
 from maxmargin.estimators.search.grids import Cell, CellResult
@@ -66,7 +66,7 @@ class _FoldSVR(SVR):
 
 @dataclass
 class _Fold:
-    #: Its rows outside training have no weight, and its classes' weights are its own.
+    #: Rows outside the fold's training have no weight. The classes' factors are the fold's own.
     task: Task
     #: Without the classes' factors.
     sample_weight: Floats
@@ -83,7 +83,7 @@ class CrossValidation:
         kind = _FoldSVC if is_classifier(estimator) else _FoldSVR
         self.model = model = kind(**estimator.get_params(deep=False))
         given = dataset_for(model, checked_samples(model, X, reset=True), y, sample_weight)
-        machine, settings = recipe_of(model).machine(), settings_of(model)
+        machine, settings = parts_of(model)
         self.task, self.data = prepare(machine, given, settings)
         self.trainer = Trainer(machine, self.data, settings, control)
         self.members, self.sample_weight = members_of(self.task), given.weight
@@ -151,7 +151,7 @@ class CrossValidation:
                 missing = classes[counts.argmin()]
                 raise _too_rare(missing, f"has no training row in fold {number}")
         data = replace(self.data, weight=np.where(used, sample_weight, 0.0))
-        return _Fold(recipe_of(self.model).machine().task(data), data.weight, everyone[test])
+        return _Fold(parts_of(self.model)[0].task(data), data.weight, everyone[test])
 
     def lanes(self, tasks: int) -> int:
         """How many calls of `evaluate` may run at once, sharing `cache_size`."""
@@ -189,7 +189,7 @@ class CrossValidation:
 
     def _continuations(self, model: SVC | SVR, control: Control) -> list[Continuation]:
         """For each fold. They share one, unless gamma="scale" gives each a kernel of its own."""
-        machine, settings = recipe_of(model).machine(), settings_of(model)
+        machine, settings = parts_of(model)
         X, threads = self.data.X, settings.threads
         gammas = [resolve_gamma(settings, X, fold.sample_weight, threads) for fold in self.folds]
         tasks: dict[float, dict[int, Task]] = {}

@@ -15,8 +15,7 @@ from maxmargin.estimators.base import (
     adopt,
     checked_samples,
     dataset_for,
-    recipe_of,
-    settings_of,
+    parts_of,
     warn_if_costly,
     warn_if_short,
 )
@@ -83,7 +82,7 @@ def regularization_path(
     Cs = checked_values("C", Cs)
     prepared = clone(estimator).set_params(C=min(Cs), verbose=False)
     check_parameters(prepared)
-    machine, settings = recipe_of(prepared).machine(), settings_of(prepared)
+    machine, settings = parts_of(prepared)
     with controlled(settings) as control:
         X, y, sample_weight = gathered(X=X, y=y, sample_weight=sample_weight)
         data = dataset_for(prepared, checked_samples(prepared, X, reset=True), y, sample_weight)

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from maxmargin._public import public
 from maxmargin._types import Floats
-from maxmargin.estimators.base import all_or_nothing, settings_of
+from maxmargin.estimators.base import all_or_nothing, parts_of
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.collections.scoring import Classifier, Regressor
 from maxmargin.estimators.regression import SVR
@@ -94,7 +94,7 @@ class _Search(BaseEstimator):
             on_host, gathered(X=X, y=y, sample_weight=sample_weight, groups=groups)
         )
         with all_or_nothing(self):
-            with controlled(settings_of(estimator)) as control:
+            with controlled(parts_of(estimator)[1]) as control:
                 validation = CrossValidation(estimator, X, y, sample_weight, control)
                 validation.use_scoring(self.scoring)
                 validation.split(self.cv, groups)

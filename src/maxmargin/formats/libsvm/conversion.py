@@ -169,7 +169,7 @@ def imported(record: LibsvmModel, width: int) -> tuple[Recipe, FittedModel[Any]]
         centres = centres.toarray()
     coefficients = readout.coefficients(record.coefficients)
     expansion = Expansion(
-        resolve_kernel(recipe.settings(), gamma), centres, coefficients, -record.rho
+        resolve_kernel(recipe.kernel_parts()[1], gamma), centres, coefficients, -record.rho
     )
     return recipe, FittedModel.imported(
         expansion, readout, gamma=gamma, shape=(size, width), support=support

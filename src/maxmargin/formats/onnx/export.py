@@ -176,7 +176,7 @@ def _encoded(graph: Graph, encoding: TableEncoding) -> Tensor:
         if isinstance(column, NumericColumn)
         else _categories(graph, column, missing)
         for column in encoding.columns
-        if not isinstance(column, TextColumn)  # Its kernel has been refused.
+        if not isinstance(column, TextColumn)  # a kernel on text has been refused
     ]
     return graph.op("Concat", *parts, axis=1)
 

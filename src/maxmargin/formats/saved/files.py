@@ -66,11 +66,12 @@ def _rebuilt(manifest: Any, arrays: list[np.ndarray]) -> Bundle:
     return replace(bundle, encoding=encoding)
 
 
-def _check_encoding(model: Any, encoding: TableEncoding) -> None:
+def _check_encoding(model: object, encoding: TableEncoding) -> None:
+    target, unsuited = encoding.target, "the table's target does not suit the estimator"
+    if not isinstance(model, FittedModel | LinearModel):
+        raise ValueError(unsuited)
     is_matched = model.schema.width == encoding.n_features
     require(is_matched, "the table gives other features than the estimator takes")
-    target, unsuited = encoding.target, "the table's target does not suit the estimator"
-    require(isinstance(model, FittedModel | LinearModel), unsuited)
     if (codes := model.classes) is None:
         detects = isinstance(getattr(model, "readout", None), Region)
         require(target is None if detects else isinstance(target, NumericTarget), unsuited)

@@ -18,9 +18,9 @@ _TRANSFORMERS: dict[str, Callable[[Fields], Waves | Projection]] = {
     "RandomFourierFeatures": state.restore_waves,
     "Nystroem": state.restore_projection,
 }
-#: These describe the machine that trained, and a loaded model must not reach for them.
+#: Parameters that describe the computer that trained, which a loaded model must not reach for.
 _LOCAL = ("device", "checkpoint")
-#: These steer only a new fit, so one that is not plain data can be left at its default.
+#: Parameters that steer only a new fit, and so are left at their defaults unless plain data.
 _DISPENSABLE = ("random_state", "cv", "scoring")
 
 

@@ -95,7 +95,7 @@ def restore_machine(recipe: Recipe, fields: Fields, *, imported: bool) -> Fitted
 def _restore_readout(
     recipe: Recipe, fields: Fields, size: int, n_outputs: int, imported: bool
 ) -> Readout:
-    machine = recipe.machine()
+    machine, _ = recipe.kernel_parts()
     if machine.reads is not Vote:
         is_right = n_outputs > 0 if machine.reads is Targets else n_outputs == 1
         require(is_right, "'intercept' has the wrong length")
@@ -119,8 +119,8 @@ def _restore_readout(
         counts,
         slopes,
         fields.floats("platt_offsets", len(slopes)),
-        break_ties=bool(machine.break_ties),
-        pairwise=machine.decision_function_shape == "ovo",
+        break_ties=bool(recipe.parameters["break_ties"]),
+        pairwise=recipe.parameters["decision_function_shape"] == "ovo",
         conventions=conventions,
     )
 
