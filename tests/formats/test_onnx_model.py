@@ -112,3 +112,13 @@ def test_refusals_give_the_reason(tmp_path):
         with pytest.raises(ValueError, match=message):
             mm.to_onnx(model, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("gamma", [1e-42, 1 + 1e-8])
+def test_constants_that_float32_takes_for_zero_or_one_are_kept(gamma):
+    X = 1 + np.random.default_rng(0).random((30, 3))
+    model = mm.OneClassSVM(kernel="poly", degree=2, gamma=gamma).fit(X)
+    session = onnxruntime.InferenceSession(mm.to_onnx(model).SerializeToString())
+    (found,) = session.run(["scores"], {"X": X})
+    allowed = 1e-12 * abs(model.intercept_[0])
+    assert np.abs(found - model.decision_function(X)).max() <= allowed

@@ -45,7 +45,8 @@ def dot_noise(norms: Floats, *, signed: bool) -> Noise:
 
 
 def minimum_noise(norms: Floats, width: int) -> Noise:
-    return Noise(np.sqrt(width * norms))
+    """Its small terms are often added to one large one, and each is rounded at that size."""
+    return Noise(np.sqrt(width * norms), math.sqrt(width))
 
 
 def expanded_noise(norms: Floats, typical_norm: float) -> Noise:

@@ -32,7 +32,7 @@ def formula(kernel: k.Kernel, X: Data) -> Formula:
         case k.Polynomial(gamma=rate, coef0=shift, degree=degree):
             return _then(lambda dot: (dot * rate + shift) ** degree, pairs.dots(X))
         case k.Sigmoid(gamma=rate, coef0=shift):
-            return _then(lambda dot: (dot * rate + shift).tanh(), pairs.dots(X))
+            return _then(lambda dot: (dot * rate + shift).tanh(), pairs.sharp_dots(X, rate))
         case k.Tanimoto():
             return _then(_tanimoto, pairs.dots(X), pairs.squared_distances(X))
         case k.Intersection():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
@@ -20,6 +21,8 @@ Summand = Callable[[Floats, Floats], Floats]
 
 #: Sparse rows are made dense in the columns that about this many of their values occupy.
 _VALUES_AT_ONCE = 512
+#: A dot product is taken exactly once cancellation would multiply its rounding by more than this.
+_MOST_LOSS = 1e4
 
 
 def dots(X: Data) -> Formula:
@@ -28,6 +31,24 @@ def dots(X: Data) -> Formula:
 
     def between(a: Indices, b: Indices) -> Rounded:
         return Rounded(dense(X[a] @ X[b].T), dense(sizes[a] @ sizes[b].T))
+
+    return between
+
+
+def sharp_dots(X: Data, rate: float) -> Formula:
+    """`dots`, in exact fractions where rate × dot is large only in its terms, which cancel."""
+    plain, X = dots(X), _in_used_columns(X)
+
+    def between(a: Indices, b: Indices) -> Rounded:
+        found = plain(a, b)
+        for i, j in np.argwhere(
+            abs(rate) * found.error > _MOST_LOSS * (1 + abs(rate * found.value))
+        ):
+            x, y = dense(X[[a[i], b[j]]])
+            shared = np.flatnonzero((x != 0) & (y != 0))
+            found.value[i, j] = sum(Fraction(x[k]) * Fraction(y[k]) for k in shared)
+            found.error[i, j] = abs(found.value[i, j])
+        return found
 
     return between
 
@@ -47,8 +68,11 @@ def _scipy_distance(metric: str) -> Summand:
 def sums(X: Data, summand: Summand, between_tables: Summand | None = None) -> Formula:
     """Σₖ summand(xₖ, yₖ). `between_tables` may give these sums faster for two dense tables."""
     X, of_tables = _in_used_columns(X), between_tables or partial(_by_columns, summand)
+    # Added column by column, small terms are each rounded at the size of a large one before them.
+    terms = np.diff(X.indptr).max(initial=1) if sp.issparse(X) else X.shape[1]
+    roundings = 1.0 if between_tables else terms**0.5
     if not sp.issparse(X):
-        return lambda a, b: Rounded.once(of_tables(X[a], X[b]))
+        return lambda a, b: Rounded(values := of_tables(X[a], X[b]), roundings * values)
     alone = sp.csr_array((summand(X.data, np.zeros(X.nnz)), X.indices, X.indptr), X.shape)
     height = max(_VALUES_AT_ONCE * X.shape[0] // max(X.nnz, 1), 1)
 
@@ -60,7 +84,7 @@ def sums(X: Data, summand: Summand, between_tables: Summand | None = None) -> Fo
             elsewhere[columns] = 0
             tables = (each[:, columns].toarray(order="C") for each in (left, right))
             values[top : top + height] = of_tables(*tables) + right_alone @ elsewhere
-        return Rounded.once(values)
+        return Rounded(values, roundings * values)
 
     return between
 

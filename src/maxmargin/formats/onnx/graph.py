@@ -20,7 +20,23 @@ MAX_BYTES = 2**31 - 2**24
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    return lambda own, other: own.graph.op(name, *((other, own) if reflected else (own, other)))
+    def apply(own: Tensor, other: Any) -> Tensor:
+        if reflected:
+            return own.graph.op(name, other, own)
+        # ONNX Runtime drops an addition or a multiplication that would do nothing in float32.
+        if name in ("Add", "Sub") and _is_nearly(other, 0):
+            return own.graph.op("Sum", own, other if name == "Add" else -other)
+        if name in ("Mul", "Div") and _is_nearly(other, 1):
+            return own.graph.op(name, own.graph.op(name, own, 2 * other), 0.5)
+        return own.graph.op(name, own, other)
+
+    return apply
+
+
+def _is_nearly(constant: Any, neutral: float) -> bool:
+    if isinstance(constant, Tensor) or np.size(constant) != 1:
+        return False
+    return bool(0 < abs(np.asarray(constant).item() - neutral) < (1e-6 if neutral else 1e-37))
 
 
 @dataclass(frozen=True, eq=False)
