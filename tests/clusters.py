@@ -27,8 +27,11 @@ def _client():
 @pytest.fixture
 def client():
     """The active client, for this test only."""
+    try:
+        _client().wait_for_workers(2, timeout=30)
+    except TimeoutError:  # a worker that an earlier test killed has not come back
+        _client.cache_clear()
     shared = _client()
-    shared.wait_for_workers(2, timeout=120)
     with shared.as_current():
         yield shared
 

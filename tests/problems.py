@@ -3,6 +3,8 @@
 import numpy as np
 
 from maxmargin.backends import policy
+from maxmargin.backends.cpu.site import CpuSite
+from maxmargin.training import linear
 
 KERNEL_ESTIMATORS = ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM", "SVDD"]
 
@@ -23,6 +25,12 @@ def task(name, n=80, features=4, seed=0):
 
 def scores(model, X):
     return getattr(model, "decision_function", model.predict)(X)
+
+
+def force_general(monkeypatch):
+    """Sends small problems the way of large ones, and not to the native solvers of many."""
+    monkeypatch.setattr(CpuSite, "bunch_solver", lambda *_: None)
+    monkeypatch.setattr(linear, "plan_for", lambda *_: None)
 
 
 def force_blocks(monkeypatch, cache=False):

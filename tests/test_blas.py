@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from maxmargin import SVC, LinearSVC, LinearSVR, Nystroem, RandomFourierFeatures, _blas
 from maxmargin.kernels import FromFunction
-from maxmargin.model.probability import _couple
+from tests.problems import force_general
 
 BLAS = ThreadpoolController().select(user_api="blas")
 USERS_CHOICE = 3
@@ -127,7 +127,6 @@ def test_fits_that_overlap_give_the_bits_of_one_alone():
 
 
 USES = {
-    "probabilities": lambda: _couple(*np.full((2, 1, 64 * 63 // 2), 0.5), 64),
     "squared hinge": lambda: LinearSVC().fit(*sample(600, 20, 3)),
     "l1": lambda: LinearSVC(penalty="l1").fit(*sample(100, 300)),
     "tube": lambda: LinearSVR().fit(*sample(600, 20)),
@@ -137,8 +136,9 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_lapack_is_called_on_one_thread(use, monkeypatch):
+    force_general(monkeypatch)
     seen = set()
-    for module, name in (np.linalg, "solve"), (np.linalg, "eigh"), (scipy.linalg.lapack, "dpotrf"):
+    for module, name in ((np.linalg, "eigh"), (scipy.linalg.lapack, "dpotrf")):
 
         def watched(*arguments, plain=getattr(module, name)):  # noqa: B008
             seen.update(counts())

@@ -143,6 +143,16 @@ inline T dot(const T* a, const T* b, Index size) {
   return total;
 }
 
+// Rounded as vectors round it. Left to itself, the compiler may not fuse a sum of scalar products.
+template <class T>
+inline T multiply_add(T a, T b, T c) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  return std::fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // to += factor * from
 template <class To, class From>
 inline void add_scaled(To* __restrict to, To factor, const From* __restrict from, Index size) {
@@ -159,19 +169,23 @@ struct AlignedAllocator {
   template <class U>
   AlignedAllocator(const AlignedAllocator<U>&) {}
 
-  static bool is_huge(std::size_t n) { return n * sizeof(T) >= kHugePage; }
-  static std::align_val_t alignment(std::size_t n) {
-    return std::align_val_t(is_huge(n) ? kHugePage : 64);
-  }
+  // The allocator's own aligned path is slow, so the address is rounded up here. The address that
+  // it gave is kept just before.
   T* allocate(std::size_t n) {
-    void* memory = ::operator new(n * sizeof(T), alignment(n));
+    const std::size_t bytes = n * sizeof(T), unit = bytes >= kHugePage ? kHugePage : 64;
+    void* given = ::operator new(bytes + unit);
+    void** memory =
+        reinterpret_cast<void**>((reinterpret_cast<std::uintptr_t>(given) + unit) & -unit);
+    memory[-1] = given;
 #ifdef MADV_HUGEPAGE
     // Touching small pages one by one would take longer than filling them.
-    if (is_huge(n)) madvise(memory, n * sizeof(T), MADV_HUGEPAGE);
+    if (unit == kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
-    return static_cast<T*>(memory);
+    return reinterpret_cast<T*>(memory);
   }
-  void deallocate(T* pointer, std::size_t n) { ::operator delete(pointer, alignment(n)); }
+  void deallocate(T* pointer, std::size_t) {
+    ::operator delete(reinterpret_cast<void**>(pointer)[-1]);
+  }
   void construct(T*) {}
   bool operator==(const AlignedAllocator&) const = default;
 };

@@ -1,76 +1,11 @@
 // Exposes the kernel tiles. What depends on the precision lives in the submodules float32 and
 // float64.
-#include "engine/bindings.hpp"
+#include "engine/owned_rows.hpp"
 #include "engine/preparation.hpp"
 #include "engine/row_cache.hpp"
 
 namespace maxmargin {
 namespace {
-
-using Rare = std::tuple<Indices, Indices, Doubles>;
-// The levels, their quantum, and whether they fit bytes.
-using Levels = std::tuple<Array<const std::int16_t, 2>, double, bool>;
-
-// A table, with the arrays that it views.
-struct OwnedTable {
-  Table view;
-  Array<const double, 2> dense;
-  Doubles centre, norms;
-  std::optional<Rare> rare;
-  std::optional<Levels> levels;
-
-  OwnedTable(Primitive primitive, Array<const double, 2> dense_part, Doubles centre_row,
-             Doubles squared_norms, std::optional<Rare> rare_part, std::optional<Levels> integers,
-             bool skip_zeros, double guarded_above)
-      : dense(dense_part),
-        centre(centre_row),
-        norms(squared_norms),
-        rare(rare_part),
-        levels(integers) {
-    view = {primitive,    Index(dense.shape(0)), Index(dense.shape(1)),
-            dense.data(), centre.data(),         norms.data()};
-    view.skip_zeros = skip_zeros;
-    view.guarded_above = guarded_above;
-    require(Index(centre.size()) == view.width && Index(norms.size()) == view.size,
-            "the centre or the norms do not match the table");
-    if (rare) {
-      const auto& [starts, columns, values] = *rare;
-      require(Index(starts.size()) == view.size + 1 && columns.size() == values.size() &&
-                  std::ranges::is_sorted(checked(starts, values.size() + 1)),
-              "the rare columns do not match the table");
-      view.rare_starts = starts.data();
-      view.rare_columns = columns.data();
-      view.rare_values = values.data();
-    }
-    if (levels) {
-      const auto& [values, quantum, fit_bytes] = *levels;
-      require(
-          Index(values.shape(0)) == view.size && Index(values.shape(1)) == 2 * view.level_pairs(),
-          "the levels do not match the table");
-      view.levels = values.data();
-      view.quantum = quantum;
-      view.in_bytes = kByteProducts && fit_bytes && !skip_zeros;
-    }
-  }
-};
-
-struct OwnedRows : Rows {
-  std::vector<OwnedTable> owners;
-
-  OwnedRows(std::vector<OwnedTable> terms,
-            const std::vector<std::tuple<Operation, int, int, double, double>>& program)
-      : owners(std::move(terms)) {
-    require(!owners.empty(), "a kernel needs a term");
-    for (const OwnedTable& owner : owners) {
-      tables.push_back(owner.view);
-      require(owner.view.size == size(), "the terms differ in their number of rows");
-    }
-    for (const auto& [operation, x, y, a, b] : program) {
-      require(0 <= min(x, y) && max(x, y) < registers(), "a step reads an unwritten register");
-      steps.push_back({operation, x, y, a, b});
-    }
-  }
-};
 
 Matrix matrix_of(const Array<const double, 2>& array) {
   return {array.data(), Index(array.shape(0)), Index(array.shape(1))};
@@ -145,6 +80,15 @@ void bind_tiles(nb::module_ module) {
           },
           "sources"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil())
       .def(
+          "store_gram",
+          [](const Targets<T>& self, const Sources<T>& sources, Array<T, 2> out, int threads) {
+            require(&self.rows == &sources.rows && self.size == sources.size(), "the rows differ");
+            require(Index(out.shape(0)) == self.size && Index(out.shape(1)) >= self.size,
+                    "the output has the wrong shape");
+            store_gram(sources, self, threads, out.data(), out.shape(1));
+          },
+          "sources"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil())
+      .def(
           "accumulate",
           [](const Targets<T>& self, const Sources<T>& sources, const Coefficients<T>& coefficients,
              Output values, Output mass, int threads) {
@@ -153,17 +97,6 @@ void bind_tiles(nb::module_ module) {
             return accumulate(sources, self, coefficients, sums, threads);
           },
           "sources"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(), "threads"_a,
-          ReleaseGil())
-      .def(
-          "accumulate_swapped",
-          [](const Targets<T>& self, const Sources<T>& few, const Coefficients<T>& coefficients,
-             Output values, Output mass, int threads) {
-            require(self.rows.matches(few.rows), "sources and targets are packed differently");
-            require(few.size() <= kStrip<T> && !self.skips(), "too many rows to swap");
-            const Sums sums = sums_for(coefficients, self.size, few.size(), values, mass);
-            accumulate_swapped(few, self, coefficients, sums, threads);
-          },
-          "few"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(), "threads"_a,
           ReleaseGil());
 }
 
@@ -250,6 +183,31 @@ Index both_ways(const Targets<double>& targets, const Sources<double>& sources,
                               back, threads);
 }
 
+// The centres of a model, packed to score one or two new rows at a time.
+struct FewAtATime {
+  const Targets<double>& centres;
+  Indices starts;
+  std::vector<std::int32_t> sources;
+  Doubles values;
+
+  FewAtATime(const Targets<double>& packed, Indices column_starts, Indices rows,
+             Doubles coefficients)
+      : centres(packed), starts(column_starts), values(coefficients) {
+    require(starts.size() > 0 && rows.size() == values.size() && !centres.skips() &&
+                std::ranges::is_sorted(checked(starts, values.size() + 1)),
+            "the coefficients are not in CSC form");
+    for (Index row : checked(rows, min<Index>(centres.size, INT32_MAX))) sources.push_back(row);
+  }
+
+  void sums(const Sources<double>& few, Array<double, 2> out, int threads) const {
+    require(centres.rows.matches(few.rows), "sources and targets are packed differently");
+    require(out.shape(0) + 1 == starts.size() && Index(out.shape(1)) == few.size(),
+            "the output has the wrong shape");
+    const Columns columns{{starts.data(), starts.size()}, sources.data(), values.data()};
+    accumulate_swapped(few, centres, columns, out.data(), threads);
+  }
+};
+
 void bind_preparation(nb::module_& module) {
   module.def("squared_distances", [](Array<const double, 2> dense, Doubles centre, int threads) {
     require(centre.size() == dense.shape(1), "the centre does not match the table");
@@ -315,6 +273,9 @@ void bind_kernels(nb::module_& module) {
   bind_cache<float>(module.def_submodule("float32"));
   bind_tiles<double>(module.def_submodule("float64"));
   bind_cache<double>(module.def_submodule("float64"));
+  nb::class_<FewAtATime>(module, "FewAtATime")
+      .def(nb::init<const Targets<double>&, Indices, Indices, Doubles>(), nb::keep_alive<1, 2>())
+      .def("sums", &FewAtATime::sums, "few"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil());
 }
 
 }  // namespace maxmargin

@@ -27,41 +27,42 @@ struct OwnedVariables : Variables {
 };
 
 template <class T>
-std::tuple<Index, double, Index> solve_block(const Variables& variables, const Gram<T>& gram,
-                                             Goal goal) {
-  if (variables.size == 0) return {0, 0, 0};
-  BlockSolver<T> solver(variables, gram);
+std::tuple<Index, double> solve_block(const Variables& variables, const Gram<T>& gram, Goal goal,
+                                      Pace& pace) {
+  if (variables.size == 0) return {0, 0};
+  BlockSolver<T> solver(variables, gram, pace);
   solver.solve(goal);
-  return {solver.steps, solver.gain, solver.steps - solver.last_newton};
+  return {solver.steps, solver.gain};
 }
 
 template <class T>
 void bind_block_solver(nb::class_<OwnedVariables>& variables) {
   variables.def(
       "solve",
-      [](OwnedVariables& v, RowCache<T>& cache, const Goal& goal) {
+      [](OwnedVariables& v, RowCache<T>& cache, const Goal& goal, Pace& pace) {
         require(cache.size() == v.size && cache.capacity() >= v.size,
                 "the cache must have room for the whole block");
-        return solve_block<T>(v, {.cache = &cache}, goal);
+        return solve_block<T>(v, {.cache = &cache}, goal, pace);
       },
       ReleaseGil());
   variables.def(
       "solve",
-      [](OwnedVariables& v, Array<const T, 2> gram, const Goal& goal) {
+      [](OwnedVariables& v, Array<const T, 2> gram, const Goal& goal, Pace& pace) {
         const Index stride = gram.shape(1);
         require(Index(gram.shape(0)) == v.size && stride == round_up(v.size, kRowPadding),
                 "the block's matrix needs one padded row for each variable");
-        return solve_block<T>(v, {.values = gram.data(), .stride = stride}, goal);
+        return solve_block<T>(v, {.values = gram.data(), .stride = stride}, goal, pace);
       },
-      "gram"_a.noconvert(), "goal"_a, ReleaseGil());
+      "gram"_a.noconvert(), "goal"_a, "pace"_a, ReleaseGil());
 }
 
 }  // namespace
 
 void bind_solver(nb::module_& module) {
   nb::class_<Goal>(module, "Goal")
-      .def(nb::init<double, Index, double, double, bool, Index>(), "violation"_a, "max_steps"_a,
-           "largest_beta"_a, "relaxation"_a, "polish"_a, "waited"_a);
+      .def(nb::init<double, Index, double, double, bool, int>(), "violation"_a, "max_steps"_a,
+           "largest_beta"_a, "relaxation"_a, "polish"_a, "threads"_a);
+  nb::class_<Pace>(module, "Pace").def(nb::init<>()).def_rw("waited", &Pace::waited);
 
   nb::class_<OwnedVariables> variables(module, "Variables");
   variables

@@ -28,21 +28,38 @@ struct Goal {
   double relaxation;
   // Whether to end with an exact solve on the free variables.
   bool polish;
-  // Pair steps since the last Newton step, in earlier calls. One may be dearer than a whole call.
-  Index waited;
+  // Newton steps share their work among these.
+  int threads;
+};
+
+// When the next Newton step is due. It lasts from call to call, since a step may be dearer than
+// one.
+struct Pace {
+  static constexpr double kLeastShare = 2, kMostShare = 12;
+
+  // Pair steps since the last Newton step.
+  Index waited = 0;
+  // A Newton step may take this many times the time of those.
+  double share = kLeastShare;
+  // Of the last Newton step: the work of its pins, over that of its factorisation.
+  double pinning = 1;
+
+  void learn(bool newton_was_faster) {
+    share = std::clamp(newton_was_faster ? 2 * share : share / 2, kLeastShare, kMostShare);
+  }
 };
 
 template <class T>
 class BlockSolver {
  public:
   Index steps = 0;
-  Index last_newton = 0;
   // The increase in the objective.
   double gain = 0;
 
-  BlockSolver(const Variables& variables, const Gram<T>& gram)
+  BlockSolver(const Variables& variables, const Gram<T>& gram, Pace& pace)
       : v_(variables),
         gram_(gram),
+        pace_(pace),
         padded_(round_up(v_.size, lanes)),
         residual_(padded_, 0),
         diagonal_(padded_, 0) {
@@ -51,9 +68,13 @@ class BlockSolver {
       fall_[g].assign(padded_, kInfinity);
     }
     // Only differences within a group matter, and small numbers keep more digits in float32.
-    const Selection ends = select(v_, 1, {}, 1);
+    PerGroup rise{-kInfinity, -kInfinity}, fall{kInfinity, kInfinity};
     for (Index i = 0; i < v_.size; ++i) {
-      const double middle = (ends.highest_rise[v_.group(i)] + ends.lowest_fall[v_.group(i)]) / 2;
+      rise[v_.group(i)] = max(v_.rise(i), rise[v_.group(i)]);
+      fall[v_.group(i)] = min(v_.fall(i), fall[v_.group(i)]);
+    }
+    for (Index i = 0; i < v_.size; ++i) {
+      const double middle = (rise[v_.group(i)] + fall[v_.group(i)]) / 2;
       residual_[i] = v_.residual[i] - (std::isfinite(middle) ? middle : 0);
       diagonal_[i] = gram_.diagonal(i);
       set(i, v_.beta[i]);
@@ -61,11 +82,10 @@ class BlockSolver {
   }
 
   void solve(const Goal& goal) {
-    last_newton = -goal.waited;
     descend(goal);
     if (goal.polish && may_step(goal)) {
       if (const auto free = free_variables(); free.size() <= kLargestPolish) {
-        newton(free);
+        newton(free, goal.threads);
         descend(goal);
       }
     }
@@ -75,8 +95,14 @@ class BlockSolver {
  private:
   static constexpr int lanes = kLanes<T>;
   static constexpr Index kNewtonInterval = 50, kGroupTurn = 10;
-  // Newton steps may take this many times the time that SMO has had since the last one.
-  static constexpr double kNewtonShare = 1.5;
+  // The weight of the latest interval in the running mean of the pair steps' gains.
+  static constexpr double kLatestWeight = 0.25;
+  // Typical sizes of a processor's caches. A pair step waits mostly for its two rows.
+  static constexpr Index kSecondCache = 1 << 20, kLastCache = 1 << 23;
+  // A well-conditioned block ends within a few steps for each free variable, so those come first.
+  static constexpr double kPatience = 6;
+  // What even the smallest Newton step takes.
+  static constexpr double kNewtonCycles = 5000;
   static constexpr std::size_t kLargestPolish = 256;
   static constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
 
@@ -106,22 +132,37 @@ class BlockSolver {
   bool may_step(const Goal& goal) const { return steps < goal.max_steps && !diverged_; }
 
   void descend(const Goal& goal) {
+    double due = kNewtonInterval, gain_per_step = 0;
     while (may_step(goal)) {
       const Index before = steps;
+      const double gain_before = gain;
       for (int g = 0; g < v_.groups(); ++g)
         pair_steps(g, goal, v_.split ? kGroupTurn : kNewtonInterval);
       if (steps == before) return;
-      const Index waited = steps - last_newton;
-      if (waited < kNewtonInterval || waited < newton_wait_ || !may_step(goal)) continue;
+      gain_per_step += kLatestWeight * ((gain - gain_before) / (steps - before) - gain_per_step);
+      pace_.waited += steps - before;
+      if (pace_.waited < due || !may_step(goal)) continue;
       const auto free = free_variables();
-      const double m = free.size(), step_cycles = 100 + 7.0 * padded_ / lanes;
-      newton_wait_ =
-          (m * m * (m / 24 + 4 + last_pinned_ / 2.0) + m * padded_ / lanes) / step_cycles;
-      newton_wait_ /= kNewtonShare;
-      if (waited < newton_wait_) continue;
-      newton(free);
+      due = (newton_price(free.size()) + kPatience * free.size()) / pace_.share;
+      due = max<double>(due, kNewtonInterval);
+      if (pace_.waited < due) continue;
+      const double by_pairs = gain;
+      newton(free, goal.threads);
+      pace_.learn(gain - by_pairs > gain_per_step * newton_price(free.size()));
+      due = kNewtonInterval;
       for (Index i : free) diverged_ |= std::abs(v_.beta[i]) > goal.largest_beta;
     }
+  }
+
+  // The time of a Newton step on so many variables, in pair steps. Both are reckoned in cycles.
+  double newton_price(double free) const {
+    const double vectors = padded_ / lanes,
+                 tile_work = free * free * free / 6 * (1 + pace_.pinning);
+    const Index bytes = padded_ * padded_ * sizeof(T);
+    const double cycles_per_vector = bytes <= kSecondCache ? 7 : bytes <= kLastCache ? 20 : 40;
+    const double newton = kNewtonCycles + tile_work / kLanes<double> + 6 * free * free;
+    // It reads a row for each variable, as a pair step reads two.
+    return free / 2 + newton / (100 + cycles_per_vector * vectors);
   }
 
   void pair_steps(int group, const Goal& goal, Index count) {
@@ -189,26 +230,30 @@ class BlockSolver {
     return length;
   }
 
-  void newton(const std::vector<Index>& free) {
-    last_newton = steps;
+  void newton(const std::vector<Index>& free, int threads) {
+    pace_.waited = 0;
     if (free.size() < 2) return;
     if (gram_.cache) gram_.cache->fetch(free);
     std::vector<const T*> rows;
     std::vector<double> slope;
+    rows.reserve(free.size()), slope.reserve(free.size());
     for (Index i : free) {
       rows.push_back(gram_.row(i));
       slope.push_back(double(residual_[i]) + rise_[v_.group(i)][i]);
     }
-    // Pinning a variable reads the whole factor, and Ctrl-C waits for the step.
-    const Index m = free.size(), most_pinned = min<Index>(32 + m / 4, 300'000'000 / (m * m) + 1);
-    const NewtonStep step(v_, free, std::span<const T* const>(rows), slope, most_pinned);
-    last_pinned_ = step.pinned_count;
+    const NewtonStep step(v_, free, std::span<const T* const>(rows), slope, threads);
+    const double m = free.size();
+    pace_.pinning = step.pin_work / (m * m * m / 6);
     ++steps;
 
     // Rounding or an invalid kernel can spoil the step, so it must prove its worth.
     Buffer<double> change(v_.size, 0);
-    for (std::size_t a = 0; a < free.size(); ++a)
-      add_scaled(change.data(), step.beta[a] - v_.beta[free[a]], rows[a], v_.size);
+    constexpr Index kChunk = 512;
+    parallel_for(ceil_div(v_.size, kChunk), m < kChunk ? 1 : threads, [&](Index chunk) {
+      const Index first = chunk * kChunk, count = min(kChunk, v_.size - first);
+      for (std::size_t a = 0; a < free.size(); ++a)
+        add_scaled(&change[first], step.beta[a] - v_.beta[free[a]], rows[a] + first, count);
+    });
     double improvement = 0;
     for (std::size_t a = 0; a < free.size(); ++a)
       improvement += (step.beta[a] - v_.beta[free[a]]) * (slope[a] - change[free[a]] / 2);
@@ -226,12 +271,13 @@ class BlockSolver {
       const double harmless = 1e-3 * goal.violation / std::abs(diagonal_[i]);
       const double hair = min(1e-13 * min(largest, v_.upper[i] - v_.lower[i]), harmless);
       for (double end : {v_.floor(i), v_.ceiling(i)})
-        if (std::abs(v_.beta[i] - end) <= hair) v_.beta[i] = end;
+        if (std::abs(v_.beta[i] - end) <= hair) set(i, end);
     }
   }
 
   std::vector<Index> free_variables() const {
     std::vector<Index> free;
+    free.reserve(v_.size);
     for (Index i = 0; i < v_.size; ++i)
       if (v_.is_free(i)) free.push_back(i);
     return free;
@@ -282,12 +328,11 @@ class BlockSolver {
 
   const Variables v_;
   const Gram<T> gram_;
+  Pace& pace_;
   const Index padded_;
   Buffer<T> residual_, diagonal_;
   // For each group, the offsets from the residual; infinite outside the group.
   std::array<Buffer<T>, 2> rise_, fall_;
-  double newton_wait_ = 0;
-  Index last_pinned_ = 0;
   bool diverged_ = false;
 };
 

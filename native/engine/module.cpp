@@ -1,6 +1,8 @@
 #include "engine/bindings.hpp"
 
 namespace maxmargin {
+void bind_bunch(nb::module_& module);
+void bind_coupling(nb::module_& module);
 void bind_locality(nb::module_& module);
 void bind_strings(nb::module_& module);
 }  // namespace maxmargin
@@ -11,5 +13,7 @@ MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   maxmargin::bind_kernels(module);
   maxmargin::bind_locality(module);
   maxmargin::bind_solver(module);
+  maxmargin::bind_bunch(module);
+  maxmargin::bind_coupling(module);
   maxmargin::bind_strings(module);
 }

@@ -5,10 +5,7 @@
 // so it follows the flat direction to a bound, as the simplex method would.
 #pragma once
 
-#include <optional>
-#include <span>
-
-#include "engine/cholesky.hpp"
+#include "engine/pinning.hpp"
 #include "engine/variables.hpp"
 
 namespace maxmargin {
@@ -16,108 +13,97 @@ namespace maxmargin {
 class NewtonStep {
  public:
   // The new value of each free variable.
-  std::vector<double> beta;
-  Index pinned_count = 0;
+  Vector beta;
+  // What the pins cost, in multiply-adds of a tile.
+  double pin_work = 0;
 
   // `rows` are the free variables' rows of K; `slope` is the objective's gradient in them.
   template <class T>
   NewtonStep(const Variables& variables, std::span<const Index> free,
-             std::span<const T* const> rows, std::vector<double> slope, Index most_pinned)
-      : v_(variables), free_(free), size_(free.size()), factor_(size_), pinned_(size_) {
-    for (Index i : free) beta.push_back(v_.beta[i]);
-    const double noise = std::numeric_limits<T>::epsilon() * (2 + std::sqrt(size_));
-    if (factorise(rows, noise) || factorise(rows, 100 * noise))
-      follow(std::move(slope), most_pinned);
+             std::span<const T* const> rows, Vector slope, int threads)
+      : v_(variables), free_(free), size_(free.size()), factor_(size_), urgency_(size_) {
+    for (Vector* each : {&beta, &floor_, &ceiling_, &moving_[0]}) each->reserve(size_);
+    double stiffness = 0;
+    for (Index a = 0; a < size_; ++a) {
+      beta.push_back(v_.beta[free[a]]);
+      floor_.push_back(v_.floor(free[a]));
+      ceiling_.push_back(v_.ceiling(free[a]));
+      stiffness = max(stiffness, (ceiling_[a] - floor_[a]) * rows[a][free[a]]);
+      for (int g = 0; g < v_.groups(); ++g) moving_[g].push_back(v_.group(free[a]) == g);
+    }
+    double ridge = std::numeric_limits<T>::epsilon() * (2 + std::sqrt(size_));
+    const bool batched =
+        size_ >= kLeastBatched && (ridge >= kBatchedRidge || stiffness * kBatchedRidge < kHarmless);
+    if (batched) ridge = max(ridge, kBatchedRidge);
+    if (!factorise(rows, ridge, threads) && !factorise(rows, 100 * ridge, threads)) return;
+    balance(slope);
+    if (batched)
+      follow(BatchedPins(factor_, std::move(slope), threads));
+    else
+      follow(OrthogonalPins(factor_, std::move(slope)));
   }
 
  private:
-  int group(Index a) const { return v_.group(free_[a]); }
+  // A smaller factor stays in the cache, where single columns are solved for quickly.
+  static constexpr Index kLeastBatched = 200;
+  // The ridge that batched pins need, and the slope that it may leave after a step across the box.
+  static constexpr double kBatchedRidge = 1e-10, kHarmless = 1e-3;
+  // Ctrl-C waits for the step.
+  static constexpr double kMostPinWork = 1e10;
 
   // Adding a constant within a group leaves the step unchanged, and keeps the sum's own direction
   // out of the null space, where it would cancel digits.
   template <class T>
-  bool factorise(std::span<const T* const> rows, double ridge) {
+  bool factorise(std::span<const T* const> rows, double ridge, int threads) {
     double constant = kInfinity;
     for (Index a = 0; a < size_; ++a)
       if (rows[a][free_[a]] > 0) constant = min<double>(constant, rows[a][free_[a]]);
-    if (constant == kInfinity) return false;
-    for (Index a = 0; a < size_; ++a) {
-      for (Index b = a; b < size_; ++b)
-        factor_[a][b] = rows[a][free_[b]] + (group(a) == group(b) ? constant : 0);
-      factor_[a][a] *= 1 + ridge;
-    }
-    return factor_.factor();
+    const auto entry = [&](Index a, Index b) {
+      const double value = rows[b][free_[a]] + (moving_[0][a] == moving_[0][b] ? constant : 0);
+      return a == b ? value * (1 + ridge) : value;
+    };
+    return constant < kInfinity && factor_.factor(entry, threads);
   }
 
-  // With z = Ud the objective is a plain distance from U⁻ᵀ slope, so that each constraint is a
-  // projection and one factorisation serves the whole path.
-  void follow(std::vector<double> z, Index most_pinned) {
-    balance(z);
-    factor_.forward(z.data());
-    for (int g = 0; g < v_.groups(); ++g) {
-      std::vector<double> members(size_);
-      for (Index a = 0; a < size_; ++a) members[a] = group(a) == g;
-      constrain(std::move(members), z);
-    }
-    while (pinned_count < min(most_pinned, size_ - 1)) {
-      std::vector<double> direction = z;
-      factor_.backward(direction.data());
+  template <class Pins>
+  void follow(Pins pins) {
+    for (int g = 0; g < v_.groups(); ++g) pins.constrain(moving_[g]);
+    for (Index left = min(size_ - 1, 32 + size_ / 2); left > 0 && pins.work < kMostPinWork;
+         --left) {
+      Vector direction = pins.direction();
       balance(direction);
       const auto [length, blocker] = advance(direction);
-      if (!blocker) return;
-      pinned_[*blocker] = true;
-      ++pinned_count;
-      for (double& entry : z) entry *= 1 - length;
-      std::vector<double> unit(size_);
-      unit[*blocker] = 1;
-      constrain(std::move(unit), z);
+      if (length == 1) break;
+      moving_[v_.group(free_[blocker])][blocker] = 0;
+      pins.shorten(1 - length);
+      pins.pin(blocker, urgency_);
     }
+    pin_work = pins.work;
   }
 
   // Makes x zero where pinned, and of zero sum in each group.
-  void balance(std::vector<double>& x) const {
-    PerGroup sum{}, count{};
-    for (Index a = 0; a < size_; ++a)
-      if (!pinned_[a]) sum[group(a)] += x[a], count[group(a)] += 1;
-    for (Index a = 0; a < size_; ++a)
-      x[a] = pinned_[a] ? 0 : x[a] - sum[group(a)] / count[group(a)];
-  }
-
-  // Adds the constraint normalᵀd = 0, and projects z onto it.
-  void constrain(std::vector<double> normal, std::vector<double>& z) {
-    const auto reject = [&](std::vector<double>& x, const std::vector<double>& unit) {
-      add_scaled(x.data(), -dot(x.data(), unit.data(), size_), unit.data(), size_);
-    };
-    factor_.forward(normal.data());
-    double norm = dot(normal.data(), normal.data(), size_);
-    // Gram–Schmidt needs a second pass when the first cancels most of the vector.
-    for (int pass = 0; pass < 2; ++pass) {
-      for (const auto& unit : basis_) reject(normal, unit);
-      const double before = std::exchange(norm, dot(normal.data(), normal.data(), size_));
-      if (norm > before / 100) break;
+  void balance(Vector& x) const {
+    Vector result(size_);
+    for (int g = 0; g < v_.groups(); ++g) {
+      const double* moves = moving_[g].data();
+      const double mean = dot(x.data(), moves, size_) / max(dot(moves, moves, size_), 1.0);
+      for (Index a = 0; a < size_; ++a) result[a] += moves[a] * (x[a] - mean);
     }
-    if (!(norm > 0)) return;
-    for (double& entry : normal) entry /= std::sqrt(norm);
-    reject(z, normal);
-    basis_.push_back(std::move(normal));
+    x = std::move(result);
   }
 
   // Moves along the direction for a length of 1, or to the first bound on the way.
-  std::pair<double, std::optional<Index>> advance(const std::vector<double>& direction) {
-    const auto limit = [&](Index a) {
-      return direction[a] > 0 ? v_.ceiling(free_[a]) : v_.floor(free_[a]);
-    };
-    double length = 1;
-    std::optional<Index> blocker;
+  std::pair<double, Index> advance(const Vector& direction) {
+    for (Index a = 0; a < size_; ++a) {
+      const double rise = ceiling_[a] - beta[a], fall = beta[a] - floor_[a];
+      urgency_[a] = std::abs(direction[a]) / max(direction[a] > 0 ? rise : fall, 1e-300);
+    }
+    const Index blocker = std::ranges::max_element(urgency_) - urgency_.begin();
+    const double limit = direction[blocker] > 0 ? ceiling_[blocker] : floor_[blocker];
+    const double length = urgency_[blocker] > 1 ? (limit - beta[blocker]) / direction[blocker] : 1;
     for (Index a = 0; a < size_; ++a)
-      if (std::abs(limit(a) - beta[a]) < length * std::abs(direction[a])) {
-        length = (limit(a) - beta[a]) / direction[a];
-        blocker = a;
-      }
-    for (Index a = 0; a < size_; ++a)
-      beta[a] =
-          std::clamp(beta[a] + length * direction[a], v_.floor(free_[a]), v_.ceiling(free_[a]));
-    if (blocker) beta[*blocker] = limit(*blocker);
+      beta[a] = min(max(beta[a] + length * direction[a], floor_[a]), ceiling_[a]);
+    if (length < 1) beta[blocker] = limit;
     return {length, blocker};
   }
 
@@ -125,8 +111,11 @@ class NewtonStep {
   const std::span<const Index> free_;
   const Index size_;
   Cholesky factor_;
-  std::vector<char> pinned_;
-  std::vector<std::vector<double>> basis_;
+  Vector floor_, ceiling_;
+  // The share of the way to its bound that the last direction would take each variable.
+  Vector urgency_;
+  // For each group, 1 for its variables that are not pinned, and otherwise 0.
+  std::array<Vector, 2> moving_;
 };
 
 }  // namespace maxmargin

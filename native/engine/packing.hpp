@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "common/threads.hpp"
 #include "engine/boxes.hpp"
@@ -33,6 +34,20 @@ inline std::uint32_t write_bytes(const Table& table, Index row, int shift,
   }
   std::fill(to + table.width, to + 4 * table.words(), 0);
   return sum;
+}
+
+// Bit k is set where value k is not zero, for up to 64 values.
+template <class Value>
+std::uint64_t nonzero_flags(const Value* values, Index count) {
+  std::uint8_t bytes[64] = {};
+  for (Index k = 0; k < count; ++k) bytes[k] = values[k] != 0;
+  std::uint64_t flags = 0;
+  for (Index k = 0; k < count; k += 8) {
+    std::uint64_t eight;
+    std::memcpy(&eight, bytes + k, 8);
+    flags |= (eight * 0x0102040810204080 >> 56) << k;  // gathers the low bits of eight bytes
+  }
+  return flags;
 }
 
 template <class T>
@@ -84,8 +99,7 @@ struct Sources {
   void allocate(const Table& table, Term& term) const {
     if (table.in_bytes) term.bytes.resize(size() * 4 * table.words());
     if (table.levels && !table.skip_zeros) return;  // 16-bit levels are read in place
-    term.dense.resize(size() * table.width);
-    term.bases.resize(size());
+    if (!table.is_binary()) term.dense.resize(size() * table.width), term.bases.resize(size());
     if (!table.skip_zeros) return;
     term.nonzeros.resize(size());
     term.nonzero_store.resize(parts());
@@ -102,16 +116,20 @@ struct Sources {
       term.bases[s] = table.base(chosen[s]);
     }
     if (!table.skip_zeros) return;
-    const T* row = term.dense.data() + begin * width;
     auto& store = term.nonzero_store[part];
-    store.resize(1 + std::count_if(row, row + (end - begin) * width, [](T x) { return x != 0; }));
+    store.resize((end - begin) * width + 1);
     NonZero* next = store.data();
-    for (Index s = begin; s < end; ++s, row += width) {
+    for (Index s = begin; s < end; ++s) {
       const NonZero* first = next;
-      for (Index k = 0; k < width; ++k) {
-        *next = {std::int32_t(k), row[k]};
-        next += row[k] != 0;
-      }
+      const auto collect = [&](const auto* row) {
+        for (Index k = 0; k < width; k += 64)
+          for (auto flags = nonzero_flags(row + k, min<Index>(64, width - k)); flags;
+               flags &= flags - 1) {
+            const Index column = k + std::countr_zero(flags);
+            *next++ = {std::int32_t(column), T(row[column])};
+          }
+      };
+      table.is_binary() ? collect(table.levels_of(chosen[s])) : collect(&term.dense[s * width]);
       term.nonzeros[s] = {first, next};
     }
   }
@@ -146,7 +164,8 @@ struct Targets {
         panel(size <= kStrip<T> && !any(&Table::levels) ? kStrip<T> : kPanel<T>),
         chunk(any(&Table::rare_starts) ? 2048
               : size >= 16384          ? 512
-                                       : 128),
+              : size > 512             ? 128
+                                       : kPanel<T>),
         reach(squared_reach),
         terms(rows.tables.size()) {
     for (std::size_t t = 0; t < terms.size(); ++t) allocate(rows.tables[t], terms[t]);

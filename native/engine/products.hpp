@@ -14,21 +14,34 @@ struct Coefficients {
     T weight;  // of |K| in the mass, from which the rounding error is bounded
   };
   struct Run {
-    Index column;
+    std::int32_t column, count;
+  };
+  // A batch's runs, column by column, and their entries end to end.
+  struct Part {
+    std::vector<Run> runs;
     std::vector<Entry> entries;
+
+    // Calls visit(column, entries) for each run.
+    template <class Visit>
+    void for_each(Visit visit) const {
+      const Entry* next = entries.data();
+      for (const auto [column, count] : runs)
+        visit(Index{column}, std::span(std::exchange(next, next + count), count));
+    }
   };
 
   Index sources, columns;
-  std::vector<std::vector<Run>> batches;
+  std::vector<Part> batches;
 
   Coefficients(Index source_count, Index column_count)
       : sources(source_count), columns(column_count), batches(ceil_div(sources, kBatch)) {}
 
   // Call column by column.
   void add(Index source, Index column, double value, double scale) {
-    auto& runs = batches[source / kBatch];
-    if (runs.empty() || runs.back().column != column) runs.push_back({column, {}});
-    runs.back().entries.push_back({int(source % kBatch), T(value), T(std::abs(value) * scale)});
+    auto& [runs, entries] = batches[source / kBatch];
+    if (runs.empty() || runs.back().column != column) runs.push_back({std::int32_t(column), 0});
+    ++runs.back().count;
+    entries.push_back({int(source % kBatch), T(value), T(std::abs(value) * scale)});
   }
 };
 
@@ -62,11 +75,12 @@ struct Decaying {
 
 // Adds Σ coefficient × row to `count` targets from `at`. A null row was skipped.
 template <int vectors, class T, class Last>
-inline void add_run(const typename Coefficients<T>::Run& run, const T* const* rows, Index offset,
-                    const Sums& sums, Index at, Index count, Last last) {
+inline void add_run(Index column, std::span<const typename Coefficients<T>::Entry> entries,
+                    const T* const* rows, Index offset, const Sums& sums, Index at, Index count,
+                    Last last) {
   constexpr int lanes = kLanes<T>, width = vectors * lanes;
   Vec<T> value[vectors] = {}, mass[vectors] = {};
-  for (const auto& entry : run.entries) {
+  for (const auto& entry : entries) {
     if (!rows[entry.slot]) continue;
     Vec<T> k[vectors];
 #pragma GCC unroll 4
@@ -85,25 +99,25 @@ inline void add_run(const typename Coefficients<T>::Run& run, const T* const* ro
     store(masses + v * lanes, mass[v]);
   }
   const auto flush = [&](Index size) {
-    add_scaled(sums.values + run.column * sums.targets + at, 1.0, values, size);
-    add_scaled(sums.mass + run.column * sums.targets + at, 1.0, masses, size);
+    add_scaled(sums.values + column * sums.targets + at, 1.0, values, size);
+    add_scaled(sums.mass + column * sums.targets + at, 1.0, masses, size);
   };
   count >= width ? flush(width) : flush(count);
 }
 
 // rows[slot] points at the kernel values of `width` targets from `at`.
 template <class T, class Last = Finished>
-void add_batch(const std::vector<typename Coefficients<T>::Run>& runs, const T* const* rows,
-               const Sums& sums, Index at, Index width, Last last = {}) {
+void add_batch(const typename Coefficients<T>::Part& part, const T* const* rows, const Sums& sums,
+               Index at, Index width, Last last = {}) {
   const Index count = min(width, sums.targets - at);
-  for (const auto& run : runs) {
+  part.for_each([&](Index column, auto entries) {
     if (width == kStrip<T>) {
-      add_run<2>(run, rows, 0, sums, at, count, last);
+      add_run<2>(column, entries, rows, 0, sums, at, count, last);
     } else {
       for (Index t = 0; t < count; t += 4 * kLanes<T>)
-        add_run<4>(run, rows, t, sums, at + t, count - t, last);
+        add_run<4>(column, entries, rows, t, sums, at + t, count - t, last);
     }
-  }
+  });
 }
 
 // sums += K(targets, sources) × coefficients for one tile.
@@ -131,21 +145,36 @@ Index accumulate(const Sources<T>& sources, const Targets<T>& targets,
   });
 }
 
+// Coefficients in CSC form, with each column's sources in ascending order.
+struct Columns {
+  std::span<const Index> starts;
+  const std::int32_t* sources;
+  const double* values;
+};
+
 // Gives the bits of `accumulate` for targets too few to fill a strip: they take the part of the
-// sources, and the many rows that have the coefficients fill the vectors.
-template <class T>
-void accumulate_swapped(const Sources<T>& few, const Targets<T>& many,
-                        const Coefficients<T>& coefficients, const Sums& sums, int threads) {
-  Buffer<T> values(few.size() * many.size), tile(kBatch * kStrip<T>, 0);
-  store_rows(few, many, threads, [&](Index t) { return &values[t * many.size]; });
-  const T* rows[kBatch];
-  for (int s = 0; s < kBatch; ++s) rows[s] = &tile[s * kStrip<T>];
-  for (Index first = 0; first < many.size; first += kBatch) {
-    for (Index t = 0; t < few.size(); ++t)
-      for (Index s = 0; s < min<Index>(kBatch, many.size - first); ++s)
-        tile[s * kStrip<T> + t] = values[t * many.size + first + s];
-    add_batch<T>(coefficients.batches[first / kBatch], rows, sums, 0, kStrip<T>);
-  }
+// sources, and the many rows that have the coefficients fill the vectors. It sums no mass.
+inline void accumulate_swapped(const Sources<double>& few, const Targets<double>& many,
+                               const Columns& coefficients, double* sums, int threads) {
+  Buffer<double> kernel(few.size() * many.size);
+  store_rows(few, many, threads, [&](Index t) { return &kernel[t * many.size]; });
+  const auto& [starts, sources, values] = coefficients;
+  const Index columns = starts.size() - 1, parts = ceil_div(starts.back() + 1, kParallelWork / 16);
+  parallel_for(parts, threads, [&](Index part) {
+    for (Index column = columns * part / parts; column < columns * (part + 1) / parts; ++column)
+      for (Index t = 0; t < few.size(); ++t) {
+        const double* row = &kernel[t * many.size];
+        double total = 0;
+        for (Index e = starts[column], end = starts[column + 1]; e < end;) {
+          const Index next_batch = (sources[e] / kBatch + 1) * kBatch;
+          double run = 0;
+          for (; e < end && sources[e] < next_batch; ++e)
+            run = multiply_add(values[e], row[sources[e]], run);
+          total += run;
+        }
+        sums[column * few.size() + t] = total;
+      }
+  });
 }
 
 // As `accumulate`, and also back += K(sources, targets) × the targets' own coefficients. As K is

@@ -93,8 +93,10 @@ class RowCache {
     fetch(variables);
     parallel_for(count, threads, [&](Index a) {
       const T* from = row(variables[a]);
-      for (Index b = 0; b < stride; ++b) out[a * stride + b] = b < count ? from[variables[b]] : 0;
+      // Nearly every value is a read from memory, so those below the diagonal are copied instead.
+      for (Index b = a; b < stride; ++b) out[a * stride + b] = b < count ? from[variables[b]] : 0;
     });
+    mirror(out, count, stride, threads);
     return true;
   }
 

@@ -1,6 +1,7 @@
 // Coordinate descent on a dual problem, keeping w = Xᵀβ up to date.
 #pragma once
 
+#include <numeric>
 #include <random>
 #include <utility>
 
@@ -8,32 +9,70 @@
 
 namespace maxmargin {
 
-// Visits the `active` rows in a random order. step(i) optimises row i's variables and returns their
-// violation beforehand, which is negative by as much as they are held at their bounds. Rows held by
-// more than `hold` are dropped. Returns how many are left, and the largest violation.
-template <class Step>
-std::pair<Index, double> sweep(const Rows& rows, Index* active, Index count, std::uint64_t seed,
-                               double hold, Step&& step) {
-  // std::shuffle differs between standard libraries.
-  std::mt19937_64 random(seed);
-  for (Index k = count; k > 1; --k) std::swap(active[k - 1], active[random() % k]);
+// Visits the rows in random orders, and sets aside those that are held firmly at a bound.
+//
+// step(i) optimises row i's variables and returns their violation beforehand, which is negative by
+// as much as they are held.
+class Sweeps {
+ public:
+  // A violation under `goal` is reported only by a sweep of all the rows.
+  Sweeps(Index rows, double goal, std::uint64_t seed) : size(rows), goal_(goal), random_(seed) {}
 
-  Index kept = 0;
-  double worst = 0;
-  for (Index k = 0; k < count; ++k) {
-    if (k + 1 < count) {
-      const Row next = rows[active[k + 1]];
-      for (Index at = 0; at < min<Index>(next.size, 512); at += 8) {
-        __builtin_prefetch(next.values + at);
-        if (next.columns) __builtin_prefetch(next.columns + at);
+  const Index size;
+
+  // Visits about as many rows as there are. Returns the violation of the last whole sweep.
+  template <class Step>
+  double pass(const Rows& rows, Step&& step, const std::function<void()>& after_sweep = [] {}) {
+    for (; passes_ < 1; passes_ += max(share_, kLeastShare)) {
+      if (active_.empty()) {
+        active_.resize(size);
+        std::iota(active_.begin(), active_.end(), 0);
       }
+      share_ = double(active_.size()) / size;
+      const double violation = sweep(rows, step);
+      after_sweep();
+      if (share_ == 1) overall_ = violation, unchecked_ = 0;
+      if (share_ < 1 &&
+          (unchecked_ >= kRecheckPasses || violation <= max(goal_ / 2, kRecheck * overall_)))
+        active_.clear();
+      else
+        hold_ = kHold * violation;
     }
-    const double violation = step(active[k]);
-    worst = max(worst, violation);
-    if (violation >= -hold) active[kept++] = active[k];
+    passes_ -= 1, ++unchecked_;
+    return overall_;
   }
-  return {kept, worst};
-}
+
+ private:
+  // The rows set aside come back each time the others' violation has fallen by this factor, and at
+  // least once in this many passes.
+  static constexpr double kRecheck = 0.03, kRecheckPasses = 12;
+  // A row is set aside when it is held by more than this share of the last violation.
+  static constexpr double kHold = 0.1;
+  // A sweep counts as at least this share of a pass, however few rows it visits.
+  static constexpr double kLeastShare = 0.05;
+
+  template <class Step>
+  double sweep(const Rows& rows, Step& step) {
+    const Index count = active_.size();
+    // std::shuffle differs between standard libraries.
+    for (Index k = count; k > 1; --k) std::swap(active_[k - 1], active_[random_() % k]);
+    Index kept = 0;
+    double worst = 0;
+    for (Index k = 0; k < count; ++k) {
+      if (k + 1 < count) rows[active_[k + 1]].prefetch();
+      const double violation = step(active_[k]);
+      worst = max(worst, violation);
+      if (violation >= -hold_) active_[kept++] = active_[k];
+    }
+    active_.resize(kept);
+    return worst;
+  }
+
+  const double goal_;
+  std::mt19937_64 random_;
+  std::vector<Index> active_;
+  double hold_ = kInfinity, overall_ = kInfinity, passes_ = 0, share_ = 1, unchecked_ = 0;
+};
 
 // Steps past each coordinate's optimum cancel part of what the rows have in common.
 inline constexpr double kOverRelaxation = 1.25;
@@ -44,20 +83,23 @@ struct BoxStep {
   const double *squared_norms, *target, *lower, *upper, *ridge;
   double epsilon;
   double *beta, *w;
+  // As if each row had one more feature, whose square is `pull` and whose term is `offset`.
+  double pull = 0, offset = 0;
 
-  double operator()(Index i) const {
+  double operator()(Index i) {
     const Row x = rows[i];
-    const double old = beta[i], slope = target[i] - x.times(w) - ridge[i] * old;
+    const double old = beta[i], slope = target[i] - x.times(w) - offset - ridge[i] * old;
     const double up = old < upper[i] ? slope - (old >= 0 ? epsilon : -epsilon) : -kInfinity;
     const double down = old > lower[i] ? -slope - (old <= 0 ? epsilon : -epsilon) : -kInfinity;
     const double violation = max(up, down);
     if (violation > 0) {
       // An empty row has no curvature, and goes to its bound.
-      const double curvature = max((squared_norms[i] + ridge[i]) / kOverRelaxation, 1e-300);
-      const double pull = slope + curvature * old;
-      const double best = std::copysign(max(abs(pull) - epsilon, 0.0), pull) / curvature;
+      const double curvature = max((squared_norms[i] + pull + ridge[i]) / kOverRelaxation, 1e-300);
+      const double aim = slope + curvature * old;
+      const double best = std::copysign(max(abs(aim) - epsilon, 0.0), aim) / curvature;
       beta[i] = min(max(best, lower[i]), upper[i]);
       x.add_to(w, beta[i] - old);
+      offset += pull * (beta[i] - old);
     }
     return violation;
   }

@@ -1,8 +1,9 @@
 // The inner loops of the solvers that keep w. Arrays of several columns arrive flattened.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
 #include "common/arrays.hpp"
-#include "linear/descent.hpp"
+#include "linear/small_problem.hpp"
 
 namespace maxmargin {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 using namespace nb::literals;
 using In = Array<const double>;
 using Out = Array<double>;
+using Table = Array<const double, 2>;
 
 template <class... Arrays>
 void require_size(Index size, const Arrays&... arrays) {
@@ -39,8 +41,36 @@ void compress(Array<const double, 2> dense, double constant, Array<const Index> 
 void times(const Rows& rows, In w, Index width, Out scores, int threads) {
   require_size(rows.features * width, w);
   require_size(rows.count * width, scores);
-  rows.in_parts(rows.parts(0), threads,
-                [&](Index, Index i) { rows[i].times(w.data(), width, &scores(i * width)); });
+  rows.in_parts(rows.parts(0, width), threads, [&](Index, Index i) {
+    if (rows.chosen && i + 2 < rows.count) rows[i + 2].prefetch();
+    rows[i].times(w.data(), width, &scores(i * width));
+  });
+}
+
+Rows among(const Rows& rows, Array<const Index> chosen) {
+  require(!rows.chosen && chosen.size() > 0, "choose some rows, once");
+  for (std::size_t k = 0; k < chosen.size(); ++k)
+    require(0 <= chosen(k) && chosen(k) < rows.count, "no such row");
+  return {rows.values,          rows.columns,  rows.starts,
+          Index(chosen.size()), rows.features, chosen.data()};
+}
+
+// Xᵀβ for dense rows, with the rounding of each addition carried along (Knuth's two-sum).
+void compensated_transposed_times(const Rows& rows, In beta, Out w) {
+  require(!rows.starts, "the rows must be dense");
+  require_size(rows.count, beta);
+  require_size(rows.features, w);
+  std::vector<double> sums(rows.features), errors(rows.features);
+  for (Index i = 0; i < rows.count; ++i) {
+    const double* __restrict x = rows[i].values, factor = beta(i);
+    double* __restrict sum = sums.data(), * __restrict error = errors.data();
+    for (Index j = 0, width = rows.features; j < width; ++j) {
+      const double term = factor * x[j], total = sum[j] + term, taken = total - sum[j];
+      error[j] += (sum[j] - (total - taken)) + (term - taken);
+      sum[j] = total;
+    }
+  }
+  for (Index j = 0; j < rows.features; ++j) w(j) = sums[j] + errors[j];
 }
 
 void transposed_times(const Rows& rows, In beta, Index width, Out w, int threads) {
@@ -75,22 +105,69 @@ void squared_norms(const Rows& rows, Out norms) {
 }
 
 auto sweep_box(const Rows& rows, In norms, In target, In lower, In upper, In ridge, double epsilon,
-               Out beta, Out w, Array<Index> active, std::uint64_t seed, double hold) {
+               Out beta, Out w, Sweeps& sweeps) {
+  require(sweeps.size == rows.count, "the sweeps are for other rows");
   require_size(rows.count, norms, target, lower, upper, ridge, beta);
   require_size(rows.features, w);
-  return sweep(rows, active.data(), active.size(), seed, hold,
-               BoxStep{rows, norms.data(), target.data(), lower.data(), upper.data(), ridge.data(),
-                       epsilon, beta.data(), w.data()});
+  return sweeps.pass(rows, BoxStep{rows, norms.data(), target.data(), lower.data(), upper.data(),
+                                   ridge.data(), epsilon, beta.data(), w.data()});
+}
+
+// With an offset b in the scores, which each step moves by `pull` times its change of β. Returns
+// the violation and b.
+std::pair<double, double> sweep_box_with_offset(const Rows& rows, In norms, In target, In lower,
+                                                In upper, double epsilon, double pull, Out beta,
+                                                Out w, double offset, Sweeps& sweeps) {
+  require(sweeps.size == rows.count, "the sweeps are for other rows");
+  require_size(rows.count, norms, target, lower, upper, beta);
+  require_size(rows.features, w);
+  const std::vector<double> ridge(rows.count);
+  BoxStep step{rows,    norms.data(), target.data(), lower.data(), upper.data(), ridge.data(),
+               epsilon, beta.data(),  w.data(),      pull,         offset};
+  // The method of multipliers: after each sweep, what is left of Σβ moves b once more.
+  const auto after_sweep = [&] {
+    step.offset += pull * std::reduce(beta.data(), beta.data() + rows.count);
+  };
+  const double violation = sweeps.pass(rows, step, after_sweep);
+  return {violation, step.offset};
 }
 
 auto sweep_simplex(const Rows& rows, In norms, In cost, Array<const Index> labels, Index classes,
-                   Out beta, Out w, Array<Index> active, std::uint64_t seed, double hold) {
+                   Out beta, Out w, Sweeps& sweeps) {
+  require(sweeps.size == rows.count, "the sweeps are for other rows");
   require_size(rows.count, norms, cost, labels);
   require_size(rows.count * classes, beta);
   require_size(rows.features * classes, w);
-  return sweep(
-      rows, active.data(), active.size(), seed, hold,
-      SimplexStep{rows, norms.data(), cost.data(), labels.data(), classes, beta.data(), w.data()});
+  return sweeps.pass(rows, SimplexStep{rows, norms.data(), cost.data(), labels.data(), classes,
+                                       beta.data(), w.data()});
+}
+
+// Each array but the first three has a row for each problem. Those without a proof get coordinate
+// descent up to `passes` in all, and then Newton's method up to `steps` in all.
+void solve_small(const Rows& rows, In norms, In column_norms, std::optional<Table> row_gram,
+                 Table target, Table cost, Table lower, Table upper, double epsilon, bool smooth,
+                 double tol, double relative_gap, Array<double, 2> w, Array<double, 2> beta,
+                 Array<double, 2> proofs, Index passes, Index steps, std::uint64_t seed,
+                 int threads) {
+  const Index count = proofs.shape(0);
+  require_size(rows.count, norms);
+  require_size(rows.features, column_norms);
+  require_size(count * rows.count, target, cost, lower, upper, beta);
+  require_size(count * rows.features, w);
+  require_size(count * sizeof(Proof) / sizeof(double), proofs);
+  if (row_gram) require_size(rows.count * rows.count, *row_gram);
+  const Shared shared{
+      rows, norms.data(), column_norms.data(), row_gram ? row_gram->data() : nullptr,
+      tol,  relative_gap};
+  parallel_for(count, threads, [&](Index p) {
+    Proof proof{proofs(p, 0), proofs(p, 1), proofs(p, 2), proofs(p, 3)};
+    if (proof.violation <= tol) return;
+    const Box box{&target(p, 0), &cost(p, 0), &lower(p, 0), &upper(p, 0), epsilon, smooth};
+    SmallProblem problem(shared, box, &w(p, 0), &beta(p, 0), proof);
+    if (proof.steps < passes) problem.descend(passes, seed);
+    if (proof.steps < steps && proof.violation > tol) problem.newton(steps);
+    std::memcpy(&proofs(p, 0), &proof, sizeof proof);
+  });
 }
 
 void project(Array<double, 2> points, Array<const Index> labels, In cost) {
@@ -120,15 +197,25 @@ void define(nb::module_& module) {
       .def("times", times, "w"_a, "width"_a, in_place("scores"), "threads"_a, ReleaseGil())
       .def("transposed_times", transposed_times, "beta"_a, "width"_a, in_place("w"), "threads"_a,
            ReleaseGil())
+      .def("among", among, in_place("chosen"))
+      .def("compensated_transposed_times", compensated_transposed_times, "beta"_a, in_place("w"),
+           ReleaseGil())
       .def("lower_gram", lower_gram, "weights"_a, in_place("gram"), "threads"_a, ReleaseGil())
       .def("gram_diagonal", gram_diagonal, "weights"_a, in_place("diagonal"), "threads"_a,
            ReleaseGil())
       .def("squared_norms", squared_norms, in_place("norms"), ReleaseGil())
       .def("sweep_box", sweep_box, "norms"_a, "target"_a, "lower"_a, "upper"_a, "ridge"_a,
-           "epsilon"_a, in_place("beta"), in_place("w"), in_place("active"), "seed"_a, "hold"_a,
-           ReleaseGil())
+           "epsilon"_a, in_place("beta"), in_place("w"), "sweeps"_a, ReleaseGil())
+      .def("sweep_box_with_offset", sweep_box_with_offset, "norms"_a, "target"_a, "lower"_a,
+           "upper"_a, "epsilon"_a, "pull"_a, in_place("beta"), in_place("w"), "offset"_a,
+           "sweeps"_a, ReleaseGil())
       .def("sweep_simplex", sweep_simplex, "norms"_a, "cost"_a, "labels"_a, "classes"_a,
-           in_place("beta"), in_place("w"), in_place("active"), "seed"_a, "hold"_a, ReleaseGil());
+           in_place("beta"), in_place("w"), "sweeps"_a, ReleaseGil())
+      .def("solve_small", solve_small, "norms"_a, "column_norms"_a, "row_gram"_a.none(), "target"_a,
+           "cost"_a, "lower"_a, "upper"_a, "epsilon"_a, "smooth"_a, "tol"_a, "relative_gap"_a,
+           in_place("w"), in_place("beta"), in_place("proofs"), "passes"_a, "steps"_a, "seed"_a,
+           "threads"_a, ReleaseGil());
+  nb::class_<Sweeps>(module, "Sweeps").def(nb::init<Index, double, std::uint64_t>());
   module.def("compress", compress, "dense"_a, "constant"_a, "starts"_a, in_place("values"),
              in_place("columns"), "threads"_a, ReleaseGil());
   module.def("project", project, in_place("points"), "labels"_a, "cost"_a, ReleaseGil());

@@ -24,6 +24,13 @@ struct Row {
     }
   }
 
+  void prefetch() const {
+    for (Index at = 0; at < min<Index>(size, 512); at += 8) {
+      __builtin_prefetch(values + at);
+      if (columns) __builtin_prefetch(columns + at);
+    }
+  }
+
   double times(const double* w) const {
     if (!columns) return dot(values, w, size);
     double sums[4] = {};
@@ -46,8 +53,20 @@ struct Row {
     if (width == 1) {
       *scores = times(w);
     } else {
-      std::fill_n(scores, width, 0.0);
-      for_each([&](Index j, double x) { add_scaled(scores, x, w + j * width, width); });
+      constexpr Index lanes = kLanes<double>, run = 4 * lanes;
+      Index first = 0;
+      for (; first + run <= width; first += run) {
+        Vec<double> sums[4] = {};
+        for_each([&](Index j, double x) {
+          for (int v = 0; v < 4; ++v) sums[v] += x * load(w + j * width + first + v * lanes);
+        });
+        for (int v = 0; v < 4; ++v) store(scores + first + v * lanes, sums[v]);
+      }
+      if (first == width) return;
+      std::fill(scores + first, scores + width, 0.0);
+      for_each([&](Index j, double x) {
+        add_scaled(scores + first, x, w + j * width + first, width - first);
+      });
     }
   }
 
@@ -66,17 +85,25 @@ struct Rows {
   const Index* starts;
   Index count;
   Index features;
+  // If not null, the matrix has only these of the stored rows, and they are read in place.
+  const Index* chosen = nullptr;
 
   Row operator[](Index i) const {
+    if (chosen) i = chosen[i];
     if (!starts) return {values + i * features, nullptr, features};
     return {values + starts[i], columns + starts[i], starts[i + 1] - starts[i]};
   }
 
-  Index stored() const { return starts ? starts[count] - starts[0] : count * features; }
+  // Of chosen sparse rows, a guess.
+  Index stored() const {
+    return !starts  ? count * features
+           : chosen ? count * (*this)[0].size
+                    : starts[count] - starts[0];
+  }
 
   // How many parts to cut the rows into, where each part costs `overhead` more operations.
-  Index parts(Index overhead) const {
-    return std::clamp<Index>(stored() / (100'000 + 8 * overhead), 1, 64);
+  Index parts(Index overhead, Index width = 1) const {
+    return std::clamp<Index>(stored() * width / (100'000 + 8 * overhead), 1, 64);
   }
 
   // Calls visit(part, i) for each row i.

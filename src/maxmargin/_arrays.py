@@ -1,5 +1,6 @@
 """Small helpers for data that may be dense or sparse."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,11 +32,25 @@ def sample_of(X: Any, count: int) -> Any:
     """At most `count` rows, spread over X. The irrational stride avoids any period in the rows."""
     if X.shape[0] <= count:
         return X
-    return X[np.sort((np.arange(count) * 0.6180339887498949 % 1 * X.shape[0]).astype(np.int64))]
+    return X[(_scattered(count) * X.shape[0]).astype(np.int64)]
+
+
+@functools.lru_cache(maxsize=64)
+def _scattered(count: int) -> np.ndarray:
+    return np.sort(np.arange(count) * 0.6180339887498949 % 1)
 
 
 def dense(X: Any) -> np.ndarray:
     return X.toarray() if sp.issparse(X) else np.asarray(X)
+
+
+def row_squares(X: Any) -> np.ndarray:
+    """Each row's squared length."""
+    if not sp.issparse(X):
+        return np.einsum("ik,ik->i", X, X)
+    X = X.tocsr()
+    with np.errstate(over="ignore"):
+        return np.bincount(np.arange(X.shape[0]).repeat(np.diff(X.indptr)), X.data**2, X.shape[0])
 
 
 def concatenated(parts: Sequence[Any]) -> Any:

@@ -14,6 +14,8 @@ def _usable_cores(process: int) -> int:
 
 def thread_count(n_jobs: int | None) -> int:
     """None is every usable core, capped by OMP_NUM_THREADS; -1 is all, -2 all but one."""
+    if n_jobs == 1:
+        return 1
     cores = _usable_cores(os.getpid())
     if n_jobs is None:
         cap = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()

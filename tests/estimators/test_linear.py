@@ -30,6 +30,7 @@ def test_scikit_learn_contract(estimator, check):
 @pytest.mark.parametrize("params", VARIANTS)
 @pytest.mark.parametrize("classes", [2, 3])
 @ignore_liblinear_iterations
+@pytest.mark.usefixtures("either_linear_path")
 def test_weights_and_intercept_mean_what_they_do_in_scikit_learn(params, classes):
     X, y = make_classification(120, 4, n_informative=4, n_redundant=0, n_classes=classes,
                                random_state=0)  # fmt: skip
@@ -44,6 +45,7 @@ def test_weights_and_intercept_mean_what_they_do_in_scikit_learn(params, classes
 @pytest.mark.parametrize("params", VARIANTS)
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("share", [0.2, 1])
+@pytest.mark.usefixtures("either_linear_path")
 def test_same_bits_for_any_n_jobs(params, classes, share):
     X, y = blobs(int(8000 / share), classes, 30)
     X *= np.random.default_rng(0).random(X.shape) < share
@@ -69,6 +71,7 @@ def test_a_million_empty_columns_change_nothing():
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2])
+@pytest.mark.usefixtures("either_linear_path")
 def test_ctrl_c_leaves_the_estimator_as_it_was(n_jobs, monkeypatch):
     model = LinearSVC(loss="hinge", n_jobs=n_jobs).fit(*blobs(classes=2))
     before, presses = dict(vars(model)), [_thread.interrupt_main]

@@ -17,7 +17,7 @@ import maxmargin
 from maxmargin.model import expansion
 from maxmargin.tiles import native as native_tiles
 from tests import clusters, extended, oracle
-from tests.problems import KERNEL_ESTIMATORS, force_blocks, scores
+from tests.problems import KERNEL_ESTIMATORS, force_blocks, force_general, scores
 from tests.stress import hostile_data
 from tests.stress.hunt import hunt
 
@@ -134,6 +134,8 @@ def fit(case, stack):
     patch.setattr(native_tiles, "_LEAST_ORDERED", 0, raising=False)
     if case.path in ("blocks", "cached"):
         force_blocks(patch, cache=case.path == "cached")
+    if case.path == "one block" and len(case.y) % 3 == 0:
+        force_general(patch)
     device = "torch-cpu" if case.path == "device" else "cpu"
     # An honest stop is as good a test of the certificate, and keeps the hunt quick.
     limit = 200 * len(case.y)

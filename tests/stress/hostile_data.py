@@ -69,6 +69,13 @@ def near_duplicates(random, X):
     return X
 
 
+def scaled_flags(random, X):
+    """One-hot columns as a scaler leaves them: mostly one value, which is not zero."""
+    flags = random.random((len(X), 14)) < 0.1
+    steps, origins = 10 ** random.uniform(-1, random.choice([0, 4]), (2, 14))
+    return np.c_[X, flags * steps - origins]
+
+
 KINDS = [
     plain,
     few_fills,
@@ -79,4 +86,5 @@ KINDS = [
     nearly_integers,
     rare_large_values,
     near_duplicates,
+    scaled_flags,
 ]

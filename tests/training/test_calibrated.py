@@ -15,8 +15,9 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import cross_val_score, train_test_split
 
 from maxmargin import SVC, SVCCV, NuSVC, regularization_path
+from maxmargin._segments import Segments
 from maxmargin.estimators.base import model_of
-from maxmargin.training.calibration.sigmoids import platt_sigmoid
+from maxmargin.training.calibration.sigmoids import Outcomes, platt_sigmoids
 from tests.problems import blobs, force_blocks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -131,7 +132,8 @@ def test_the_sigmoid_is_a_logistic_regression_on_soft_labels(centre):
         np.repeat([1, 0], 40),
         np.r_[soft * weight, (1 - soft) * weight],
     )
-    slope, shift = platt_sigmoid(scores + centre, positive, weight, resolution=0)
+    outcomes = Outcomes(positive, weight, Segments.single(40))
+    (slope,), (shift,) = platt_sigmoids(scores + centre, outcomes, resolution=np.zeros(1))
     expected = peer.coef_.item(), peer.intercept_.item()
     assert (slope, shift + slope * centre) == pytest.approx(expected, rel=1e-5)
 

@@ -13,7 +13,9 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin import SVC, SVDD, SVR, NotSeparableError, NuSVC, NuSVR, OneClassSVM
+from maxmargin.backends.cluster.shared_kernel import SharedKernel
 from maxmargin.estimators.base import model_of
+from maxmargin.kernels import Polynomial
 from tests.clusters import (  # noqa: F401
     assert_same_optimum,
     at_random,
@@ -283,3 +285,13 @@ def test_rows_that_come_back_with_other_values_are_a_clear_error(client, at_roun
     at_round(2, lambda: os.kill(victim, signal.SIGKILL))
     with pytest.raises(RuntimeError, match="gave other values"):
         SVC().fit(noisy, y)
+
+
+@pytest.mark.parametrize("ones", [0.2, 0.7], ids=["flags", "levels"])
+def test_rows_of_zeros_share_an_integer_layout(ones):
+    random = np.random.default_rng(0)
+    X = (random.random((80, 40)) < ones) * (random.integers(1, 9, (80, 40)) if ones > 0.5 else 1.0)
+    shared = SharedKernel.suited_to(Polynomial(2, 1.0, 3.0), X.astype(float), balanced=False)
+    assert shared.reference[0].levels is not None
+    gram = shared.tiles(np.zeros((2, 40)), np.float64).gram(np.arange(2), 1)
+    assert (gram[:, :2] == 9).all()

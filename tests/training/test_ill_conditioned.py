@@ -174,3 +174,16 @@ def test_what_float64_cannot_certify_stalls(seed):
     with pytest.warns(ConvergenceWarning):
         model = getattr(maxmargin, name)(**params, max_time=10).fit(X, y, weight)
     assert model.certificate_.status == "stalled"
+
+
+@pytest.mark.parametrize("n", [900, 2600])
+def test_newton_steps_on_many_free_variables_give_the_same_bits_on_any_threads(n):
+    X, y = task("SVR", n, features=6)
+    params = {"C": 3000.0, "gamma": 0.15, "epsilon": 0.1}
+    alone, shared = (SVR(**params, n_jobs=n_jobs).fit(X, y) for n_jobs in (1, 3))
+    assert np.array_equal(alone.dual_coef_, shared.dual_coef_)
+    assert np.count_nonzero(np.abs(alone.dual_coef_) < params["C"]) > n / 4
+    # Pair steps alone take thousands for each row.
+    assert alone.n_iter_ < 100 * n
+    K, beta = oracle.gram(params, X, X), oracle.signed_coefficients(alone, n)
+    assert oracle.kkt_violation("SVR", params, K, y, np.ones(n), beta) <= alone.tol

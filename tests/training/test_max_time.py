@@ -12,7 +12,7 @@ from maxmargin import SVC, SVR, NuSVC, NuSVR, certify, regularization_path
 from maxmargin.backends.cpu.site import CpuSite
 from maxmargin.training.trainer import Trainer
 from tests import oracle
-from tests.problems import KERNEL_ESTIMATORS, blobs, force_blocks, scores, task
+from tests.problems import KERNEL_ESTIMATORS, blobs, force_blocks, force_general, scores, task
 
 
 class Clock:
@@ -30,6 +30,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def second_per_problem(clock, monkeypatch):
+    force_general(monkeypatch)
     load = CpuSite.load
 
     def slow_load(*arguments):

@@ -10,6 +10,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.metrics import log_loss
 
 from maxmargin import SVC, NuSVC
+from maxmargin._segments import Segments
 from maxmargin.backends.cpu.backend import CpuBackend
 from maxmargin.model import probability
 from maxmargin.solver.control import Control
@@ -119,5 +120,6 @@ def test_once_time_is_up_the_training_scores_calibrate(kind, monkeypatch):
     monkeypatch.setattr(calibration, "HeldOutScores", late)
     X, y = blobs(200)
     model = kind(probability=True).fit(X, y)
-    slope = sigmoids.sigmoid_slope(model.decision_function(X), y == 1, np.ones(len(y)))
+    outcomes = sigmoids.Outcomes(y == 1, np.ones(len(y)), Segments.single(len(y)))
+    slope = sigmoids.sigmoid_slopes(model.decision_function(X), outcomes)
     assert_allclose(-model.probA_, slope, rtol=1e-4)

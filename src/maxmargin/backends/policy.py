@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,9 +31,13 @@ class Policy:
     cache_bytes: float
     float32_allowed: bool = True
 
+    def largest_block(self, kernel: KernelRows) -> int:
+        """The size up to which a problem is one block."""
+        quick = int(math.sqrt(_ONE_BLOCK_WORK / kernel.cost))
+        return min(ONE_BLOCK, max(quick, BLOCK_SIZES[0]))
+
     def is_one_block(self, size: int, kernel: KernelRows) -> bool:
-        quick = size * size * kernel.cost <= _ONE_BLOCK_WORK or size <= BLOCK_SIZES[0]
-        return size <= ONE_BLOCK and quick
+        return size <= self.largest_block(kernel)
 
     def is_costly(self, kernel: KernelRows) -> bool:
         return kernel.cost >= _WORTH_CACHING
@@ -41,6 +46,8 @@ class Policy:
         if self.is_one_block(size, kernel):
             return size, size
         least, largest = BLOCK_SIZES
+        if kernel.keeps_w:  # a round costs a pass over the rows, however few variables it moves
+            least = min(2 * least, largest)
         # With cached rows, the block's own matrix is much of what a round computes.
         return least, max(largest // 2, least) if self.is_costly(kernel) else largest
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from maxmargin._types import Indices
+from maxmargin.backends.cpu.bunch import BunchSolver
 from maxmargin.backends.policy import Policy
 from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control
@@ -32,6 +33,12 @@ class Site(ABC):
     def lanes(self, sizes: Sequence[int], threads: int) -> int:
         """How many problems of these sizes to solve at once."""
         return 1
+
+    def bunch_solver(
+        self, sizes: Indices, groups: Sequence[Indices], threads: int
+    ) -> BunchSolver | None:
+        """For the small ones among problems of these sizes, on these groups of rows."""
+        return None
 
     def for_pairs_of(self, classes: Sequence[Indices], largest: int) -> Site:
         """For problems that each have the rows of one class and then of another."""

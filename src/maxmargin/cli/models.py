@@ -26,6 +26,8 @@ from maxmargin.training.advice import costly_probabilities, shortfall
 from maxmargin.training.recipe import Recipe
 from maxmargin.training.settings import Limits
 
+_TINY_ROWS, _TINY_CELLS = 500, 20_000
+
 
 def refuse_unknown(name: str, known: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """No flag is ignored in silence. Every estimator runs on the CPU."""
@@ -54,6 +56,7 @@ def fitted(recipe: Recipe, X: Data, y: np.ndarray) -> Model:
 
     model: Model
     settings: Limits
+    recipe = recipe.but(n_jobs=_n_jobs_for(recipe.parameters["n_jobs"], X))
     if recipe.is_linear:
         linear, settings = recipe.linear_parts()
         model = fit_linear(linear, _dataset(recipe, as_table(X), y), settings)
@@ -68,6 +71,14 @@ def fitted(recipe: Recipe, X: Data, y: np.ndarray) -> Model:
     return model
 
 
+def _n_jobs_for(n_jobs: int | None, *tables: Data) -> int | None:
+    """Counting the cores imports joblib, which takes longer than a tiny job does on one."""
+    is_tiny = all(
+        X.ndim == 2 and X.shape[0] <= _TINY_ROWS and X.size <= _TINY_CELLS for X in tables
+    )
+    return 1 if n_jobs is None and is_tiny else n_jobs
+
+
 def _dataset(recipe: Recipe, X: Data, y: np.ndarray) -> Dataset:
     weight, schema = np.ones(len(y)), Schema(X.shape[1] if X.ndim == 2 else None)
     if "class_weight" not in recipe.parameters:
@@ -79,14 +90,14 @@ def _dataset(recipe: Recipe, X: Data, y: np.ndarray) -> Dataset:
 @dataclass(frozen=True)
 class Predictor:
     model: Model
-    threads: int
+    n_jobs: int | None
 
     @classmethod
     def on(cls, model: Model, n_jobs: int | None, device: str = "cpu") -> Predictor:
         if device != "cpu" and isinstance(model, FittedModel):
             open_device(device)  # without the device, the model would only warn and use the CPU
             model = replace(model, expansion=on_device(model.expansion, device))
-        return cls(model, thread_count(n_jobs))
+        return cls(model, n_jobs)
 
     @classmethod
     def as_flagged(cls, recipe: Recipe, model: Model, arguments: Namespace) -> Predictor:
@@ -106,16 +117,20 @@ class Predictor:
         return len(getattr(getattr(self.model, "readout", None), "slopes", ())) > 0
 
     def predict(self, X: Data) -> np.ndarray:
-        return self.model.predict(self._samples(X), self.threads)
+        return self.model.predict(self._samples(X), self._threads(X))
 
     def decision(self, X: Data) -> Floats:
-        return self.model.decision(self._samples(X), self.threads)
+        return self.model.decision(self._samples(X), self._threads(X))
 
     def probabilities(self, X: Data) -> Floats:
         assert isinstance(self.model, FittedModel)
         return self.model.readout.probabilities(
-            self.model.expansion, self._samples(X), self.threads
+            self.model.expansion, self._samples(X), self._threads(X)
         )
+
+    def _threads(self, X: Data) -> int:
+        centres = self.model.expansion.centres if isinstance(self.model, FittedModel) else X
+        return thread_count(_n_jobs_for(self.n_jobs, X, centres))
 
     def _samples(self, X: Data) -> Data:
         model = self.model

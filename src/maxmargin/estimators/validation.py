@@ -34,6 +34,10 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool, finite: boo
     if sp.issparse(X) and X.ndim == 2:
         check_structure(X)
         X = X if X.dtype.kind == "c" else canonical_csr(X)
+        if X.dtype == float and _needs_no_check(estimator, X.shape, X.data[None], reset):
+            if reset:
+                estimator.n_features_in_ = X.shape[1]
+            return X
     try:
         X = validate_data(
             estimator,
@@ -106,11 +110,17 @@ def check_gram(estimator: BaseEstimator, X: Any, *, reset: bool) -> Floats:
 def _is_plainly_valid(estimator: BaseEstimator, X: Any, reset: bool) -> bool:
     if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.char in "fd"):
         return False
-    if hasattr(estimator, "feature_names_in_") or not X.flags.aligned:
+    return X.flags.aligned and _needs_no_check(estimator, X.shape, X, reset)
+
+
+def _needs_no_check(
+    estimator: BaseEstimator, shape: tuple[int, ...], values: Floats, reset: bool
+) -> bool:
+    if hasattr(estimator, "feature_names_in_") or 0 in shape:
         return False
-    if not reset and X.shape[1] != estimator.n_features_in_:
+    if not reset and shape[1] != estimator.n_features_in_:
         return False
-    return math.isfinite(np.einsum("ij->", X))  # an overflow only sends X to the general check
+    return math.isfinite(np.einsum("ij->", values))  # an overflow only means the general check
 
 
 def _check_length(y: Any, n_rows: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -17,7 +17,8 @@ from maxmargin.kernels import Kernel
 from maxmargin.machines.data import Census, Dataset, Tally
 from maxmargin.model.expansion import Expansion
 from maxmargin.model.readouts import Readout
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.bunch import Bunch
+from maxmargin.solver.fits import Fits
 from maxmargin.solver.problem import HARD_KINDS, DualProblem
 from maxmargin.solver.starts import bounds_of, carried
 
@@ -33,7 +34,7 @@ class Machine(ABC):
     reads: ClassVar[type[Readout]]
     #: Whether moving all rows alike leaves a linear kernel's problem as it was.
     ignores_origin: ClassVar[bool] = True
-    #: Whether `read` adds something to the solver's offset.
+    #: Whether `read` may round the solver's offset.
     shifts_offset: ClassVar[bool] = False
 
     @property
@@ -53,35 +54,40 @@ class Machine(ABC):
         census = self.census(data.tally())
         return Task(self, census, *census.weigh(data.y, data.weight))
 
-    def outputs(self, census: Census) -> Sequence[tuple[int, ...]]:
-        """For each function of the model, the groups of rows that it is fitted to."""
-        return [(0,)]
+    def outputs(self, census: Census) -> Indices:
+        """A row for each function of the model, with the groups of rows that it is fitted to."""
+        return np.zeros((1, 1), dtype=np.intp)
 
     @abstractmethod
     def problem(self, task: Task, output: int, diagonal: Diagonal) -> DualProblem:
         """On the task's rows. If those are a part, the parts' starts are feasible together."""
 
+    @property
+    def has_bunches(self) -> bool:
+        """Whether its problems are of the kind "soft", which the native solver takes in bunches."""
+        return False
+
+    def bunch(self, task: Task, outputs: Indices, diagonal: Diagonal) -> Bunch:
+        return Bunch.of([self.problem(task, output, diagonal) for output in outputs])
+
     # From the solutions to a model
 
-    def read(self, fit: Fit, census: Census, output: int, tol: float) -> Fit:
-        """The model's function, where that is not the solver's."""
-        return fit
+    def read(self, fits: Fits, census: Census, tol: float) -> Fits:
+        """The model's functions, where they are not the solver's."""
+        return fits
 
     @abstractmethod
-    def readout(self, census: Census, counts: Indices, fits: Sequence[Fit]) -> Readout:
+    def readout(self, census: Census, counts: Indices, fits: Fits) -> Readout:
         """`counts` is the number of support vectors in each group."""
 
-    def moved_back(
-        self, fits: Sequence[Fit], expansion: Expansion, origin: Floats, tol: float
-    ) -> list[Fit]:
+    def moved_back(self, fits: Fits, expansion: Expansion, origin: Floats, tol: float) -> Fits:
         """A linear kernel's fits on the rows as given, from those on the rows less `origin`."""
         columns = np.flatnonzero(origin)
         terms = origin[columns, None] * dense(expansion.w[columns]).astype(np.longdouble)
         errors = np.finfo(np.longdouble).eps * np.abs(terms).sum(axis=0)
-        moves = zip(fits, terms.sum(axis=0), errors, strict=True)
-        return [fit.shifted(-amount, tol, error) for fit, amount, error in moves]
+        return fits.shifted(-terms.sum(axis=0), tol, errors)
 
-    def stall_advice(self, fits: Sequence[Fit], tol: float, of_features: str) -> str:
+    def stall_advice(self, fits: Fits, tol: float, of_features: str) -> str:
         """What to try when a fit stalls. `of_features` is what the data suggest, if anything."""
         return of_features
 
@@ -116,22 +122,26 @@ class Task:
     @lazy
     def groups(self) -> list[Indices]:
         """The rows of each class, or else all rows as one group."""
-        rows = np.flatnonzero(self.weight)
+        rows = self.weight.nonzero()[0]
         if self.census.classes is None:
             return [rows]
-        rows = rows[np.argsort(self.y[rows], kind="stable")]
-        edges = np.searchsorted(self.y[rows], np.arange(len(self.census.classes) + 1)).tolist()
+        rows = rows[self.y[rows].argsort(kind="stable")]
+        edges = self.y[rows].searchsorted(np.arange(len(self.census.classes) + 1)).tolist()
         return [rows[start:stop] for start, stop in pairwise(edges)]
 
     @lazy
-    def outputs(self) -> Sequence[tuple[int, ...]]:
+    def outputs(self) -> Indices:
         return self.machine.outputs(self.census)
 
     @lazy
-    def sizes(self) -> list[int]:
+    def lengths(self) -> Indices:
+        """The number of rows in each group."""
+        return np.array(list(map(len, self.groups)))
+
+    @lazy
+    def sizes(self) -> Indices:
         """The number of rows in each output."""
-        lengths = list(map(len, self.groups))
-        return [sum([lengths[group] for group in groups]) for groups in self.outputs]
+        return self.lengths[self.outputs].sum(axis=1)
 
     def rows(self, output: int) -> Indices:
         """Group after group."""

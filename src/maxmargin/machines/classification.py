@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 
+from maxmargin._segments import Segments, runs
 from maxmargin._types import Floats, Indices
 from maxmargin.machines.base import Diagonal, Machine, Task
 from maxmargin.machines.data import Census, Tally, class_weights
+from maxmargin.model import voting
 from maxmargin.model.readouts import Vote
 from maxmargin.solver import formulations
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.bunch import Bunch
+from maxmargin.solver.fits import Fits
 from maxmargin.solver.problem import DualProblem
 
 #: A stalled violation over this share of the margin means that there is hardly a margin.
@@ -49,8 +51,8 @@ class Classification(Machine):
             factors=factors * present,
         )
 
-    def outputs(self, census: Census) -> Sequence[tuple[int, ...]]:
-        return list(combinations(range(len(census.totals)), 2))
+    def outputs(self, census: Census) -> Indices:
+        return np.array(voting.pairs(len(census.totals))).T
 
     def problem(self, task: Task, output: int, diagonal: Diagonal) -> DualProblem:
         # A positive score favours a pair's first class, or the second if there are only two.
@@ -59,7 +61,7 @@ class Classification(Machine):
         sign = np.where(task.y[rows] == positive, 1.0, -1.0)
         return self._pair(rows, sign, task.weight[rows], task.census.totals[[positive, negative]])
 
-    def readout(self, census: Census, counts: Indices, fits: Sequence[Fit]) -> Vote:
+    def readout(self, census: Census, counts: Indices, fits: Fits) -> Vote:
         assert census.classes is not None
         pairwise = self.decision_function_shape == "ovo"
         return Vote(
@@ -79,6 +81,22 @@ def wants_probabilities(probability: bool | str) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class CClassification(Classification):
     C: float = 1.0
+
+    @property
+    def has_bunches(self) -> bool:
+        return math.isfinite(self.C)
+
+    def bunch(self, task: Task, outputs: Indices, diagonal: Diagonal) -> Bunch:
+        """Each variable's target and bounds follow from its own row, so pairs are posed at once."""
+        lengths, classes = task.lengths, task.outputs[outputs].ravel()
+        starts, counts = (lengths.cumsum() - lengths)[classes], lengths[classes]
+        rows = np.concatenate(task.groups)[runs(starts, counts)]
+        signs = np.ones(len(classes))
+        signs[int(len(task.outputs) > 1) :: 2] = -1
+        joined = formulations.classification(
+            rows, signs.repeat(counts), task.weight[rows], self.price
+        )
+        return Bunch(joined, Segments(np.concatenate([[0], counts.cumsum()[1::2]])))
 
     def _pair(self, rows: Indices, sign: Floats, weight: Floats, totals: Floats) -> DualProblem:
         return formulations.classification(rows, sign, weight, self.price)
@@ -106,8 +124,8 @@ class NuClassification(Classification):
     def _pair(self, rows: Indices, sign: Floats, weight: Floats, totals: Floats) -> DualProblem:
         return formulations.nu_classification(rows, sign, weight, float(self.nu), totals)
 
-    def stall_advice(self, fits: Sequence[Fit], tol: float, of_features: str) -> str:
-        if max(fit.solution.certificate.kkt_violation for fit in fits) <= _LOST_MARGIN:
+    def stall_advice(self, fits: Fits, tol: float, of_features: str) -> str:
+        if fits.state.violation.max() <= _LOST_MARGIN:
             return of_features
         return (
             "The classes overlap so much that at this nu the margin is zero or too thin to "

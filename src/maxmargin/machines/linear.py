@@ -31,10 +31,12 @@ class LinearTask(NamedTuple):
     X: Data
     classes: np.ndarray | None
     problems: int
-    #: Builds a problem's loss, from its number.
-    loss: Callable[[int], Any]
+    #: Builds a problem's loss from its number, or a `Box` of rows from a column of numbers.
+    loss: Callable[[Any], Any]
     #: Whether the penalty is ‖w‖₁, and not ½‖w‖².
     is_l1: bool = False
+    #: Whether the loss is that of Crammer and Singer, with a column of w for each class.
+    is_joint: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +44,15 @@ class LinearMachine(ABC):
     #: What its parameters may be, where that is not the common rule for their names.
     rules: ClassVar[dict[str, Rule]]
 
+    loss: str
     C: float = 1.0
     dual: bool | str = "auto"
     fit_intercept: bool = True
     intercept_scaling: float = 1
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.loss.startswith("squared")
 
     @property
     def constant(self) -> float:
@@ -96,17 +103,17 @@ class LinearClassification(LinearMachine):
         factors = class_weights(self.class_weight, data.labels, data.tally().totals)
         X, y, cost = _weighted_rows(data, self.C)
         # A class without sample weight is a class without rows.
-        present, y = np.unique(y, return_inverse=True)
-        classes, factors, y = data.labels[present], factors[present], y.astype(np.int64)
+        present = np.bincount(y, minlength=len(factors)) > 0
+        classes, factors, y = data.labels[present], factors[present], (present.cumsum() - 1)[y]
         if self.multi_class != "ovr":
             joint = CrammerSinger(y, cost * factors[y], len(classes))
-            return LinearTask(X, classes, 1, lambda _: joint)
+            return LinearTask(X, classes, 1, lambda _: joint, is_joint=True)
         binary = len(classes) == 2
 
-        def against_the_rest(problem: int) -> Box:
-            own = y == (1 if binary else problem)
-            factor = factors[y] if binary else np.where(own, factors[problem], 1.0)
-            return Box.hinge(2.0 * own - 1, cost * factor, squared=self.loss == "squared_hinge")
+        def against_the_rest(problem: Any) -> Box:
+            own = y == problem + binary
+            factor = np.where(own, factors[problem + binary], factors[0] if binary else 1.0)
+            return Box.hinge(2.0 * own - 1, cost * factor, squared=self.is_smooth)
 
         problems = 1 if binary else len(classes)
         return LinearTask(X, classes, problems, against_the_rest, self.penalty == "l1")
@@ -132,9 +139,14 @@ class LinearRegression(LinearMachine):
 
     def task(self, data: Dataset) -> LinearTask:
         X, y, cost = _weighted_rows(data, self.C)
-        squared = self.loss == "squared_epsilon_insensitive"
-        tube = Box.tube(y.flatten(), cost, float(self.epsilon), squared=squared)
-        return LinearTask(X, None, 1, lambda _: tube)
+
+        def tube(problem: Any) -> Box:
+            shape = (*np.shape(problem)[:1], -1)
+            return Box.tube(
+                y.reshape(shape), cost.reshape(shape), float(self.epsilon), squared=self.is_smooth
+            )
+
+        return LinearTask(X, None, 1, tube)
 
     def read(self, coef: Floats, intercept: Any) -> tuple[Floats, Any]:
         return coef[0], intercept

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -17,7 +16,7 @@ from maxmargin.machines.data import Census
 from maxmargin.model.expansion import Expansion
 from maxmargin.model.readouts import Region, Sphere
 from maxmargin.solver import formulations
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.fits import Fits
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import ON_BOUND
 
@@ -35,7 +34,7 @@ class OneClass(Machine):
         rows = task.groups[0]
         return formulations.one_class(rows, task.weight[rows], float(self.nu))
 
-    def readout(self, census: Census, counts: Indices, fits: Sequence[Fit]) -> Region:
+    def readout(self, census: Census, counts: Indices, fits: Fits) -> Region:
         return Region()
 
     def guess(self, problem: DualProblem, beta: Floats, weight: Floats, price: float) -> Floats:
@@ -54,6 +53,7 @@ class EnclosingSphere(OneClass):
     reads = Sphere
     # Σβ is not zero, but the sphere moves with the data.
     ignores_origin = True
+    shifts_offset = True
 
     def check_kernel(self, kernel: Kernel) -> None:
         if isinstance(kernel, Precomputed):
@@ -68,23 +68,20 @@ class EnclosingSphere(OneClass):
             rows, task.weight[rows], float(self.nu), diagonal()[rows], total
         )
 
-    def read(self, fit: Fit, census: Census, output: int, tol: float) -> Fit:
+    def read(self, fits: Fits, census: Census, tol: float) -> Fits:
         total = self.nu * census.totals[0]
-        centre, offset = fit.coefficients / total, 2 * fit.offset / total
-        return replace(fit, coefficients=centre, offset=offset, margin=total)
+        # The radius holds ‖w‖², and so its error.
+        fits = fits.with_offsets_off_by(fits.state.norm_error / total, tol)
+        centre, offsets = fits.coefficients / total, 2 * fits.offsets / total
+        return replace(fits, coefficients=centre, offsets=offsets, margins=np.array([total]))
 
-    def readout(self, census: Census, counts: Indices, fits: Sequence[Fit]) -> Sphere:
-        (fit,) = fits
-        return Sphere(fit.offset + fit.solution.primal.squared_norm / fit.margin**2)
+    def readout(self, census: Census, counts: Indices, fits: Fits) -> Sphere:
+        return Sphere((fits.offsets + fits.state.squared_norm / fits.margins**2).item())
 
-    def moved_back(
-        self, fits: Sequence[Fit], expansion: Expansion, origin: Floats, tol: float
-    ) -> list[Fit]:
-        """A linear sphere predicts from its radius, which holds ‖w‖², and not from its offset."""
-        (fit,) = fits
-        offset = fit.offset + (origin * (origin - 2 * dense(expansion.w)[:, 0])).sum()
-        solution = fit.solution.with_offset_off_by(fit.solution.primal.norm_error / fit.margin, tol)
-        return [replace(fit, offset=offset, solution=solution)]
+    def moved_back(self, fits: Fits, expansion: Expansion, origin: Floats, tol: float) -> Fits:
+        """A linear sphere predicts from its radius, so its offset may round."""
+        offsets = fits.offsets + (origin * (origin - 2 * dense(expansion.w)[:, 0])).sum()
+        return replace(fits, offsets=offsets)
 
     def scale(self, problem: DualProblem, coefficients: Floats) -> float:
         return float(problem.start.sum())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from maxmargin.machines.base import Diagonal, Machine, Task
 from maxmargin.machines.data import Census, Tally
 from maxmargin.model.readouts import Targets
 from maxmargin.solver import formulations
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.fits import Fits
 from maxmargin.solver.problem import DualProblem
 
 #: The objective holds squares of the targets, summed over the rows.
@@ -39,24 +38,26 @@ class Regression(Machine):
         ordered = np.sort(tally.targets, axis=0)
         if np.abs(ordered[[0, -1]]).max() > _LARGEST_TARGET:
             raise ValueError("The targets are so large that the objective overflows. Scale y.")
-        return Census(tally.totals, middles=ordered[len(ordered) // 2].copy())
+        low, middle, high = ordered[[len(ordered) * quarters // 4 for quarters in (1, 2, 3)]]
+        # Targets that lie around zero have no digits to gain.
+        return Census(tally.totals, middles=np.where(np.abs(middle) > high - low, middle, 0.0))
 
-    def outputs(self, census: Census) -> Sequence[tuple[int, ...]]:
-        return [(0,)] * len(census.middles)
+    def outputs(self, census: Census) -> Indices:
+        return np.zeros((len(census.middles), 1), dtype=np.intp)
 
     def problem(self, task: Task, output: int, diagonal: Diagonal) -> DualProblem:
         rows = task.groups[0]
         targets = task.y[rows, output] - task.census.middles[output]
         return self._target(rows, targets, task.weight[rows])
 
-    def read(self, fit: Fit, census: Census, output: int, tol: float) -> Fit:
-        return fit.shifted(census.middles[output], tol)
+    def read(self, fits: Fits, census: Census, tol: float) -> Fits:
+        return fits.shifted(census.middles, tol) if census.middles.any() else fits
 
-    def readout(self, census: Census, counts: Indices, fits: Sequence[Fit]) -> Targets:
+    def readout(self, census: Census, counts: Indices, fits: Fits) -> Targets:
         return Targets()
 
-    def stall_advice(self, fits: Sequence[Fit], tol: float, of_features: str) -> str:
-        size = max(abs(fit.offset) for fit in fits)
+    def stall_advice(self, fits: Fits, tol: float, of_features: str) -> str:
+        size = np.abs(fits.offsets).max()
         if of_features or np.spacing(size) <= tol:
             return of_features
         return f"The targets lie near {size:.3g}. Subtract a constant from them, or raise tol."
@@ -68,6 +69,10 @@ class Regression(Machine):
 @dataclass(frozen=True, kw_only=True)
 class EpsilonRegression(Regression):
     epsilon: float = 0.1
+
+    @property
+    def has_bunches(self) -> bool:
+        return math.isfinite(self.C)
 
     def _target(self, rows: Indices, y: Floats, weight: Floats) -> DualProblem:
         return formulations.regression(rows, y, weight, self.price, float(self.epsilon))

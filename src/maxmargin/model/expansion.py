@@ -11,13 +11,14 @@ from typing import Any, cast
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import dense
+from maxmargin._arrays import dense, row_squares
+from maxmargin._native import linear
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.base import bind, lowered
 from maxmargin.tiles.expression import Program
 from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows, Tiles, overflow
-from maxmargin.tiles.linear import moved, origin_of
+from maxmargin.tiles.linear import distant_origin, moved
 from maxmargin.tiles.native import NativeRows, NativeTiles
 
 #: Numbers held at once for a batch of new samples: its features, and its scores.
@@ -27,6 +28,14 @@ _WORTH_FLOAT32 = 2e7
 #: So few new samples would leave most lanes of a vector idle, so the centres fill them.
 _FEW = 2
 _MARGIN_WIDTH = 2.0
+#: So many outputs fill the vectors of a product with w.
+_MANY_OUTPUTS = 32
+#: A sparse w is kept by feature if that takes at most this many pointers, or one for each value.
+_MOST_POINTERS = 1 << 22
+#: Centres are summed as they stand if that rounds a score by less than this.
+_HARMLESS_NOISE = 1e-10
+#: w is summed in extended precision if its terms are longer than it by over this factor.
+_MOST_CANCELLATION = 1e4
 #: What a term may lose when its coefficient underflows float32, whose kernels stay under 1e25.
 _UNDERFLOW = 1e25 * 2.0**-149
 
@@ -78,13 +87,29 @@ class Expansion:
             if self.centres.shape[0] == 0:
                 scores[part] = 0.0
             elif isinstance(self.kernel, Linear):
-                scores[part] = _row_by_row_product(batch, self.w)
+                scores[part] = self._through_w(batch, threads)
             else:
                 own = self._rows(threads, exact=False).float64()
                 scores[part] = self._sums(own, own.alongside(batch, threads), batch, threads)[0].T
         scores += self.offsets
         if not np.isfinite(scores).all():
             raise overflow()
+        return scores
+
+    def _through_w(self, X: Data, threads: int) -> Floats:
+        w = self.w
+        if sp.issparse(w) and w.shape[0] <= max(_MOST_POINTERS, w.nnz):
+            w = self.kept("w by feature", self.w.tocsr)
+        elif not sp.issparse(w):
+            order: Any = "C" if sp.issparse(X) or w.shape[1] >= _MANY_OUTPUTS else "F"
+            w = self.kept(("w", order), lambda: np.asarray(self.w, order=order))
+        if sp.issparse(X) or sp.issparse(w):
+            return dense(X @ w)
+        # BLAS would round a row differently according to its place in the batch.
+        if w.shape[1] < _MANY_OUTPUTS:
+            return np.einsum("ik,ck->ic", X, w.T)
+        X, scores = np.ascontiguousarray(X, float), np.empty((X.shape[0], w.shape[1]))
+        linear.Rows.dense(X).times(w.ravel(), w.shape[1], scores.ravel(), threads)
         return scores
 
     def diagonal(self, X: Data, threads: int) -> Floats:
@@ -141,16 +166,17 @@ class Expansion:
         return self.kept(exact, lambda: bind(self.kernel, self.centres, threads, exact=exact))
 
     def _sums(self, own: Tiles, other: Any, batch: Data, threads: int) -> tuple[Floats, Floats]:
+        """The sums, and in float32 the mass that bounds their errors."""
         values, mass = np.zeros((2, len(self.offsets), batch.shape[0]))
-        new, everyone = np.arange(batch.shape[0]), np.arange(self.centres.shape[0])
-        coefficients = self.kept(
-            (own, "coefficients"), lambda: own.coefficients(everyone, self.coefficients)
-        )
-        if len(new) <= _FEW and isinstance(own, NativeTiles):
-            many = self.kept((own, "targets"), lambda: own.targets(everyone, threads))
-            many.native.accumulate_swapped(other.sources(new), coefficients, values, mass, threads)
+        new, everyone = np.arange(batch.shape[0]), partial(np.arange, self.centres.shape[0])
+        if len(new) <= _FEW and isinstance(own, NativeTiles) and own.dtype is np.float64:
+            many = self.kept((own, "few"), lambda: own.few_at_a_time(self.coefficients, threads))
+            many.sums(other.sources(new), values, threads)
         else:
-            sources = self.kept((own, "sources"), lambda: own.sources(everyone, threads))
+            sources = self.kept((own, "sources"), lambda: own.sources(everyone(), threads))
+            coefficients = self.kept(
+                (own, "coefficients"), lambda: own.coefficients(everyone(), self.coefficients)
+            )
             other.targets(new, threads).accumulate(sources, coefficients, values, mass)
         return values, mass
 
@@ -165,19 +191,21 @@ def weights_of(centres: Data, coefficients: sp.csc_array) -> Any:
     """Σⱼ coefficients[j] xⱼ, accurate even when the features are far from zero."""
     if centres.shape[0] == 0:
         return np.zeros((centres.shape[1], coefficients.shape[1]))
-    # The terms cancel, so they are summed in extended precision.
-    centre = origin_of(centres)
-    w = (coefficients.T @ moved(centres.astype(np.longdouble), centre)).T.astype(np.float64)
-    # A sum that should be zero is only rounding, which a distant centre would magnify.
     outputs, values = coefficients.shape[1], coefficients.data
-    column = np.repeat(np.arange(outputs), np.diff(coefficients.indptr))
-    sums, sizes = (np.bincount(column, each, outputs) for each in (values, np.abs(values)))
+    column = np.arange(outputs).repeat(np.diff(coefficients.indptr))
+    sizes = np.bincount(column, np.abs(values), outputs)
+    centre = distant_origin(centres, float(sizes.max()), _HARMLESS_NOISE)
+    vectors = moved(centres, centre)
+    w = (coefficients.T @ vectors).T
+    with np.errstate(all="ignore"):
+        lengths = np.abs(values) * np.sqrt(row_squares(vectors))[coefficients.indices]
+        terms = np.bincount(column, lengths, outputs)
+        cancels = not (terms <= _MOST_CANCELLATION * np.sqrt(row_squares(w.T))).all()
+    if cancels:
+        w = (coefficients.T @ moved(centres.astype(np.longdouble), centre)).T.astype(np.float64)
+    if centre is None:
+        return w
+    # A sum that should be zero is only rounding, which a distant centre would magnify.
+    sums = np.bincount(column, values, outputs)
     sums = np.where(np.abs(sums) > 1e-9 * sizes, sums, 0)
     return dense(w) + np.outer(centre, sums) if sums.any() else w
-
-
-def _row_by_row_product(X: Data, w: Any) -> Floats:
-    if sp.issparse(X) or sp.issparse(w):
-        return dense(X @ w)
-    # BLAS would round a row differently according to its place in the batch.
-    return np.einsum("ik,ck->ic", X, np.ascontiguousarray(w.T))

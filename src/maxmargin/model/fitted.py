@@ -132,7 +132,12 @@ class LinearModel:
     def decision(self, X: Data, threads: int) -> Floats:
         """A score for each class. With two classes or none, one number for each row."""
         if sp.issparse(X) or sp.issparse(self.coef):
-            scores = dense(X @ self.coef.T) + self.intercept
+            w = self.coef.T
+            if not sp.issparse(w) and not w.flags.c_contiguous and X.nnz < len(w):
+                # SciPy would copy all of w.
+                narrow = X.data, np.arange(X.nnz), X.indptr
+                X, w = sp.csr_array(narrow, (X.shape[0], X.nnz)), w[X.indices]
+            scores = dense(X @ w) + self.intercept
         else:
             scores = _blas.product(X, self.coef.T, threads) + self.intercept
         return scores[:, 0] if scores.shape[1:] == (1,) else scores

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import scipy
 
-from maxmargin import _blas
+from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
 from maxmargin.model.voting import Conventions, pairs, reordered_pairs
 
@@ -13,16 +13,20 @@ from maxmargin.model.voting import Conventions, pairs, reordered_pairs
 LEAST_PROBABILITY = 1e-7
 
 
-def class_probabilities(scores: Floats, slopes: Floats, shifts: Floats, n_classes: int) -> Floats:
+def class_probabilities(
+    scores: Floats, slopes: Floats, shifts: Floats, n_classes: int, threads: int = 1
+) -> Floats:
     """In LIBSVM's convention: a pair's first class has 1 / (1 + exp(slope × score + shift)),
     where the score favours the first class, for two classes too."""
-    towards_first = -scores if n_classes == 2 else scores
-    exponent = slopes * towards_first + shifts
-    first, second = (
-        np.clip(scipy.special.expit(z), LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
-        for z in (-exponent, exponent)
-    )
-    return np.hstack([first, second]) if n_classes == 2 else _couple(first, second, n_classes)
+    exponent = (-slopes if n_classes == 2 else slopes) * scores
+    exponent += shifts
+    if n_classes == 2:
+        both = scipy.special.expit(np.hstack([-exponent, exponent]))
+        return both.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+    p = np.empty((len(scores), n_classes))
+    engine.couple(exponent, LEAST_PROBABILITY, p, threads)
+    p = np.maximum(p, LEAST_PROBABILITY**2)
+    return p / p.sum(axis=1, keepdims=True)
 
 
 def _disagreement(first: Floats, second: Floats, k: int) -> Floats:
@@ -33,16 +37,6 @@ def _disagreement(first: Floats, second: Floats, k: int) -> Floats:
     quadratic = -beats * beats.transpose(0, 2, 1)
     quadratic[:, np.arange(k), np.arange(k)] = (beats**2).sum(axis=1)
     return quadratic
-
-
-def _couple(first: Floats, second: Floats, k: int) -> Floats:
-    """The p with Σp = 1 that disagrees least with the pairs."""
-    quadratic = _disagreement(first, second, k)
-    # Adding (Σp)² moves no constrained minimum, and makes the matrix definite.
-    with _blas.one_thread(k * k):
-        p = np.linalg.solve(quadratic + 1.0, np.ones((len(first), k, 1)))[..., 0]
-    p = np.maximum(p / p.sum(axis=1, keepdims=True), LEAST_PROBABILITY**2)
-    return p / p.sum(axis=1, keepdims=True)
 
 
 def put_first(probabilities: Floats, chosen: Indices) -> Floats:

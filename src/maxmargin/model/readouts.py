@@ -31,7 +31,11 @@ class Readout:
 
     def dual_coef(self, coefficients: sp.csc_array) -> Floats:
         """LIBSVM's layout, from a column for each output."""
-        return coefficients.toarray(order="F").T
+        count, outputs = coefficients.shape
+        dual_coef, starts = np.zeros((outputs, count)), coefficients.indptr
+        output = np.arange(outputs).repeat(starts[1:] - starts[:-1])
+        dual_coef[output, coefficients.indices] = coefficients.data
+        return dual_coef
 
     def coefficients(self, dual_coef: Floats) -> sp.csc_array:
         """The inverse of `dual_coef`."""
@@ -89,14 +93,16 @@ class Vote(Readout):
         n_classes = len(self.classes)
         result = np.empty((X.shape[0], n_classes))
         for part, batch in expansion.batches(X, outputs=2 * n_classes**2):
-            result[part] = self._coupled(expansion.scores(batch, threads))
+            result[part] = self._coupled(expansion.scores(batch, threads), threads)
         return result
 
-    def _coupled(self, scores: Floats) -> Floats:
+    def _coupled(self, scores: Floats, threads: int) -> Floats:
         n_classes = len(self.classes)
         if self.conventions is not None:
             return probability.as_libsvm_does(scores, self.slopes, self.shifts, self.conventions)
-        coupled = probability.class_probabilities(scores, self.slopes, self.shifts, n_classes)
+        coupled = probability.class_probabilities(
+            scores, self.slopes, self.shifts, n_classes, threads
+        )
         if not self.leads_probabilities:
             return coupled
         winners = voting.winners(scores, n_classes, break_ties=self.break_ties)

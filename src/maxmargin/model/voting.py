@@ -33,12 +33,17 @@ def pairs(n_classes: int) -> tuple[Indices, Indices]:
     return first, second
 
 
+def pair_numbers(first: Any, second: Any, n_classes: int) -> Indices:
+    """The inverse of `pairs`."""
+    return first * (2 * n_classes - first - 1) // 2 + second - first - 1
+
+
 def reordered_pairs(order: Any) -> tuple[Indices, Floats]:
     """For each pair of the classes taken in `order`: its old place, and −1 if it is turned."""
     order = np.asarray(order)
     first, second = (order[side] for side in pairs(len(order)))
     low, high = np.minimum(first, second), np.maximum(first, second)
-    return low * (2 * len(order) - low - 1) // 2 + high - low - 1, np.where(first < second, 1, -1.0)
+    return pair_numbers(low, high, len(order)), np.where(first < second, 1, -1.0)
 
 
 def reordered(expansion: Expansion, order: Any) -> Expansion:
@@ -51,7 +56,7 @@ def reordered(expansion: Expansion, order: Any) -> Expansion:
 def contests(labels: Indices, n_classes: int) -> tuple[Indices, Floats]:
     """For each label against each other class: their pair, and the sign that favours the label."""
     sign = np.where(np.arange(n_classes - 1) < labels[:, None], -1.0, 1.0)
-    return _pair_numbers(n_classes)[labels], -sign if n_classes == 2 else sign
+    return _pairs_by_class(n_classes)[labels], -sign if n_classes == 2 else sign
 
 
 @functools.lru_cache(maxsize=16)
@@ -124,7 +129,7 @@ def by_pair(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
     own = np.arange(k).repeat(n_support)
     other, vector = dual_coef.nonzero()
     values, own = dual_coef[other, vector], own[vector]
-    column = _pair_numbers(k)[own, other]
+    column = _pairs_by_class(k)[own, other]
     order = np.lexsort((vector, column))
     starts = column[order].searchsorted(np.arange(k * (k - 1) // 2 + 1))
     return sp.csc_array(
@@ -143,7 +148,7 @@ def by_other_class(coefficients: sp.csc_array, n_support: Indices) -> Floats:
 
 
 @functools.lru_cache(maxsize=16)
-def _pair_numbers(n_classes: int) -> Indices:
+def _pairs_by_class(n_classes: int) -> Indices:
     """For each class, the number of its pair with each other class."""
     first, second = pairs(n_classes)
     numbers = np.empty((n_classes, n_classes - 1), dtype=np.intp)

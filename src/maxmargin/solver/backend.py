@@ -42,6 +42,8 @@ class Block(NamedTuple):
     upper: Floats
     #: In place of `gram`, the block as a problem of its own, to be solved by smaller blocks.
     inner: LocalBackend | None = None
+    #: How many the block solver may use.
+    threads: int = 1
 
 
 class Extremes(NamedTuple):

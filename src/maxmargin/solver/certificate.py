@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
+
+import numpy as np
 
 from maxmargin._public import public
+from maxmargin._types import Floats
 
 #: From the best to the worst.
 Status = Literal["optimal", "stationary", "iteration_limit", "time_limit", "stalled", "suboptimal"]
-_RANKING = get_args(Status)
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 #: The relative gap of an optimal solution is at most this many times ``tol``.
 GAP_FACTOR = 10
@@ -25,6 +28,22 @@ _MEANING: dict[Status, str] = {
     "stalled": "progress ended before the tolerance was met",
     "suboptimal": "the model misses the optimum of this problem by more than the tolerance",
 }
+
+
+class _Parts:
+    """Holds a table with a row for each part, until someone asks for the tuple."""
+
+    def __get__(self, certificate: Any, owner: type | None = None) -> tuple[Certificate, ...]:
+        if certificate is None:
+            return ()
+        if isinstance(parts := vars(certificate)["parts"], np.ndarray):
+            rows = parts.tolist()
+            parts = tuple(Certificate(STATUSES[int(status)], *rest) for status, *rest in rows)
+            vars(certificate)["parts"] = parts
+        return parts
+
+    def __set__(self, certificate: Any, parts: tuple[Certificate, ...] | Floats) -> None:
+        vars(certificate)["parts"] = parts
 
 
 @public
@@ -57,7 +76,7 @@ class Certificate:
     kkt_violation: float
     primal_objective: float
     dual_objective: float
-    parts: tuple[Certificate, ...] = ()
+    parts: _Parts = _Parts()
 
     @property
     def duality_gap(self) -> float:
@@ -93,9 +112,15 @@ def converged(status: Status) -> bool:
 def combine(parts: Sequence[Certificate]) -> Certificate:
     """The certificate of independent problems taken together."""
     return Certificate(
-        status=max((part.status for part in parts), key=_RANKING.index),
+        status=max((part.status for part in parts), key=STATUSES.index),
         kkt_violation=max(part.kkt_violation for part in parts),
         primal_objective=sum(part.primal_objective for part in parts),
         dual_objective=sum(part.dual_objective for part in parts),
         parts=tuple(parts),
     )
+
+
+def combine_table(parts: Floats) -> Certificate:
+    """`combine`, from rows of a position in `STATUSES`, a violation and the two objectives."""
+    status, violation = parts[:, :2].max(axis=0).tolist()
+    return Certificate(STATUSES[int(status)], violation, *parts[:, 2:].sum(axis=0).tolist(), parts)  # type: ignore[call-arg]

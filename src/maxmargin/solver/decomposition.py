@@ -7,12 +7,12 @@ not, the descent goes on from the verified residuals, and in float64 if it must.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from maxmargin.solver.backend import Backend
-from maxmargin.solver.certificate import Certificate, Status, converged
+from maxmargin.solver.certificate import Certificate, Status
 from maxmargin.solver.control import Control
 from maxmargin.solver.descent import Descent, largest_beta_of
 from maxmargin.solver.duality import Assessment, assess, offset_costs
@@ -20,6 +20,11 @@ from maxmargin.solver.restart import Restart
 
 #: Verifications in float64 that may show no progress before the solver gives up.
 _MOST_SETBACKS = 8
+#: The share of tol to aim at, so that the verified violation does not miss tol by a rounding.
+FIRST_GOAL = 0.9
+#: With noise over this share of tol, the roundings of many updates may have added up to matter.
+_DRIFTING = 1e-4
+_UNKNOWN_COSTS = (0.0, 0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Solution:
     certificate: Certificate
     iterations: int
     #: As `duality.offset_costs` gives them, where the model may round the offset.
-    offset_costs: tuple[tuple[float, float], ...] = ()
+    offset_costs: tuple[float, ...] = _UNKNOWN_COSTS
 
     @classmethod
     def unproven(cls, offset: float = 0.0, tube: float = 0.0, iterations: int = 0) -> Solution:
@@ -51,21 +56,6 @@ class Solution:
         )
         return cls(state, state.certificate("time_limit"), iterations)
 
-    def with_offset_off_by(self, error: float, tol: float) -> Solution:
-        """Of a model that holds the offset so much too high or too low."""
-        if not error:
-            return self
-        rises = (rise * error / move for move, rise in self.offset_costs if error <= move)
-        state = replace(
-            self.primal,
-            violation=max(self.primal.violation, self.primal.misplacement + error),
-            primal=self.primal.primal + min(rises, default=math.inf),
-        )
-        status = self.certificate.status
-        holds = state.meets(tol) if status == "optimal" else state.violation <= tol
-        status = "stalled" if converged(status) and not holds else status
-        return replace(self, primal=state, certificate=state.certificate(status))
-
 
 def solve(
     backend: Backend,
@@ -83,8 +73,7 @@ def solve(
     """
     descent = Descent(control, shrinking, largest_beta_of(backend), restart, iterations)
     tol = control.tol
-    # A little under tol, so that the verified violation does not miss it by a rounding.
-    goal = 0.9 * tol * _violation_unit(backend)
+    goal = FIRST_GOAL * tol * _violation_unit(backend)
     best, setbacks = math.inf, 0
     status: Status | None
     while True:
@@ -94,7 +83,7 @@ def solve(
             options = {"valid_kernel": valid_kernel, "shrinking": shrinking, "shifted": shifted}
             return solve(backend, control, restart=None, iterations=descent.iterations, **options)
         state = assess(backend, tol) if backend.precise else None
-        if state is None or not state.meets(tol):
+        if state is None or not state.meets(tol) or state.noise > _DRIFTING * tol:
             backend.verify()
             state = assess(backend, tol)
         if state.gap_excess(tol) > 1 and state.violation <= tol:
@@ -109,7 +98,7 @@ def solve(
             status = "stationary"  # the gap would have proved nothing
         if status is not None:
             control.report(descent.iterations, state.violation, backend)
-            costs = offset_costs(backend, state, tol) if shifted else ()
+            costs = offset_costs(backend, state, tol) if shifted else _UNKNOWN_COSTS
             return Solution(state, state.certificate(status), descent.iterations, costs)
         best = min(best, shortfall)
         goal = _next_goal(backend, state, goal, tol)
@@ -129,7 +118,7 @@ def _next_goal(backend: Backend, state: Assessment, goal: float, tol: float) -> 
     if state.violation == math.inf:  # no margin yet
         return min(goal, reached) / 10
     if state.violation > tol:
-        return min(goal, (0.9 * tol - min(state.noise, 0.8 * tol)) * state.margin)
+        return min(goal, (FIRST_GOAL * tol - min(state.noise, 0.8 * tol)) * state.margin)
     # The gap shrinks about as the violation does.
     return min(goal, reached * max(0.5 / state.gap_excess(tol), 1e-3))
 

@@ -25,18 +25,24 @@ from maxmargin.solver.restart import Restart
 _BLOCK_SHARE = 0.2
 #: Near the end a block is solved to this share of the goal, or the next would push it back over.
 _PAST_GOAL = 0.4
+#: A problem of one block is solved to this share of the goal, to leave room for rounding.
+WHOLE_SHARE = 0.95
 #: A block's pair steps overshoot by this factor, since their neighbours will move the same way.
 _RELAXATION = 1.25
 #: A shrunken problem is solved to this share of its violation, before the rest is looked at again.
 _SHRUNKEN_SHARE = 0.1
 #: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
-_BLOCK_WORK = 10**8
+BLOCK_WORK = 10**8
 #: Steps for each variable of a block that is solved by smaller blocks, before it reports back.
 _INNER_STEPS = 100
 #: The share of a block that may be the last one's free variables.
 _KEPT, _KEPT_IF_COUPLED = 0.5, 0.75
 #: From this many steps for each variable that moves, blocks grow, up to this many times.
 _COUPLED, _GROWTH = 4, 3
+#: Pair steps crawl once a block of over this size takes this many for each of its variables.
+_LEAST_CRAWLING, _CRAWLING = 700, 10
+#: The ridge that a float32 block needs leaves about this share of |β| × K as its violation.
+_BLUR = 1e-4
 #: The steps of a cautious first round.
 _FIRST_STEPS = 4
 _NONE: Indices = np.empty(0, dtype=np.int64)
@@ -66,13 +72,16 @@ class Descent:
         self.limit: Status | None = None
         #: The objective's increase so far.
         self.gain = 0.0
-        #: Steps since the last Newton step, in blocks that were cut short.
-        self.waited = 0
+        self._pace = engine.Pace()
+        #: The largest block in which pair steps have crawled. A smaller one would undo its work.
+        self._crawling_size = 0
+        #: The violation under which float32 would hold Newton's steps back.
+        self._blur = 0.0
 
     def run(self, backend: Backend, goal: float) -> bool:
-        """Returns whether the violation reached `goal`."""
+        """Returns whether the violation reached `goal`. If not, float64 may get further."""
         size, largest = backend.block_sizes
-        kept, watch = _NONE, _StallWatch(backend)
+        size, kept, watch = max(size, self._crawling_size), _NONE, _StallWatch(backend)
         while True:
             survey = backend.survey(size, kept)
             violation = survey.violation
@@ -83,6 +92,8 @@ class Descent:
                 return True
             self.limit = self.control.limit_reached(self.iterations)
             if self.limit or watch.has_stalled(violation, self.gain):
+                return False
+            if violation < self._blur and not backend.precise:
                 return False
             if self.shrinking and (part := backend.restrict(survey)) is not None:
                 reached = self._run_part(part, backend.size, violation, goal)
@@ -100,6 +111,7 @@ class Descent:
             # Many steps for each variable mean that the free ones are tightly coupled, and then
             # only a block that holds them all makes headway.
             coupled = self.iterations - before > _COUPLED * moved or watch.is_slow
+            coupled |= self._crawling_size > 0
             share = _KEPT_IF_COUPLED if coupled else _KEPT
             if coupled and len(free) > share * size:
                 size = min(size + size // 4, max(_GROWTH * largest, size))
@@ -127,7 +139,7 @@ class Descent:
         size, before = len(survey.variables), block.beta.copy()
         whole = size == backend.size
         violation = (
-            0.95 * goal if whole else max(_PAST_GOAL * goal, _BLOCK_SHARE * survey.violation)
+            WHOLE_SHARE * goal if whole else max(_PAST_GOAL * goal, _BLOCK_SHARE * survey.violation)
         )
         left = min(self.control.max_iter - self.iterations, self.control.steps_per_round)
         if whole and self.control.cautious:
@@ -159,34 +171,37 @@ class Descent:
     ) -> None:
         """Stacked problems each take the same matrix. The longest counts as their steps."""
         size, split = block.beta.shape[-1], backend.kind in SPLIT_KINDS
-        allowed = int(min(left, _BLOCK_WORK // (block.beta.size + 64)))
+        allowed = int(min(left, BLOCK_WORK // (block.beta.size + 64)))
         goal = engine.Goal(
             violation=violation,
             max_steps=allowed,
             largest_beta=self.largest_beta,
             relaxation=1.0 if size == backend.size else _RELAXATION,
             polish=size == backend.size and backend.precise,
-            waited=self.waited,
+            threads=block.threads,
         )
         arrays = block.residual, block.beta, block.lower, block.upper
         results = [
-            engine.Variables(*own, backend.epsilon, split).solve(block.gram, goal)
+            engine.Variables(*own, backend.epsilon, split).solve(block.gram, goal, self._pace)
             for own in (zip(*arrays, strict=True) if block.beta.ndim == 2 else [arrays])
         ]
-        steps, _, waited = max(results)
+        steps, _ = max(results)
         self.iterations += steps
-        self.gain += sum(gain for _, gain, _ in results)
-        self.waited = waited if steps == allowed else 0
+        self.gain += sum(gain for _, gain in results)
+        if size > _LEAST_CRAWLING and steps > _CRAWLING * size:
+            self._crawling_size = max(size, self._crawling_size)
+            self._blur = _BLUR * backend.largest_diagonal * np.abs(block.beta).max()
+        elif steps < allowed:  # the block was easy, and has earned no Newton step in the next
+            self._pace.waited = 0
 
     def _solve_by_blocks(self, inner: Backend, violation: float, left: float) -> None:
-        allowed = min(left, max(_BLOCK_WORK // (inner.size + 64), _INNER_STEPS * inner.size))
+        allowed = min(left, max(BLOCK_WORK // (inner.size + 64), _INNER_STEPS * inner.size))
         control = replace(self.control, callback=None, max_iter=allowed)
         nested = Descent(control, self.shrinking, self.largest_beta)
-        nested.waited = self.waited
+        nested._pace = self._pace
         nested.run(inner, violation)
         self.iterations += nested.iterations
         self.gain += nested.gain
-        self.waited = nested.waited
 
     def _is_bounded(self, backend: Backend, block: Block) -> bool:
         if backend.kind in HARD_KINDS:

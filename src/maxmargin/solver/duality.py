@@ -9,6 +9,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from maxmargin.solver.backend import Evidence, Extremes, Totals
 from maxmargin.solver.certificate import GAP_FACTOR, Certificate, Status
@@ -21,28 +24,28 @@ _CLEARANCE, _MOST_CLEARANCE = 1e-12, 1e-6
 
 @dataclass(frozen=True)
 class Assessment:
-    """The model is (Σ βᵢ K(xᵢ, ·) + offset) / margin."""
+    """The model is (Σ βᵢ K(xᵢ, ·) + offset) / margin. Fields are numbers, or arrays of them."""
 
-    offset: float
+    offset: Any
     #: ρ for ν-classification, otherwise 1.
-    margin: float
+    margin: Any
     #: The half-width of the tube: ε, which ν-regression finds for itself.
-    tube: float
+    tube: Any
     #: In the units of the model, so after the division by `margin`.
-    violation: float
+    violation: Any
     #: How far the offset is outside the range that the KKT conditions allow it. Negative inside.
-    misplacement: float
+    misplacement: Any
     #: How much of the violation is the residuals' own error, in the units of the model.
-    noise: float
+    noise: Any
     #: Whether the violation is too near `noise` to be lowered. Known even with no margin.
-    is_rounding: bool
-    primal: float
-    dual: float
+    is_rounding: Any
+    primal: Any
+    dual: Any
     #: How much of the gap is the rounding of its own sums.
-    gap_noise: float
+    gap_noise: Any
     #: ‖w‖², and a bound on its error.
-    squared_norm: float
-    norm_error: float
+    squared_norm: Any
+    norm_error: Any
 
     def gap_excess(self, tol: float) -> float:
         """The gap, over the largest that counts as closed."""
@@ -51,9 +54,11 @@ class Assessment:
             return 0.0 if gap <= 0 else math.inf
         return gap / (GAP_FACTOR * tol * max(abs(self.primal), abs(self.dual)))
 
-    def meets(self, tol: float) -> bool:
-        closed = self.gap_excess(tol) <= 1 or self.primal - self.dual <= self.gap_noise
-        return self.violation <= tol and closed
+    def meets(self, tol: float) -> Any:
+        """An array, if the fields are."""
+        gap, size = self.primal - self.dual, np.maximum(abs(self.primal), abs(self.dual))
+        is_closed = (gap <= self.gap_noise) | ((gap <= GAP_FACTOR * tol * size) & (gap < math.inf))
+        return (self.violation <= tol) & is_closed
 
     def certificate(self, status: Status) -> Certificate:
         return Certificate(status, self.violation, self.primal, self.dual)
@@ -105,15 +110,13 @@ def assess(backend: Evidence, tol: float, offsets: list[float] | None = None) ->
     )
 
 
-def offset_costs(
-    backend: Evidence, state: Assessment, tol: float
-) -> tuple[tuple[float, float], ...]:
+def offset_costs(backend: Evidence, state: Assessment, tol: float) -> tuple[float, ...]:
     """A short and a long move of the model's offset, each with the most that it adds to the primal.
 
     The primal is convex in the offset, so a shorter move costs at most in proportion.
     """
     if backend.kind in HARD_KINDS or state.violation == math.inf:
-        return ((tol, 0.0),)
+        return tol, 0.0, tol, 0.0
     spread = {"nu-margin": -state.margin, "nu-tube": state.tube}.get(backend.kind, 0.0)
 
     def gap(move: float) -> float:
@@ -122,7 +125,7 @@ def offset_costs(
         return totals.gap + totals.gap_error
 
     here, moves = gap(0.0), (state.violation / 4, max(tol, state.violation))
-    return tuple((move, max(gap(move), gap(-move), here) - here) for move in moves)
+    return tuple(x for move in moves for x in (move, max(gap(move), gap(-move), here) - here))
 
 
 def _multiplier(group: Extremes, backend: Evidence) -> float:

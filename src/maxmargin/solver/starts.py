@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from maxmargin._segments import Segments
 from maxmargin._types import Floats
 from maxmargin.solver.problem import DualProblem
 
@@ -56,14 +58,22 @@ def bounds_of(problem: DualProblem) -> Floats:
     return np.maximum(problem.upper, -problem.lower)
 
 
-def mostly_bounded(beta: Floats, bound: Floats) -> bool:
-    """Whether β is held by its bounds more than by the margin, and so grows in step with C."""
-    return bool(2 * np.count_nonzero(np.abs(beta) > ON_BOUND * bound) > np.count_nonzero(beta))
+def mostly_bounded(beta: Floats, bound: Floats, problems: Segments | None = None) -> Any:
+    """Whether β is held by its bounds more than by the margin, and so grows in step with C.
+
+    Of several problems end to end, for each.
+    """
+    count = np.count_nonzero if problems is None else problems.sum
+    return 2 * count(np.abs(beta) > ON_BOUND * bound) > count(beta != 0)
 
 
-def carried(beta: Floats, old_bound: Floats, new_bound: Floats) -> Floats:
+def carried(
+    beta: Floats, old_bound: Floats, new_bound: Floats, problems: Segments | None = None
+) -> Floats:
     """A guess at β once its bounds have moved. The variables on them move with them."""
-    guess = beta
-    if mostly_bounded(beta, old_bound):
-        guess = np.divide(beta, old_bound, out=np.zeros_like(beta), where=beta != 0) * new_bound
+    grows = mostly_bounded(beta, old_bound, problems)
+    grows = (grows if problems is None else problems.spread(grows)) & (beta != 0)
+    guess = np.where(
+        grows, np.divide(beta, old_bound, out=beta.copy(), where=grows) * new_bound, beta
+    )
     return np.where(np.abs(beta) > ON_BOUND * old_bound, np.sign(beta) * new_bound, guess)

@@ -26,8 +26,12 @@ _SPARSE = 0.65
 _WIDEST_SKIPPING = 256
 #: Integer products repay their conversion from this many columns, and this share of non-zeros.
 _LEAST_INTEGER_WIDTH, _LEAST_INTEGER_FILL = 32, 0.4
-#: The rows from which a layout is guessed. A poor guess costs only speed.
-_SAMPLE_ROWS = 256
+#: Columns are searched for a common value from this width, by the median of this many rows.
+_LEAST_SPARSE_WIDTH, _MEDIAN_ROWS = 12, 15
+#: So many random values almost always have a gap too fine for 16 bits.
+_GLANCE = 768
+#: A layout is guessed from one row in so many, within these bounds. A poor guess costs only speed.
+_SAMPLE_STRIDE, _LEAST_SAMPLE, _SAMPLE_ROWS = 8, 32, 256
 
 
 @dataclass(frozen=True)
@@ -118,15 +122,13 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
     """The features of X in a layout chosen for them."""
     frequent = _frequent_columns(X) if sp.issparse(X) else None
     dense, rare = _split(X, frequent)
-    sample = sample_of(dense, _SAMPLE_ROWS)
-    # Distances ignore the origin, and centring saves digits. It would fill a sparse column.
-    centred = 2 * (nonzero := sample != 0).sum(axis=0) > len(sample)
-    centred &= primitive == "squared_distance"
-    filled = np.count_nonzero(nonzero | centred) / max(sample.size, 1)
+    sample = sample_of(dense, min(max(len(dense) // _SAMPLE_STRIDE, _LEAST_SAMPLE), _SAMPLE_ROWS))
+    centre = _centre_of(sample) if primitive == "squared_distance" else np.zeros(dense.shape[1])
+    filled = np.count_nonzero(sample != centre) / max(sample.size, 1)
     narrow = dense.shape[1] <= _WIDEST_SKIPPING
     layout = Layout(
         frequent,
-        centre=np.where(centred, sample.sum(axis=0) / max(len(sample), 1), 0.0),
+        centre=centre,
         skip_zeros=bool(filled < (_SPARSE if narrow else _SPARSE / 2)),
         quantum=0.0,
     )
@@ -140,6 +142,19 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
             if (exact := _measure(whole, dense, rare, threads)).levels is not None:
                 return replace(exact, layout=replace(whole, in_bytes=_are_bytes(exact.levels)))
     return _measure(layout, dense, rare, threads)
+
+
+def _centre_of(sample: Floats) -> Floats:
+    """Distances ignore the origin, and centring saves digits.
+
+    A column that mostly holds one value is centred on that, and so is sparse again where
+    a scaler has moved the zeros of one-hot columns.
+    """
+    count, centre = len(sample), sample.sum(axis=0) / max(len(sample), 1)
+    if count > _LEAST_SAMPLE and sample.shape[1] >= _LEAST_SPARSE_WIDTH:
+        median = np.sort(sample_of(sample, _MEDIAN_ROWS), axis=0)[_MEDIAN_ROWS // 2]
+        centre = np.where(2 * (sample == median).sum(axis=0) >= count, median, centre)
+    return np.where(2 * (sample != 0).sum(axis=0) > count, centre, 0.0)
 
 
 def arrange_like(X: Data, layout: Layout, threads: int, *, exact: bool) -> Features:
@@ -174,7 +189,13 @@ def _split(X: Data, frequent: Indices | None) -> tuple[Floats, Any]:
 
 def _quantum(sample: Floats) -> float:
     """The step of the grid on which the values seem to lie, such as 1/255 for pixels, or 0."""
-    values = np.unique(np.abs(sample_of(sample, 16)))
+    few = sample_of(sample, 16).ravel()
+    # A glance shows that real values lie on no coarse grid.
+    return _grid_step(few) if not few[:_GLANCE].any() or _grid_step(few[:_GLANCE]) else 0.0
+
+
+def _grid_step(values: Floats) -> float:
+    values = np.unique(np.abs(values))
     step = np.diff(values, prepend=0.0)
     step = step[step > 0].min(initial=np.inf)
     return (
@@ -199,7 +220,7 @@ def _measure(layout: Layout, dense: Floats, rare: Any, threads: int) -> Features
             "The features are so large that the kernel overflows float64, or are not finite. "
             "Scale them, for example with sklearn.preprocessing.MaxAbsScaler."
         )
-    if 0 < 4 * features.largest_norm < 2**31 * layout.quantum**2 and layout.quantum > 1e-15:
+    if 4 * features.largest_norm < 2**31 * layout.quantum**2 and layout.quantum > 1e-15:
         levels = np.empty((len(dense), dense.shape[1] + dense.shape[1] % 2), dtype=np.int16)
         if engine.quantise(dense, layout.quantum, levels, threads):
             features.levels = levels if _suit_layout(features, levels) else None
@@ -209,9 +230,9 @@ def _measure(layout: Layout, dense: Floats, rare: Any, threads: int) -> Features
 def _suit_layout(features: Features, levels: np.ndarray) -> bool:
     if features.layout.skip_zeros:
         few = features.largest_norm < 127.5 * features.layout.quantum**2
-        return bool(few and levels.view(np.uint16).max() <= 1)
+        return bool(few and levels.view(np.uint16).max(initial=0) <= 1)
     return not features.layout.in_bytes or _are_bytes(levels)
 
 
 def _are_bytes(levels: Any) -> bool:
-    return bool(levels.view(np.uint16).max() <= 255)
+    return bool(levels.view(np.uint16).max(initial=0) <= 255)

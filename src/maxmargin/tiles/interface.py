@@ -49,6 +49,10 @@ class KernelRows(ABC):
         """None unless an error bound vouches for float32."""
         return None
 
+    def native_tiles(self) -> Any:
+        """The `NativeTiles` that give its values one by one in float64, if there are such."""
+        return None
+
     def locality(self) -> Indices | None:
         """Each row's rank in an order that lets many tiles be skipped, if there is one."""
         return None

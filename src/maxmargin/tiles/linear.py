@@ -9,7 +9,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin import _blas
-from maxmargin._arrays import dense, sample_of
+from maxmargin._arrays import dense, row_squares, sample_of
+from maxmargin._lazy import lazy
+from maxmargin._native import linear as native
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tiles import interface as tiles
 from maxmargin.tiles.expression import Program, Term
@@ -35,6 +37,14 @@ def origin_of(X: Data) -> Floats:
     return origin
 
 
+def distant_origin(X: Data, beta_size: float, harmless: float) -> Floats | None:
+    """`origin_of` X, unless it seems that Kβ is rounded by less than `harmless` as X stands, for
+    ‖β‖₁ up to `beta_size`."""
+    if FLOAT64 * beta_size * float(row_squares(sample_of(X, _MEDIAN_ROWS)).max()) <= harmless:
+        return None
+    return origin if (origin := origin_of(X)).any() else None
+
+
 def centred(X: Data) -> tuple[Data, Floats]:
     """X less its origin, and that origin. A value is rounded only at the size that it ends with."""
     origin = origin_of(X)
@@ -58,19 +68,29 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
         #: Computes the kernel value by value, as blocks need it.
         self.pairwise = NativeRows(Program(Term("dot")), X, threads)
         self.size, self.cost = self.pairwise.size, self.pairwise.cost
-        filled = (
-            X.nnz / max(math.prod(X.shape), 1)
-            if sp.issparse(X)
-            else np.mean(sample_of(X, _SAMPLE_ROWS) != 0)
-        )
-        self.X = self.explicit = sp.csr_array(X) if filled < _SPARSE else dense(X)
-        self.rounding = Rounding(np.sqrt(self.diagonal()) * math.sqrt(FLOAT64))
+        self._given = X
+
+    @lazy
+    def explicit(self) -> Data:
+        X = self._given
+        if sp.issparse(X):
+            filled = X.nnz / max(math.prod(X.shape), 1)
+        else:
+            filled = np.mean(sample_of(X, _SAMPLE_ROWS) != 0)
+        return sp.csr_array(X) if filled < _SPARSE else np.ascontiguousarray(dense(X), float)
+
+    @lazy
+    def rounding(self) -> Rounding:
+        return Rounding(np.sqrt(self.diagonal()) * math.sqrt(FLOAT64))
 
     def diagonal(self) -> Floats:
         return self.pairwise.diagonal()
 
     def float64(self) -> tiles.Tiles:
         return self
+
+    def native_tiles(self) -> Any:
+        return self.pairwise.native_tiles()
 
     def gram(self, rows: Indices, threads: int, *, skip: bool = False) -> Floats:
         return self.pairwise.float64().gram(rows, threads)
@@ -79,7 +99,7 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
         return _Targets(self, rows, threads)
 
     def sources(self, rows: Indices, threads: int = 1) -> Any:
-        return self.X[rows]
+        return self.explicit[rows]
 
     def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
         # The terms of w cancel, so it is summed in extended precision. What is left is the
@@ -87,7 +107,7 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
         sizes = abs(values).T * self.rounding.scale[rows]
         extended = np.finfo(np.longdouble).eps / FLOAT64
         noise = 4 * np.sqrt((sizes * sizes).sum(axis=-1)) + extended * sizes.sum(axis=-1)
-        return values.astype(np.longdouble), noise
+        return values, noise
 
     def alongside(self, X: Data, threads: int) -> tiles.Tiles:
         return LinearRows(X, threads)
@@ -95,13 +115,21 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
 
 class _Targets(tiles.Targets):
     def __init__(self, owner: LinearRows, rows: Indices, threads: int) -> None:
-        self._owner, self._rows, self._threads = owner, rows, threads
-        everything = len(rows) == owner.size and np.array_equal(rows, np.arange(owner.size))
-        X: Data = owner.X if everything else owner.X[rows]
-        # Hashed features can have far more columns than entries, and w has one number for each.
-        wide = sp.issparse(X) and X.shape[1] > X.size
-        self._columns = np.unique(sp.csr_array(X).indices) if wide else None
-        self._X = self._narrowed(X)
+        self._owner, self._rows, self._threads = (
+            owner,
+            np.ascontiguousarray(rows, np.int64),
+            threads,
+        )
+        self._columns: Indices | None = None
+        if sp.issparse(owner.explicit):
+            X = owner.explicit[rows]
+            # Hashed features can have far more columns than entries, and w has a number for each.
+            self._columns = np.unique(X.indices) if X.shape[1] > X.size else None
+            self._X = self._narrowed(X)
+
+    @lazy
+    def _X(self) -> Data:
+        return self._owner.explicit[self._rows]
 
     def _narrowed(self, X: Data) -> Data:
         """X in the columns that the targets use."""
@@ -119,9 +147,19 @@ class _Targets(tiles.Targets):
 
     def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
         columns, size = coefficients
-        w = dense((self._narrowed(sources).T @ columns).astype(np.float64))
-        with _blas.one_thread(self._X.size, numpy_only=True):
-            values += (self._X @ w).T
+        X = self._owner.explicit
+        if sp.issparse(X) or sp.issparse(sources) or columns.ndim > 1 or not values.size:
+            w = dense(
+                (self._narrowed(sources).T @ columns.astype(np.longdouble)).astype(np.float64)
+            )
+            with _blas.one_thread(self._X.size, numpy_only=True):
+                values += (self._X @ w).T
+        else:  # the targets are read in place, since a copy would take longer than the product
+            w = np.empty(X.shape[1])
+            native.Rows.dense(sources).compensated_transposed_times(columns, w)
+            scores = np.empty(len(self._rows))
+            native.Rows.dense(X).among(self._rows).times(w, 1, scores, self._threads)
+            values += scores
         # |⟨x, w⟩| may be small by cancellation, so the rounding goes by ‖x‖ ‖w‖, in the scales.
         length = np.sqrt(FLOAT64 * (w * w).sum(axis=0))
         mass += np.asarray(size + 2 * length)[..., None]

@@ -84,6 +84,9 @@ class NativeRows(tiles.KernelRows):
     def float64(self) -> tiles.Tiles:
         return self._float64
 
+    def native_tiles(self) -> NativeTiles:
+        return self._float64
+
     def float32(self) -> tiles.Tiles | None:
         return self._float32
 
@@ -144,6 +147,20 @@ class NativeTiles(tiles.Tiles):
 
     def coefficients(self, rows: Indices, values: tiles.Coefficients) -> Any:
         return tiles.native_coefficients(self, rows, values)
+
+    def few_at_a_time(self, coefficients: Any, threads: int) -> Any:
+        """All rows as the targets, with their coefficients in CSC form. Only in float64."""
+        everyone = _Targets(self, np.arange(coefficients.shape[0]), threads, skip=False).native
+        return engine.FewAtATime(
+            everyone, coefficients.indptr, coefficients.indices, coefficients.data
+        )
+
+    def gram(self, rows: Indices, threads: int, *, skip: bool = False) -> Floats:
+        out = tiles.padded_rows(len(rows), len(rows), self.dtype)
+        out[:, len(rows) :] = 0
+        targets = _Targets(self, rows, threads, skip)
+        targets.native.store_gram(self.sources(rows, threads), out, threads)
+        return out
 
     def own_product(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,9 +14,7 @@ from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.machines.base import Task
 from maxmargin.model.expansion import Expansion
 from maxmargin.model.fitted import Diagnostics, FittedModel, Schema
-from maxmargin.solver import profile
-from maxmargin.solver.certificate import combine
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.fits import Fits
 from maxmargin.training.advice import scale_advice
 
 
@@ -32,20 +29,20 @@ class Space(NamedTuple):
     origin: Floats | None
 
 
-def assemble(task: Task, space: Space, fits: Sequence[Fit], tol: float) -> FittedModel[Any]:
+def assemble(task: Task, space: Space, fits: Fits, tol: float) -> FittedModel[Any]:
     """`fits` has the solver's function for each of the task's outputs."""
     machine, census = task.machine, task.census
-    fits = [machine.read(fit, census, output, tol) for output, fit in enumerate(fits)]
+    fits = machine.read(fits, census, tol)
     support, counts, coefficients = _gathered(task, fits)
     is_precomputed = isinstance(space.kernel, Precomputed)
     centres = support if is_precomputed else space.X[support]
-    expansion = Expansion(space.kernel, centres, coefficients, _offsets(fits))
+    expansion = Expansion(space.kernel, centres, coefficients, fits.offsets)
     readout = machine.readout(census, counts, fits)
     if space.origin is not None:
         fits = machine.moved_back(fits, expansion, space.origin, tol)
-        expansion = replace(expansion, offsets=_offsets(fits))
+        expansion = replace(expansion, offsets=fits.offsets)
 
-    certificate, advice = combine([fit.solution.certificate for fit in fits]), ""
+    certificate, advice = fits.certificate(), ""
     if certificate.status == "stalled":
         of_features = "" if is_precomputed else scale_advice(space.X, space.schema)
         advice = machine.stall_advice(fits, tol, of_features)
@@ -57,28 +54,22 @@ def assemble(task: Task, space: Space, fits: Sequence[Fit], tol: float) -> Fitte
         shape=space.X.shape,
         support=support,
         weights=task.weight[support],
-        prices=machine.price / np.array([fit.margin for fit in fits]),
-        tubes=np.array([fit.solution.primal.tube for fit in fits]),
-        iterations=np.array([fit.solution.iterations for fit in fits]),
+        prices=machine.price / fits.margins,
+        tubes=fits.state.tube.copy(),
+        iterations=fits.iterations,
         certificate=certificate,
-        diagnostics=Diagnostics(profile.total(fit.profile for fit in fits), stall_advice=advice),
+        diagnostics=Diagnostics(fits.profile, stall_advice=advice),
     )
 
 
-def _gathered(task: Task, fits: Sequence[Fit]) -> tuple[Indices, Indices, sp.csc_array]:
+def _gathered(task: Task, fits: Fits) -> tuple[Indices, Indices, sp.csc_array]:
     """The rows that any fit uses, group by group; how many each group has; and the coefficients."""
-    rows = np.concatenate([fit.rows for fit in fits])
     place = np.zeros(len(task.weight), dtype=np.intp)
-    place[rows] = 1
+    place[fits.rows] = 1
     groups = [group[place[group] > 0] for group in task.groups]
     support = np.concatenate(groups)
     place[support] = np.arange(len(support))
-    values = np.concatenate([fit.coefficients for fit in fits])
-    starts = np.cumsum([0, *(len(fit.rows) for fit in fits)])
-    coefficients = sp.csc_array((values, place[rows], starts), (len(support), len(fits)))
+    starts, shape = np.concatenate([[0], fits.counts.cumsum()]), (len(support), len(fits.counts))
+    coefficients = sp.csc_array((fits.coefficients.copy(), place[fits.rows], starts), shape)
     coefficients.sort_indices()
     return support, np.array(list(map(len, groups))), coefficients
-
-
-def _offsets(fits: Sequence[Fit]) -> Floats:
-    return np.array([fit.offset for fit in fits])

@@ -11,7 +11,7 @@ from typing import Any
 from maxmargin.machines.base import Machine, Task
 from maxmargin.machines.data import Dataset, check_bounds
 from maxmargin.model.fitted import FittedModel
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.fits import Fits
 from maxmargin.training.assembly import assemble
 from maxmargin.training.calibration.calibrator import Calibrator
 from maxmargin.training.checkpoint import checkpointing
@@ -50,7 +50,7 @@ def prepare(machine: Machine, data: Dataset, settings: Settings) -> tuple[Task, 
 
 
 def train(
-    task: Task, trainer: Trainer, solve_all: Callable[[Afterwards | None], list[Fit]]
+    task: Task, trainer: Trainer, solve_all: Callable[[Afterwards | None], Fits]
 ) -> FittedModel[Any]:
     """Has the task's problems solved, calibrates them if it asks for that, and makes the model."""
     calibrator = Calibrator.for_task(task, trainer.control)

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+from numbers import Integral
+from typing import Any
+
 import numpy as np
+import scipy.sparse as sp
 
 from maxmargin._random import random_state_of
 from maxmargin._types import Floats
 from maxmargin.machines.data import Dataset
-from maxmargin.machines.linear import LinearMachine
+from maxmargin.machines.linear import LinearMachine, LinearTask
 from maxmargin.machines.parameters import check_argument
 from maxmargin.model.fitted import Diagnostics, LinearModel, Schema
-from maxmargin.solver.certificate import combine
+from maxmargin.solver.certificate import STATUSES, combine_table
+from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design
+from maxmargin.solver.linear.small import SmallSolver, plan_for
 from maxmargin.solver.linear.solve import solve_l1, solve_l2
 from maxmargin.training.advice import MOST_NAMED
 from maxmargin.training.running import controlled, side_by_side
 from maxmargin.training.settings import LinearSettings
 
+_OPTIMAL = STATUSES.index("optimal")
 #: On less data than this, threads would only queue for the interpreter.
 _LEAST_PARALLEL_WORK = 100_000
 #: A column is named as the cause of a stall if its typical size is over this.
@@ -30,42 +38,92 @@ def fit_linear(machine: LinearMachine, data: Dataset, settings: LinearSettings) 
         check_argument(settings.title, name, getattr(machine, name), rule)
     machine.check_combination()
     task, threads, width = machine.task(data), settings.threads, data.X.shape[1]
-    random = random_state_of(0 if settings.random_state is None else settings.random_state)
-    seed, solve = int(random.randint(2**31 - 1)), solve_l1 if task.is_l1 else solve_l2
     with controlled(settings) as control:
         design = Design.with_constant(task.X, machine.constant, threads)
+        columns: Any = slice(None)
+        if design.sparse and design.n_features > design.n_rows and design.matrix.nnz:
+            design, columns = design.compact(np.arange(design.n_rows))
         sizes = design.column_norms / np.sqrt(design.n_rows)
         if not sizes.max() < _LARGEST_FEATURE:
             raise ValueError(
                 "X or intercept_scaling holds values so large that their squares overflow "
                 "float64. Scale the features, for example with StandardScaler."
             )
-        lanes = min(threads, task.problems) if design.product_work >= _LEAST_PARALLEL_WORK else 1
-        design.threads = threads // lanes
-        solutions = side_by_side(
-            lambda k: solve(design, task.loss(k), control, seed),
-            range(task.problems),
-            lanes,
-            control,
-        )
+        w, proofs = _solve_all(machine, task, design, control, _seed_of(settings.random_state))
 
-    certificate = combine([solution.certificate for solution in solutions])
+    certificate = combine_table(proofs[:, 1:])
     if not np.isfinite(certificate.primal_objective):
         raise ValueError("The objective overflows float64. Lower C, or scale the data.")
-    weights = np.vstack([solution.w.T for solution in solutions])
-    coef, intercept = machine.read(
-        np.ascontiguousarray(weights[:, :width]),
-        machine.constant * weights[:, -1] if machine.constant else 0.0,
+    # By feature, as products with sparse rows read them.
+    weights = np.zeros(
+        (len(w), width + bool(machine.constant)), order="F" if sp.issparse(task.X) else "C"
     )
+    weights[:, columns] = w
+    coef = weights[:, :width] if sp.issparse(task.X) else weights[:, :width].copy()
+    coef, intercept = machine.read(
+        coef, machine.constant * weights[:, -1] if machine.constant else 0.0
+    )
+    advice = ""
+    if certificate.status == "stalled":
+        by_feature = np.zeros(weights.shape[1])
+        by_feature[columns] = sizes
+        advice = _stall_advice(by_feature[:width], data.schema)
     return LinearModel(
         coef=coef,
         intercept=intercept,
         classes=task.classes,
         schema=data.schema,
-        iterations=max(solution.iterations for solution in solutions),
+        iterations=int(proofs[:, 0].max()),
         certificate=certificate,
-        diagnostics=Diagnostics(stall_advice=_stall_advice(sizes[:width], data.schema)),
+        diagnostics=Diagnostics(stall_advice=advice),
     )
+
+
+def _solve_all(
+    machine: LinearMachine, task: LinearTask, design: Design, control: Control, seed: int
+) -> tuple[Floats, Floats]:
+    """A row of w for each score. For each problem, its steps and its row of `combine_table`."""
+    w, proofs = np.zeros((task.problems, design.n_features)), np.full((task.problems, 5), np.inf)
+    if not (task.is_l1 or task.is_joint) and (plan := plan_for(design, machine.is_smooth, control)):
+        solver, step = (
+            SmallSolver(design, plan, control.tol, seed),
+            max(plan.at_once, design.threads),
+        )
+        for first in range(0, task.problems, step):
+            if control.out_of_time():
+                break
+            due = np.arange(first, min(first + step, task.problems))
+            w[due], _, found = solver.solve(task.loss(due[:, None]))
+            proofs[due, 0], proofs[due, 1], proofs[due, 2:] = found[:, 0], _OPTIMAL, found[:, 1:]
+            control.report(int(found[:, 0].max()), found[:, 1].max())
+    if not (rest := np.flatnonzero(proofs[:, 2] > control.tol).tolist()):
+        return w, proofs
+
+    solve = solve_l1 if task.is_l1 else solve_l2
+    lanes = min(design.threads, len(rest)) if design.product_work >= _LEAST_PARALLEL_WORK else 1
+    design.threads //= lanes
+    solutions = side_by_side(
+        lambda k: solve(design, task.loss(k), control, seed), rest, lanes, control
+    )
+    for k, (_, proof, steps) in zip(rest, solutions, strict=True):
+        numbers = proof.kkt_violation, proof.primal_objective, proof.dual_objective
+        proofs[k] = steps, STATUSES.index(proof.status), *numbers
+    if task.is_joint:
+        return solutions[0].w.T, proofs
+    w[rest] = [solution.w for solution in solutions]
+    return w, proofs
+
+
+def _seed_of(random_state: Any) -> int:
+    if random_state is None or isinstance(random_state, Integral):
+        return _drawn_seed(int(random_state or 0))
+    return int(random_state_of(random_state).randint(2**31 - 1))
+
+
+@functools.lru_cache(maxsize=64)
+def _drawn_seed(number: int) -> int:
+    """Seeding a generator takes as long as a small fit."""
+    return _seed_of(np.random.RandomState(number))
 
 
 def _stall_advice(sizes: Floats, schema: Schema) -> str:

@@ -4,55 +4,55 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
-from maxmargin._arrays import dense
 from maxmargin._deadline import TimeIsUp, limited_by
-from maxmargin._types import Data, Floats
+from maxmargin._types import Floats
 from maxmargin.backends.choice import site_for
 from maxmargin.kernels import Linear
 from maxmargin.machines.base import Machine, Task
 from maxmargin.machines.data import Dataset
 from maxmargin.solver.backend import LocalBackend
-from maxmargin.solver.certificate import converged
+from maxmargin.solver.certificate import STATUSES, converged
 from maxmargin.solver.control import Control, Round
 from maxmargin.solver.decomposition import Solution, solve
 from maxmargin.solver.duality import assess
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.fits import Fit, Fits
 from maxmargin.solver.formulations import without_tube
-from maxmargin.solver.linear.interior_point import interior_point_start
 from maxmargin.solver.problem import HARD_KINDS, DualProblem, net_by_row
 from maxmargin.solver.profile import Profile, total
 from maxmargin.solver.restart import Restart
+from maxmargin.solver.solved import Solved
 from maxmargin.solver.starts import starting_near
-from maxmargin.tiles.linear import centred
+from maxmargin.tiles.linear import distant_origin, moved
 from maxmargin.tiles.low_rank import low_rank_factor
 from maxmargin.training.assembly import Space
 from maxmargin.training.kernel_choice import resolve_gamma, resolve_kernel
+from maxmargin.training.linear_starts import LinearStarts
 from maxmargin.training.observer import Observer
 from maxmargin.training.running import side_by_side
 from maxmargin.training.separability import refuse_if_inseparable
 from maxmargin.training.settings import Settings
+from maxmargin.training.together import solve_together
+from maxmargin.training.warm_start import WarmStart
 
 #: A kernel still at work this long after `max_time` is abandoned: seconds, or a share of it.
 _GRACE, _GRACE_SHARE = 0.25, 0.1
-#: An interior-point step is cubic in the features, so it takes at most this many.
-_MOST_FEATURES = 512
-#: Dense rows for an interior point may take this many times their memory, or this many numbers.
-_MOST_GROWTH, _SMALL_TABLE = 8, 1 << 24
-#: Interior-point steps cannot count against max_iter, so they need this many left for a variable.
-_AMPLE_STEPS = 10
+#: Rows are not moved to their middle if the residuals' rounding stays under this share of tol.
+_HARMLESS_NOISE = 1e-5
 #: ν-regression is solved again if α − α* keeps under this share of α + α*: in a fit that stalled,
 #: and in one that converged.
 _HARDLY_CANCELLED, _NOT_ALL_CANCELLED = 0.999, 1e-4
 
-#: Called with each problem, its solved back end and its fit, while the kernel rows are at hand.
-Afterwards = Callable[[DualProblem, LocalBackend, Fit], None]
+#: Called with problems as they are solved. One may come twice, and then the later counts.
+Afterwards = Callable[[Solved], None]
 
 
 class _Progress(Observer):
@@ -86,45 +86,88 @@ class Trainer:
         kernel, X, origin = resolve_kernel(settings, gamma), data.X, None
         machine.check_kernel(kernel)
         if isinstance(kernel, Linear) and machine.ignores_origin:
-            X, origin = centred(X)
+            beta_size = (
+                machine.price * float(data.weight.sum()) if machine.has_bunches else math.inf
+            )
+            X = moved(X, origin := distant_origin(X, beta_size, _HARMLESS_NOISE * control.tol))
         self.space = Space(kernel, gamma, data.X, data.schema, origin)
         self.site = site_for(kernel, X, str(settings.device), settings.cache_bytes, self.threads)
-        self._solve = partial(
-            solve,
-            valid_kernel=kernel.is_valid,
-            shrinking=bool(settings.shrinking),
-            shifted=machine.shifts_offset or origin is not None,
+        self._linear_starts = LinearStarts(self.site)
+        self._options: dict[str, Any] = {
+            "valid_kernel": kernel.is_valid,
+            "shifted": machine.shifts_offset or origin is not None,
+        }
+        self._solve: Callable[..., Solution] = partial(
+            solve, shrinking=bool(settings.shrinking), **self._options
         )
 
     def diagonal(self) -> Floats:
         return self.site.rows.diagonal()
 
-    def solve_all(self, task: Task, afterwards: Afterwards | None = None) -> list[Fit]:
-        """Solves the problems side by side, the largest first. Each is built only when it is due.
+    def solve_all(self, task: Task, afterwards: Afterwards | None = None) -> Fits:
+        """Once time is up, problems are left as the zero function, with no call of `afterwards`."""
+        attempt = None
+        # Any other observer follows the rounds, which a bunch does not have.
+        warm = [each.start_all for each in self.observers if isinstance(each, WarmStart)]
+        if len(warm) == len(self.observers):
+            hooks = next(iter(warm), None), afterwards
+            attempt = solve_together(
+                task, self.site, self.control, self.threads, *hooks, **self._options
+            )
+        if attempt is None:
+            return self._one_by_one(task, range(len(task.sizes)), afterwards)
+        outputs, fits = attempt
+        if self.control.callback is not None:
+            self.control.report(int(fits.iterations.max()), float(fits.state.violation.max()))
+        is_proved = fits.statuses != STATUSES.index("suboptimal")
+        if len(outputs) == len(task.sizes) and is_proved.all():
+            return fits
+        proved = outputs[is_proved]
+        rest = np.setdiff1d(np.arange(len(task.sizes)), proved)
+        starts = {int(outputs[at]): fits.take(np.array([at])) for at in np.flatnonzero(~is_proved)}
+        both = [
+            fits.take(np.flatnonzero(is_proved)),
+            self._one_by_one(task, rest.tolist(), afterwards, starts),
+        ]
+        return Fits.joined(both).take(np.argsort(np.concatenate([proved, rest])))
 
-        Once time is up, the rest are left as the zero function, with no call of `afterwards`.
-        """
-        sizes = task.sizes
-        lanes = self.site.lanes(sizes, self.threads)
+    def _one_by_one(
+        self,
+        task: Task,
+        outputs: Sequence[int],
+        afterwards: Afterwards | None,
+        starts: Mapping[int, Fits] = MappingProxyType({}),
+    ) -> Fits:
+        """Side by side, the largest first. Each problem is built only when it is due."""
+        sizes = task.sizes.tolist()
         site = self.site.for_pairs_of(task.groups, max(sizes))
-        order = sorted(range(len(sizes)), key=lambda at: -sizes[at])
+        lanes = site.lanes([sizes[at] for at in outputs], self.threads)
+        order = sorted(outputs, key=lambda at: -sizes[at])
         first = task.problem(order[0], self.diagonal)
+        unproven = Fit.of_zero(Solution.unproven(tube=first.epsilon))
 
         def work(at: int) -> Fit:
-            if at != order[0] and self.control.out_of_time() and not self._has_guess(at):
-                return Fit.of_zero(Solution.unproven(tube=first.epsilon))
+            has_work = at == order[0] or at in starts or self._has_guess(at)
+            if not has_work and self.control.out_of_time():
+                return unproven
             given = first if at == order[0] else task.problem(at, self.diagonal)
-            problem, progress, fit = self._started(at, given), _Progress(), None
+            problem, steps = (
+                _resumed(given, starts[at]) if at in starts else (self._started(at, given), 0)
+            )
+            progress, fit = _Progress(), None
+            control = self._observed(at, progress)
             with limited_by(lambda: self._cutoff - time.monotonic()), suppress(TimeIsUp):
                 backend = site.load(problem, self.control, max(self.threads // lanes, 1))
-                fit = self.solve(backend, self._observed(at, progress))
+                fit = self.solve(
+                    backend, replace(control, max_iter=control.max_iter - steps)
+                ).after(steps)
                 site.note(problem.size, len(fit.rows))
                 if afterwards is not None:
-                    afterwards(given, backend, fit)
+                    afterwards(Solved.of(given, backend, fit, self.control))
             return fit or progress.salvaged(problem)
 
         fits = dict(zip(order, side_by_side(work, order, lanes, self.control), strict=True))
-        return [fits[at] for at in range(len(sizes))]
+        return Fits.of([fits[at] for at in outputs])
 
     def _has_guess(self, number: int) -> bool:
         return any(observer.has_guess(number) for observer in self.observers)
@@ -134,7 +177,7 @@ class Trainer:
             if (guess := observer.start(number, problem)) is not None:
                 cold = problem if observer.knows_every_row(problem) else self.cold_start(problem)
                 return starting_near(problem, guess) if cold is problem else cold
-        return self.cold_start(problem)
+        return self._linear_starts.of(problem, self.control)
 
     def _observed(self, number: int, progress: _Progress) -> Control:
         cautious = self.site.rows.calls_python and self._cutoff < math.inf
@@ -151,23 +194,8 @@ class Trainer:
         return replace(self.control, callback=callback, steps_per_round=steps, cautious=cautious)
 
     def cold_start(self, problem: DualProblem) -> DualProblem:
-        """The problem itself, unless an interior point is a better start than its own."""
-        features = self.site.rows.explicit
-        if features is None or not self._suits_interior_point(problem, features):
-            return problem
-        return starting_near(problem, interior_point_start(dense(features), problem, self.control))
-
-    def _suits_interior_point(self, problem: DualProblem, features: Data) -> bool:
-        """Few features, and so ill-conditioned that blocks would take many rounds."""
-        if problem.kind in HARD_KINDS or self.site.policy.is_one_block(
-            problem.size, self.site.rows
-        ):
-            return False
-        count, width = features.shape
-        has_room = count * width <= max(_MOST_GROWTH * features.size, _SMALL_TABLE)
-        stiffness = np.mean((problem.upper - problem.lower) * self.diagonal()[problem.rows])
-        unhurried = self.control.max_iter > _AMPLE_STEPS * problem.size
-        return width <= _MOST_FEATURES and has_room and stiffness > width and unhurried
+        """The problem itself, unless an interior point is a better start than any earlier fit."""
+        return self._linear_starts.of(problem, self.control, descends=False)
 
     def solve(self, backend: LocalBackend, control: Control) -> Fit:
         rows, problem = self.site.rows, backend.given_problem
@@ -200,3 +228,12 @@ class Trainer:
         if not is_solved or np.abs(net.coefficients).sum() > budget:
             return fit
         return replace(net.after(spent), profile=total([fit.profile, net.profile]))
+
+
+def _resumed(problem: DualProblem, start: Fits) -> tuple[DualProblem, int]:
+    """The problem from where a bunch left it, and the steps that it took there."""
+    by_row = np.zeros(problem.rows.max() + 1)
+    by_row[start.rows] = start.coefficients
+    if np.isfinite(by_row).all():
+        problem = replace(problem, start=by_row[problem.rows])
+    return problem, int(start.iterations[0])

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from maxmargin._types import Floats
+from maxmargin._segments import runs
+from maxmargin._types import Floats, Indices
 from maxmargin.machines.base import Task
 from maxmargin.model import voting
 from maxmargin.model.fitted import FittedModel
+from maxmargin.solver.bunch import Bunch
 from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.starts import bounds_of, carried
 from maxmargin.training.observer import Observer
 
 
@@ -19,45 +22,61 @@ class WarmStart(Observer):
 
     def __init__(self, previous: FittedModel[Any], task: Task) -> None:
         self._previous, self._machine = previous, task.machine
-        self._coefficients = previous.expansion.coefficients
-        #: For each new output that the model had: its number there, and the sign between them.
-        self._former: dict[int, tuple[int, float]]
+        self._weight = np.zeros(max(len(task.weight), previous.shape[0]))
+        self._weight[previous.support] = previous.weights
+        starts = previous.expansion.coefficients.indptr
+        #: For each output: its number in the model, and the sign between the two, or else zero.
+        self._former: Indices
         if previous.classes is None or task.census.classes is None:
-            self._former = {at: (at, 1.0) for at in range(self._coefficients.shape[1])}
-            return
-        old = {pair: (at, 1.0) for at, pair in enumerate(_pairs(previous.classes))}
-        old |= {pair[::-1]: (at, -1.0) for pair, (at, _) in old.items()}
-        new = enumerate(_pairs(task.census.classes))
-        self._former = {at: old[pair] for at, pair in new if pair in old}
+            outputs, known = np.arange(len(task.sizes)), len(starts) - 1
+            self._former, self._signs = outputs % known, 1.0 * (outputs < known)
+        else:
+            self._former, self._signs = _former_pairs(previous.classes, task.census.classes)
+        self._counts = np.diff(starts)[self._former] * (self._signs != 0)
 
     def start(self, number: int, problem: DualProblem) -> Floats | None:
-        if not self.has_guess(number):
-            return None
-        (output, sign), previous = self._former[number], self._previous
-        own = slice(*self._coefficients.indptr[output : output + 2])
-        beta, weight = np.zeros((2, max(problem.rows.max(), previous.support.max()) + 1))
-        beta[previous.support[self._coefficients.indices[own]]] = (
-            sign * self._coefficients.data[own]
-        )
-        weight[previous.support] = previous.weights
-        beta, weight = beta[problem.rows], weight[problem.rows]
+        beta = self._coefficients(np.array([number]), Bunch.of([problem]))
         if not beta.any():
             return None
-        return self._machine.guess(problem, beta, weight, previous.prices[output])
+        price = self._previous.prices[self._former[number]]
+        return self._machine.guess(problem, beta, self._weight[problem.rows], price)
+
+    def start_all(self, outputs: Indices, bunch: Bunch) -> Floats:
+        """`start` for problems of the kind "soft"."""
+        (problem, segments), beta = bunch, self._coefficients(outputs, bunch)
+        prices = segments.spread(self._previous.prices[self._former[outputs]])
+        bounds = np.multiply(
+            prices, self._weight[problem.rows], out=np.zeros(len(beta)), where=beta != 0
+        )
+        return carried(beta, bounds, bounds_of(problem), segments)
+
+    def _coefficients(self, outputs: Indices, bunch: Bunch) -> Floats:
+        """The model's coefficient of each variable's row, in its problem's output."""
+        old, counts = self._previous.expansion.coefficients, self._counts[outputs]
+        entries = runs(old.indptr[self._former[outputs]], counts)
+        if not len(entries):
+            return np.zeros(bunch.joined.size)
+        bases = np.arange(len(outputs)) * len(self._weight)
+        keys = bases.repeat(counts) + self._previous.support[old.indices[entries]]
+        wanted, order = bunch.segments.spread(bases) + bunch.joined.rows, keys.argsort()
+        found = order[np.minimum(keys[order].searchsorted(wanted), len(keys) - 1)]
+        values = old.data[entries] * self._signs[outputs].repeat(counts)
+        return np.where(keys[found] == wanted, values[found], 0.0)
 
     def has_guess(self, number: int) -> bool:
-        if number not in self._former:
-            return False
-        output, starts = self._former[number][0], self._coefficients.indptr
-        return bool(starts[output + 1] > starts[output])
+        return bool(self._counts[number])
 
     def knows_every_row(self, problem: DualProblem) -> bool:
         return bool(problem.rows.max() < self._previous.shape[0])
 
 
-def _pairs(classes: np.ndarray) -> list[tuple[Any, Any]]:
-    """The labels of each class pair, the one with positive coefficients first."""
-    labels = classes.tolist()
-    if len(labels) == 2:
-        return [(labels[1], labels[0])]
-    return [(labels[a], labels[b]) for a, b in zip(*voting.pairs(len(labels)), strict=True)]
+def _former_pairs(old: np.ndarray, new: np.ndarray) -> tuple[Indices, Floats]:
+    """For each pair of the new classes: its number among the old pairs, and the sign that turns
+    their coefficients into its own. That is zero if there was no such pair."""
+    places = {label: at for at, label in enumerate(old.tolist())}
+    place = np.array([places.get(label, -1) for label in new.tolist()])
+    first, second = (place[side] for side in voting.pairs(len(new)))
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    # With two classes the second has the positive coefficients, and otherwise a pair's first.
+    turned = (first > second) ^ (len(old) == 2) ^ (len(new) == 2)
+    return voting.pair_numbers(low, high, len(old)) * (low >= 0), (1.0 - 2 * turned) * (low >= 0)

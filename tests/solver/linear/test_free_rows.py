@@ -10,6 +10,7 @@ from maxmargin.solver.linear import strategy, systems
 from maxmargin.solver.linear.design import Design
 from maxmargin.solver.linear.free_rows import FreeRows
 from maxmargin.solver.linear.losses import Box
+from tests.problems import force_general
 
 
 def documents(seed, n=300, vocabulary=3000):
@@ -37,6 +38,7 @@ def test_raw_counts_need_few_passes_and_no_primal_newton(model, monkeypatch):
     for module in (systems, strategy):
         monkeypatch.setattr(module, "MAX_DIRECT_SIZE", 0)
     monkeypatch.setattr(strategy, "Newton", None)
+    force_general(monkeypatch)
     assert model.fit(X, y).certificate_.status == "optimal"
     assert model.n_iter_ <= 150
 

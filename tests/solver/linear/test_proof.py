@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from maxmargin import LinearSVC, LinearSVR
 from maxmargin.solver.linear import proof, solve
 from maxmargin.solver.linear.design import Design
+from maxmargin.solver.linear.small import SmallSolver
 
 WIDE = np.longdouble
 FILL = 9.97e36
@@ -69,9 +70,15 @@ def fit_with_multipliers(model, X, y, monkeypatch):
         betas[certificate.primal_objective, certificate.dual_objective] = summed[-1]
         return w, certificate
 
+    def keeping_small_beta(solver, losses, plain=SmallSolver.solve):
+        w, beta, proofs = plain(solver, losses)
+        betas[tuple(proofs[0, 2:])] = beta[0]
+        return w, beta, proofs
+
     with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr(proof, "_bounded_combination", watching)
         patch.setattr(solve, "certify", keeping_beta)
+        patch.setattr(SmallSolver, "solve", keeping_small_beta)
         certificate = model.fit(X, y).certificate_
     return betas[certificate.primal_objective, certificate.dual_objective].astype(WIDE)
 
@@ -128,6 +135,7 @@ def assert_honest(kind, name, seed, monkeypatch):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("kind", DATA)
+@pytest.mark.usefixtures("either_linear_path")
 def test_the_certificate_is_on_the_safe_side(kind, name, monkeypatch):
     seed = list(DATA).index(kind) + list(MODELS).index(name)
     assert_honest(kind, name, seed, monkeypatch)

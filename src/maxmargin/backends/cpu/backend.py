@@ -165,18 +165,17 @@ class CpuBackend:
         return Survey(np.arange(self.size) if whole else found, rise, fall)
 
     def block(self, variables: Indices) -> Block:
-        problem, updater = self.problem, self._updater
+        problem, updater, threads = self.problem, self._updater, self._context.threads
         if len(variables) == updater.cached_rows == self.size:
-            return Block(
-                updater.cache, self.residual, self.beta.copy(), problem.lower, problem.upper
-            )
+            arrays = self.residual, self.beta.copy(), problem.lower, problem.upper
+            return Block(updater.cache, *arrays, threads=threads)
         started = time.perf_counter()
         small = len(variables) <= LARGEST_NEWTON_BLOCK
         gram = updater.gram(variables, self._newton_tiles() if small else updater.tiles)
         self.profile.charge("kernel", started)
         columns = (self.residual, self.beta, problem.lower, problem.upper)
         residual, beta, lower, upper = (column.take(variables, axis=-1) for column in columns)
-        return Block(gram, residual, beta, lower, upper)
+        return Block(gram, residual, beta, lower, upper, threads=threads)
 
     def _newton_tiles(self) -> Tiles:
         return self._context.kernel.float64() if self._context.stiff else self._updater.tiles
@@ -215,7 +214,7 @@ class CpuBackend:
         problem = replace(self.problem.take(active), start=self.beta.take(active, axis=-1))
         residual = self.residual.take(active, axis=-1)
         part = type(self)(problem, residual, self._context, self._policy, tiles)
-        part.positions, part._parent = active, self
+        part.positions, part._parent, part.largest_diagonal = active, self, self.largest_diagonal
         return part
 
     def _copy_back(self, part: Self) -> Indices:

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from maxmargin._native import linear as native
 from maxmargin._types import Floats
+from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design
 from maxmargin.solver.linear.losses import Iterate, Loss
+from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.starts import starting_near
 
-#: The rows set aside come back each time the others' violation has fallen by this factor,
-#: and at least once in this many passes.
-_RECHECK, _RECHECK_PASSES = 0.03, 12
-#: A row is set aside when it is held by more than this share of the last violation.
-_HOLD = 0.1
-#: A sweep counts as at least this share of a pass, however few rows it visits.
-_LEAST_SHARE = 0.05
+#: Passes that a start may take. Blocks do better than any more of them.
+_START_PASSES = 10
+#: The square of the constant feature that carries the offset, over that of a typical row.
+_OFFSET_PULL = 0.1
 
 
 def coordinate_descent(
@@ -27,20 +28,25 @@ def coordinate_descent(
     Rows that are held firmly at a bound are set aside. A violation under `goal` is reported only
     by a sweep of all the rows.
     """
-    sweep, n = loss.sweeper(design), design.n_rows
-    active, hold = np.arange(n), np.inf
-    overall, passes, unchecked = np.inf, 0.0, 0
+    sweep, sweeps = loss.sweeper(design), native.Sweeps(design.n_rows, goal, random.integers(2**63))
     while True:
-        kept, violation = sweep(beta, w, active, int(random.integers(2**63)), hold)
-        passes += max(len(active) / n, _LEAST_SHARE)
-        whole = len(active) == n
-        if whole:
-            overall, unchecked = violation, 0
-        if passes >= 1:
-            passes, unchecked = passes - 1, unchecked + 1
-            yield Iterate(w, beta, overall)
-        due = unchecked >= _RECHECK_PASSES or violation <= max(goal / 2, _RECHECK * overall)
-        if due and not whole:
-            active = np.arange(n)
-        else:
-            active, hold = active[:kept], _HOLD * violation
+        yield Iterate(w, beta, sweep(beta, w, sweeps))
+
+
+def descent_start(
+    design: Design, norms: Floats, problem: DualProblem, control: Control
+) -> DualProblem:
+    """A linear kernel's problem of the kind "soft", started near its optimum.
+
+    `norms` are the rows' squared lengths.
+    """
+    chosen, norms = np.ascontiguousarray(problem.rows, np.int64), norms[problem.rows]
+    rows, sweeps = design.rows.among(chosen), native.Sweeps(problem.size, control.tol / 4, 0)
+    given = norms, problem.target, problem.lower, problem.upper, problem.epsilon
+    beta, w, offset = np.zeros(problem.size), np.zeros(design.n_features), 0.0
+    pull = _OFFSET_PULL * np.median(norms)
+    for _ in range(_START_PASSES):
+        violation, offset = rows.sweep_box_with_offset(*given, pull, beta, w, offset, sweeps)
+        if violation <= control.tol / 4 or control.out_of_time():
+            break
+    return starting_near(problem, beta) if np.isfinite(w).all() else problem

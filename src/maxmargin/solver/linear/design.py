@@ -8,12 +8,13 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin import _blas
+from maxmargin._arrays import sample_of
 from maxmargin._native import linear as native
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.solver.control import Control
 
-#: Dense data with at most this share of non-zeros is stored as sparse.
-_SPARSE_SHARE = 0.3
+#: Dense data is stored as sparse with at most this share of non-zeros, from this many entries.
+_SPARSE_SHARE, _LEAST_SPARSE = 0.3, 20_000
 #: How many multiplications BLAS does in the time of one in a sparse loop.
 BLAS_SPEED = 16
 #: Multiplications in a sparse loop between two looks at the clock.
@@ -68,9 +69,12 @@ class Design:
         column = np.full((n, extra), float(constant))
         if sp.issparse(X):
             return cls(sp.hstack([X, sp.csr_array(column)], format="csr"), threads)
+        if (
+            X.size < _LEAST_SPARSE
+            or np.count_nonzero(sample_of(X, 64)) > _SPARSE_SHARE * min(n, 64) * d
+        ):
+            return cls(np.concatenate([X, column], axis=1) if extra else X, threads)
         starts = np.r_[0, np.cumsum(np.count_nonzero(X, axis=1) + extra)]
-        if starts[-1] > _SPARSE_SHARE * X.size:
-            return cls(np.hstack([X, column]) if extra else X, threads)
         values, columns = np.empty(starts[-1]), np.empty(starts[-1], np.int32)
         native.compress(X, constant, starts, values, columns, threads)
         starts = starts.astype(sp.get_index_dtype(maxval=starts[-1]))

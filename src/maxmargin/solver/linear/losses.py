@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,8 +20,8 @@ from maxmargin._types import Floats, Indices
 from maxmargin.solver.control import Control
 from maxmargin.solver.linear.design import Design, inner
 
-#: A pass of coordinate descent: (β, w, rows, seed, hold) → (rows kept, violation).
-Sweep: TypeAlias = Callable[[Floats, Floats, Indices, int, float], tuple[int, float]]
+#: A pass of coordinate descent: (β, w, the native `Sweeps`) → violation.
+Sweep: TypeAlias = Callable[[Floats, Floats, Any], float]
 
 
 class Iterate(NamedTuple):

@@ -31,6 +31,8 @@ Scores = KernelScores | LinearScores
 
 #: The relative error that rounding may leave in a bound, and in a sum after many steps.
 _BOUND_ROUNDING, _SUM_ROUNDING = 1e-11, 1e-9
+#: A novelty detector's offset may lie this share of the largest possible score below its place.
+_CLEARANCE = 1e-11
 _CURE = "Pass the X, y and sample_weight of the fit, in the same order, and keep its parameters."
 
 
@@ -74,6 +76,9 @@ def audit_kernel(
         offset = float(scale * machine.multiplier(offsets[output], task.census, output))
         errors = problem.target - scale * sums.value - offset
         evidence = _Evidence(_started_at(problem, scale * coefficients, errors), sums, scale)
+        if problem.kind == "novelty":
+            sizes = np.abs(scores.diagonal().value[problem.rows])
+            evidence.clearance_cost = _CLEARANCE * np.median(sizes) * problem.start.sum() ** 2
         certificates.append(_judge(evidence, offset, scale, tol, model.kernel.is_valid))
     return certificates
 
@@ -93,13 +98,13 @@ class _Diagonal:
 def _sums(task: Task, scores: Scores) -> Iterator[Rounded]:
     """Each output's Kβ, by row number. A group's rows are scored only in its own outputs."""
     outputs_of: list[list[int]] = [[] for _ in task.groups]
-    for output, groups in enumerate(task.outputs):
+    for output, groups in enumerate(task.outputs.tolist()):
         for group in groups:
             outputs_of[group].append(output)
     found = [
         scores.at(rows, np.array(own)) for rows, own in zip(task.groups, outputs_of, strict=True)
     ]
-    for output, groups in enumerate(task.outputs):
+    for output, groups in enumerate(task.outputs.tolist()):
         values, errors = np.zeros((2, len(task.weight)))
         for group in groups:
             column, rows = found[group][:, outputs_of[group].index(output)], task.groups[group]
@@ -211,6 +216,8 @@ class _Evidence:
     """Implements `solver.backend.Evidence`, for a problem's start, whose Kβ is `scale` × `sums`."""
 
     precise = True
+    #: What a fit may add to the gap by setting its offset clear of its own arithmetic's errors.
+    clearance_cost = 0.0
 
     def __init__(self, problem: DualProblem, sums: Rounded, scale: float) -> None:
         self.kind, self.epsilon, self._problem = problem.kind, problem.epsilon, problem
@@ -252,7 +259,8 @@ def _judge(
         offsets = [offset + tube, offset - tube]
     state = assess(evidence, tol, offsets)
     # The violation is of β alone. The offset must also lie between the rises and the falls.
-    state = replace(state, violation=max(state.violation, state.misplacement))
+    violation = max(state.violation, state.misplacement)
+    state = replace(state, violation=violation, gap_noise=state.gap_noise + evidence.clearance_cost)
     if not valid_kernel:  # the gap proves nothing
         return state.certificate("stationary" if state.violation <= tol else "suboptimal")
     return state.certificate("optimal" if state.meets(tol) else "suboptimal")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import combinations
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 import scipy
@@ -12,16 +11,17 @@ from maxmargin._random import random_state_of
 from maxmargin._types import Floats
 from maxmargin.machines.base import Task
 from maxmargin.machines.classification import Classification, wants_probabilities
-from maxmargin.solver.backend import LocalBackend
+from maxmargin.model import voting
 from maxmargin.solver.control import Control
-from maxmargin.solver.fit import Fit
-from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.solved import Solved
 from maxmargin.training.calibration.held_out import HeldOutScores, assign_folds
 from maxmargin.training.calibration.sigmoids import (
-    Logistic,
-    platt_sigmoid,
+    Outcomes,
+    Sigmoids,
+    log_loss,
+    platt_sigmoids,
     promised_gain,
-    sigmoid_slope,
+    sigmoid_slopes,
 )
 
 #: The folds hardly tell scores apart within this share of the margin, or of a smaller spread.
@@ -30,15 +30,6 @@ _RESOLUTION = 0.1
 _FALSE_ALARMS = 1e-3
 #: By chance, an offset gains less than this log-likelihood in 19 pairs of 20.
 _SLIGHT_GAIN = 2.0
-
-
-class _Comparison(NamedTuple):
-    """A pair's log-loss under each setting, summed over its held-out rows by sample weight."""
-
-    following: float
-    calibrated: float
-    #: The weight that counts as one independent row: Σw² / Σw (Kish, 1965).
-    row_weight: float
 
 
 class Calibrator:
@@ -57,8 +48,12 @@ class Calibrator:
         )
         self._folds = assign_folds(task.y, task.weight, random_state_of(machine.random_state))
         self._control, self._calibrated = control, machine.probability == "calibrated"
-        self._sigmoids: dict[tuple[int, int], Logistic] = {}
-        self._comparisons: list[_Comparison] = []
+        # A pair that `max_time` cuts off keeps the plain sigmoid, and is not compared.
+        self._sigmoids, self._comparisons = (
+            np.zeros((2, len(task.sizes))),
+            np.zeros((3, len(task.sizes))),
+        )
+        self._sigmoids[0] = 1.0
 
     @staticmethod
     def serves(task: Task) -> bool:
@@ -68,22 +63,24 @@ class Calibrator:
     def for_task(cls, task: Task, control: Control) -> Calibrator | None:
         return cls(task, cast(Classification, task.machine), control) if cls.serves(task) else None
 
-    def calibrate(self, problem: DualProblem, backend: LocalBackend, fit: Fit) -> None:
-        rows, positive = problem.rows, problem.upper > 0
-        labels, weight = self._y[rows], self._sample_weight[rows]
-        held_out = HeldOutScores(problem, backend, fit, self._folds[rows], self._control)
+    @np.errstate(all="ignore")  # a pair that overflowed in a bunch is solved and calibrated again
+    def calibrate(self, solved: Solved) -> None:
+        problem, pairs = solved.bunch
+        rows, labels = problem.rows, self._y[problem.rows]
+        numbers = voting.pair_numbers(-pairs.max(-labels), pairs.max(labels), self._n_classes)
+        outcomes = Outcomes(problem.upper > 0, self._sample_weight[rows], pairs)
+        held_out = HeldOutScores(solved, self._folds[rows], self._control)
         if self._calibrated:
-            sigmoid, _ = _calibrated(held_out, positive, weight)
+            sigmoids, _ = _calibrated(held_out, outcomes, np.ones(len(pairs), bool))
         else:
-            sigmoid = Logistic(sigmoid_slope(held_out.rough, positive, self._weight[rows]))
-            self._comparisons.append(_compare(sigmoid, held_out, positive, weight))
-        self._sigmoids[labels.min(), labels.max()] = sigmoid
+            slopes = sigmoid_slopes(held_out.rough, outcomes._replace(weight=self._weight[rows]))
+            sigmoids = np.array([slopes, np.zeros(len(pairs))])
+            self._comparisons[:, numbers] = _compare(sigmoids, held_out, outcomes)
+        self._sigmoids[:, numbers] = sigmoids
 
     def parameters(self) -> tuple[Floats, Floats]:
         """`probA_` and `probB_`, in LIBSVM's convention."""
-        # A pair that `max_time` cut off has no sigmoid of its own.
-        pairs, plain = combinations(range(self._n_classes), 2), Logistic(1.0)
-        slopes, shifts = np.array([self._sigmoids.get(pair, plain) for pair in pairs]).T.copy()
+        slopes, shifts = self._sigmoids.copy()
         # A shift there counts against a pair's first class, which is positive unless there are two.
         return -slopes, shifts if len(shifts) == 1 else 0.0 - shifts
 
@@ -92,10 +89,7 @@ class Calibrator:
 
         Offsets fitted to noise would gain half a χ², with a degree of freedom for each.
         """
-        if not self._comparisons:
-            return 0.0
-        # Threads finish in any order, and the sums must not depend on it.
-        following, calibrated, row_weight = np.array(sorted(self._comparisons)).T
+        following, calibrated, row_weight = self._comparisons[:, self._comparisons[2] > 0]
         gain = ((following - calibrated) / row_weight).sum()
         if not (gain > 0 and scipy.special.chdtrc(len(row_weight), 2 * gain) < _FALSE_ALARMS):
             return 0.0
@@ -104,30 +98,35 @@ class Calibrator:
 
 
 def _calibrated(
-    held_out: HeldOutScores, positive: np.ndarray, weight: Floats
-) -> tuple[Logistic, Floats]:
-    """The sigmoid with an offset, and the scores that it was fitted to.
+    held_out: HeldOutScores, outcomes: Outcomes, wanted: np.ndarray
+) -> tuple[Sigmoids, Floats]:
+    """For the wanted pairs: the sigmoids with an offset, and the scores that they were fitted to.
 
     A model that is nearly constant may vary by little but the solver's error, while its folds have
     found a signal. It does no better on new rows than on its own, so the worse scores count.
     """
-    candidates = [held_out.refined()] + ([held_out.full] if held_out.are_too_rough else [])
-    resolution = _RESOLUTION * min(held_out.spread, 1.0)
-    fitted = [
-        (platt_sigmoid(scores, positive, weight, resolution), scores) for scores in candidates
-    ]
-    return max(fitted, key=lambda each: each[0].log_loss(each[1], positive, weight))
+    resolution, scores = _RESOLUTION * np.minimum(held_out.spread, 1.0), held_out.refined(wanted)
+    sigmoids = platt_sigmoids(scores, outcomes, resolution)
+    if not (wanted & held_out.are_too_rough).any():
+        return sigmoids, scores
+    on_seen = platt_sigmoids(held_out.full, outcomes, resolution)
+    is_worse = log_loss(on_seen, held_out.full, outcomes) > log_loss(sigmoids, scores, outcomes)
+    is_worse &= held_out.are_too_rough
+    scores = np.where(outcomes.pairs.spread(is_worse), held_out.full, scores)
+    return np.where(is_worse, on_seen, sigmoids), scores
 
 
-def _compare(
-    following: Logistic, held_out: HeldOutScores, positive: np.ndarray, weight: Floats
-) -> _Comparison:
-    """Most pairs have little to gain, which one step of Newton's method shows."""
-    row_weight = (weight / weight.sum() * weight).sum()
-    gain = promised_gain(held_out.rough, positive, weight, following)
-    if gain < _SLIGHT_GAIN * row_weight and not held_out.are_too_rough:
-        loss = following.log_loss(held_out.rough, positive, weight)
-        return _Comparison(loss, max(loss - gain, 0.0), row_weight)
-    calibrated, scores = _calibrated(held_out, positive, weight)
-    loss, least = (each.log_loss(scores, positive, weight) for each in (following, calibrated))
-    return _Comparison(loss, least, row_weight)
+def _compare(following: Sigmoids, held_out: HeldOutScores, outcomes: Outcomes) -> Floats:
+    """Rows of each pair's held-out log-loss when it follows its votes, and when it is calibrated,
+    and of the weight that counts as one independent row: Σw² / Σw (Kish, 1965)."""
+    _, weight, pairs = outcomes
+    row_weight = pairs.sum(weight / pairs.spread(pairs.sum(weight)) * weight)
+    # Most pairs have little to gain, which one step of Newton's method shows.
+    gain = promised_gain(held_out.rough, outcomes, following)
+    loss = log_loss(following, held_out.rough, outcomes)
+    losses = np.array([loss, np.maximum(loss - gain, 0.0)])
+    if (is_doubtful := ~(gain < _SLIGHT_GAIN * row_weight) | held_out.are_too_rough).any():
+        calibrated, scores = _calibrated(held_out, outcomes, is_doubtful)
+        exact = [log_loss(each, scores, outcomes) for each in (following, calibrated)]
+        losses = np.where(is_doubtful, exact, losses)
+    return np.array([*losses, row_weight])

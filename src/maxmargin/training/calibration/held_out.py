@@ -1,19 +1,13 @@
-"""A class pair's scores on rows that its model has not seen, by cross-validation."""
+"""Class pairs' scores on rows that their models have not seen, by cross-validation."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
+from maxmargin._segments import Segments
 from maxmargin._types import Floats, Indices
-from maxmargin.solver.backend import LocalBackend
 from maxmargin.solver.control import Control
-from maxmargin.solver.descent import approximate
-from maxmargin.solver.duality import assess
-from maxmargin.solver.fit import Fit
-from maxmargin.solver.problem import DualProblem
-from maxmargin.solver.starts import starting_near
+from maxmargin.solver.solved import Solved, Variants
 
 FOLDS = 3
 #: The folds settle a sigmoid between them, which is not sensitive to their last digits.
@@ -40,87 +34,72 @@ class HeldOutScores:
     """Each row's score under the model of the other folds, started from the full solution.
 
     A held-out row stays in the problem with β pinned to zero, so its score is in its residual.
+    The pairs lie end to end. A table has a row for each fold.
     """
 
-    def __init__(
-        self,
-        problem: DualProblem,
-        backend: LocalBackend,
-        fit: Fit,
-        folds: Indices,
-        control: Control,
-    ) -> None:
-        self._backend, self._control = backend, control
-        self._sign, margin = np.where(problem.upper > 0, 1.0, -1.0), fit.margin
-        #: Under the full model, which has seen every row.
-        self.full = (problem.target - backend.residuals()) / margin + fit.offset
-        #: Each fold's held-out rows, its scores of all rows, and its problem to continue from.
-        self._solved: list[tuple[np.ndarray, Floats, DualProblem]] = []
-        #: As the folds give them at `_FOLD_VIOLATION`.
-        self.rough = self.full.copy()
-        #: The standard deviation of the full model's scores.
-        self.spread = max(_mean_and_spread(self.full)[1], _LEAST_SPREAD)
+    def __init__(self, solved: Solved, folds: Indices, control: Control) -> None:
+        problem, pairs = solved.bunch
+        self._descend, self._pairs, self._control = solved.descend, pairs, control
+        self._held = held = folds == np.arange(FOLDS)[:, None]
+        #: Under the full models, which have seen every row.
+        self.full = solved.scores
+        #: For each pair, the standard deviation of those.
+        self.spread = np.maximum(
+            _mean_and_spread(self.full, np.ones(problem.size), pairs)[1], _LEAST_SPREAD
+        )
         self.are_too_rough = _SHARE_OF_SPREAD * self.spread < _FOLD_VIOLATION
-        if control.out_of_time():
-            return
-        beta = backend.coefficients()
-        if problem.kind == "nu-margin":  # the same model as a soft margin, which any fold can meet
-            beta = beta / margin
-            problem = DualProblem(
-                problem.rows, self._sign, problem.lower / margin, problem.upper / margin, beta
-            )
-            self._backend = backend.variant(problem)
-        for fold in range(FOLDS):
-            self._hold_out(folds == fold, problem, beta)
 
-    def _hold_out(self, held: np.ndarray, problem: DualProblem, beta: Floats) -> None:
-        remaining = self._sign[~held]
-        lacks_a_class = abs(remaining.sum()) == len(remaining)
+        has_both_classes = np.abs(pairs.sum(problem.target * ~held)) < pairs.sum(~held)
         # With no support vector held out, the full model is the fold's too.
-        if not beta[held].any() or lacks_a_class or self._control.out_of_time():
-            return
-        lower, upper = np.where(held, 0.0, problem.lower), np.where(held, 0.0, problem.upper)
-        fold = starting_near(replace(problem, lower=lower, upper=upper), beta)
-        scores, end = self._descend(fold, _FOLD_VIOLATION, self._control)
-        self.rough[held] = scores[held]
-        self._solved.append((held, scores, replace(fold, start=end)))
+        is_due = has_both_classes & (pairs.sum(held & (problem.start != 0)) > 0)
+        self._folds = Variants(
+            np.where(held, 0.0, problem.lower),
+            np.where(held, 0.0, problem.upper),
+            np.tile(problem.start, (FOLDS, 1)),
+            np.where(is_due, _FOLD_VIOLATION, np.inf),
+        )
+        self._scores, beta, self._is_solved = self._solve(self._folds)
+        self._folds = self._folds._replace(beta=beta)
+        #: As the folds give them at `_FOLD_VIOLATION`.
+        self.rough = self._held_out(self._scores, self._is_solved, self.full)
 
-    def _descend(
-        self, fold: DualProblem, violation: float, control: Control
-    ) -> tuple[Floats, Floats]:
-        """Every row's score at that violation, and β."""
-        part = self._backend.variant(fold)
-        approximate(part, control, violation)
-        offset = assess(part, control.tol).offset
-        return self._sign - part.residuals() + offset, part.coefficients()
+    def _solve(self, folds: Variants) -> tuple[Floats, Floats, np.ndarray]:
+        """Tables of the scores, of β, and of the pairs that were solved."""
+        if self._control.out_of_time() or not np.isfinite(folds.violations).any():
+            return np.zeros(folds.beta.shape), folds.beta, np.zeros(folds.violations.shape, bool)
+        return *self._descend(folds), np.isfinite(folds.violations)
 
-    def refined(self) -> Floats:
-        """From folds that are solved finely enough for `spread`, and on the full model's scale."""
-        if self.spread >= 1:  # the margins set the scale and the offset, of every fold alike
+    def _held_out(self, scores: Floats, is_solved: np.ndarray, others: Floats) -> Floats:
+        taken = self._held & self._pairs.spread(is_solved)
+        return np.where(taken.any(axis=0), scores.sum(axis=0, where=taken), others)
+
+    def refined(self, wanted: np.ndarray) -> Floats:
+        """For the wanted pairs: from folds that are solved finely enough for `spread`, and on the
+        full model's scale."""
+        # With a wider spread, the margins set the scale and the offset of every fold alike.
+        pairs, is_due = self._pairs, self._is_solved & wanted & (self.spread < 1)
+        if not is_due.any():
             return self.rough
-        result = self.full.copy()
+        goals = np.where(is_due & self.are_too_rough, _SHARE_OF_SPREAD * self.spread, np.inf)
         # Where the optimum is a constant, no number of steps would be enough.
-        control = replace(self._control, max_iter=min(self._control.max_iter, len(result)))
-        for held, scores, fold in self._solved:
-            if self.are_too_rough and not control.out_of_time():
-                scores, _ = self._descend(fold, _SHARE_OF_SPREAD * self.spread, control)
-            result[held] = _aligned(scores, self.full, held)
-        return result
+        finer, _, is_finer = self._solve(self._folds._replace(violations=goals, most_steps=1))
+        scores = np.where(pairs.spread(is_finer), finer, self._scores)
+        return self._held_out(_aligned(scores, self.full, ~self._held, pairs), is_due, self.rough)
 
 
-def _aligned(scores: Floats, full: Floats, held: np.ndarray) -> Floats:
-    """A fold's held-out scores, under the affine map that makes its others look like `full`.
+def _aligned(scores: Floats, full: Floats, seen: np.ndarray, pairs: Segments) -> Floats:
+    """Each fold's scores, under the affine map that makes those of its own rows look like `full`.
 
     With a small C a model's scores grow with its number of rows, and one row more in a class can
     move its offset by a whole margin. The sigmoid is to serve the full model.
     """
-    seen = ~held
-    mean, spread = _mean_and_spread(scores[seen])
-    full_mean, full_spread = _mean_and_spread(full[seen])
-    return full_mean + (scores[held] - mean) * (full_spread / spread if spread else 1.0)
+    mean, spread = _mean_and_spread(scores, seen, pairs)
+    full_mean, full_spread = _mean_and_spread(full, seen, pairs)
+    scale = np.divide(full_spread, spread, out=np.ones_like(spread), where=spread > 0)
+    return pairs.spread(full_mean) + (scores - pairs.spread(mean)) * pairs.spread(scale)
 
 
-def _mean_and_spread(scores: Floats) -> tuple[float, float]:
-    near = np.minimum(np.maximum(scores, -_FARTHEST), _FARTHEST)
-    mean = float(near.sum()) / len(near)
-    return mean, (float(np.square(near - mean).sum()) / len(near)) ** 0.5
+def _mean_and_spread(scores: Floats, counted: Floats, pairs: Segments) -> tuple[Floats, Floats]:
+    near, count = scores.clip(-_FARTHEST, _FARTHEST), np.maximum(pairs.sum(counted), 1)
+    mean = pairs.sum(near * counted) / count
+    return mean, np.sqrt(pairs.sum(np.square(near - pairs.spread(mean)) * counted) / count)

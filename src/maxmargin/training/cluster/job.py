@@ -23,7 +23,7 @@ from maxmargin.machines.data import Census
 from maxmargin.model.fitted import FittedModel
 from maxmargin.solver.control import Control, Round
 from maxmargin.solver.decomposition import solve
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.fits import Fit, Fits
 from maxmargin.solver.problem import HARD_KINDS, DualProblem, net_by_row
 from maxmargin.solver.sparse_beta import SparseBeta
 from maxmargin.training.assembly import Space, assemble
@@ -144,7 +144,7 @@ class _Job:
         shared = overview.kernel
         space = Space(shared.kernel, overview.gamma, X, overview.schema, shared.origin)
         task = Task(self._machine, overview.census, y, weight)
-        model = assemble(task, space, fits, self._control.tol)
+        model = assemble(task, space, Fits.of(fits), self._control.tol)
         traffic = {name: dict(costs) for name, costs in crew.traffic.items()}
         return replace(
             model,

@@ -14,7 +14,7 @@ from maxmargin.backends.site import Site
 from maxmargin.machines.base import Task
 from maxmargin.model.fitted import FittedModel
 from maxmargin.solver.decomposition import Solution
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.fits import Fit, Fits
 from maxmargin.solver.profile import Profile
 from maxmargin.training.calibration.calibrator import Calibrator
 from maxmargin.training.fit import train
@@ -81,9 +81,9 @@ class Continuation:
             self._fold, self._results = fold, []
         return train(self._tasks[fold], self._trainer, self._solve_all)
 
-    def _solve_all(self, afterwards: Afterwards | None) -> list[Fit]:
+    def _solve_all(self, afterwards: Afterwards | None) -> Fits:
         trainer, task = self._trainer, self._tasks[self._fold]
-        lanes = trainer.site.lanes(task.sizes, trainer.threads)
+        lanes = trainer.site.lanes(task.sizes.tolist(), trainer.threads)
 
         def work(at: int) -> Result:
             if at and trainer.control.out_of_time():
@@ -98,7 +98,7 @@ class Continuation:
             return self._series[at].solve(stage, self._fold)
 
         self._results = side_by_side(work, range(len(task.sizes)), lanes, trainer.control)
-        return [result.fit for result in self._results]
+        return Fits.of([result.fit for result in self._results])
 
     def _left_as_it_was(self, number: int) -> Fit:
         """The fit for the last C is feasible for this one, which is no smaller."""
@@ -109,13 +109,12 @@ class Continuation:
 
     def scores(self, rows: Indices) -> Floats | None:
         """The last fit's scores, of shape (len(rows), outputs), if the residuals hold them all."""
-        task, columns = self._tasks[self._fold], []
-        for output, ((fit, sums), members) in enumerate(
-            zip(self._results, self._members, strict=True)
-        ):
+        columns = []
+        for (_, sums), members in zip(self._results, self._members, strict=True):
             places = np.minimum(np.searchsorted(members, rows), len(members) - 1)
             if sums is None or (members[places] != rows).any():
                 return None
-            fit = task.machine.read(fit, task.census, output, self._trainer.control.tol)
-            columns.append(sums[places] + fit.offset)
-        return np.column_stack(columns)
+            columns.append(sums[places])
+        task, fits = self._tasks[self._fold], Fits.of([result.fit for result in self._results])
+        read = task.machine.read(fits, task.census, self._trainer.control.tol)
+        return np.column_stack(columns) + read.offsets

@@ -16,8 +16,9 @@ from maxmargin._types import Floats, Indices
 from maxmargin.backends.cpu.backend import CpuBackend, Residuals
 from maxmargin.backends.cpu.stacked import Checked, StackedBackend
 from maxmargin.solver.backend import LocalBackend
-from maxmargin.solver.fit import Fit
+from maxmargin.solver.fits import Fit
 from maxmargin.solver.problem import DualProblem, stacked
+from maxmargin.solver.solved import Solved
 from maxmargin.solver.starts import bounds_of, carried, mostly_bounded, starting_near
 from maxmargin.tiles.rounding import FLOAT64
 from maxmargin.training.trainer import Afterwards, Trainer
@@ -111,7 +112,7 @@ class StackedSeries:
 
 
 @dataclass
-class _Solved:
+class _Kept:
     """A fold's last solution, in the fold's own variables."""
 
     C: float
@@ -130,7 +131,7 @@ class ChainedSeries:
         self._trainer, self._rows, self._keep = trainer, rows, keep
         policy = replace(trainer.site.policy, float32_allowed=not precise)
         self._shared_site = replace(trainer.site, policy=policy)
-        self._solved: dict[int, _Solved] = {}
+        self._solved: dict[int, _Kept] = {}
         self._neighbour: LocalBackend | None = None
 
     def solve(self, stage: Stage, fold: int) -> Result:
@@ -142,17 +143,17 @@ class ChainedSeries:
         backend = self._start(problem, self._solved.get(fold), stage)
         fit = self._trainer.solve(backend, self._trainer.control)
         if stage.afterwards is not None:
-            stage.afterwards(problem, backend, fit)
+            stage.afterwards(Solved.of(problem, backend, fit, self._trainer.control))
         fit = _on_bounds(fit, problem)
 
         beta, sums = backend.coefficients(), None
         if backend.size > problem.size:
             beta, sums = beta[np.searchsorted(self._rows, problem.rows)], _sums(backend)
         kept = backend if self._keep else None
-        self._solved[fold] = _Solved(stage.C, beta, bounds_of(problem), kept)
+        self._solved[fold] = _Kept(stage.C, beta, bounds_of(problem), kept)
         return Result(fit, sums)
 
-    def _start(self, problem: DualProblem, last: _Solved | None, stage: Stage) -> LocalBackend:
+    def _start(self, problem: DualProblem, last: _Kept | None, stage: Stage) -> LocalBackend:
         """A back end at the best start that is at hand."""
         if (better := self._trainer.cold_start(problem)) is not problem:
             self._keep = False

@@ -1,0 +1,49 @@
+"""Starts for large problems with the linear kernel, from the methods that keep w."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._arrays import canonical_csr, dense
+from maxmargin._lazy import lazy
+from maxmargin.backends.site import Site
+from maxmargin.solver.control import Control
+from maxmargin.solver.linear.descent import descent_start
+from maxmargin.solver.linear.design import Design
+from maxmargin.solver.linear.interior_point import interior_point_start
+from maxmargin.solver.problem import HARD_KINDS, DualProblem
+from maxmargin.solver.starts import starting_near
+
+#: An interior-point step is cubic in the features, so it takes at most this many.
+_MOST_FEATURES = 512
+#: Dense rows, or w, may take this many times the data's memory, or this many numbers.
+_MOST_GROWTH, _SMALL_TABLE = 8, 1 << 24
+#: These methods' steps cannot count against max_iter, so they need this many left for a variable.
+_AMPLE_STEPS = 10
+
+
+class LinearStarts:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def of(self, problem: DualProblem, control: Control, *, descends: bool = True) -> DualProblem:
+        """From an interior point where there are few features and blocks would take many rounds.
+        Otherwise from coordinate descent, if that is allowed."""
+        rows = self._site.rows
+        if problem.kind in HARD_KINDS or self._site.policy.is_one_block(problem.size, rows):
+            return problem
+        if (X := rows.explicit) is None or control.max_iter <= _AMPLE_STEPS * problem.size:
+            return problem
+        (count, width), room = X.shape, max(_MOST_GROWTH * X.size, _SMALL_TABLE)
+        stiffness = np.mean((problem.upper - problem.lower) * rows.diagonal()[problem.rows])
+        if width <= _MOST_FEATURES and count * width <= room and stiffness > width:
+            return starting_near(problem, interior_point_start(dense(X), problem, control))
+        if descends and problem.kind == "soft" and width <= min(room, np.iinfo(np.int32).max):
+            return descent_start(self._design, rows.diagonal(), problem, control)
+        return problem
+
+    @lazy
+    def _design(self) -> Design:
+        X = self._site.rows.explicit
+        return Design(canonical_csr(X) if sp.issparse(X) else np.asarray(X, dtype=np.float64))
