@@ -28,6 +28,8 @@ class Bench:
     workloads: list[str] | None = None
     contenders: list[str] | None = None
     rows: int | None = None
+    seed: int = 1
+    problems: int = 200
     timeout: float | None = None
     all_peers: bool = False
     verify_all: bool = False

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfTransformer
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, StandardScaler, normalize
 
 #: Where Debian's package dataset-fashion-mnist puts its files.
 FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -48,6 +48,12 @@ def _standardised_with_target(data: Data) -> Data:
     )
 
 
+def _first_standardised(data: Data) -> Data:
+    """The first 5,000 rows, standardised with all the others."""
+    data = _standardised_with_target(data)
+    return data._replace(X_train=data.X_train[:5000], y_train=data.y_train[:5000])
+
+
 def _tfidf(data: Data) -> Data:
     return _transformed(data, TfidfTransformer())
 
@@ -61,6 +67,18 @@ def _shirts(data: Data) -> Data:
     return _pixels(
         Data(data.X_train[train], data.y_train[train], data.X_test[test], data.y_test[test])
     )
+
+
+def _scaled_shirts(data: Data) -> Data:
+    return _standardised(_shirts(data))
+
+
+def _embedded(data: Data) -> Data:
+    """A random layer of 384 units, with rows of unit length."""
+    X_train, _, X_test, _ = _pixels(data)
+    mean, W = X_train.mean(axis=0), np.random.default_rng(0).normal(size=(784, 384)) / 28
+    X_train, X_test = (normalize(np.tanh(3 * (X - mean) @ W)) for X in (X_train, X_test))
+    return data._replace(X_train=X_train, X_test=X_test)
 
 
 def _lodgepole_pine(data: Data) -> Data:
@@ -110,6 +128,19 @@ WORKLOADS = {
 
 #: The thirteen workloads over which ratios are averaged. The other two show scale.
 SUITE = [name for name in WORKLOADS if name not in ("covtype", "fashion")]
+
+#: Large, dense and real-valued, as scalers and neural networks leave data.
+EVERYDAY = {
+    "shirts-scaled": Workload("fashion", _scaled_shirts, "SVC", {"C": 10}, 0.8660),
+    "fashion-scaled": Workload("fashion", _standardised, "SVC", {"C": 10}, 0.8786, rows=20_000),
+    "embeddings": Workload("fashion", _embedded, "SVC", {"C": 10}, 0.8855, rows=30_000),
+    "embeddings-linear": Workload(
+        "fashion", _embedded, "SVC", {"kernel": "linear", "C": 1}, 0.8483, rows=30_000
+    ),
+    "a9a-scaled": Workload("a9a", _standardised, "SVC", {"C": 1}, 0.8487),
+    "california-stiff": Workload("california", _first_standardised, "SVR", {"C": 10_000}, 0.3686),
+}
+WORKLOADS |= EVERYDAY
 
 
 def load(name: str, data_folder: str | Path, rows: int | None = None) -> Data:

@@ -2,8 +2,11 @@
 
 SECTIONS = {
     "suite": "fit and predict on the thirteen workloads, against the fastest peer",
+    "everyday": "large, dense, real-valued data, against scikit-learn-intelex",
     "profile": "where a fit's time goes, and the gain from a second core",
     "small": "small fits against scikit-learn, and the threads inside a grid search",
+    "sweep": "random everyday problems from a seed, and each one on which scikit-learn wins",
+    "many": "small problems with many classes or features, against scikit-learn",
     "scale": "all of covtype and Fashion-MNIST, memory, and growth with the rows",
     "formulations": "ν, one-class, linear and probability models against scikit-learn",
     "calibration": "the log-loss of each setting of probability, against scikit-learn",
