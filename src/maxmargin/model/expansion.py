@@ -34,6 +34,7 @@ _MANY_OUTPUTS = 32
 _MOST_POINTERS = 1 << 22
 #: Centres are summed as they stand if that rounds a score by less than this.
 _HARMLESS_NOISE = 1e-10
+_QUANTILES = (np.arange(15) + 0.5) / 15
 #: w is summed in extended precision if its terms are longer than it by over this factor.
 _MOST_CANCELLATION = 1e4
 #: What a term may lose when its coefficient underflows float32, whose kernels stay under 1e25.
@@ -194,7 +195,10 @@ def weights_of(centres: Data, coefficients: sp.csc_array) -> Any:
     outputs, values = coefficients.shape[1], coefficients.data
     column = np.arange(outputs).repeat(np.diff(coefficients.indptr))
     sizes = np.bincount(column, np.abs(values), outputs)
-    centre = distant_origin(centres, float(sizes.max()), _HARMLESS_NOISE)
+    # The origin must suit the centres that carry the weight, however many others hold a fill value.
+    shares = np.bincount(coefficients.indices, np.abs(values), centres.shape[0]).cumsum()
+    typical = centres[shares.searchsorted(_QUANTILES * shares[-1])]
+    centre = distant_origin(typical, float(sizes.max()), _HARMLESS_NOISE)
     vectors = moved(centres, centre)
     w = (coefficients.T @ vectors).T
     with np.errstate(all="ignore"):
