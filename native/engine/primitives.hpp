@@ -25,45 +25,20 @@ struct TermTile {
     if (table.skip_zeros) return panel == kStrip<T> ? sparse_products<2>() : sparse_products<8>();
     const bool expanded = table.primitive == Primitive::kExpandedDistance;
     with_summand(expanded ? Primitive::kDot : table.primitive, [&]<Primitive p>() {
-      if (table.width <= kNarrow)
-        batch.count == 1 ? narrow_sums<p, 1>() : narrow_sums<p, kGroup>();
-      else
-        batch.count == 1 ? wide_sums<p, 1>() : wide_sums<p, kGroup>();
+      batch.count == 1 ? dense_sums<p, 1>() : dense_sums<p, kGroup>();
     });
   }
 
  private:
   static constexpr int lanes = kLanes<T>;
-  // The most features whose panel fills half of a small first cache.
-  static constexpr Index kNarrow = 16384 / (kPanel<T> * sizeof(T));
 
   T factor() const { return table.primitive == Primitive::kExpandedDistance ? -2 : 1; }
 
-  // Few features: the panel stays in the first cache, so each group of sources is set up only once.
   template <Primitive primitive, int group>
-  void narrow_sums() const {
-    const Index width = table.width, size = panel;
-    const T scale = factor();
-    const T* const strips = target.strips.data() + first_target * width;
-    const T* const bases = target.bases.data() + first_target;
-    for (int g = 0, count = batch.count; g < count; g += group) {
-      const T* x[group];
-      T own[group];
-      for (int s = 0; s < group; ++s) {
-        x[s] = source.dense.data() + batch[g + s] * width;
-        own[s] = source.bases[batch[g + s]];
-      }
-      for (Index t = 0; t < size; t += kStrip<T>)
-        add_strip<primitive>(x, strips + t * width, width, scale, out + g * size + t, size,
-                             [&](int s, int v) { return load(bases + t + v * lanes) + own[s]; });
-    }
-  }
-
-  // Many features: a run of one strip stays in the first cache, while the groups take turns.
-  template <Primitive primitive, int group>
-  void wide_sums() const {
+  void dense_sums() const {
     const Index width = table.width;
-    for (Index run = 0; run < width; run += kFeatureRun) {
+    const T scale = factor();
+    for (Index run = 0; run == 0 || run < width; run += kFeatureRun) {
       const Index length = min(kFeatureRun, width - run);
       for (Index t = 0; t < panel; t += kStrip<T>) {
         const T* strip = target.strips.data() + (first_target + t) * width + run * kStrip<T>;
@@ -71,33 +46,25 @@ struct TermTile {
         for (int g = 0; g < batch.count; g += group) {
           const T* x[group];
           for (int s = 0; s < group; ++s) x[s] = source.dense.data() + batch[g + s] * width + run;
-          T* to = out + g * panel + t;
-          add_strip<primitive>(x, strip, length, factor(), to, panel, [&](int s, int v) {
-            return run ? load(to + s * panel + v * lanes)
-                       : load(bases + v * lanes) + source.bases[batch[g + s]];
-          });
+          Vec<T> sums[group][2] = {};
+          for (Index k = 0; k < length; ++k) {
+            const Vec<T> y0 = load(strip + k * kStrip<T>), y1 = load(strip + k * kStrip<T> + lanes);
+#pragma GCC unroll 6
+            for (int s = 0; s < group; ++s) {
+              sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
+              sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
+            }
+          }
+#pragma GCC unroll 6
+          for (int s = 0; s < group; ++s) {
+            T* to = out + (g + s) * panel + t;
+            const T* from = run == 0 ? bases : to;
+            const T base = run == 0 ? source.bases[batch[g + s]] : 0;
+            store(to, sums[s][0] * scale + (load(from) + base));
+            store(to + lanes, sums[s][1] * scale + (load(from + lanes) + base));
+          }
         }
       }
-    }
-  }
-
-  // For each source s and vector v of the strip, stores scale × their sum + before(s, v).
-  template <Primitive primitive, int group, class Before>
-  [[gnu::always_inline]] static void add_strip(const T* (&x)[group], const T* strip, Index length,
-                                               T scale, T* to, Index stride, Before before) {
-    Vec<T> sums[group][2] = {};
-    for (Index k = 0; k < length; ++k) {
-      const Vec<T> y0 = load(strip + k * kStrip<T>), y1 = load(strip + k * kStrip<T> + lanes);
-#pragma GCC unroll 6
-      for (int s = 0; s < group; ++s) {
-        sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
-        sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
-      }
-    }
-#pragma GCC unroll 6
-    for (int s = 0; s < group; ++s) {
-      store(to + s * stride, sums[s][0] * scale + before(s, 0));
-      store(to + s * stride + lanes, sums[s][1] * scale + before(s, 1));
     }
   }
 

@@ -125,11 +125,10 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
     sample = sample_of(dense, min(max(len(dense) // _SAMPLE_STRIDE, _LEAST_SAMPLE), _SAMPLE_ROWS))
     centre = _centre_of(sample) if primitive == "squared_distance" else np.zeros(dense.shape[1])
     filled = np.count_nonzero(sample != centre) / max(sample.size, 1)
-    narrow = dense.shape[1] <= _WIDEST_SKIPPING
     layout = Layout(
         frequent,
         centre=centre,
-        skip_zeros=bool(filled < (_SPARSE if narrow else _SPARSE / 2)),
+        skip_zeros=bool(filled < _most_filled(dense.shape[1])),
         quantum=0.0,
     )
     products = primitive in ("dot", "squared_distance")
@@ -144,6 +143,11 @@ def arrange(X: Data, primitive: str, threads: int) -> Features:
     return _measure(layout, dense, rare, threads)
 
 
+def _most_filled(width: int) -> float:
+    """The share of non-zeros below which it pays to pass over the zeros."""
+    return _SPARSE if width <= _WIDEST_SKIPPING else _SPARSE / 2
+
+
 def _centre_of(sample: Floats) -> Floats:
     """Distances ignore the origin, and centring saves digits.
 
@@ -153,7 +157,10 @@ def _centre_of(sample: Floats) -> Floats:
     count, centre = len(sample), sample.sum(axis=0) / max(len(sample), 1)
     if count > _LEAST_SAMPLE and sample.shape[1] >= _LEAST_SPARSE_WIDTH:
         median = np.sort(sample_of(sample, _MEDIAN_ROWS), axis=0)[_MEDIAN_ROWS // 2]
-        centre = np.where(2 * (sample == median).sum(axis=0) >= count, median, centre)
+        is_common = 2 * (matches := (sample == median).sum(axis=0)) >= count
+        # Off the mean, rows are longer and round worse, so only a sparse layout is worth that.
+        if 1 - matches[is_common].sum() / sample.size < _most_filled(sample.shape[1]):
+            centre = np.where(is_common, median, centre)
     return np.where(2 * (sample != 0).sum(axis=0) > count, centre, 0.0)
 
 
