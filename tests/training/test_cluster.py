@@ -206,13 +206,13 @@ def test_bad_input_is_named_and_leaves_nothing(client):  # noqa: F811
 def test_ctrl_c_leaves_nothing_but_a_checkpoint(client, at_round, tmp_path):  # noqa: F811
     X, y, _ = sorted_by_class(5000)
     model = SVC(C=10, checkpoint=tmp_path / "state")
-    cold = SVC(C=10).fit(in_chunks(X), y)
-    at_round(model_of(cold).diagnostics.profile.rounds, lambda: signal.raise_signal(signal.SIGINT))
+    # Dask places the chunks anew for each fit, so one fit's rounds say little of another's.
+    violations = at_round(3, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         model.fit(in_chunks(X), y)
     assert_nothing_is_left(client)
-    assert_same_optimum(model.fit(in_chunks(X), y), cold)
-    assert model_of(model).diagnostics.profile.rounds < model_of(cold).diagnostics.profile.rounds
+    assert_same_optimum(model.fit(in_chunks(X), y), SVC(C=10).fit(X, y))
+    assert violations.count(violations[0]) == 1, "the fit started again from zero"
     with pytest.raises(ValueError, match="other data"):
         model.fit(in_chunks(X), 1 - y)
 
