@@ -75,6 +75,7 @@ stress: $(VENV)/product $(VENV)/extras ## Threads, leaks, a memory cap, a full d
 	$(PYTEST) tests/stress/abuse.py $(ARGS)
 	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.random_problems
 	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.false_certificates
+	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.false_bounds
 
 sanitize: sanitize-address sanitize-thread ## Test under the sanitizers (needs Linux and GCC)
 

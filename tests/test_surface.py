@@ -27,6 +27,7 @@ PUBLIC = {
 #: Users receive these and never build them, so their constructors are no promise.
 RESULTS = (
     maxmargin.Certificate,
+    maxmargin.Compression,
     maxmargin.Explanation,
     maxmargin.NotSeparableError,
     maxmargin.RegularizationPath,

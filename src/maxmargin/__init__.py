@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from maxmargin import plots as plots
     from maxmargin.estimators.approximation import Nystroem as Nystroem
     from maxmargin.estimators.approximation import RandomFourierFeatures as RandomFourierFeatures
+    from maxmargin.estimators.centres.approximate import ApproximateSVC as ApproximateSVC
+    from maxmargin.estimators.centres.approximate import ApproximateSVR as ApproximateSVR
+    from maxmargin.estimators.centres.compressing import compress as compress
     from maxmargin.estimators.certification import certify as certify
     from maxmargin.estimators.classification import SVC as SVC
     from maxmargin.estimators.classification import NuSVC as NuSVC
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from maxmargin.estimators.search.path import regularization_path as regularization_path
     from maxmargin.estimators.search.tuning import SVCCV as SVCCV
     from maxmargin.estimators.search.tuning import SVRCV as SVRCV
+    from maxmargin.model.compression import Compression as Compression
     from maxmargin.model.explanation import Explanation as Explanation
     from maxmargin.model.rkhs import RKHSFunction as RKHSFunction
     from maxmargin.model.slack import SlackReport as SlackReport
@@ -44,6 +48,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Nystroem": "estimators.approximation",
     "RandomFourierFeatures": "estimators.approximation",
+    "ApproximateSVC": "estimators.centres.approximate",
+    "ApproximateSVR": "estimators.centres.approximate",
+    "compress": "estimators.centres.compressing",
+    "Compression": "model.compression",
     "certify": "estimators.certification",
     "NuSVC": "estimators.classification",
     "SVC": "estimators.classification",

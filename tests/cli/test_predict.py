@@ -167,7 +167,7 @@ def test_export_between_saved_and_libsvm_models(run):
 
 
 def test_the_ticks_of_large_values_do_not_collide():
-    figures = pytest.importorskip("maxmargin.cli.table.report_figures")
+    figures = pytest.importorskip("maxmargin.cli.table.report.figures")
     truth = np.linspace(-3.4e5, 3.4e5, 50)
     evaluation = Evaluation("rows", NumericTarget("y", 0.0, 1.0), truth, 0 * truth, np.empty(0))
     figures._residuals(ax := figures.Figure((5, 3.4)).subplots(), evaluation)

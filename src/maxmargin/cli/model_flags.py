@@ -10,7 +10,9 @@ ESTIMATORS = {
     "SVC": "classification",
     "NuSVC": "classification",
     "LinearSVC": "classification",
+    "ApproximateSVC": "classification",
     "SVR": "regression",
+    "ApproximateSVR": "regression",
     "NuSVR": "regression",
     "LinearSVR": "regression",
     "OneClassSVM": None,
@@ -38,6 +40,10 @@ _MODEL = {
             "help": "rbf (the default), linear, poly, sigmoid, or an expression over "
             "maxmargin.kernels, such as 'Matern(2, nu=2.5) + 0.5 * Linear'"
         },
+    ),
+    "n_centers": (
+        "--centers",
+        _number("fit on so many centres, streaming a table that may be larger than memory", int),
     ),
     "C": ("-C", _number("the price of an error (default 1); inf is the hard margin")),
     "gamma": ("--gamma", _number("for rbf, poly, sigmoid: scale (default), auto, a number", gamma)),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from maxmargin._streamed import Streamed
 from maxmargin._threads import thread_count
 from maxmargin._types import Data, Floats
 from maxmargin.backends.choice import open_device
@@ -26,6 +27,7 @@ from maxmargin.training.advice import costly_probabilities, shortfall
 from maxmargin.training.recipe import Recipe
 from maxmargin.training.settings import Limits
 
+#: A job up to this size is done in a few milliseconds on one thread.
 _TINY_ROWS, _TINY_CELLS = 500, 20_000
 
 
@@ -48,7 +50,7 @@ def checked(name: str, known: Mapping[str, Any], given: Mapping[str, Any]) -> Re
         raise UsageError(error) from None
 
 
-def fitted(recipe: Recipe, X: Data, y: np.ndarray) -> Model:
+def fitted(recipe: Recipe, X: Data, y: np.ndarray, weight: Floats | None = None) -> Model:
     """Warns as the estimator would."""
     from maxmargin.training.fit import fit
     from maxmargin.training.kernel_choice import resolve_kernel
@@ -59,10 +61,11 @@ def fitted(recipe: Recipe, X: Data, y: np.ndarray) -> Model:
     recipe = recipe.but(n_jobs=_n_jobs_for(recipe.parameters["n_jobs"], X))
     if recipe.is_linear:
         linear, settings = recipe.linear_parts()
-        model = fit_linear(linear, _dataset(recipe, as_table(X), y), settings)
+        model = fit_linear(linear, _dataset(recipe, as_table(X), y, weight), settings)
     else:
         machine, settings = recipe.kernel_parts()
-        data = _dataset(recipe, samples_for(resolve_kernel(settings, 1.0), X), y)
+        X = X if isinstance(X, Streamed) else samples_for(resolve_kernel(settings, 1.0), X)
+        data = _dataset(recipe, X, y, weight)
         model = fit(
             machine, replace(data, y=None) if issubclass(machine.reads, Region) else data, settings
         )
@@ -79,8 +82,9 @@ def _n_jobs_for(n_jobs: int | None, *tables: Data) -> int | None:
     return 1 if n_jobs is None and is_tiny else n_jobs
 
 
-def _dataset(recipe: Recipe, X: Data, y: np.ndarray) -> Dataset:
-    weight, schema = np.ones(len(y)), Schema(X.shape[1] if X.ndim == 2 else None)
+def _dataset(recipe: Recipe, X: Data, y: np.ndarray, weight: Floats | None) -> Dataset:
+    weight = np.ones(len(y)) if weight is None else weight
+    schema = Schema(X.shape[1] if X.ndim == 2 else None)
     if "class_weight" not in recipe.parameters:
         return Dataset(X, np.asarray(y, dtype=float)[:, None], weight, schema=schema)
     labels, numbers = numbered(y)

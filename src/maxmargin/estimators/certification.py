@@ -33,8 +33,10 @@ from maxmargin.estimators.validation import check_features
 from maxmargin.machines.catalogue import MACHINES
 from maxmargin.model.fitted import FittedModel
 from maxmargin.solver.certificate import Certificate, combine, converged
+from maxmargin.training.audit.centres import audit_centres
 from maxmargin.training.audit.kernel import audit_kernel
 from maxmargin.training.audit.linear import audit_linear
+from maxmargin.training.settings import Settings
 
 
 @public
@@ -77,6 +79,10 @@ def certify(
     `LinearSVC` and `LinearSVR` keep no multipliers, so their problem is solved again for a lower
     bound. Their KKT violation is that solution's, plus the largest difference between its scores
     and the model's.
+
+    A model on few centres is judged in the same way against the exact SVM, so this costs an exact
+    fit, within the model's ``max_time``. Its status stays "approximate", and the exact optimum
+    lies between the two objectives.
     """
     X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
     if hasattr(model, "best_estimator_"):
@@ -111,7 +117,11 @@ def _audit_kernel(
         X, claimed = checked_samples(ours, X, reset=True), kernel_model_of(model)
         w = model.coef_.T if model.kernel == "linear" else None
     data, threads = dataset_for(ours, X, y, sample_weight), thread_count(ours.n_jobs)
-    return audit_kernel(parts_of(ours)[0], data, claimed, tol, threads, w)
+    machine, settings = parts_of(ours)
+    if claimed.on_centres:
+        limits = {name: getattr(settings, name) for name in ("n_jobs", "verbose", "max_time")}
+        return audit_centres(machine, data, claimed, Settings(title="certify", tol=tol, **limits))
+    return audit_kernel(machine, data, claimed, tol, threads, w)
 
 
 def _as_attributes_say(estimator: MachineEstimator) -> FittedModel[Any]:
@@ -122,7 +132,9 @@ def _as_attributes_say(estimator: MachineEstimator) -> FittedModel[Any]:
         coefficients=model.readout.coefficients(dense(estimator.dual_coef_)),
         offsets=np.array(estimator.intercept_, dtype=np.float64),
     )
-    return replace(model, expansion=expansion, support=estimator.support_)
+    return replace(
+        model, expansion=expansion, support=getattr(estimator, "support_", model.support)
+    )
 
 
 def _counterpart(model: BaseEstimator) -> MachineEstimator:

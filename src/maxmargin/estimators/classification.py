@@ -46,7 +46,8 @@ class KernelClassifier(Classifier, KernelEstimator):
         super()._adopt(model)
         vote = model.readout
         self.classes_, self.class_weight_ = vote.classes, vote.class_weights
-        self.n_support_ = vote.counts.astype(np.int32)
+        if vote.counts is not None:
+            self.n_support_ = vote.counts.astype(np.int32)
         self.probA_, self.probB_ = vote.slopes, vote.shifts
 
     def _readout(self) -> Vote:

@@ -73,15 +73,56 @@ _OF_CLASSIFIERS = {
     "class_weight_": ("ndarray of shape (n_classes,)", "The factor on each class's weight."),
 }
 _OF_DETECTORS = {"offset_": ("ndarray of shape (1,)", "`score_samples` less `decision_function`.")}
+#: What is otherwise for an estimator with `n_centers`.
+_PARAMETERS_ON_CENTRES = {
+    "n_centers": (
+        "int",
+        "At most 16,384. By default about four times the root of the rows, from 250 to 2,000. "
+        "Fewer are kept if they span as much.",
+    ),
+    "C": ("float", "The price of a unit of slack. It must be finite."),
+    "kernel": (
+        "{'linear', 'poly', 'rbf'}, Kernel or callable",
+        "Any valid kernel on numbers. " + _PARAMETERS["kernel"][1],
+    ),
+    "tol": ("float", "The largest relative gap to the best function that the centres span."),
+    "max_iter": (
+        "int",
+        "The most steps for each problem, or -1. A step reads its rows once or twice.",
+    ),
+    "random_state": ("int or RandomState", "Draws the centres, and the folds of probabilities."),
+    "warm_start": (
+        "bool",
+        "Whether to start from the last fit, whatever its rows were. Its centres are kept while "
+        "they cover the new rows.",
+    ),
+}
+_ATTRIBUTES_ON_CENTRES = {
+    "certificate_": ("Certificate", "How close the model is to the best that its centres span."),
+    "support_vectors_": ("ndarray of shape (n_centers, n_features)", "The centres."),
+    "n_support_": ("ndarray of shape (1,)", "The number of centres."),
+    "dual_coef_": (
+        "ndarray of shape (n_outputs, n_centers)",
+        "The centres' coefficients in each class pair or target.",
+    ),
+    "compression_": ("Compression", "Only on a model from `compress`."),
+}
 
 
 def documented(estimator: Estimator) -> Estimator:
     """Inserts the sections Parameters and Attributes into the class's docstring."""
+    arguments = inspect.signature(estimator).parameters
+    described, attributes = _PARAMETERS, dict(_ATTRIBUTES)
+    if "n_centers" in arguments:
+        described, attributes = (
+            described | _PARAMETERS_ON_CENTRES,
+            attributes | _ATTRIBUTES_ON_CENTRES,
+        )
+        del attributes["support_"]
     parameters = {
-        name: (f"{_PARAMETERS[name][0]}, default={parameter.default!r}", _PARAMETERS[name][1])
-        for name, parameter in inspect.signature(estimator).parameters.items()
+        name: (f"{described[name][0]}, default={parameter.default!r}", described[name][1])
+        for name, parameter in arguments.items()
     }
-    attributes = dict(_ATTRIBUTES)
     if issubclass(estimator, ClassifierMixin):
         attributes |= _OF_CLASSIFIERS
     if issubclass(estimator, OutlierMixin):

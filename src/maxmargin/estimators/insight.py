@@ -51,7 +51,7 @@ class Insight(MachineEstimator[FittedModel[Any]]):
 
         Every row that is not in `support_` has α = 0.
         """
-        return np.abs(self._current().dual_coef())
+        return geometry.multipliers(self._current())
 
     @property
     def mu_(self) -> Floats:

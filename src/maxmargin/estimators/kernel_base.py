@@ -41,6 +41,7 @@ from maxmargin.solver.certificate import converged
 from maxmargin.training.fit import fit
 from maxmargin.training.kernel_choice import resolve_kernel
 from maxmargin.training.observer import Observer
+from maxmargin.training.settings import CentreSettings
 
 
 def lazy_on_collections(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -72,12 +73,18 @@ class KernelEstimator(Insight):
         self._gamma = model.gamma  # as scikit-learn has it, whose users read it
         index = np.int32 if model.shape[0] <= np.iinfo(np.int32).max else np.int64
         self.support_, self.shape_fit_ = model.support.astype(index), model.shape
+        self.__dict__.pop("compression_", None)
+        if model.on_centres:
+            del self.support_
+        if model.compression is not None:
+            self.compression_ = model.compression
         self.n_support_ = np.array([len(model.support)], dtype=np.int32)
         self.intercept_ = model.expansion.offsets
         self.dual_coef_ = (
             _as_sparse(model.dual_coef()) if sp.issparse(vectors) else model.dual_coef()
         )
-        if self.kernel == "precomputed" or not isinstance(self.kernel, str | Kernel):
+        is_function = not isinstance(self.kernel, str | Kernel)
+        if self.kernel == "precomputed" or (is_function and not model.on_centres):
             vectors = np.empty((0, 0))
         self.support_vectors_ = _as_sparse(vectors) if sp.issparse(vectors) else unwrapped(vectors)
         self.certificate_ = certificate = model.certificate
@@ -133,7 +140,7 @@ def fit_estimator(
         estimator._current() if settings.warm_start and hasattr(estimator, "_fitted") else None
     )
     with all_or_nothing(estimator):
-        if is_collection(X):
+        if is_collection(X) and not isinstance(settings, CentreSettings):
             model = fit_in_place(estimator, X, y, sample_weight, previous)
         else:
             X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)

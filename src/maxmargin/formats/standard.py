@@ -1,11 +1,18 @@
 """What LIBSVM and scikit-learn can express, and the reason when a model is beyond it."""
 
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
 
 from maxmargin.formats.bundle import Bundle
 from maxmargin.kernels import RBF, Kernel, Linear, Polynomial, Sigmoid
 from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.machines.catalogue import ON_CENTRES
 from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Vote
+from maxmargin.model.voting import pairs
 
 #: The kernel machines that both have, in the order of LIBSVM's flag -s.
 STANDARD_MACHINES = ("SVC", "NuSVC", "OneClassSVM", "SVR", "NuSVR")
@@ -30,18 +37,35 @@ def without_table(bundle: Bundle, target: str) -> Bundle:
 def standard_model(bundle: Bundle, target: str) -> tuple[str, FittedModel[Any]]:
     """The name of the formulation, and the model."""
     bundle = without_table(bundle, target)
-    name, model = bundle.recipe.name, bundle.fitted
+    name, model = ON_CENTRES.get(bundle.recipe.name, bundle.recipe.name), bundle.fitted
     if name not in STANDARD_MACHINES or not isinstance(model, FittedModel):
         raise no_counterpart(f"maxmargin.{name}", target)
     if model.classes is None and len(model.expansion.offsets) > 1:
         raise ValueError(f"{target} has one target per model. Fit a model for each.")
-    return name, model
+    is_shared = isinstance(model.readout, Vote) and model.readout.counts is None
+    return name, _listed_by_class(model) if is_shared else model
+
+
+def _listed_by_class(model: FittedModel[Vote]) -> FittedModel[Vote]:
+    """There a pair uses only its own classes' centres, so each class but the last gets a copy."""
+    old, k, size = model.expansion, len(model.readout.classes), len(model.support)
+    columns, copies = old.coefficients, np.tile(np.arange(size), k - 1)
+    rows = columns.indices + size * pairs(k)[0].repeat(np.diff(columns.indptr))
+    coefficients = sp.csc_array(
+        (columns.data, rows, columns.indptr), (len(copies), len(old.offsets))
+    )
+    return replace(
+        model,
+        expansion=replace(old, centres=old.centres[copies], coefficients=coefficients),
+        readout=replace(model.readout, counts=np.append(np.full(k - 1, size), 0)),
+        support=copies,
+    )
 
 
 def no_counterpart(kind: str, target: str) -> TypeError:
     return TypeError(
         f"{target} has no counterpart of {kind}. It takes maxmargin's SVC, NuSVC, OneClassSVM, "
-        "SVR and NuSVR; for others use save or to_onnx."
+        "SVR, NuSVR, ApproximateSVC and ApproximateSVR; for others use save or to_onnx."
     )
 
 

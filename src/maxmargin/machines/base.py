@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -77,8 +77,12 @@ class Machine(ABC):
         return fits
 
     @abstractmethod
-    def readout(self, census: Census, counts: Indices, fits: Fits) -> Readout:
-        """`counts` is the number of support vectors in each group."""
+    def readout(self, census: Census, counts: Indices | None) -> Readout:
+        """`counts` is the number of support vectors in each group, if the centres are such."""
+
+    def readout_of(self, fits: Fits, census: Census, counts: Indices) -> Readout:
+        """For a readout that holds a part of the solution."""
+        return self.readout(census, counts)
 
     def moved_back(self, fits: Fits, expansion: Expansion, origin: Floats, tol: float) -> Fits:
         """A linear kernel's fits on the rows as given, from those on the rows less `origin`."""
@@ -149,3 +153,34 @@ class Task:
 
     def problem(self, output: int, diagonal: Diagonal) -> DualProblem:
         return self.machine.problem(self, output, diagonal)
+
+    def on(self, rows: Indices) -> Task:
+        """The task of these rows alone, which have weight, and are numbered from zero."""
+        return self._with(rows, self.weight[rows])
+
+    def like_the_whole(self, rows: Indices) -> Task:
+        """`on` a sample, with weights that give each group its share of all rows."""
+        groups = self._groups_of(rows)
+        shares = self.lengths / self.lengths.sum() * len(rows) / np.bincount(groups)
+        return self._with(rows, self.weight[rows] * shares[groups])
+
+    def _groups_of(self, rows: Indices) -> Indices:
+        return np.zeros(len(rows), np.intp) if self.census.classes is None else self.y[rows]
+
+    def _with(self, rows: Indices, weight: Floats) -> Task:
+        totals = np.bincount(self._groups_of(rows), weight, len(self.census.totals)).astype(float)
+        y = None if self.y is None else self.y[rows]
+        return Task(self.machine, replace(self.census, totals=totals), y, weight)
+
+    def sample(
+        self, count: int, *, least: int = 1, output: int | None = None, seed: int = 0
+    ) -> Indices:
+        """About `count` rows in order, of one output or of all. Each group gives its share of them,
+        but at least `least` if it has so many."""
+        groups = self.groups if output is None else [self.groups[g] for g in self.outputs[output]]
+        share, random = count / sum(map(len, groups)), np.random.default_rng(seed)
+        parts = []
+        for group in groups:
+            wanted = max(round(share * len(group)), least, 1)
+            parts.append(random.choice(group, wanted, False) if wanted < len(group) else group)
+        return np.sort(np.concatenate(parts), kind="stable")

@@ -15,4 +15,8 @@ MACHINES: dict[str, type[Machine] | type[LinearMachine]] = {
     "SVDD": EnclosingSphere,
     "LinearSVC": LinearClassification,
     "LinearSVR": LinearRegression,
+    "ApproximateSVC": CClassification,
+    "ApproximateSVR": EpsilonRegression,
 }
+#: Those whose functions are confined to few centres, and the exact estimator of each.
+ON_CENTRES = {"ApproximateSVC": "SVC", "ApproximateSVR": "SVR"}

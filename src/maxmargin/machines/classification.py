@@ -61,7 +61,7 @@ class Classification(Machine):
         sign = np.where(task.y[rows] == positive, 1.0, -1.0)
         return self._pair(rows, sign, task.weight[rows], task.census.totals[[positive, negative]])
 
-    def readout(self, census: Census, counts: Indices, fits: Fits) -> Vote:
+    def readout(self, census: Census, counts: Indices | None) -> Vote:
         assert census.classes is not None
         pairwise = self.decision_function_shape == "ovo"
         return Vote(

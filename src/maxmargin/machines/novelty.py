@@ -34,7 +34,7 @@ class OneClass(Machine):
         rows = task.groups[0]
         return formulations.one_class(rows, task.weight[rows], float(self.nu))
 
-    def readout(self, census: Census, counts: Indices, fits: Fits) -> Region:
+    def readout(self, census: Census, counts: Indices | None) -> Region:
         return Region()
 
     def guess(self, problem: DualProblem, beta: Floats, weight: Floats, price: float) -> Floats:
@@ -75,7 +75,7 @@ class EnclosingSphere(OneClass):
         centre, offsets = fits.coefficients / total, 2 * fits.offsets / total
         return replace(fits, coefficients=centre, offsets=offsets, margins=np.array([total]))
 
-    def readout(self, census: Census, counts: Indices, fits: Fits) -> Sphere:
+    def readout_of(self, fits: Fits, census: Census, counts: Indices) -> Sphere:
         return Sphere((fits.offsets + fits.state.squared_norm / fits.margins**2).item())
 
     def moved_back(self, fits: Fits, expansion: Expansion, origin: Floats, tol: float) -> Fits:

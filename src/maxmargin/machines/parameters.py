@@ -72,6 +72,7 @@ RULES: dict[str, Rule] = {
     | Rule(callable, "a kernel from maxmargin.kernels or a function of two batches"),
     "max_iter": integer(lambda value: value >= -1, "an integer of at least 0, or -1 for no limit"),
     "max_time": POSITIVE_OR_INFINITE | NONE,
+    "n_centers": integer(lambda value: value > 0, "an integer of at least 1") | NONE,
     "n_jobs": integer(lambda value: value != 0, "an integer other than 0") | NONE,
     "nu": number(lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
     # scikit-learn's default, which arrives with parameters copied from its estimators.

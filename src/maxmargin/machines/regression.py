@@ -53,7 +53,7 @@ class Regression(Machine):
     def read(self, fits: Fits, census: Census, tol: float) -> Fits:
         return fits.shifted(census.middles, tol) if census.middles.any() else fits
 
-    def readout(self, census: Census, counts: Indices, fits: Fits) -> Targets:
+    def readout(self, census: Census, counts: Indices | None) -> Targets:
         return Targets()
 
     def stall_advice(self, fits: Fits, tol: float, of_features: str) -> str:

@@ -13,6 +13,7 @@ import scipy.sparse as sp
 
 from maxmargin._arrays import dense, row_squares
 from maxmargin._native import linear
+from maxmargin._streamed import Streamed
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.base import bind, lowered
@@ -77,9 +78,9 @@ class Expansion:
         work = (width + 32) * max(self.centres.shape[0], 1)
         if not isinstance(self.kernel, Linear):
             step = min(step, max(int(3 * WORK_PER_CALL / work), 512))
-        step = max(step, 1)
+        step, is_whole = max(step, 1), step >= count and not isinstance(X, Streamed)
         for start in range(0, count, step):
-            yield slice(start, start + step), X if step >= count else X[start : start + step]
+            yield slice(start, start + step), X if is_whole else X[start : start + step]
 
     def scores(self, X: Data, threads: int) -> Floats:
         """Shape (len(X), outputs), in float64. A row's scores do not depend on the other rows."""

@@ -24,7 +24,8 @@ class Explanation:
     Attributes
     ----------
     support : ndarray of shape (n_samples, top)
-        The training rows that contribute most, by magnitude and largest first.
+        The training rows that contribute most, by magnitude and largest first. For a model on
+        few centres, they are positions in ``support_vectors_``.
     contribution : ndarray of shape (n_samples, top)
         Each one's coefficient times its kernel value.
     rest : ndarray of shape (n_samples,)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,8 +13,9 @@ from maxmargin import _blas
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
+from maxmargin.model.compression import Compression
 from maxmargin.model.expansion import Expansion
-from maxmargin.model.readouts import Readout
+from maxmargin.model.readouts import Readout, Vote
 from maxmargin.solver.certificate import Certificate
 from maxmargin.solver.profile import Profile
 
@@ -39,6 +40,8 @@ class Diagnostics:
     stall_advice: str = ""
     #: What `probability=True` cost, as a share of the calibrated log-loss.
     excess_loss: float = 0.0
+    #: If `max_time` left only a sample to be fitted, its size.
+    sample_rows: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Diagnostics, ()
@@ -70,6 +73,23 @@ class FittedModel(Generic[Reads]):
     #: None if another library trained it.
     certificate: Certificate | None
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    #: Whether the centres only span its functions, so that the coefficients are no multipliers.
+    on_centres: bool = False
+    compression: Compression | None = None
+
+    @classmethod
+    def spanned(cls, expansion: Expansion, readout: Any, **fields: Any) -> FittedModel[Any]:
+        """A model on few centres."""
+        count = expansion.centres.shape[0]
+        readout = replace(readout, counts=None) if isinstance(readout, Vote) else readout
+        return cls(
+            expansion=expansion,
+            readout=readout,
+            support=np.arange(count),
+            weights=np.full(count, np.nan),
+            on_centres=True,
+            **fields,
+        )
 
     @classmethod
     def imported(

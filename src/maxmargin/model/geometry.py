@@ -48,12 +48,19 @@ def tubes(model: FittedModel[Any]) -> Floats:
     return np.maximum(model.tubes, 0.0)
 
 
+def multipliers(model: FittedModel[Any]) -> Floats:
+    """α, laid out as `dual_coef`."""
+    if model.on_centres:
+        raise AttributeError("A model on few centres keeps no multipliers. See dual_coef_.")
+    return np.abs(model.dual_coef())
+
+
 def slack_multipliers(model: FittedModel[Any]) -> Floats:
     """μ = C × weight − α, laid out as `dual_coef`."""
     if np.isinf(model.prices).any():
         raise AttributeError("A hard margin has no slack, and so no mu_. Use a finite C.")
-    alpha, prices = np.abs(model.dual_coef()), model.prices[:, None]
-    if isinstance(vote := model.readout, Vote):
+    alpha, prices = multipliers(model), model.prices[:, None]
+    if isinstance(vote := model.readout, Vote) and vote.counts is not None:
         own = np.repeat(np.arange(len(vote.classes)), vote.counts)
         prices = model.prices[voting.contests(own, len(vote.classes))[0].T]
     bound = prices * model.weights

@@ -54,8 +54,9 @@ class Vote(Readout):
     classes: np.ndarray
     #: The factor on each class's weight in training.
     class_weights: Floats
-    #: The centres are listed class by class, and this is how many each has.
-    counts: Indices
+    #: The centres are listed class by class, and this is how many each has. None if every pair
+    #: uses them all, and then `dual_coef` has a row for each pair.
+    counts: Indices | None
     #: Each pair's sigmoid, in LIBSVM's convention. Empty without probabilities.
     slopes: Floats = field(default_factory=lambda: np.empty(0))
     shifts: Floats = field(default_factory=lambda: np.empty(0))
@@ -109,9 +110,13 @@ class Vote(Readout):
         return probability.put_first(coupled, winners)
 
     def dual_coef(self, coefficients: sp.csc_array) -> Floats:
+        if self.counts is None:
+            return super().dual_coef(coefficients)
         return voting.by_other_class(coefficients, self.counts)
 
     def coefficients(self, dual_coef: Floats) -> sp.csc_array:
+        if self.counts is None:
+            return super().coefficients(dual_coef)
         return voting.by_pair(dual_coef, self.counts)
 
 

@@ -210,7 +210,11 @@ def _like(X: Any, grid: Floats) -> Any:
 def _support(machine: BaseEstimator, n_rows: int) -> np.ndarray:
     """The support vectors' row numbers, unless these rows cannot be the training rows."""
     is_training = getattr(machine, "shape_fit_", (None,))[0] == n_rows
-    return machine.support_ if is_training else np.empty(0, dtype=np.intp)
+    return (
+        machine.support_
+        if is_training and hasattr(machine, "support_")
+        else np.empty(0, dtype=np.intp)
+    )
 
 
 def _ring(ax: Any, points: Floats) -> None:

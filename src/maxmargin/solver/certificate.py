@@ -13,7 +13,9 @@ from maxmargin._public import public
 from maxmargin._types import Floats
 
 #: From the best to the worst.
-Status = Literal["optimal", "stationary", "iteration_limit", "time_limit", "stalled", "suboptimal"]
+Status = Literal[
+    "optimal", "stationary", "approximate", "iteration_limit", "time_limit", "stalled", "suboptimal"
+]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 #: The relative gap of an optimal solution is at most this many times ``tol``.
@@ -23,6 +25,7 @@ _MEANING: dict[Status, str] = {
     "optimal": "the KKT conditions hold and the duality gap is closed, to the tolerance",
     "stationary": "the KKT conditions hold; the kernel is not known to be valid, so the gap "
     "proves nothing",
+    "approximate": "a model on few centres, which is not the exact SVM",
     "iteration_limit": "stopped by max_iter before the tolerance was met",
     "time_limit": "stopped by max_time before the tolerance was met",
     "stalled": "progress ended before the tolerance was met",
@@ -55,12 +58,15 @@ class Certificate:
 
     Attributes
     ----------
-    status : {"optimal", "stationary", "iteration_limit", "time_limit", "stalled", "suboptimal"}
+    status : str
         "optimal" means ``kkt_violation <= tol`` and ``relative_gap <= 10 * tol``; a gap within
         the float64 rounding of the objectives also counts as closed, as where the optimum is 0.
         "stationary" is the same for a kernel that is not known to be positive semidefinite, where
-        the gap proves nothing. The next three say why the solver stopped short of that. Only
-        `certify` gives "suboptimal", to a model that falls short for no recorded reason.
+        the gap proves nothing. "iteration_limit", "time_limit" and "stalled" say why the solver
+        stopped short of that. Only `certify` gives "suboptimal", to a model that falls short for
+        no recorded reason. "approximate" is a model on few centres. Its fit's objectives bound the
+        best function that the centres span, to ``relative_gap <= tol``; those from `certify` bound
+        the exact SVM's.
     kkt_violation : float
         The largest violation of the optimality conditions, in units of the decision function.
     primal_objective : float
@@ -106,7 +112,7 @@ class Certificate:
 
 
 def converged(status: Status) -> bool:
-    return status in ("optimal", "stationary")
+    return status in ("optimal", "stationary", "approximate")
 
 
 def combine(parts: Sequence[Certificate]) -> Certificate:

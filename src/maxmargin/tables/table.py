@@ -51,6 +51,8 @@ class Table:
     #: Each row's line in the file.
     lines: Sequence[int]
     sparse: Data = None
+    #: Whether these are only some of the file's rows, drawn from all over it.
+    is_sample: bool = False
 
     def __len__(self) -> int:
         return len(self.lines)

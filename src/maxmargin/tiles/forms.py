@@ -50,7 +50,10 @@ def _saturation(program: Program, dot: Term) -> float:
     return engine.DOT_LOSS / max(rates) if any(rates) else math.inf
 
 
-def noise_of(term: Term, form: Form, own: Features, sources: Features) -> Noise:
+def noise_of(
+    term: Term, form: Form, own: Features, sources: Features, least_norm: float = 0.0
+) -> Noise:
+    """`least_norm` keeps the bound of other rows tight where the sources are all but one point."""
     match form.primitive:
         case "dot" if sources.signed and sources.largest_norm > form.guarded_above:
             return Noise(own.norms, 2 * engine.DOT_LOSS, 2 * form.guarded_above, signed=True)
@@ -59,7 +62,7 @@ def noise_of(term: Term, form: Form, own: Features, sources: Features) -> Noise:
         case "minimum":
             return noise.minimum_noise(own.norms, own.dense.shape[1] + sources.longest_rare_row)
         case "expanded_distance" if not form.exact:
-            distance = noise.expanded_noise(own.norms, sources.mean_norm)
+            distance = noise.expanded_noise(own.norms, max(sources.mean_norm, least_norm))
         case _:
             distance = Noise(0.0, 1.0 if own.rare is None else engine.DISTANCE_LOSS)
     if form.exact or term.rounded:

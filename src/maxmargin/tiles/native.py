@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -129,7 +130,10 @@ class NativeTiles(tiles.Tiles):
     def rounding(self) -> Rounding:
         program, size = self.program, len(self.features[0].norms)
         if self.dtype is np.float64:
-            terms = map(forms.noise_of, program.terms, self._forms, self.features, self.reference)
+            noise_of = partial(
+                forms.noise_of, least_norm=1e-3 / (program.gaussian_rate or math.inf)
+            )
+            terms = map(noise_of, program.terms, self._forms, self.features, self.reference)
             return float64_rounding(program, list(terms), size)
         if (rate := program.gaussian_rate) is not None:
             sharp = bounds.gaussian_rounding(

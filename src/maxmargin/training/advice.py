@@ -10,7 +10,7 @@ from maxmargin._arrays import dense, sample_of
 from maxmargin._types import Data
 from maxmargin.model.fitted import Model, Schema
 from maxmargin.solver.certificate import Certificate, converged
-from maxmargin.training.settings import Limits
+from maxmargin.training.settings import CentreSettings, Limits
 
 #: A model is called usable if its optimality conditions hold to a tenth of the margin, and its
 #: objective is within this share of the optimum. The gap alone says little when C is small.
@@ -22,6 +22,10 @@ _LARGE_FEATURE, _NEAR_LARGEST = 30, 100
 #: Of more features than this, even one number each would take too much memory.
 _MOST_FEATURES = 1 << 24
 MOST_NAMED = 5
+FEW_CENTRES = (
+    "An exact fit's time grows with the square of the rows; that of ApproximateSVC or "
+    "ApproximateSVR grows only in proportion."
+)
 
 
 def shortfall(model: Model, limits: Limits) -> str | None:
@@ -29,6 +33,11 @@ def shortfall(model: Model, limits: Limits) -> str | None:
     certificate = model.certificate
     if certificate is None or converged(certificate.status):
         return None
+    if rows := model.diagnostics.sample_rows:
+        return (
+            f"{limits.title} failed to converge: max_time={limits.max_time} is too short for all "
+            f"rows, so the model is the fit of a sample of {rows:,}. {FEW_CENTRES}"
+        )
     cause, advice = {
         "iteration_limit": (
             f"stopped at max_iter={limits.max_iter}",
@@ -43,10 +52,13 @@ def shortfall(model: Model, limits: Limits) -> str | None:
             model.diagnostics.stall_advice or "Scale the features, lower C, or raise tol.",
         ),
     }[certificate.status]
+    gap, tol = f"a relative duality gap of {certificate.relative_gap:.3g}", f"tol is {limits.tol:g}"
+    found = f"a KKT violation of {certificate.kkt_violation:.3g} ({tol}) and {gap}"
+    if isinstance(limits, CentreSettings):
+        found = f"{gap} ({tol})" if np.isfinite(certificate.relative_gap) else "no gap proved"
     return (
-        f"{limits.title} failed to converge: it {cause}, with a KKT violation of "
-        f"{certificate.kkt_violation:.3g} (tol is {limits.tol:g}) and a relative duality gap of "
-        f"{certificate.relative_gap:.3g}. {_verdict(certificate, model.iterations)} {advice}"
+        f"{limits.title} failed to converge: it {cause}, with {found}. "
+        f"{_verdict(certificate, model.iterations)} {advice}"
     )
 
 

@@ -37,7 +37,7 @@ def assemble(task: Task, space: Space, fits: Fits, tol: float) -> FittedModel[An
     is_precomputed = isinstance(space.kernel, Precomputed)
     centres = support if is_precomputed else space.X[support]
     expansion = Expansion(space.kernel, centres, coefficients, fits.offsets)
-    readout = machine.readout(census, counts, fits)
+    readout = machine.readout_of(fits, census, counts)
     if space.origin is not None:
         fits = machine.moved_back(fits, expansion, space.origin, tol)
         expansion = replace(expansion, offsets=fits.offsets)

@@ -29,7 +29,17 @@ from maxmargin.training.settings import Settings
 
 _FORMAT = "maxmargin checkpoint 1"
 #: The parameters that define the optimum. The others may change between two runs.
-_DEFINING = ("C", "nu", "epsilon", "kernel", "gamma", "degree", "coef0", "class_weight")
+_DEFINING = (
+    "C",
+    "nu",
+    "epsilon",
+    "kernel",
+    "gamma",
+    "degree",
+    "coef0",
+    "class_weight",
+    "n_centers",
+)
 
 
 def checkpointing(task: Task, X: Data, settings: Settings) -> AbstractContextManager[Checkpoint]:

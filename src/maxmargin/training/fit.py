@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,17 +10,27 @@ from functools import partial
 from typing import Any
 
 from maxmargin.machines.base import Machine, Task
+from maxmargin.machines.classification import Classification
 from maxmargin.machines.data import Dataset, check_bounds
 from maxmargin.model.fitted import FittedModel
+from maxmargin.solver.control import Control
 from maxmargin.solver.fits import Fits
 from maxmargin.training.assembly import assemble
 from maxmargin.training.calibration.calibrator import Calibrator
+from maxmargin.training.centres.fit import fit_on_centres
 from maxmargin.training.checkpoint import checkpointing
+from maxmargin.training.kernel_choice import resolve_gamma
 from maxmargin.training.observer import Observer
 from maxmargin.training.running import controlled
-from maxmargin.training.settings import Settings
+from maxmargin.training.settings import CentreSettings, Settings
+from maxmargin.training.timing.pilots import Pilots, as_stand_in, more_useful
+from maxmargin.training.timing.progress import LONG_WAIT, Progress
 from maxmargin.training.trainer import Afterwards, Trainer
 from maxmargin.training.warm_start import WarmStart
+
+#: With fewer rows, a fit is too short to be worth a forecast, and a sample too small to stand in.
+#: With neither a bar nor a limit, the forecast serves only a warning, and needs the larger number.
+_LEAST_FORECAST, _LEAST_UNASKED = 1 << 14, 1 << 17
 
 
 def fit(
@@ -30,16 +41,69 @@ def fit(
     observer: Observer | None = None,
 ) -> FittedModel[Any]:
     """`previous` is where a warm start begins. `advice.shortfall` tells if the fit fell short."""
-    with controlled(settings) as control, ExitStack() as stack:
+    previous = previous if settings.warm_start else None
+    if isinstance(settings, CentreSettings):
+        return fit_on_centres(machine, data, settings, previous)
+    is_asked, rows = settings.verbose or settings.max_time is not None, len(data.weight)
+    is_followed = settings.verbose or rows >= _LEAST_FORECAST
+    progress = Progress(settings, is_exact=True) if is_followed else None
+    with controlled(settings, progress) as control, ExitStack() as stack:
         task, data = prepare(machine, data, settings)
-        trainer = Trainer(machine, data, settings, control)
-        if settings.warm_start and previous is not None:
-            trainer.observers.append(WarmStart(previous, task))
-        if observer is not None:
-            trainer.observers.append(observer)
+        observers: list[Observer] = [] if observer is None else [observer]
+        if previous is not None and not previous.on_centres:
+            observers.insert(0, WarmStart(previous, task))
+        can_sample = not observers and settings.kernel != "precomputed" and machine.price < math.inf
         if settings.checkpoint is not None:
-            trainer.observers.append(stack.enter_context(checkpointing(task, data.X, settings)))
-        return train(task, trainer, partial(trainer.solve_all, task))
+            observers.append(stack.enter_context(checkpointing(task, data.X, settings)))
+
+        def whole() -> FittedModel[Any]:
+            trainer = Trainer(machine, data, settings, control)
+            trainer.observers += observers
+            return train(task, trainer, partial(trainer.solve_all, task))
+
+        least = _LEAST_FORECAST if is_asked else _LEAST_UNASKED
+        if progress is None or not can_sample or task.lengths.sum() < least:
+            return whole()
+        return _with_pilots(whole, task, data, settings, control, progress)
+
+
+def _with_pilots(
+    whole: Callable[[], FittedModel[Any]],
+    task: Task,
+    data: Dataset,
+    settings: Settings,
+    control: Control,
+    progress: Progress,
+) -> FittedModel[Any]:
+    gamma = resolve_gamma(settings, data.X, data.weight, settings.threads)
+    fit_on = partial(_fit_sample, task, data, replace(settings, gamma=gamma), control)
+    pilots = Pilots(int(task.lengths.sum()), fit_on, control)
+    pilots.forecast(progress, harmless=0.0 if settings.verbose else LONG_WAIT)
+    # A checkpoint is there to gather work on the whole problem, however little each run does.
+    if settings.checkpoint is not None or not pilots.take_over():
+        pilots.models.append(whole())
+    model = pilots.models[-1]
+    if len(pilots.models) > 1:
+        model = more_useful(pilots.models[-2], model, task, data, settings.threads)
+    return as_stand_in(model, task) if model.diagnostics.sample_rows else model
+
+
+def _fit_sample(
+    task: Task, data: Dataset, settings: Settings, control: Control, count: int
+) -> FittedModel[Any]:
+    rows = task.sample(count)
+    part = task.on(rows)
+    if isinstance(part.machine, Classification):  # the user's random stream is the whole fit's
+        part = replace(part, machine=replace(part.machine, random_state=0))
+    sample = replace(data, X=data.X[rows], y=part.y, weight=part.weight)
+    trainer = Trainer(part.machine, sample, settings, control)
+    model = train(part, trainer, partial(trainer.solve_all, part))
+    return replace(
+        model,
+        shape=data.X.shape,
+        support=rows[model.support],
+        diagnostics=replace(model.diagnostics, sample_rows=len(rows)),
+    )
 
 
 def prepare(machine: Machine, data: Dataset, settings: Settings) -> tuple[Task, Dataset]:
@@ -56,11 +120,4 @@ def train(
     calibrator = Calibrator.for_task(task, trainer.control)
     fits = solve_all(calibrator.calibrate if calibrator else None)
     model = assemble(task, trainer.space, fits, trainer.control.tol)
-    if calibrator is None:
-        return model
-    slopes, shifts = calibrator.parameters()
-    return replace(
-        model,
-        readout=replace(model.readout, slopes=slopes, shifts=shifts),
-        diagnostics=replace(model.diagnostics, excess_loss=calibrator.excess_loss()),
-    )
+    return model if calibrator is None else calibrator.applied_to(model)

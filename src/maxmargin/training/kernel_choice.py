@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._native import engine
+from maxmargin._streamed import Streamed, in_parts
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import RBF, FromFunction, Kernel, Linear, Polynomial, Sigmoid
 from maxmargin.kernels.base import copy_of
@@ -51,6 +52,8 @@ def scaled_gamma(variance: float, n_features: int) -> float:
 
 def weighted_variance(X: Data, weight: Floats, threads: int) -> float:
     """The variance of all entries of X, a row of weight k counting k times."""
+    if isinstance(X, Streamed):
+        return _streamed_variance(X, weight, threads)
     width = X.shape[1]
     share = weight / weight.sum() / width
     with np.errstate(over="ignore", invalid="ignore"):
@@ -66,6 +69,20 @@ def weighted_variance(X: Data, weight: Floats, threads: int) -> float:
             variance = (share * engine.squared_distances(X, np.full(width, mean), threads)).sum()
         # Constant data must not turn the rounding of its mean into a variance.
         return 0.0 if math.sqrt(variance) <= 2e-15 * abs(mean) < math.inf else float(variance)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _streamed_variance(X: Streamed, weight: Floats, threads: int) -> float:
+    """The mean of the parts' variances, and the variance of their means."""
+    found = []
+    for part, rows in in_parts(X):
+        if (counted := weight[part] > 0).any():
+            rows, own = rows if counted.all() else rows[counted], weight[part][counted]
+            mean = np.average(np.einsum("ij->i", rows), weights=own) / X.shape[1]
+            found.append((own.sum(), mean, weighted_variance(rows, own, threads)))
+    totals, means, variances = np.array(found).T
+    between = weighted_variance(np.array(means[:, None]), totals, 1)
+    return float(np.average(variances, weights=totals) + between)
 
 
 def resolve_kernel(settings: KernelChoice, gamma: float) -> Kernel:

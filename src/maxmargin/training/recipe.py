@@ -8,10 +8,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from maxmargin.machines.base import Machine
-from maxmargin.machines.catalogue import MACHINES
+from maxmargin.machines.catalogue import MACHINES, ON_CENTRES
 from maxmargin.machines.linear import LinearMachine
 from maxmargin.machines.parameters import RULES, check_argument
-from maxmargin.training.settings import LinearSettings, Settings
+from maxmargin.training.settings import CentreSettings, LinearSettings, Settings
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Recipe:
 
     def kernel_parts(self, title: str = "") -> tuple[Machine, Settings]:
         """The arguments of `fit`, unless it `is_linear`."""
-        return self._built(MACHINES[self.name]), self._built(Settings, title=title or self.name)
+        settings = self._built(_settings_of(self.name), title=title or self.name)
+        return self._built(MACHINES[self.name]), settings
 
     def linear_parts(self, title: str = "") -> tuple[LinearMachine, LinearSettings]:
         """The arguments of `fit_linear`."""
@@ -56,10 +57,15 @@ class Recipe:
 @functools.cache
 def defaults(name: str) -> Mapping[str, Any]:
     """The parameters of the estimator of this name, as its constructor sets them."""
-    settings = LinearSettings if issubclass(MACHINES[name], LinearMachine) else Settings
-    return dict(sorted((_defaults_of(MACHINES[name]) | _defaults_of(settings)).items()))
+    return dict(sorted((_defaults_of(MACHINES[name]) | _defaults_of(_settings_of(name))).items()))
+
+
+def _settings_of(name: str) -> type:
+    if issubclass(MACHINES[name], LinearMachine):
+        return LinearSettings
+    return CentreSettings if name in ON_CENTRES else Settings
 
 
 @functools.cache
 def _defaults_of(kind: type) -> dict[str, Any]:
-    return {field.name: field.default for field in fields(kind) if field.name != "title"}
+    return {each.name: each.default for each in fields(kind) if each.init and each.name != "title"}

@@ -1,51 +1,37 @@
-"""How a fit runs: its limits, its progress bar, and its problems side by side."""
+"""How a fit runs: its limits, and its problems side by side."""
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from maxmargin.solver.control import Control, Round
+import numpy as np
+
+from maxmargin.solver.control import Control
 from maxmargin.training.settings import Limits
+from maxmargin.training.timing.progress import Progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 @contextmanager
-def controlled(limits: Limits) -> Iterator[Control]:
+def controlled(limits: Limits, progress: Progress | None = None) -> Iterator[Control]:
     """`tol`, `max_iter` and `max_time` from now on, with a bar if `verbose`."""
-    control = functools.partial(
-        Control,
+    if progress is None and limits.verbose:
+        progress = Progress(limits)
+    control = Control(
         tol=float(limits.tol),
         max_iter=math.inf if limits.max_iter < 0 else int(limits.max_iter),
         deadline=time.monotonic() + (limits.max_time or math.inf),
+        callback=progress,
     )
-    if not limits.verbose:
-        yield control()
-        return
-
-    from tqdm.auto import tqdm
-
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-    with tqdm(total=1.0, desc=limits.title, bar_format=layout, miniters=0) as bar:
-        worst = limits.tol * 2
-
-        def show(state: Round) -> None:
-            # The violation falls about geometrically, so the bar measures its logarithm.
-            nonlocal worst
-            violation = min(max(state.violation, limits.tol), 1e300)
-            worst = max(worst, violation)
-            bar.n = math.log(worst / violation) / math.log(worst / limits.tol)
-            bar.set_postfix_str(f"KKT violation {state.violation:.2e}", refresh=False)
-            bar.update(0)
-
-        yield control(callback=show)
+    with progress.shown() if progress and limits.verbose else nullcontext():
+        yield control
 
 
 def side_by_side(
@@ -57,10 +43,13 @@ def side_by_side(
     results: list[Any] = [None] * len(items)
     pending = iter(range(len(items)))
 
+    errors = np.geterr()  # which a new thread does not inherit
+
     def lane() -> None:
-        for position in pending:
-            control.out_of_time()
-            results[position] = work(items[position])
+        with np.errstate(**errors):
+            for position in pending:
+                control.out_of_time()
+                results[position] = work(items[position])
 
     with ThreadPoolExecutor(lanes) as pool:
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from maxmargin._threads import thread_count
@@ -42,6 +42,17 @@ class Settings(Limits):
     @property
     def cache_bytes(self) -> float:
         return self.cache_size * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class CentreSettings(Settings):
+    """Of a model on few centres. What only an exact fit can use is fixed, and is no parameter."""
+
+    n_centers: int | None = None
+    random_state: Any = None
+    shrinking: bool = field(default=True, init=False)
+    cache_size: float = field(default=200, init=False)
+    device: str = field(default="cpu", init=False)
 
 
 @dataclass(frozen=True, kw_only=True)

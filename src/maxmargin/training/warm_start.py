@@ -25,13 +25,7 @@ class WarmStart(Observer):
         self._weight = np.zeros(max(len(task.weight), previous.shape[0]))
         self._weight[previous.support] = previous.weights
         starts = previous.expansion.coefficients.indptr
-        #: For each output: its number in the model, and the sign between the two, or else zero.
-        self._former: Indices
-        if previous.classes is None or task.census.classes is None:
-            outputs, known = np.arange(len(task.sizes)), len(starts) - 1
-            self._former, self._signs = outputs % known, 1.0 * (outputs < known)
-        else:
-            self._former, self._signs = _former_pairs(previous.classes, task.census.classes)
+        self._former, self._signs = former_outputs(previous, task)
         self._counts = np.diff(starts)[self._former] * (self._signs != 0)
 
     def start(self, number: int, problem: DualProblem) -> Floats | None:
@@ -68,6 +62,14 @@ class WarmStart(Observer):
 
     def knows_every_row(self, problem: DualProblem) -> bool:
         return bool(problem.rows.max() < self._previous.shape[0])
+
+
+def former_outputs(previous: FittedModel[Any], task: Task) -> tuple[Indices, Floats]:
+    """For each output: its number in the model, and the sign between the two, or else zero."""
+    if previous.classes is not None and task.census.classes is not None:
+        return _former_pairs(previous.classes, task.census.classes)
+    outputs, known = np.arange(len(task.sizes)), len(previous.expansion.offsets)
+    return outputs % known, 1.0 * (outputs < known)
 
 
 def _former_pairs(old: np.ndarray, new: np.ndarray) -> tuple[Indices, Floats]:

@@ -8,6 +8,7 @@ from maxmargin.cli.model_flags import FLAGS, given_parameters
 from maxmargin.cli.models import checked, refuse_unknown
 from maxmargin.cli.table.kernel_expression import parse_kernel
 from maxmargin.kernels.base import takes_objects
+from maxmargin.machines.catalogue import ON_CENTRES
 from maxmargin.tables.cells import quote, quote_some
 from maxmargin.tables.encode.columns import ClassTarget
 from maxmargin.tables.encode.encoding import TableEncoding
@@ -26,8 +27,34 @@ _TUNERS = {"SVC": "SVCCV", "SVR": "SVRCV"}
 _GRIDS = {"C": "Cs", "gamma": "gammas", "epsilon": "epsilons"}
 
 
+def is_on_centres(arguments: Namespace) -> bool:
+    """Raises for flags that cannot go with that, before a large table is read."""
+    name = arguments.estimator
+    if arguments.n_centers is None and name not in ON_CENTRES:
+        return False
+    if name is not None and name not in (*ON_CENTRES, *ON_CENTRES.values()):
+        raise UsageError(
+            f"--centers is for SVC and SVR, and not for {name}; see 'maxmargin compress'"
+        )
+    if arguments.tune or arguments.text is not None:
+        raise UsageError("a model on few centres takes neither --tune nor --text; leave that out")
+    both, given = (
+        {**defaults("ApproximateSVC"), **defaults("ApproximateSVR")},
+        given_parameters(arguments),
+    )
+    refuse_unknown("a model on few centres", both, given)
+    checked(
+        "ApproximateSVC",
+        both,
+        {key: given[key] for key in given.keys() - {"kernel", "class_weight"}},
+    )
+    return True
+
+
 def choose_recipe(arguments: Namespace, encoding: TableEncoding) -> Recipe:
     name = arguments.estimator or ("SVC" if isinstance(encoding.target, ClassTarget) else "SVR")
+    if arguments.n_centers is not None:
+        name = {exact: own for own, exact in ON_CENTRES.items()}.get(name, name)
     known, given = defaults(name), given_parameters(arguments)
     if arguments.text is not None:
         given.setdefault("kernel", _TEXT_KERNEL)

@@ -23,13 +23,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from maxmargin.cli.table import report
     from maxmargin.cli.table.evaluation import Evaluation, answers, examples
+    from maxmargin.cli.table.report import page
+    from maxmargin.cli.table.report.summary import Summary
     from maxmargin.cli.table.saved import ModelOnTable
-    from maxmargin.cli.table.summary import Summary
 
     refuse_overwriting([arguments.model, arguments.data], [arguments.report])
-    report.check_possible(arguments.report)
+    page.check_possible(arguments.report)
     job, parts = ModelOnTable(arguments), []
     encoding = job.encoding
     for table in job.tables():
@@ -42,5 +42,5 @@ def run(arguments: Namespace) -> None:
     evaluation = Evaluation.join(source, encoding.target, parts)
     summary = Summary(job.bundle, evaluation, job.notes())
     if arguments.report:
-        report.write_report(arguments.report, arguments.model, summary)
+        page.write_report(arguments.report, arguments.model, summary)
     summary.show(as_json=arguments.json)

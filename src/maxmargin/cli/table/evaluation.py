@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from maxmargin._streamed import Streamed, in_parts
 from maxmargin._types import Data, Indices
 from maxmargin.cli.folds import deal_folds
 from maxmargin.cli.models import Predictor, fitted
@@ -106,8 +107,12 @@ def validate(
     is_small, parts = len(y) <= _MOST_ROWS_FOR_ALL_FOLDS, []
     for fold in range(n_folds if is_small else 1):
         held = folds == fold
-        model = fitted(recipe, X[~held], y[~held])
+        if isinstance(X, Streamed):
+            model, batches = fitted(recipe, X, y, 1.0 * ~held), in_parts(X, np.flatnonzero(held))
+        else:
+            model, batches = fitted(recipe, X[~held], y[~held]), iter([(slice(None), X[held])])
         predictor = Predictor.on(model, running["n_jobs"], running.get("device", "cpu"))
-        parts.append(answers(predictor, X[held], y[held], decisions=decisions))
+        truth = y[held]
+        parts += [answers(predictor, rows, truth[at], decisions=decisions) for at, rows in batches]
     source = f"{n_folds}-fold cross-validation" if is_small else "a held-out fifth of the rows"
     return Evaluation.join(source, target, parts)

@@ -3,6 +3,7 @@
 For example:
   maxmargin fit train.csv --target income -o model.mm
   maxmargin fit houses.xlsx --target price --tune -o model.mm --report fit.html
+  maxmargin fit events.parquet --target signal --centers 1000 -o model.mm
   maxmargin fit mail.tsv --target spam --text body --kernel 'Normalized(Spectrum(4))' -o model.mm
   maxmargin fit sensors.parquet --estimator OneClassSVM --nu 0.01 -o model.mm
 """
@@ -15,13 +16,18 @@ from typing import TYPE_CHECKING
 
 from maxmargin.cli.console import UsageError, refuse_overwriting
 from maxmargin.cli.model_flags import ESTIMATORS, add_model_flags
-from maxmargin.cli.table.flags import add_encoding_flags, add_table_flags, options_from
+from maxmargin.cli.table.flags import (
+    add_encoding_flags,
+    add_table_flags,
+    check_model_output,
+    options_from,
+)
 from maxmargin.tables.options import EncodingOptions, TableOptions
 
 if TYPE_CHECKING:
+    from maxmargin.cli.table.intake import Intake
+    from maxmargin.tables.encode.encoding import TableEncoding
     from maxmargin.tables.table import Table
-
-_OTHER_FORMATS = (".onnx", ".libsvm", ".csv", ".tsv", ".xlsx", ".parquet", ".html", ".json")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,29 +45,40 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from maxmargin.cli.models import fitted
-    from maxmargin.cli.table import report
-    from maxmargin.cli.table.estimator_choice import choose_recipe
-    from maxmargin.cli.table.evaluation import example_lines, examples, validate
-    from maxmargin.cli.table.failures import in_terms_of_table
-    from maxmargin.cli.table.summary import Summary
-    from maxmargin.formats.bundle import Bundle, Search
-    from maxmargin.formats.saved.files import write_bundle
-    from maxmargin.tables.encode.columns import Findings
+    from maxmargin.cli.table.estimator_choice import is_on_centres
+    from maxmargin.cli.table.intake import in_memory, on_disk
+    from maxmargin.cli.table.report import page
     from maxmargin.tables.encode.inference import learn_encoding
-    from maxmargin.tables.read.files import read_table
 
     _check_flags(arguments)
     refuse_overwriting([arguments.data], [arguments.output, arguments.report, arguments.checkpoint])
-    report.check_possible(arguments.report)
-    table = read_table(arguments.data, options_from(arguments, TableOptions))
-    encoding, findings = learn_encoding(table, _encoding_options(arguments, table)), Findings()
-    recipe = choose_recipe(arguments, encoding)
-    X, y = examples(encoding, table, findings)
-    notes = [*table.origin.notes, *findings.describe()]
-    origin, lines = table.origin, example_lines(encoding, table)
-    del table
+    page.check_possible(arguments.report)
 
+    def learn(table: Table) -> TableEncoding:
+        return learn_encoding(table, _encoding_options(arguments, table))
+
+    def target_in(table: Table) -> str | None:
+        return _encoding_options(arguments, table).target
+
+    source = arguments.data, options_from(arguments, TableOptions), learn
+    if not is_on_centres(arguments):
+        return _fit(arguments, in_memory(*source))
+    with on_disk(*source, target_in, beside=arguments.output) as intake:
+        _fit(arguments, intake)
+
+
+def _fit(arguments: Namespace, intake: Intake) -> None:
+    from maxmargin.cli.models import fitted
+    from maxmargin.cli.table.estimator_choice import choose_recipe
+    from maxmargin.cli.table.evaluation import validate
+    from maxmargin.cli.table.failures import in_terms_of_table
+    from maxmargin.cli.table.report import page
+    from maxmargin.cli.table.report.summary import Summary
+    from maxmargin.formats.bundle import Bundle, Search
+    from maxmargin.formats.saved.files import write_bundle
+
+    encoding, X, y, origin, lines, notes = intake
+    recipe = choose_recipe(arguments, encoding)
     with in_terms_of_table(encoding, origin, lines):
         if arguments.tune:
             from maxmargin.cli.table.tuning import searched
@@ -92,20 +109,12 @@ def run(arguments: Namespace) -> None:
             notes.append(f"No validation, since a fit on part of the rows failed: {error}")
     summary = Summary(bundle, evaluation, notes)
     if arguments.report:
-        report.write_report(arguments.report, arguments.output, summary)
+        page.write_report(arguments.report, arguments.output, summary)
     summary.show(as_json=arguments.json)
 
 
 def _check_flags(arguments: Namespace) -> None:
-    if arguments.output == "-":
-        raise UsageError("standard output takes the summary; give -o a file")
-    if arguments.output.lower().endswith(_OTHER_FORMATS):
-        raise UsageError(
-            f"{arguments.output} would hold a saved model, against its suffix; name it .mm, "
-            "then use 'maxmargin predict' or 'maxmargin export'"
-        )
-    if not 0 <= arguments.seed < 2**32:
-        raise UsageError("--seed must be from 0 to 2**32 - 1")
+    check_model_output(arguments)
     if arguments.text is not None and (arguments.numeric or arguments.categorical):
         raise UsageError("--text learns from one column; leave out --numeric and --categorical")
 

@@ -8,6 +8,7 @@ from maxmargin.cli.console import UsageError
 from maxmargin.tables.options import FORMATS, TASKS, EncodingOptions, TableOptions
 
 _Options = TypeVar("_Options", TableOptions, EncodingOptions)
+_OTHER_FORMATS = (".onnx", ".libsvm", ".csv", ".tsv", ".xlsx", ".parquet", ".html", ".json")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -52,6 +53,19 @@ def add_encoding_flags(parser: ArgumentParser) -> None:
         add(flag, metavar="COLUMN", action="append", help=f"{effect} (may be repeated)")
     add("--text", metavar="COLUMN", help="learn from this column alone, with a string kernel")
     add("--no-scale", dest="scale", action="store_false", help="leave numbers as they are")
+
+
+def check_model_output(arguments: Namespace) -> None:
+    """The flags -o and --seed of a command that makes a model."""
+    if arguments.output == "-":
+        raise UsageError("standard output takes the summary; give -o a file")
+    if arguments.output.lower().endswith(_OTHER_FORMATS):
+        raise UsageError(
+            f"{arguments.output} would hold a saved model, against its suffix; name it .mm, "
+            "then use 'maxmargin predict' or 'maxmargin export'"
+        )
+    if not 0 <= arguments.seed < 2**32:
+        raise UsageError("--seed must be from 0 to 2**32 - 1")
 
 
 def options_from(arguments: Namespace, kind: type[_Options]) -> _Options:

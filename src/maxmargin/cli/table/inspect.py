@@ -9,7 +9,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from maxmargin.cli.table.report.summary import Summary
     from maxmargin.cli.table.saved import open_model
-    from maxmargin.cli.table.summary import Summary
 
     Summary(open_model(arguments.model).best()).show(as_json=arguments.json)

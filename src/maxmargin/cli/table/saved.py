@@ -48,8 +48,7 @@ class ModelOnTable:
     def tables(self) -> Iterator[Table]:
         growth = len(self.encoding.feature_names) / max(len(self.encoding.columns), 1)
         chunk_cells = min(_READ_CELLS, int(_ENCODED_CELLS / growth) + 1)
-        tables = stream_table(self._source, self._options, chunk_cells)
-        for table in _counted(tables) if shows_progress() else tables:
+        for table in counted(stream_table(self._source, self._options, chunk_cells)):
             self._reader_notes = table.origin.notes
             yield table
             self.n_rows += len(table)
@@ -58,7 +57,11 @@ class ModelOnTable:
         return [*self._reader_notes, *self.findings.describe()]
 
 
-def _counted(tables: Iterator[Table]) -> Iterator[Table]:
+def counted(tables: Iterator[Table]) -> Iterator[Table]:
+    """With a bar, on a terminal."""
+    if not shows_progress():
+        yield from tables
+        return
     from tqdm import tqdm
 
     with tqdm(unit=" rows", unit_scale=True, leave=False) as bar:

@@ -8,6 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from maxmargin.estimators.approximation import KERNEL_OR_NONE, Nystroem, RandomFourierFeatures
 from maxmargin.estimators.base import MachineEstimator, adopt, model_of, schema_of, set_schema
+from maxmargin.estimators.centres.approximate import ApproximateSVC, ApproximateSVR
 from maxmargin.estimators.classification import SVC, NuSVC
 from maxmargin.estimators.exchange.table_model import TableModel, encoding_of
 from maxmargin.estimators.linear.classification import LinearSVC
@@ -24,7 +25,7 @@ ESTIMATORS: dict[str, type[BaseEstimator]] = {
     kind.__name__: kind
     for kind in (
         *(SVC, NuSVC, SVR, NuSVR, OneClassSVM, SVDD, LinearSVC, LinearSVR),
-        *(SVCCV, SVRCV, RandomFourierFeatures, Nystroem),
+        *(ApproximateSVC, ApproximateSVR, SVCCV, SVRCV, RandomFourierFeatures, Nystroem),
     )
 }
 #: The attributes of a search that hold the fields of `Search` after the first.

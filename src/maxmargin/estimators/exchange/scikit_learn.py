@@ -132,7 +132,8 @@ def to_sklearn(model: BaseEstimator) -> BaseEstimator:
     Parameters
     ----------
     model : SVC, NuSVC, OneClassSVM, SVR, NuSVR, LinearSVC or LinearSVR
-        With one of scikit-learn's five kernels, and one target.
+        With one of scikit-learn's five kernels, and one target. A model on few centres becomes an
+        SVC or SVR.
 
     Returns
     -------
@@ -154,6 +155,8 @@ def to_sklearn(model: BaseEstimator) -> BaseEstimator:
         svm.set_params(**parameters)
     svm.set_params(kernel=kernel, **{k: v for k, v in parameters.items() if k != "gamma"})
     _copy(model, svm, (*_COMMON, "support_", "shape_fit_", "fit_status_", "intercept_", "offset_"))
+    if fitted.on_centres:
+        svm.support_ = fitted.support.astype(np.int32)
     svm._gamma = parameters.get("gamma", 0.0)
     _export_machine(fitted, svm)
     return svm

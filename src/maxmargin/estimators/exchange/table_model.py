@@ -70,6 +70,10 @@ def encoding_of(model: TableModel) -> TableEncoding:
     return model._encoding
 
 
+def features_of(model: TableModel, X: Any) -> Data:
+    return model._features(X)
+
+
 def _frame_table(X: Any) -> Table:
     if not (isinstance(X, dict) or hasattr(X, "columns")):
         raise TypeError(

@@ -69,6 +69,7 @@ def libsvm_record(
     if vote.break_ties and len(vote.classes) > 2:
         raise ValueError("LIBSVM gives tied votes to the first class. Set break_ties=False.")
     labels = _whole_labels(vote.classes)
+    assert vote.counts is not None
     record = replace(
         _flipped_if_binary(record, len(labels)),
         labels=labels,

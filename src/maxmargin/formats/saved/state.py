@@ -16,6 +16,8 @@ from maxmargin.kernels import Kernel, Normalized, OnColumns
 from maxmargin.kernels.algebra import Selection
 from maxmargin.kernels.base import lowered, takes_objects
 from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.machines.catalogue import ON_CENTRES
+from maxmargin.model.compression import Compression
 from maxmargin.model.expansion import Expansion
 from maxmargin.model.fitted import FittedModel, LinearModel, Schema
 from maxmargin.model.readouts import Readout, Region, Sphere, Targets, Vote
@@ -46,13 +48,15 @@ def describe_machine(model: FittedModel[Any]) -> State:
         "iterations": model.iterations,
         "certificate": _describe_certificate(model.certificate),
     }
+    if model.on_centres:
+        state |= {"on_centers": True, "compression": model.compression and vars(model.compression)}
     if isinstance(readout, Sphere):
         state["squared_radius"] = readout.squared_radius
     if isinstance(readout, Vote):
         state |= {
             "classes": readout.classes,
             "class_weights": readout.class_weights,
-            "n_support": readout.counts.astype(np.int32),
+            "n_support": None if readout.counts is None else readout.counts.astype(np.int32),
             "platt_slopes": readout.slopes,
             "platt_offsets": readout.shifts,
         }
@@ -67,8 +71,13 @@ def restore_machine(recipe: Recipe, fields: Fields, *, imported: bool) -> Fitted
     support = fields.indices("support", None, min(n_samples, 2**31))
     offsets = fields.floats("intercept", None)
     size, n_outputs = len(support), len(offsets)
+    on_centres = "on_centers" in fields and fields.take("on_centers", bool)
     readout = _restore_readout(recipe, fields, size, n_outputs, imported)
-    rows = len(readout.classes) - 1 if isinstance(readout, Vote) else n_outputs
+    is_by_class = isinstance(readout, Vote) and readout.counts is not None
+    is_suited = on_centres or recipe.name not in ON_CENTRES
+    is_suited &= not (on_centres and (is_by_class or imported or "kernel" not in fields))
+    require(is_suited, "'on_centers' does not suit the rest of the model")
+    rows = len(readout.classes) - 1 if isinstance(readout, Vote) and is_by_class else n_outputs
     coefficients = readout.coefficients(fields.floats("dual_coef", rows, size))
     if "kernel" in fields:
         kernel = fields.take("kernel", Kernel)
@@ -89,7 +98,26 @@ def restore_machine(recipe: Recipe, fields: Fields, *, imported: bool) -> Fitted
         tubes=fields.floats("tubes", n_outputs, finite=False),
         iterations=fields.indices("iterations", n_outputs, 2**63 - 1),
         certificate=_certificate_in(fields),
+        on_centres=on_centres,
+        compression=_compression_in(fields, n_outputs) if on_centres else None,
     )
+
+
+def _compression_in(outer: Fields, n_outputs: int) -> Compression | None:
+    if "compression" not in outer:
+        return None
+    fields = Fields(outer.take("compression"))
+    compression = Compression(
+        fields.count("n_support"),
+        fields.count("n_centers"),
+        fields.count("n_held_out"),
+        fields.number("agreement"),
+        fields.number("error", least=0),
+        fields.floats("distance", n_outputs),
+        fields.floats("intercept_change", n_outputs),
+    )
+    fields.finish()
+    return compression
 
 
 def _restore_readout(
@@ -107,8 +135,10 @@ def _restore_readout(
     require(n_outputs == k * (k - 1) // 2, "'intercept' needs one number for each pair of classes")
     slopes = fields.floats("platt_slopes", None)
     require(len(slopes) in (0, n_outputs), "'platt_slopes' needs one for each pair of classes")
-    counts = fields.indices("n_support", k, size + 1)
-    require(counts.sum() == size, "'n_support' does not add up to the support vectors")
+    counts = None
+    if recipe.name not in ON_CENTRES:
+        counts = fields.indices("n_support", k, size + 1)
+        require(counts.sum() == size, "'n_support' does not add up to the support vectors")
     if imported:
         order = fields.indices("vote_order", k, k).tolist()
         require(len(set(order)) == k, "'vote_order' names a class twice")

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -86,7 +87,7 @@ def learn_encoding(table: Table, options: EncodingOptions) -> TableEncoding:
 def _subset(table: Table, kept: list[bool]) -> Table:
     columns = [list(compress(column, kept)) for column in table.columns]
     features = None if table.sparse is None else table.sparse[np.array(kept)]
-    return Table(table.origin, table.names, columns, list(compress(table.lines, kept)), features)
+    return replace(table, columns=columns, lines=list(compress(table.lines, kept)), sparse=features)
 
 
 def _is_numeric(table: Table, name: str) -> bool:
@@ -176,7 +177,7 @@ def _learn_column(
         known = values[~np.isnan(values)]
         if not len(known) or (role is None and known.min() == known.max()):
             return DroppedColumn(name, "it never varies")
-        if role is None and _is_numeric_identifier(name, known):
+        if role is None and _is_numeric_identifier(table, name, known):
             return DroppedColumn(name, "it looks like an identifier (--numeric keeps it)")
         center, spread = _center_and_scale(table, name, known, scale)
         return NumericColumn(name, center, spread, float(np.median(known)))
@@ -195,10 +196,14 @@ def _learn_column(
     return CategoricalColumn(name, tuple(sorted(commonest)))
 
 
-def _is_numeric_identifier(name: str, values: Floats) -> bool:
+def _is_numeric_identifier(table: Table, name: str, values: Floats) -> bool:
     if (values != np.round(values)).any() or len(np.unique(values)) <= 0.9 * len(values):
         return False
     counts_rows = len(values) >= _MANY_VALUES and np.ptp(values) == len(values) - 1
+    if table.is_sample:  # which has gaps, so the numbers must be about as many as the file's lines
+        lines = table.lines[-1] - table.lines[0]
+        is_distinct = len(np.unique(values)) == len(values)
+        counts_rows = is_distinct and 0.99 * lines <= np.ptp(values) <= 1.01 * lines
     return bool(_IDENTIFIER_NAME.search(name) or counts_rows)
 
 

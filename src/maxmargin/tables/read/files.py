@@ -35,7 +35,11 @@ def read_table(source: File, options: TableOptions | None = None) -> Table:
 
 
 def stream_table(
-    source: File, options: TableOptions | None = None, chunk_cells: int | None = 1 << 17
+    source: File,
+    options: TableOptions | None = None,
+    chunk_cells: int | None = 1 << 17,
+    *,
+    splits_libsvm: bool = True,
 ) -> Iterator[Table]:
     """Read a table in chunks of about `chunk_cells` cells, which share one `Origin`."""
     options = options or TableOptions()
@@ -60,7 +64,8 @@ def stream_table(
             is_open = options.format is None and options.delimiter is None
             if options.format == "libsvm" or (is_open and is_libsvm(head)):
                 _refuse_ignored(options, origin, "LIBSVM text")
-                yield from _libsvm_tables(chain(head, lines), origin, whole=chunk_cells is None)
+                is_whole = chunk_cells is None or not splits_libsvm
+                yield from _libsvm_tables(chain(head, lines), origin, is_whole)
                 return
             _refuse_ignored(options, origin, "delimited text")
             grid = delimited_rows(head, lines, origin, options.delimiter)

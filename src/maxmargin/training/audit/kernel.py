@@ -51,7 +51,7 @@ def audit_kernel(
     `w` is what a linear model of another library predicts with, in place of the expansion's.
     """
     task, expansion = machine.task(data), model.expansion
-    _check_outputs(task, model)
+    check_outputs(task, model)
     support, columns = _support_rows(model, data), expansion.coefficients
     if not (np.isfinite(expansion.offsets).all() and np.isfinite(columns.data).all()):
         raise ValueError("The model's coefficients are not finite. Fit it again.")
@@ -65,11 +65,16 @@ def audit_kernel(
         offsets, cancelled = expansion.offsets, 0.0
 
     certificates, diagonal = [], _Diagonal(scores)
-    for output, sums in enumerate(_sums(task, scores)):
+    claims = model.certificate.parts if model.certificate else ()
+    is_unproven = bool(claims) and all(
+        part.status == "time_limit" and part.dual_objective == -np.inf for part in claims
+    )
+    for output, sums in enumerate(sums_by_output(task, scores)):
         problem, coefficients = task.problem(output, diagonal), np.zeros(len(task.weight))
         coefficients[support] = columns[:, [output]].toarray()[:, 0]
         scale = machine.scale(problem, coefficients)
-        if np.isnan(scale):  # `max_time` left the output out
+        # `max_time` left the output out, or left a sample's model, whose sums are not these.
+        if np.isnan(scale) or (is_unproven and problem.start.any()):
             certificates.append(Certificate("suboptimal", np.inf, np.inf, -np.inf))
             continue
         sums = (sums + Rounded(0.0, diagonal.error / 2 + cancelled))[problem.rows]
@@ -95,7 +100,7 @@ class _Diagonal:
         return diagonal.value
 
 
-def _sums(task: Task, scores: Scores) -> Iterator[Rounded]:
+def sums_by_output(task: Task, scores: Scores) -> Iterator[Rounded]:
     """Each output's Kβ, by row number. A group's rows are scored only in its own outputs."""
     outputs_of: list[list[int]] = [[] for _ in task.groups]
     for output, groups in enumerate(task.outputs.tolist()):
@@ -124,7 +129,7 @@ def _moved_offsets(model: FittedModel[Any], scores: LinearScores, w: Any) -> tup
     return model.expansion.offsets + scores.origin[columns] @ w, 0.0
 
 
-def _check_outputs(task: Task, model: FittedModel[Any]) -> None:
+def check_outputs(task: Task, model: FittedModel[Any]) -> None:
     classes, outputs = task.census.classes, len(model.expansion.offsets)
     if classes is not None and classes.tolist() != model.readout.classes.tolist():
         raise ValueError(

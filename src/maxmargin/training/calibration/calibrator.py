@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -12,6 +13,8 @@ from maxmargin._types import Floats
 from maxmargin.machines.base import Task
 from maxmargin.machines.classification import Classification, wants_probabilities
 from maxmargin.model import voting
+from maxmargin.model.fitted import FittedModel
+from maxmargin.model.readouts import Vote
 from maxmargin.solver.control import Control
 from maxmargin.solver.solved import Solved
 from maxmargin.training.calibration.held_out import HeldOutScores, assign_folds
@@ -77,6 +80,14 @@ class Calibrator:
             sigmoids = np.array([slopes, np.zeros(len(pairs))])
             self._comparisons[:, numbers] = _compare(sigmoids, held_out, outcomes)
         self._sigmoids[:, numbers] = sigmoids
+
+    def applied_to(self, model: FittedModel[Vote]) -> FittedModel[Vote]:
+        slopes, shifts = self.parameters()
+        return replace(
+            model,
+            readout=replace(model.readout, slopes=slopes, shifts=shifts),
+            diagnostics=replace(model.diagnostics, excess_loss=self.excess_loss()),
+        )
 
     def parameters(self) -> tuple[Floats, Floats]:
         """`probA_` and `probB_`, in LIBSVM's convention."""

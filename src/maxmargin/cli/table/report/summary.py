@@ -19,7 +19,9 @@ _LONG_NUMBER = re.compile(r"\d+\.\d{7,}(e[+-]\d+)?")
 _MEANINGS = {
     "optimal": "No other coefficients fit this training problem better, to the tolerance.",
     "stationary": "The kernel is not known to be valid, so the gap proves nothing.",
+    "approximate": "No other coefficients of these centres fit better, to the tolerance.",
 }
+_BOUND = "No score moves by more than the distance times √K(x, x), plus the intercept's change."
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,24 @@ class Summary:
         if model.schema.width is not None:
             facts["features"] = model.schema.width
         if isinstance(model, FittedModel):
-            facts["support_vectors"] = len(model.support)
+            facts["centers" if model.on_centres else "support_vectors"] = len(model.support)
         return {name: np.asarray(value).item() for name, value in facts.items()}
 
     def certificate(self) -> dict[str, Any] | None:
         certificate = getattr(self.bundle.fitted, "certificate", None)
         return certificate and {name: getattr(certificate, name) for name in _CERTIFICATE}
+
+    def compression(self) -> dict[str, Any] | None:
+        if (found := getattr(self.bundle.fitted, "compression", None)) is None:
+            return None
+        return {
+            "support_vectors_before": found.n_support,
+            "held_out_rows": found.n_held_out,
+            "agreement": found.agreement,
+            "score_error": found.error,
+            "distance": float(found.distance.max()),
+            "intercept_change": float(np.abs(found.intercept_change).max()),
+        }
 
     def sections(self) -> list[Section]:
         sections = (
@@ -71,7 +85,9 @@ class Summary:
         if self.notes:
             sections.append(Section("Notes", {}, self.notes))
         sections.append(Section("Model", self.model()))
-        if certificate := self.certificate():
+        if compression := self.compression():
+            sections.append(Section("Compression", compression, [_BOUND]))
+        elif certificate := self.certificate():
             meaning = _MEANINGS.get(certificate["status"], "The fit stopped short of the optimum.")
             sections.append(Section("Certificate", certificate, [meaning]))
         if self.evaluation:
@@ -96,7 +112,7 @@ class Summary:
             "encoding": self.bundle.encoding and self.bundle.encoding.to_json(),
             "evaluation": self.evaluation and self.evaluation.facts(),
             "notes": self.notes,
-        }
+        } | ({"compression": self.compression()} if self.compression() else {})
 
 
 def _spell(value: Any) -> str:

@@ -6,7 +6,7 @@ from maxmargin._atomic import atomic_write
 from maxmargin._extras import import_extra
 from maxmargin.cli.console import UsageError, printable
 from maxmargin.cli.table.evaluation import Evaluation
-from maxmargin.cli.table.summary import Section, Summary
+from maxmargin.cli.table.report.summary import Section, Summary
 from maxmargin.tables.encode.columns import ClassTarget
 
 #: A larger confusion matrix could not be read, so its largest errors are listed instead.
@@ -41,7 +41,7 @@ def check_possible(path: str | None) -> None:
 
 
 def write_report(path: str, model_name: str, summary: Summary) -> None:
-    from maxmargin.cli.table.report_figures import figures
+    from maxmargin.cli.table.report.figures import figures
 
     sections, evaluation = summary.sections(), summary.evaluation
     parts = [f"<h1>{_text(model_name)}</h1>"]

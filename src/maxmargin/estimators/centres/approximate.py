@@ -1,0 +1,148 @@
+"""Estimators that minimise the SVM's own objective over the functions that few centres span."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from maxmargin._public import public
+from maxmargin._streamed import CELLS_AT_ONCE, Streamed, in_parts
+from maxmargin._types import Data
+from maxmargin.estimators.classification import KernelClassifier
+from maxmargin.estimators.docstrings import documented
+from maxmargin.estimators.kernel_base import KernelEstimator
+from maxmargin.estimators.regression import KernelRegressor
+from maxmargin.estimators.validation import check_features
+
+
+def checked_in_parts(X: Any, check: Callable[[Any], Data]) -> Data:
+    """What `check` makes of X. But a large array is checked part by part, and left as it is."""
+    is_array = type(X) in (np.ndarray, np.memmap) and X.ndim == 2 and X.dtype.kind in "biuf"
+    if not is_array or X.size <= CELLS_AT_ONCE or len(X) == 1:
+        return check(X)
+    for _, rows in in_parts(np.asarray(X)):
+        check(rows)
+    return Streamed(X)
+
+
+class OnCentres(KernelEstimator):
+    device = "cpu"
+
+    def _check_X(self, X: Any, *, reset: bool) -> Data:
+        if reset and self.kernel == "precomputed":
+            return check_features(self, X, reset=True)  # the fit refuses it, and says why
+        return checked_in_parts(X, partial(super()._check_X, reset=reset))
+
+
+@public
+@documented
+class ApproximateSVC(OnCentres, KernelClassifier):
+    """Support vector classification on few centres, in time that grows in proportion to the rows.
+
+    It minimises `SVC`'s objective, with the same C, over the functions that the centres span. An
+    array of any type, such as a file mapped into memory, is read in parts and never copied.
+
+    Examples
+    --------
+    >>> from maxmargin import ApproximateSVC
+    >>> model = ApproximateSVC(n_centers=2).fit([[0], [1], [4], [5]], ["no", "no", "yes", "yes"])
+    >>> model.certificate_.status, model.support_vectors_.shape
+    ('approximate', (2, 1))
+    """
+
+    _machine = "ApproximateSVC"
+
+    def __init__(
+        self,
+        *,
+        n_centers: int | None = None,
+        C: float = 1.0,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        probability: bool | str = False,
+        tol: float = 1e-3,
+        class_weight: dict[Any, float] | str | None = None,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        max_time: float | None = None,
+        warm_start: bool = False,
+        checkpoint: Any = None,
+        checkpoint_interval: float = 60.0,
+    ) -> None:
+        self.n_centers = n_centers
+        self.C = C
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.probability = probability
+        self.tol = tol
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.max_time = max_time
+        self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval
+
+
+@public
+@documented
+class ApproximateSVR(OnCentres, KernelRegressor):
+    """Support vector regression on few centres, in time that grows in proportion to the rows.
+
+    It minimises `SVR`'s objective, with the same C, over the functions that the centres span. An
+    array of any type, such as a file mapped into memory, is read in parts and never copied.
+    """
+
+    _machine = "ApproximateSVR"
+
+    def __init__(
+        self,
+        *,
+        n_centers: int | None = None,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        tol: float = 1e-3,
+        C: float = 1.0,
+        epsilon: float = 0.1,
+        verbose: bool | int = False,
+        max_iter: int = -1,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        max_time: float | None = None,
+        warm_start: bool = False,
+        checkpoint: Any = None,
+        checkpoint_interval: float = 60.0,
+    ) -> None:
+        self.n_centers = n_centers
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.tol = tol
+        self.C = C
+        self.epsilon = epsilon
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.max_time = max_time
+        self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.checkpoint_interval = checkpoint_interval

@@ -1,0 +1,44 @@
+"""How well a compressed model stands for the one that it came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from maxmargin._public import public
+from maxmargin._types import Floats
+
+
+@public
+@dataclass(frozen=True, eq=False)
+class Compression:
+    """What `compress` found. f is the model that it was given, and g the one that it returned.
+
+    For any x whatever, an output's score moves by at most ``distance * sqrt(K(x, x)) +
+    abs(intercept_change)``, and an `SVDD`'s by twice the first term. Expect that to be loose.
+
+    Attributes
+    ----------
+    n_support : int
+        The number of f's support vectors.
+    n_centers : int
+        The number of g's centres.
+    n_held_out : int
+        The number of rows that g was not fitted to, on which the next two are measured.
+    agreement : float
+        The share of those rows to which both give the same label. For regression, the R² of g's
+        predictions as a forecast of f's, for the worst target.
+    error : float
+        The root mean square of the difference between their scores.
+    distance : ndarray of shape (n_outputs,)
+        ‖f − g‖ in the kernel's Hilbert space, without the intercepts, rounded up.
+    intercept_change : ndarray of shape (n_outputs,)
+        g's intercept less f's.
+    """
+
+    n_support: int
+    n_centers: int
+    n_held_out: int
+    agreement: float
+    error: float
+    distance: Floats
+    intercept_change: Floats

@@ -1,0 +1,1 @@
+"""The SVM restricted to the functions that a few centres span."""

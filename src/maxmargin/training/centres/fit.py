@@ -1,0 +1,163 @@
+"""The course of a fit on few centres."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._random import random_state_of
+from maxmargin._streamed import Streamed
+from maxmargin._types import Data, Floats
+from maxmargin.kernels import Kernel
+from maxmargin.kernels.base import lowered
+from maxmargin.machines.base import Machine, Task
+from maxmargin.machines.data import Dataset, check_bounds
+from maxmargin.model.expansion import Expansion
+from maxmargin.model.fitted import FittedModel
+from maxmargin.solver.centres.newton import Estimate
+from maxmargin.solver.certificate import combine
+from maxmargin.solver.control import Control, Round
+from maxmargin.tiles.span import Span
+from maxmargin.training.centres.limits import centre_count, refuse_indefinite, refuse_unsuited
+from maxmargin.training.centres.probabilities import calibrated
+from maxmargin.training.centres.problems import Outcome, Problems
+from maxmargin.training.centres.resuming import SavedPoints, lasting_span, nearest_points
+from maxmargin.training.centres.selection import centres_for
+from maxmargin.training.kernel_choice import resolve_gamma, resolve_kernel
+from maxmargin.training.running import controlled
+from maxmargin.training.settings import CentreSettings
+from maxmargin.training.timing.progress import Progress
+
+#: Choosing the centres may take this share of `max_time`.
+_SHARE_FOR_CHOICE = 0.4
+#: An earlier model is near the optimum, so its band starts at this share of the first width.
+_WARM_WIDTH = 1 / 16
+#: All rows take about this many times as long as their samples did.
+_WHOLE_OVER_SAMPLES = 4
+
+
+# An overflow is reported once it reaches a score or a Hessian.
+@np.errstate(all="ignore")
+def fit_on_centres(
+    machine: Machine, data: Dataset, settings: CentreSettings, previous: FittedModel[Any] | None
+) -> FittedModel[Any]:
+    progress, threads = Progress(settings, "relative gap"), settings.threads
+    with controlled(settings, progress) as control, ExitStack() as stack:
+        refuse_unsuited(machine, data.X, settings)
+        task = machine.task(data)
+        check_bounds(machine.price, task.weight)
+        count = centre_count(settings.n_centers, int(task.lengths.sum()))
+        X = data.only(task.weight > 0).X if sp.issparse(data.X) else Streamed.of(data.X)
+        gamma = resolve_gamma(settings, X, data.weight * (task.weight > 0), threads)
+        kernel = resolve_kernel(settings, gamma)
+        refuse_indefinite(kernel, X[task.sample(128)])
+        if previous is not None and previous.shape[1:] != X.shape[1:]:
+            previous = None
+
+        saved, span = None, None
+        points: dict[int, Floats] = {}
+        if settings.checkpoint is not None:
+            saved = stack.enter_context(SavedPoints.opened(task, X, settings))
+        elif previous is not None:
+            span = lasting_span(previous, task, X, lowered(kernel), count, threads)
+        if span is None:
+            span, points = _new_span(task, X, kernel, count, settings, control, saved)
+        if previous is not None:
+            points = nearest_points(previous, task, span, threads) | points
+
+        problems = Problems(task, X, span, control, threads)
+        outcomes = _solve_all(problems, points, saved, progress)
+        model = _assembled(problems, outcomes, kernel, gamma=gamma, schema=data.schema)
+        return calibrated(model, problems, [outcome.estimate for outcome in outcomes])
+
+
+def _new_span(
+    task: Task,
+    X: Data,
+    kernel: Kernel,
+    count: int,
+    settings: CentreSettings,
+    control: Control,
+    saved: SavedPoints | None,
+) -> tuple[Span, dict[int, Floats]]:
+    """And the points that a checkpoint has in it."""
+    if (rows := saved.centres() if saved else None) is None:
+        seed = int(random_state_of(settings.random_state).randint(2**31 - 1))
+        spare = (
+            (1 - _SHARE_FOR_CHOICE) * (settings.max_time or 0) if control.deadline < math.inf else 0
+        )
+        hurried = replace(control, deadline=control.deadline - spare)
+        rows = centres_for(task, X, kernel, count, seed, hurried, settings.threads)
+    span, kept = Span.of(lowered(kernel), X[rows], settings.threads)
+    return span, saved.use(rows[kept]) if saved else {}
+
+
+def _solve_all(
+    problems: Problems, points: dict[int, Floats], saved: SavedPoints | None, progress: Progress
+) -> list[Outcome]:
+    """Every output has its samples before any has all rows, in case time runs out."""
+
+    def followed(own: Problems, output: int) -> Problems:
+        def after_step(state: Round) -> None:
+            progress(state)
+            if saved is not None and state.backend is not None:
+                saved.note(output, state.backend.estimate.point)
+
+        return replace(own, control=replace(own.control, callback=after_step))
+
+    def start(own: Problems, output: int) -> Estimate:
+        cold = own.cold(output)
+        if output in points:
+            return Estimate(points[output], _WARM_WIDTH * cold.width)
+        return cold
+
+    def on_sample(depth: int, own: Problems, output: int) -> Estimate:
+        sizes = [] if output in points else own.levels(output)
+        if depth >= len(sizes):
+            return estimates[output]
+        return own.on_sample(output, sizes[depth], estimates[output])
+
+    def solve(own: Problems, output: int) -> Outcome:
+        outcome = followed(own, output).solve(output, estimates[output])
+        if saved is not None and outcome.estimate.point.any():
+            saved.note(output, outcome.estimate.point)
+        return outcome
+
+    began, estimates = time.monotonic(), problems.each(start)
+    deepest = len(problems.levels(int(problems.task.sizes.argmax())))
+    for depth in reversed(range(deepest)):
+        estimates = problems.each(partial(on_sample, depth))
+    if deepest and not points:
+        progress.expect(_WHOLE_OVER_SAMPLES * (time.monotonic() - began))
+    return problems.each(solve)
+
+
+def _assembled(
+    problems: Problems, outcomes: list[Outcome], kernel: Kernel, **fields: Any
+) -> FittedModel[Any]:
+    task, points = problems.task, np.array([outcome.estimate.point for outcome in outcomes]).T
+    middles = task.census.middles if len(task.census.middles) else 0.0
+    offsets = points[-1] + middles
+    # Each row's loss may gain what the offset loses to that rounding.
+    costs = np.abs(offsets - middles - points[-1]) * task.machine.price * task.census.totals.sum()
+    parts = [
+        outcome.certificate(cost, problems.control.tol)
+        for outcome, cost in zip(outcomes, costs.tolist(), strict=True)
+    ]
+    return FittedModel.spanned(
+        Expansion(kernel, problems.span.centres, sp.csc_array(points[:-1]), offsets),
+        task.machine.readout(task.census, None),
+        shape=problems.X.shape,
+        prices=np.full(len(parts), task.machine.price),
+        tubes=np.full(len(parts), float(getattr(task.machine, "epsilon", 0.0))),
+        iterations=np.array([outcome.estimate.iterations for outcome in outcomes]),
+        certificate=combine(parts),
+        **fields,
+    )

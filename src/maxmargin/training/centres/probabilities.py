@@ -1,0 +1,82 @@
+"""Calibrates a classifier on few centres, from its held-out scores on a sample of the rows."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from maxmargin._segments import Segments
+from maxmargin._streamed import in_parts
+from maxmargin._types import Floats, Indices
+from maxmargin.machines.base import Task
+from maxmargin.machines.classification import Classification
+from maxmargin.model.fitted import FittedModel
+from maxmargin.solver.bunch import Bunch
+from maxmargin.solver.centres.newton import Estimate
+from maxmargin.solver.solved import Solved, Variants
+from maxmargin.training.calibration.calibrator import Calibrator
+from maxmargin.training.centres.problems import Problems
+
+#: The sample has about this many rows of a class, on average, and at least the second number.
+_ROWS_PER_CLASS, _LEAST_OF_CLASS = 20_000, 4000
+#: A model can lean on only as many rows as it has centres. With this many times more support
+#: vectors in each class, it scores its own rows as it would new ones.
+_AMPLE_SUPPORT = 20
+#: A row this near the margin may be a support vector.
+_NEAR_MARGIN = 0.1
+
+
+def calibrated(
+    model: FittedModel[Any], problems: Problems, estimates: list[Estimate]
+) -> FittedModel[Any]:
+    """With sigmoids, if the task asks for them."""
+    if not Calibrator.serves(task := problems.task):
+        return model
+    sample = task.sample(_ROWS_PER_CLASS * len(task.groups), least=_LEAST_OF_CLASS)
+    part, quiet = task.like_the_whole(sample), replace(problems.control, callback=None)
+    calibrator = Calibrator(part, cast(Classification, task.machine), quiet)
+
+    def calibrate(own: Problems, output: int) -> None:
+        if not quiet.out_of_time():
+            calibrator.calibrate(_as_solved(own, output, estimates[output], sample, part))
+
+    replace(problems, control=quiet).each(calibrate)
+    return calibrator.applied_to(model)
+
+
+def _as_solved(
+    problems: Problems, output: int, estimate: Estimate, sample: Indices, part: Task
+) -> Solved:
+    """The pair as the calibrator takes it: on `part`, which is the task on the rows `sample`."""
+    problem = part.problem(output, lambda: np.empty(0))
+    rows = sample[problem.rows]
+
+    def scores(point: Floats) -> Floats:
+        batches = (batch for _, batch in in_parts(problems.X, rows))
+        found = [problems.span.scores(each, point[:-1], precise=True).values for each in batches]
+        return np.concatenate(found) + point[-1]
+
+    @functools.cache
+    def without(held: bytes) -> Floats:
+        seen = np.setdiff1d(problems.rows(output), rows[np.frombuffer(held, bool)], True)
+        return scores(problems.approach(output, seen, estimate._replace(iterations=0)).point)
+
+    def descend(folds: Variants) -> tuple[Floats, Floats]:
+        found = np.zeros_like(folds.beta)
+        for at in np.flatnonzero(np.isfinite(folds.violations[:, 0])):
+            found[at] = without((folds.lower[at] == folds.upper[at]).tobytes())
+        return found, folds.beta
+
+    full = scores(estimate.point)
+    is_support, classes = problem.target * full < 1 + _NEAR_MARGIN, part.y[problem.rows]
+    support = [
+        is_support[classes == each].mean() * problems.task.lengths[each]
+        for each in part.outputs[output]
+    ]
+    # The calibrator solves no fold from which no support vector is held out.
+    is_support &= min(support) < _AMPLE_SUPPORT * problems.span.size
+    beta = (problem.lower + problem.upper) * is_support
+    return Solved(Bunch(replace(problem, start=beta), Segments.single(problem.size)), full, descend)

@@ -1,0 +1,181 @@
+"""A task's problems over one span. Each is approached on growing samples, and then solved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from maxmargin._arrays import sample_of
+from maxmargin._deadline import TimeIsUp
+from maxmargin._types import Data, Indices
+from maxmargin.backends.choice import site_for
+from maxmargin.backends.cpu.shards import LocalShards
+from maxmargin.kernels import Linear
+from maxmargin.machines.base import Task
+from maxmargin.solver.centres.newton import Estimate, Newton
+from maxmargin.solver.centres.proof import UNPROVEN, Proof, prove
+from maxmargin.solver.centres.working_set import MOST_ROWS, NO_BETA, Exact
+from maxmargin.solver.certificate import GAP_FACTOR, Certificate, Status
+from maxmargin.solver.control import Control
+from maxmargin.solver.decomposition import solve
+from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.restart import Restart
+from maxmargin.solver.sparse_beta import SparseBeta
+from maxmargin.tiles.low_rank import low_rank_factor
+from maxmargin.tiles.span import Span
+from maxmargin.training.linear_starts import LinearStarts
+from maxmargin.training.running import side_by_side
+
+#: Up to this many rows, it costs nothing to solve for the last digits.
+_TINY, _LAST_DIGITS = 128, 1e-11
+#: Each sample is this many times the one before. The first has at least so many rows for a centre.
+_GROWTH, _ROWS_PER_CENTRE = 8, 4
+#: A sample's optimum is off by about centres / rows. It is solved to this share of that.
+_SAMPLE_GOAL = 0.3
+#: A sample has this many rows of even the rarest class.
+_LEAST_OF_CLASS = 32
+#: An exact solve that has taken this many steps for each row is left to the proof as it is.
+_STEPS_PER_ROW = 2000
+#: A residual of more than this many typical targets is an outlier's.
+_FARTHEST = 30
+#: Problems up to this size are too small to share among threads.
+_SIDE_BY_SIDE = 1 << 15
+_CACHE_BYTES = 2**26
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    estimate: Estimate
+    proof: Proof = UNPROVEN
+    status: Status = "time_limit"
+
+    def certificate(self, added_loss: float, tol: float) -> Certificate:
+        proof = self.proof._replace(primal=self.proof.primal + added_loss)
+        is_spoiled = self.status == "approximate" and not proof.meets(tol)
+        return proof.certificate("stalled" if is_spoiled else self.status)
+
+
+@dataclass(frozen=True)
+class Problems:
+    """Once time is up, each method returns what it has."""
+
+    task: Task
+    X: Data
+    span: Span
+    control: Control
+    threads: int
+
+    def each(self, work: Callable[[Problems, int], Result]) -> list[Result]:
+        """`work` on each output. Small ones are taken side by side, with a thread each."""
+        outputs = range(len(self.task.sizes))
+        are_many = len(outputs) >= 2 * self.threads and self.task.sizes.max() <= _SIDE_BY_SIDE
+        lanes = self.span.safe_threads(self.threads) if are_many else 1
+        own = replace(self, threads=self.threads // lanes)
+        return side_by_side(lambda output: work(own, output), outputs, lanes, self.control)
+
+    def levels(self, output: int) -> list[int]:
+        """The sizes of the output's samples, from the largest down."""
+        size, sizes = int(self.task.sizes[output]), []
+        while (size := size // _GROWTH) >= max(_ROWS_PER_CENTRE * self.span.size, MOST_ROWS):
+            sizes.append(size)
+        return sizes
+
+    def cold(self, output: int) -> Estimate:
+        """The zero function, with a band that holds most rows."""
+        return Estimate(np.zeros(self.span.size + 1), 2 * self._scale(output))
+
+    def _scale(self, output: int) -> float:
+        """A typical size of the targets, whatever their outliers."""
+        if self.task.census.classes is not None:
+            return 1.0
+        sizes = np.abs(self.posed(output, self.task.sample(1024)).target)
+        return float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+
+    def rows(self, output: int) -> Indices:
+        """In the order of the data, so that a file is read from its start to its end."""
+        return np.sort(self.task.rows(output), kind="stable")
+
+    def posed(self, output: int, rows: Indices, beta: SparseBeta = NO_BETA) -> DualProblem:
+        problem = self.task.on(rows).problem(output, lambda: np.empty(0))
+        rows = rows[problem.rows]
+        return replace(
+            problem, rows=rows, start=beta.at(rows) if beta.names.size else problem.start
+        )
+
+    def on_sample(self, output: int, size: int, start: Estimate) -> Estimate:
+        rows = self.task.sample(size, least=_LEAST_OF_CLASS, output=output)
+        return self.approach(output, rows, start, _SAMPLE_GOAL * self.span.size / size)
+
+    def approach(self, output: int, rows: Indices, start: Estimate, goal: float = 0.0) -> Estimate:
+        """On these rows alone, with no proof."""
+        newton = self._newton(output, start)
+        with suppress(TimeIsUp):
+            if self._is_small(rows):
+                return start._replace(point=self._exactly(output, rows, NO_BETA).point)
+            newton.approach(self._shards(output, rows, NO_BETA), max(goal, self.control.tol))
+        return newton.estimate
+
+    def solve(self, output: int, start: Estimate) -> Outcome:
+        if self.control.out_of_time():
+            return Outcome(start)
+        if self._is_small(rows := self.rows(output)):
+            return self._solve_small(output, rows, start)
+        newton = self._newton(output, start)
+        try:
+            proof, status = newton.solve(self._shards(output, rows, NO_BETA))
+        except TimeIsUp:
+            return Outcome(newton.estimate)
+        return Outcome(newton.estimate, proof, status)
+
+    def _is_small(self, rows: Indices) -> bool:
+        return len(rows) <= MOST_ROWS and self.control.max_iter > 0
+
+    def _newton(self, output: int, start: Estimate) -> Newton:
+        return Newton(self.span, start, partial(self._exactly, output), self.control, self.threads)
+
+    def _shards(self, output: int, rows: Indices, beta: SparseBeta) -> LocalShards:
+        def pose(part: slice) -> DualProblem:
+            return self.posed(output, rows[part], beta)
+
+        cap = _FARTHEST * self._scale(output)
+        return LocalShards(self.X, len(rows), pose, self.span, cap, self.control, self.threads)
+
+    def _solve_small(self, output: int, rows: Indices, start: Estimate) -> Outcome:
+        exact = self._exactly(output, rows, NO_BETA)
+        estimate = Estimate(exact.point, start.width, 1)
+        try:
+            proof = prove(self._shards(output, rows, exact.beta), self.span, exact.point)
+        except TimeIsUp:
+            return Outcome(estimate)
+        self.control.report(1, proof.relative_gap)
+        return Outcome(
+            estimate, proof, "approximate" if proof.meets(self.control.tol) else "stalled"
+        )
+
+    def _exactly(self, output: int, rows: Indices, start: SparseBeta) -> Exact:
+        """In an orthonormal basis of the span, the problem is an exact one with a linear kernel."""
+        problem = self.posed(output, rows, start)
+        features = self.span.whitened(self.span.values(self.X[problem.rows])).T
+        # The offset absorbs the middle, which would cost digits.
+        middle = np.median(sample_of(features, 31), axis=0)
+        features = np.ascontiguousarray(features - middle)
+        tol = min(self.control.tol / GAP_FACTOR / 2, _LAST_DIGITS if problem.size <= _TINY else 1)
+        steps = _STEPS_PER_ROW * max(problem.size, _TINY)
+        control = replace(self.control, tol=tol, max_iter=steps, callback=None)
+        site = site_for(Linear(), features, "cpu", _CACHE_BYTES, self.threads)
+        started = LinearStarts(site).of(replace(problem, rows=np.arange(problem.size)), control)
+        backend = site.load(started, control, self.threads)
+        factor = partial(low_rank_factor, site.rows, self.threads)
+        restart = Restart(backend, factor, _CACHE_BYTES, self.threads)
+        state = solve(backend, control, valid_kernel=True, shrinking=True, restart=restart).primal
+        beta = backend.coefficients()
+        w = np.einsum("ik,i->k", features, beta)
+        point = np.append(self.span.whitened(w, back=True), state.offset - (middle * w).sum())
+        return Exact(point, SparseBeta.of(problem.rows, beta), (w * w).sum() / 2)

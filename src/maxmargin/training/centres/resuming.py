@@ -1,0 +1,89 @@
+"""Starts a fit on few centres from an earlier model, or from a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._streamed import in_parts
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.machines.base import Task
+from maxmargin.model.fitted import FittedModel
+from maxmargin.solver.sparse_beta import SparseBeta
+from maxmargin.tiles.evaluation import diagonal
+from maxmargin.tiles.expression import Expression
+from maxmargin.tiles.span import Span
+from maxmargin.training.checkpoint import Checkpoint, fingerprint, kept_in_file
+from maxmargin.training.settings import Settings
+from maxmargin.training.warm_start import former_outputs
+
+#: Old centres serve while so many new rows lie outside their span by at most this many times as
+#: much as each centre lies outside that of the others.
+_TRIAL_ROWS, _MOST_DRIFT = 1024, 1.5
+#: In a checkpoint, the centres are filed as a problem of this number, and an offset by this name.
+_CENTRES = _OFFSET = -1
+
+
+def lasting_span(
+    previous: FittedModel[Any],
+    task: Task,
+    X: Data,
+    expression: Expression,
+    count: int,
+    threads: int,
+) -> Span | None:
+    """That of the earlier model's centres, unless the rows have moved away from them."""
+    centres = previous.expansion.centres
+    if centres.shape[0] != count or sp.issparse(centres) != sp.issparse(X):
+        return None
+    if not former_outputs(previous, task)[1].all():
+        return None
+    span, rows = Span.of(expression, centres, threads)[0], X[task.sample(_TRIAL_ROWS)]
+    outside = diagonal(expression, rows) - (span.whitened(span.values(rows)) ** 2).sum(axis=0)
+    return span if outside.mean() <= _MOST_DRIFT * np.mean(span.sensitivity**-2) else None
+
+
+def nearest_points(
+    previous: FittedModel[Any], task: Task, span: Span, threads: int
+) -> dict[int, Floats]:
+    """For each output that the model had, the function in the span that agrees at the centres."""
+    (former, signs), old = former_outputs(previous, task), previous.expansion
+    values = (old.scores(span.centres, threads) - old.offsets)[:, former]
+    points = (
+        np.vstack([span.whitened(span.whitened(values), back=True), old.offsets[former]]) * signs
+    )
+    if len(task.census.middles):
+        points[-1] -= task.census.middles
+    return {output: points[:, output].copy() for output in np.flatnonzero(signs).tolist()}
+
+
+class SavedPoints:
+    """A checkpoint of the rows that are centres, and of each output's point."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._names = checkpoint, np.empty(0, np.int64)
+
+    @classmethod
+    @contextmanager
+    def opened(cls, task: Task, X: Data, settings: Settings) -> Iterator[SavedPoints]:
+        parts = [fingerprint(rows) for _, rows in in_parts(X)]
+        with kept_in_file(task.machine, settings, fingerprint(parts, task.y, task.weight)) as file:
+            yield cls(file)
+
+    def centres(self) -> Indices | None:
+        saved = self._checkpoint.saved.get(_CENTRES)
+        return None if saved is None else np.sort(saved.names)
+
+    def use(self, centres: Indices) -> dict[int, Floats]:
+        """Notes the rows that are the span's centres, in its order. Returns the saved points."""
+        self._names, saved = np.append(centres, _OFFSET), self._checkpoint.saved
+        saved[_CENTRES] = SparseBeta(centres, np.ones(len(centres)))
+        return {output: each.at(self._names) for output, each in saved.items() if output >= 0}
+
+    def note(self, output: int, point: Floats) -> None:
+        self._checkpoint.follow(output, lambda: SparseBeta.of(self._names, point))
+        self._checkpoint.let_go()

@@ -1,0 +1,1 @@
+"""Turns a fitted kernel model into one on far fewer centres."""

@@ -1,0 +1,1 @@
+"""How long a fit takes, and what to do when that is too long."""
