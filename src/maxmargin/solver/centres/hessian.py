@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import scipy
 
@@ -15,19 +17,21 @@ from maxmargin.tiles.span import Span
 
 #: The sample has at least this many rows for each centre, and at most this many numbers.
 _ROWS_PER_CENTRE, _MOST_CELLS = 12, 1 << 23
-#: Beyond that it may cost this share of a pass over all rows.
-_SHARE_OF_PASS = 0.25
+#: Beyond that it may cost this share of a pass over all rows, and so many multiply-adds.
+_SHARE_OF_PASS, _FREE_WORK = 0.25, 1e8
 
 
 class Hessian:
     def __init__(
         self, shards: Shards, span: Span, in_band: int, width: float, damping: float, threads: int
     ) -> None:
-        """The norm's part counts `damping` times, which shortens steps that no row would check."""
+        """The norm's part counts `damping` times, which shortens steps that no row would check.
+
+        A need for that may also mean that the sample was too small, so it grows too.
+        """
         row_cost = (span.size * span.density) ** 2 + 4 * span.cost
-        count = max(
-            _ROWS_PER_CENTRE * span.size, _SHARE_OF_PASS * shards.size * span.cost / row_cost
-        )
+        affordable = (_SHARE_OF_PASS * shards.size * span.cost + _FREE_WORK) / row_cost
+        count = max(_ROWS_PER_CENTRE * span.size, affordable) * math.sqrt(damping)
         count = min(count, _MOST_CELLS / shards.cells, in_band)
         #: About how many multiply-adds this takes.
         self.cost = count * row_cost + span.size**3

@@ -9,6 +9,7 @@ A step leaves its shard as it was. It returns the next one, and a report that ad
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -22,6 +23,9 @@ from maxmargin.solver.starts import bounds_of
 from maxmargin.tiles.span import Span
 
 Report = TypeVar("Report", bound=tuple[Any, ...])
+
+#: Of a sample of the band, this share is not left to chance.
+_SURE_SHARE = 0.15
 
 
 class Shards(Protocol):
@@ -51,7 +55,7 @@ class Shard:
     #: A row's residual counts in `Sums.loss` only up to this, so that no fill value among the
     #: targets can make every model seem close to the optimum.
     cap: float
-    #: What the scores gain along the present direction.
+    #: What the scores gain along the latest direction.
     change: Floats | None = None
     #: While it is confined to its band: the whole shard, and which of its variables these are.
     within: tuple[Shard, Indices] | None = None
@@ -71,7 +75,7 @@ class Shard:
         return np.minimum(np.maximum(beta, problem.lower), problem.upper)
 
     def loss_and_slack(self, residual: Floats, beta: Floats) -> tuple[float, float]:
-        """The capped loss, and by how much the true one exceeds β r − ε|β|, with no cancellation."""
+        """The capped loss, and the true one's excess over β r − ε|β|, with no cancellation."""
         problem = self.problem
         inside = residual.clip(-problem.epsilon, problem.epsilon)
         beyond = residual - inside
@@ -126,7 +130,7 @@ def _settled(shard: Shard, span: Span, width: float, precise: bool) -> tuple[Sha
         pull = pull + np.append(on_centres, change.sum())
     (loss, slack), l1 = shard.loss_and_slack(residual, beta), np.abs(beta).sum()
     counts = int(np.count_nonzero(shard.in_band(beta))), int(np.count_nonzero(beta))
-    shard = replace(shard, problem=replace(problem, start=beta), pull=pull, change=None)
+    shard = replace(shard, problem=replace(problem, start=beta), pull=pull)
     return shard, Sums(pull, loss, slack, l1, *counts)
 
 
@@ -202,9 +206,18 @@ class Band(NamedTuple):
 
 
 def band(shard: Shard, span: Span, share: float, width: float) -> tuple[Shard, Band]:
-    inside = np.flatnonzero(shard.in_band(shard.problem.start))
-    if not len(inside):
+    """A share of them. Those that the last step moved most are sure of a place, since a few rows
+    with large kernel values can hold most of the curvature."""
+    rest = np.flatnonzero(shard.in_band(shard.problem.start))
+    if not (count := math.ceil(share * len(rest))):
         return shard, Band([], [])
-    chosen = sample_of(inside, int(np.ceil(share * len(inside))))
-    weights = bounds_of(shard.problem)[chosen] * (len(inside) / len(chosen) / width)
+    sure = rest[:0]
+    if shard.change is not None and 1 < count < len(rest):
+        moves = bounds_of(shard.problem)[rest] * shard.change[rest] ** 2
+        order = np.argpartition(-moves, cut := math.ceil(_SURE_SHARE * count))
+        sure, rest = rest[order[:cut]], np.sort(rest[order[cut:]])
+    drawn = sample_of(rest, count - len(sure))
+    chosen = np.append(sure, drawn)
+    weights = bounds_of(shard.problem)[chosen] / width
+    weights[len(sure) :] *= len(rest) / len(drawn)
     return shard, Band([shard.X[shard.problem.rows[chosen]]], [weights])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -144,7 +145,7 @@ class Problems:
         def pose(part: slice) -> DualProblem:
             return self.posed(output, rows[part], beta)
 
-        cap = _FARTHEST * self._scale(output)
+        cap = _FARTHEST * self._scale(output) if self.task.census.classes is None else math.inf
         return LocalShards(self.X, len(rows), pose, self.span, cap, self.control, self.threads)
 
     def _solve_small(self, output: int, rows: Indices, start: Estimate) -> Outcome:

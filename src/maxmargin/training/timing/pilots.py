@@ -49,6 +49,7 @@ class Pilots:
         """Until the forecast is good, or the fit plainly takes under `harmless` seconds."""
         limit = self._control.deadline - self._began
         while self._fit(2 * self._size or _FIRST_ROWS):
+            progress.expect(self._time_for(self._rows), is_rough=True)
             if self._time_for(self._rows, _MOST_POWER) <= min(harmless, self._left()):
                 break
             budget = min(

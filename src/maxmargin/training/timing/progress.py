@@ -38,11 +38,11 @@ class Progress:
         self._expected_end: float | None = None
         self._worst, self._violation = 2 * limits.tol, math.inf
         self._support, self._counted = 0, -math.inf
-        self._may_warn = is_exact
+        self._may_warn, self._is_rough = is_exact, False
 
-    def expect(self, seconds: float) -> None:
-        """That the fit will take so much longer."""
-        self._expected_end = time.monotonic() + seconds
+    def expect(self, seconds: float, *, is_rough: bool = False) -> None:
+        """That the fit will take so much longer. A rough forecast is no cause for a warning."""
+        self._expected_end, self._is_rough = time.monotonic() + seconds, is_rough
         self._warn_if_long()
 
     def __call__(self, state: Round) -> None:
@@ -66,7 +66,7 @@ class Progress:
         return max(min(total, self._limits.max_time or math.inf) - elapsed, 0.0)
 
     def _warn_if_long(self) -> None:
-        if self._may_warn and (left := self.seconds_left()) > LONG_WAIT:
+        if self._may_warn and not self._is_rough and (left := self.seconds_left()) > LONG_WAIT:
             self._may_warn = False
             warnings.warn(
                 f"{self._limits.title} may need another {left / 60:,.0f} minutes. {FEW_CENTRES}",
