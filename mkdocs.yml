@@ -23,6 +23,7 @@ nav:
   - How to:
       - kernels.md
       - tuning.md
+      - large.md
       - linear.md
       - insight.md
       - command-line.md

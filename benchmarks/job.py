@@ -53,10 +53,10 @@ class Job:
             latest = seconds(model.fit, data.X_train, data.y_train)
             return latest
 
-        _reset_peak_memory()
-        before = _memory("VmRSS")
+        reset_peak_memory()
+        before = memory("VmRSS")
         first = fit()
-        peak = _memory("VmHWM")
+        peak = memory("VmHWM")
         values = {
             "fit_seconds": median_seconds(fit, first) if self.timed else math.nan,
             # Of the model that the probes see.
@@ -109,13 +109,13 @@ def _megabytes(array: Any) -> float:
     return sum(part.nbytes for part in parts) / MEGABYTE
 
 
-def _reset_peak_memory() -> None:
+def reset_peak_memory() -> None:
     """Forget the peak that loading the data reached. Where that fails, peaks are overstated."""
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def _memory(field: str) -> float:
+def memory(field: str) -> float:
     """One of Linux's figures for this process, in megabytes. NaN on other systems."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/status").read_text().splitlines():

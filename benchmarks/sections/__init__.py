@@ -8,6 +8,8 @@ SECTIONS = {
     "sweep": "random everyday problems from a seed, and each one on which scikit-learn wins",
     "many": "small problems with many classes or features, against scikit-learn",
     "scale": "all of covtype and Fashion-MNIST, memory, and growth with the rows",
+    "large": "millions of rows: exact fits, few centres, SGD, LightGBM and Snap ML",
+    "compress": "the accuracy and the speed of compressed models",
     "formulations": "ν, one-class, linear and probability models against scikit-learn",
     "calibration": "the log-loss of each setting of probability, against scikit-learn",
     "kernels": "the cost of composite and Matérn kernels beside RBF",

@@ -17,6 +17,7 @@ from maxmargin.solver.control import Control
 from maxmargin.solver.fits import Fits
 from maxmargin.training.assembly import assemble
 from maxmargin.training.calibration.calibrator import Calibrator
+from maxmargin.training.centres.exact_start import CentresStart
 from maxmargin.training.centres.fit import fit_on_centres
 from maxmargin.training.checkpoint import checkpointing
 from maxmargin.training.kernel_choice import resolve_gamma
@@ -59,6 +60,9 @@ def fit(
         def whole() -> FittedModel[Any]:
             trainer = Trainer(machine, data, settings, control)
             trainer.observers += observers
+            is_cold = not observers and settings.device == "cpu"
+            if is_cold and (start := CentresStart.if_it_pays(task, data, trainer)):
+                trainer.observers.append(start)
             return train(task, trainer, partial(trainer.solve_all, task))
 
         least = _LEAST_FORECAST if is_asked else _LEAST_UNASKED

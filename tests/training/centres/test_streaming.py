@@ -4,11 +4,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
-from maxmargin import SVC, ApproximateSVC, ApproximateSVR
+from maxmargin import SVC, SVR, ApproximateSVC, ApproximateSVR
 from maxmargin.solver.centres.newton import Newton
-from maxmargin.training.centres import fit
+from maxmargin.training.centres import exact_start, fit
 from tests.problems import blobs, scores, task
 
 
@@ -99,6 +99,19 @@ def test_an_exact_checkpoint_is_not_taken_for_one_on_centres(tmp_path):
     SVC(checkpoint=tmp_path / "state").fit(*blobs())
     with pytest.raises(ValueError, match="estimator=SVC"):
         ApproximateSVC(checkpoint=tmp_path / "state").fit(*blobs())
+
+
+@pytest.mark.parametrize(("make", "noise"), [(SVC, 3.0), (SVR, 1.0), (SVC, 0.0)])
+def test_a_large_noisy_exact_fit_starts_from_few_centres(make, noise, monkeypatch):
+    X, y = task("SVR", 6000, features=2)
+    y = y + noise * np.random.default_rng(2).normal(size=len(y))
+    y = y > np.median(y) if make is SVC else y + 100
+    cold = make().fit(X, y)
+    monkeypatch.setattr(exact_start, "_LEAST_ROWS", 5000)
+    started = make().fit(X, y)
+    assert started.certificate_.status == "optimal"
+    assert_allclose(scores(started, X), scores(cold, X), atol=0.01)
+    assert started.n_iter_ < cold.n_iter_ if noise else started.n_iter_ == cold.n_iter_
 
 
 def test_the_bar_shows_the_gap(capsys):
