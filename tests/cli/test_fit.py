@@ -65,7 +65,10 @@ def test_regression_is_the_peer_in_the_target_s_units(run):
 def test_every_estimator(run, name, task):
     command = {"classification": CLASSIFY, "regression": REGRESS, None: f"{DETECT} --nu 0.1"}[task]
     facts = json.loads(run(f"{command} --estimator {name.lower()} --json").out)
-    assert (facts["model"]["estimator"], facts["certificate"]["status"]) == (name, "optimal")
+    assert (facts["model"]["estimator"], facts["certificate"]["status"]) == (
+        name,
+        "approximate" if name.startswith("Approximate") else "optimal",
+    )
     scores = facts["evaluation"]["scores"]
     assert scores.get("accuracy", scores.get("r2")) > 0.8 if task else scores["outlier_share"] < 0.4
     assert len(run("predict m.mm test.csv").out.splitlines()) == 91

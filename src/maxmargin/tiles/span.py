@@ -12,6 +12,7 @@ from maxmargin import _blas
 from maxmargin._arrays import sample_of
 from maxmargin._lazy import lazy
 from maxmargin._native import engine
+from maxmargin._streamed import cells_per_row
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tiles.evaluation import bind, matrix
 from maxmargin.tiles.expression import Expression, Program
@@ -27,7 +28,7 @@ _WELL_APART = 1e-6
 _NARROW, _NEGLIGIBLE = 0.25, 2.0**-27
 #: A Hessian only steers, so it leaves out a narrow kernel's values under this.
 _FAINT = 1e-4
-#: Kernel values in one block of a Hessian.
+#: Kernel values and features in one block of a Hessian.
 _BLOCK_CELLS, _LEAST_BLOCK = 1 << 21, 256
 
 
@@ -192,7 +193,7 @@ class Span:
         Where the centres are crowded, it is in the whitened coordinates.
         """
         order, size = self.order_of(X), self.size
-        step = max(_BLOCK_CELLS // size, _LEAST_BLOCK)
+        step = max(_BLOCK_CELLS // (size + 2 * int(cells_per_row(X))), _LEAST_BLOCK)
         blocks = [order[start : start + step] for start in range(0, len(order), step)]
 
         def square(block: Indices) -> tuple[Any, Floats]:

@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 import maxmargin
 from maxmargin import SVC, SVR, ApproximateSVC, ApproximateSVR, certify, compress, kernels
 from maxmargin.kernels.base import lowered
-from maxmargin.tiles.slopes import gradient, has_slopes
+from maxmargin.training.compression.slopes import gradient, has_slopes
 from tests.problems import KERNEL_ESTIMATORS, blobs, scores, task
 
 SMOOTH = [

@@ -29,7 +29,7 @@ def test_the_rows_are_never_copied_whole():
     y, weight = X[:, 0] > 1, random.random(len(X)) < 0.9
     tracemalloc.start()
     try:
-        ApproximateSVC(n_centers=8, tol=0.05, n_jobs=1).fit(X, y, weight).predict(X)
+        ApproximateSVC(n_centers=8, tol=0.05, n_jobs=1, random_state=0).fit(X, y, weight).predict(X)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

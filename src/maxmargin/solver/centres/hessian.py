@@ -41,7 +41,8 @@ class Hessian:
         matrix[-1, -1] = damping / span.diagonal.mean()
         if in_band:
             rows, weights = shards.each(steps.band, count / in_band, width)
-            span.add_curvature(matrix, concatenated(rows), np.concatenate(weights), threads)
+            rows = concatenated(rows)
+            span.add_curvature(matrix, rows, np.concatenate(weights), threads)
         self._span, self._factor = span, cholesky(matrix)
 
     def solve(self, gradient: Floats) -> Floats:

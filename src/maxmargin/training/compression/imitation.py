@@ -22,7 +22,7 @@ from maxmargin.model.expansion import Expansion
 from maxmargin.solver.centres.hessian import cholesky
 from maxmargin.tiles.evaluation import matrix
 from maxmargin.tiles.expression import Program
-from maxmargin.tiles.slopes import gradient, has_slopes
+from maxmargin.training.compression.slopes import gradient, has_slopes
 
 #: For g = 0, the second term is this share of the first.
 _RIDGE = 1e-3
