@@ -30,8 +30,8 @@ class NystroemSGD:
             self._linear, options = SGDClassifier(**settings), {"classes": [0, 1]}
         else:
             self._linear, options = SGDRegressor(loss="epsilon_insensitive", **settings), {}
-            # The schedule that the classifier has by default. Its own leaves it far behind.
-            self._linear.set_params(learning_rate="optimal")
+            # The best of five schedules on a smaller earth. The default leaves it far behind.
+            self._linear.set_params(learning_rate="constant", eta0=0.3)
         for part in self._parts(X):
             self._linear.partial_fit(self._map.transform(X[part]), y[part], **options)
         return self
