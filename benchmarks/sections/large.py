@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import joblib
 import numpy as np
 from sklearn.metrics import accuracy_score, r2_score
 
-from benchmarks import large_data, large_rivals
-from benchmarks.bench import Bench
+from benchmarks import large_data, large_rivals, machine
+from benchmarks.bench import Bench, write_whole
 from benchmarks.contenders import OURS, build
 from benchmarks.isolation import Measurement
 from benchmarks.job import MEGABYTE, memory, reset_peak_memory, seconds
@@ -41,7 +43,15 @@ def _rows_of(
 ) -> Callable[[str, Callable[[], Any], int], Measurement]:
     def measure(name: str, make: Callable[[], Any], rows: int) -> Measurement:
         rows = min(rows, bench.rows or rows)
-        found = bench.run(f"{name}, {rows:,} rows", partial(_fit, make, partial(source, rows)))
+        label = f"{name}, {rows:,} rows"
+        kept = bench.results / "peers" / f"{joblib.hash((title, label, machine.peers()))}.json"
+        is_rival = getattr(make, "func", None) is not build
+        if is_rival and bench.reuse_peers and kept.exists():
+            found = Measurement(json.loads(kept.read_text()))
+        else:
+            found = bench.run(label, partial(_fit, make, partial(source, rows)))
+            if is_rival and found.error is None:
+                write_whole(kept, json.dumps(found.values))
         cells = {
             "model": name,
             "rows": number(found["rows"], "{:,}"),

@@ -57,6 +57,14 @@ def test_a_bad_cell_outside_the_sample_is_named(run, monkeypatch):
     assert "line 29002" in run(f"{CLASSIFY} --centers 5", status=1).err
 
 
+def test_more_labels_than_the_limit_are_refused(run, monkeypatch):
+    monkeypatch.setattr(spool, "_SAMPLE_CELLS", 1)
+    rows = np.arange(30_000)
+    write_csv("train.csv", {"x": np.sin(rows), "kind": np.where(rows % 10, 0, rows)})
+    flags = "--target kind --task classification --centers 5"
+    assert "over 2,000 labels" in run(f"fit train.csv -o m.mm {flags}", status=1).err
+
+
 def test_regression_and_libsvm_text(run):
     out = run("fit train.csv -o m.mm --target price --estimator ApproximateSVR --json").out
     assert json.loads(out)["evaluation"]["scores"]["r2"] > 0.97

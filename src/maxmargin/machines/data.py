@@ -66,7 +66,7 @@ class Census:
 
     def weigh(self, y: Any, weight: Floats) -> tuple[Any, Floats]:
         """From a data set's labels to class numbers, and from its weights to those in the loss."""
-        if self.classes is None:
+        if self.classes is None or (self.factors == 1).all():
             return y, weight
         return (np.cumsum(self.factors > 0) - 1)[y], weight * self.factors[y]
 

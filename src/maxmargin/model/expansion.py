@@ -35,6 +35,7 @@ _MANY_OUTPUTS = 32
 _MOST_POINTERS = 1 << 22
 #: Centres are summed as they stand if that rounds a score by less than this.
 _HARMLESS_NOISE = 1e-10
+#: Where, along the centres' weight, those lie that suggest an origin.
 _QUANTILES = (np.arange(15) + 0.5) / 15
 #: w is summed in extended precision if its terms are longer than it by over this factor.
 _MOST_CANCELLATION = 1e4

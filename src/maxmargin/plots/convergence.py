@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin._public import public
 from maxmargin._types import Floats
+from maxmargin.estimators.centres.approximate import OnCentres
 from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.insight import check_output
 from maxmargin.estimators.kernel_base import KernelEstimator, fit_estimator
@@ -56,6 +57,8 @@ class _Objectives(Observer):
 
 def _follow(estimator: KernelEstimator, X: Any, y: Any, sample_weight: Any) -> _Objectives:
     """Short rounds show the first steps, but only long ones can finish a hard problem."""
+    if isinstance(estimator, OnCentres):
+        raise TypeError("plot_convergence follows the exact solver. Pass an SVC or SVR.")
     check_parameters(estimator)
     copy, observer = clone(estimator), _Objectives(estimator.tol)
     copy.set_params(**{name: _PLAIN_FIT[name] for name in _PLAIN_FIT.keys() & copy.get_params()})

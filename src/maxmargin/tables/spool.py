@@ -16,7 +16,9 @@ from maxmargin.tables.table import Table
 _SAMPLE_CELLS, _LEAST_ROWS = 1 << 21, 2000
 #: A row with a value that is new to its column joins the sample, up to so many for each column.
 #: So no label is missed, and no column passes for constant. The target has the larger number.
-_NEW_VALUES, _NEW_LABELS = 256, 20_000
+_NEW_VALUES, MOST_LABELS = 256, 2000
+#: Once such rows hold this many cells, only the target brings more.
+_NOVEL_CELLS = 1 << 21
 
 _Row = tuple[int, tuple[Cell, ...]]
 
@@ -28,7 +30,7 @@ class Spool:
         self._first = first = next(chunks := iter(chunks))
         self._room = [_NEW_VALUES] * len(first.names)
         if target is not None:
-            self._room[first.position(target)] = _NEW_LABELS
+            self._room[first.position(target)] = MOST_LABELS
         self._seen: list[set[Cell]] = [set() for _ in first.names]
         self._novel: dict[int, tuple[Cell, ...]] = {}
         self._drawn: list[tuple[float, _Row]] = []
@@ -62,7 +64,8 @@ class Spool:
 
     def _note_new_values(self, chunk: Table) -> None:
         for column, seen, room in zip(chunk.columns, self._seen, self._room, strict=True):
-            if len(seen) >= room or seen.issuperset(column):
+            is_full = room < MOST_LABELS and len(self._novel) * len(self._seen) > _NOVEL_CELLS
+            if is_full or len(seen) >= room or seen.issuperset(column):
                 continue
             for at, cell in enumerate(column):
                 if cell not in seen and len(seen) < room:

@@ -181,6 +181,10 @@ class Span:
         return self.values(self.centres)
 
     @lazy
+    def absolute_gram(self) -> Floats:
+        return np.abs(self.gram) if self.gram.min() < 0 else self.gram
+
+    @lazy
     def sensitivity(self) -> Floats:
         """The length of each column of L⁻¹."""
         with _blas.one_thread(self.factor.size):

@@ -11,7 +11,7 @@ import maxmargin
 from maxmargin import SVC, SVR, ApproximateSVC, ApproximateSVR, certify, kernels
 from maxmargin.backends.cpu import shards
 from maxmargin.solver.centres import newton
-from maxmargin.training.centres import problems
+from maxmargin.training.centres import problems, together
 from tests import oracle
 from tests.problems import blobs, scores, task
 from tests.stress import false_bounds
@@ -107,6 +107,24 @@ def test_each_pair_of_classes_is_the_exact_one_in_the_order_of_svc():
     assert model.dual_coef_.shape == (6, 120)
     assert_allclose(model.decision_function(X), exact.decision_function(X), atol=1e-4)
     assert len(certify(model, X, y).parts) == 6
+
+
+@pytest.mark.parametrize("probability", [False, "calibrated"])
+def test_many_classes_at_one_go_are_as_pair_by_pair(probability, monkeypatch):
+    X, y = blobs(900, 6, spread=2)
+    weight = np.random.default_rng(0).choice([0, 1, 2], len(y))
+    model = ApproximateSVC(n_centers=40, probability=probability, random_state=0, tol=1e-5)
+    output = "predict_proba" if probability else "decision_function"
+    found = getattr(model.set_params(decision_function_shape="ovo").fit(X, y, weight), output)(X)
+    assert model.certificate_.status == "approximate"
+    monkeypatch.setattr(together, "_LEAST_OUTPUTS", 100)
+    expected = getattr(model.fit(X, y, weight), output)(X)
+    assert np.abs(found - expected).mean() < (0.005 if probability else 1e-4)
+
+
+def test_too_many_coefficients_are_refused_at_once():
+    with pytest.raises(ValueError, match="499,500 class pairs"):
+        ApproximateSVC().fit(*blobs(3000, 1000))
 
 
 def test_several_targets_far_from_zero():
@@ -205,6 +223,15 @@ def test_what_it_cannot_do_is_refused(settings, message):
 def test_strings_are_refused():
     with pytest.raises(ValueError, match="not strings"):
         ApproximateSVC(kernel=kernels.Spectrum()).fit(["abcd", "bcde"], [0, 1])
+
+
+def test_the_plots_take_it_or_say_why_not():
+    pytest.importorskip("matplotlib").use("Agg")
+    X, y = blobs(features=2)
+    model = ApproximateSVC(n_centers=10).fit(X, y)
+    assert maxmargin.plots.plot_boundary(model, X, y).has_data()
+    with pytest.raises(TypeError, match="exact solver"):
+        maxmargin.plots.plot_convergence(model, X, y)
 
 
 def test_it_has_no_multipliers_and_names_no_rows():

@@ -15,11 +15,11 @@ from maxmargin._streamed import CELLS_AT_ONCE, Streamed
 from maxmargin._types import Data, Indices
 from maxmargin.cli.table.evaluation import example_lines, examples
 from maxmargin.cli.table.saved import counted
-from maxmargin.tables.encode.columns import Findings
+from maxmargin.tables.encode.columns import ClassTarget, Findings
 from maxmargin.tables.encode.encoding import TableEncoding
 from maxmargin.tables.options import TableOptions
 from maxmargin.tables.read.files import read_table, stream_table
-from maxmargin.tables.spool import Spool
+from maxmargin.tables.spool import MOST_LABELS, Spool
 from maxmargin.tables.table import Origin, Table
 
 Learn = Callable[[Table], TableEncoding]
@@ -75,6 +75,11 @@ def on_disk(
                 targets.append(y)
         features.flush()
         y, notes = np.concatenate(targets), [*first.origin.notes, *findings.describe()]
+        if isinstance(encoding.target, ClassTarget) and y.min() < 0:
+            raise ValueError(
+                f"{first.origin.name}: the target has over {MOST_LABELS:,} labels, the limit of a "
+                "streamed table; merge the rare ones, or give --task regression"
+            )
         if sample.is_sample:
             notes.append(
                 f"The columns' scales and categories come from {len(sample):,} of the rows."

@@ -62,7 +62,7 @@ def prove(shards: Shards, span: Span, point: Floats) -> Proof:
     found, c = shards.each(_examine, point, factors), point[:-1]
     with _blas.one_thread(span.factor.size):
         values = span.gram @ c
-        squared_norm, size = c @ values, np.abs(c) @ np.abs(span.gram) @ np.abs(c)
+        squared_norm, size = c @ values, np.abs(c) @ span.absolute_gram @ np.abs(c)
     # ‖v‖² = ‖w‖² − 2⟨w, w − v⟩ + ‖w − v‖², so that L⁻¹ magnifies the rounding of a small term only.
     lack, lack_error = values - found.pull, found.pull_error + FLOAT64 * np.abs(found.pull)
     distance = np.linalg.norm(span.whitened(lack))

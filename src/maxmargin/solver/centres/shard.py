@@ -48,7 +48,8 @@ class Shard:
     X: Data
     #: Its start is the present β.
     problem: DualProblem
-    anchor: Floats
+    #: None while it is the middle of each box.
+    anchor: Floats | None
     residual: Floats
     #: K(centres, rows) β, and then Σβ.
     pull: Floats
@@ -64,12 +65,14 @@ class Shard:
     def of(cls, X: Data, problem: DualProblem, span: Span, cap: float) -> Shard:
         if span.is_narrow:
             problem = problem.take(span.order_of(X[problem.rows]))
-        middle = (problem.lower + problem.upper) / 2
-        return cls(X, problem, middle, problem.target, np.zeros(span.size + 1), cap)
+        if X.shape[0] < 2**31:
+            problem = replace(problem, rows=problem.rows.astype(np.int32))
+        return cls(X, problem, None, problem.target, np.zeros(span.size + 1), cap)
 
     def multipliers(self, residual: Floats, width: float) -> Floats:
         problem, stiffness = self.problem, bounds_of(self.problem) / width
-        beta = self.anchor + residual * stiffness
+        anchor = (problem.lower + problem.upper) / 2 if self.anchor is None else self.anchor
+        beta = anchor + residual * stiffness
         if problem.epsilon:
             beta = np.copysign(np.maximum(np.abs(beta) - problem.epsilon * stiffness, 0), beta)
         return np.minimum(np.maximum(beta, problem.lower), problem.upper)
@@ -152,8 +155,11 @@ def tighten(shard: Shard, span: Span, width: float, precise: bool) -> tuple[Shar
 def confine(shard: Shard, span: Span) -> tuple[Shard, Nothing]:
     """To the rows in the band. The others keep their β, and their part in the pull."""
     inside = np.flatnonzero(shard.in_band(shard.problem.start))
-    problem, anchor, residual = shard.problem.take(inside), shard.anchor, shard.residual
-    part = Shard(shard.X, problem, anchor[inside], residual[inside], shard.pull, shard.cap)
+    problem, anchor = (
+        shard.problem.take(inside),
+        None if shard.anchor is None else shard.anchor[inside],
+    )
+    part = Shard(shard.X, problem, anchor, shard.residual[inside], shard.pull, shard.cap)
     return replace(part, within=(shard, inside)), Nothing()
 
 

@@ -25,8 +25,9 @@ from maxmargin.solver.centres.newton import Estimate
 from maxmargin.solver.certificate import combine
 from maxmargin.solver.control import Control, Round
 from maxmargin.tiles.span import Span
+from maxmargin.training.centres import together
 from maxmargin.training.centres.limits import centre_count, refuse_indefinite, refuse_unsuited
-from maxmargin.training.centres.probabilities import calibrated
+from maxmargin.training.centres.probabilities import calibrator_of
 from maxmargin.training.centres.problems import Outcome, Problems
 from maxmargin.training.centres.resuming import SavedPoints, lasting_span, nearest_points
 from maxmargin.training.centres.selection import centres_for
@@ -53,7 +54,7 @@ def fit_on_centres(
         refuse_unsuited(machine, data.X, settings)
         task = machine.task(data)
         check_bounds(machine.price, task.weight)
-        count = centre_count(settings.n_centers, int(task.lengths.sum()))
+        count = centre_count(settings.n_centers, int(task.lengths.sum()), len(task.sizes))
         X = data.only(task.weight > 0).X if sp.issparse(data.X) else Streamed.of(data.X)
         gamma = resolve_gamma(settings, X, data.weight * (task.weight > 0), threads)
         kernel = resolve_kernel(settings, gamma)
@@ -73,9 +74,13 @@ def fit_on_centres(
             points = nearest_points(previous, task, span, threads) | points
 
         problems = Problems(task, X, span, control, threads)
-        outcomes = _solve_all(problems, points, saved, progress)
+        if together.suits(problems):
+            outcomes, calibrator = together.solve_together(problems)
+        else:
+            outcomes = _solve_all(problems, points, saved, progress)
+            calibrator = calibrator_of(problems, outcomes)
         model = _assembled(problems, outcomes, kernel, gamma=gamma, schema=data.schema)
-        return calibrated(model, problems, [outcome.estimate for outcome in outcomes])
+        return model if calibrator is None else calibrator.applied_to(model)
 
 
 def _new_span(
@@ -90,10 +95,10 @@ def _new_span(
     """And the points that a checkpoint has in it."""
     if (rows := saved.centres() if saved else None) is None:
         seed = int(random_state_of(settings.random_state).randint(2**31 - 1))
-        spare = (
-            (1 - _SHARE_FOR_CHOICE) * (settings.max_time or 0) if control.deadline < math.inf else 0
-        )
-        hurried = replace(control, deadline=control.deadline - spare)
+        # A checkpoint would keep a hurried choice for good.
+        spare = (1 - _SHARE_FOR_CHOICE) * (settings.max_time or 0)
+        is_hurried = saved is None and spare < math.inf
+        hurried = replace(control, deadline=control.deadline - spare if is_hurried else math.inf)
         rows = centres_for(task, X, kernel, count, seed, hurried, settings.threads)
     span, kept = Span.of(lowered(kernel), X[rows], settings.threads)
     return span, saved.use(rows[kept]) if saved else {}

@@ -18,17 +18,25 @@ from maxmargin.training.settings import Settings
 #: Steps let a warm start on a few more rows keep its centres.
 _PER_ROOT, _STEP, _MOST_BY_DEFAULT = 4, 250, 2000
 #: A fit holds about five matrices of centres by centres, which for so many take 2 GB each.
-MOST_CENTRES = 16_384
+_MOST_CENTRES = 16_384
+#: Every output uses every centre.
+_MOST_COEFFICIENTS = 1 << 26
 #: An eigenvalue this far below zero, as a share of the largest, is no rounding.
 _NEGATIVE = 1e-6
 
 
-def centre_count(wanted: int | None, rows: int) -> int:
+def centre_count(wanted: int | None, rows: int, outputs: int) -> int:
     default = min(_STEP * math.ceil(_PER_ROOT * math.sqrt(rows) / _STEP), _MOST_BY_DEFAULT)
-    if (count := min(int(wanted or default), rows)) > MOST_CENTRES:
+    if (count := min(int(wanted or default), rows)) > _MOST_CENTRES:
         raise ValueError(
-            f"n_centers is {wanted:,}, and the limit is {MOST_CENTRES:,}, since memory grows with "
+            f"n_centers is {wanted:,}, and the limit is {_MOST_CENTRES:,}, since memory grows with "
             "its square. Ask for fewer, or use the exact SVC or SVR."
+        )
+    if count * outputs > _MOST_COEFFICIENTS:
+        raise ValueError(
+            f"{count:,} centres in each of {outputs:,} class pairs or targets are more than the "
+            f"limit of {_MOST_COEFFICIENTS:,} coefficients. Ask for fewer centres, or keep to the "
+            "exact SVC or SVR."
         )
     return count
 

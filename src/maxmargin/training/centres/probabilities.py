@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -13,12 +13,11 @@ from maxmargin._streamed import in_parts
 from maxmargin._types import Floats, Indices
 from maxmargin.machines.base import Task
 from maxmargin.machines.classification import Classification
-from maxmargin.model.fitted import FittedModel
 from maxmargin.solver.bunch import Bunch
 from maxmargin.solver.centres.newton import Estimate
 from maxmargin.solver.solved import Solved, Variants
 from maxmargin.training.calibration.calibrator import Calibrator
-from maxmargin.training.centres.problems import Problems
+from maxmargin.training.centres.problems import Outcome, Problems
 
 #: The sample has about this many rows of a class, on average, and at least the second number.
 _ROWS_PER_CLASS, _LEAST_OF_CLASS = 20_000, 4000
@@ -29,22 +28,20 @@ _AMPLE_SUPPORT = 20
 _NEAR_MARGIN = 0.1
 
 
-def calibrated(
-    model: FittedModel[Any], problems: Problems, estimates: list[Estimate]
-) -> FittedModel[Any]:
-    """With sigmoids, if the task asks for them."""
+def calibrator_of(problems: Problems, outcomes: list[Outcome]) -> Calibrator | None:
+    """One that has done its work, if the task asks for probabilities."""
     if not Calibrator.serves(task := problems.task):
-        return model
+        return None
     sample = task.sample(_ROWS_PER_CLASS * len(task.groups), least=_LEAST_OF_CLASS)
     part, quiet = task.like_the_whole(sample), replace(problems.control, callback=None)
     calibrator = Calibrator(part, cast(Classification, task.machine), quiet)
 
     def calibrate(own: Problems, output: int) -> None:
         if not quiet.out_of_time():
-            calibrator.calibrate(_as_solved(own, output, estimates[output], sample, part))
+            calibrator.calibrate(_as_solved(own, output, outcomes[output].estimate, sample, part))
 
     replace(problems, control=quiet).each(calibrate)
-    return calibrator.applied_to(model)
+    return calibrator
 
 
 def _as_solved(

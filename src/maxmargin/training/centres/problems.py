@@ -13,7 +13,7 @@ import numpy as np
 
 from maxmargin._arrays import sample_of
 from maxmargin._deadline import TimeIsUp
-from maxmargin._types import Data, Indices
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.choice import site_for
 from maxmargin.backends.cpu.shards import LocalShards
 from maxmargin.kernels import Linear
@@ -118,7 +118,7 @@ class Problems:
         """On these rows alone, with no proof."""
         newton = self._newton(output, start)
         with suppress(TimeIsUp):
-            if self._is_small(rows):
+            if self._is_small(len(rows)):
                 return start._replace(point=self._exactly(output, rows, NO_BETA).point)
             newton.approach(self._shards(output, rows, NO_BETA), max(goal, self.control.tol))
         return newton.estimate
@@ -126,17 +126,18 @@ class Problems:
     def solve(self, output: int, start: Estimate) -> Outcome:
         if self.control.out_of_time():
             return Outcome(start)
-        if self._is_small(rows := self.rows(output)):
-            return self._solve_small(output, rows, start)
+        if self._is_small(self.task.sizes[output]):
+            exact = self._exactly(output, self.rows(output), NO_BETA)
+            return self.proved(output, Estimate(exact.point, start.width, 1), exact.beta)
         newton = self._newton(output, start)
         try:
-            proof, status = newton.solve(self._shards(output, rows, NO_BETA))
+            proof, status = newton.solve(self._shards(output, self.rows(output), NO_BETA))
         except TimeIsUp:
             return Outcome(newton.estimate)
         return Outcome(newton.estimate, proof, status)
 
-    def _is_small(self, rows: Indices) -> bool:
-        return len(rows) <= MOST_ROWS and self.control.max_iter > 0
+    def _is_small(self, size: int) -> bool:
+        return size <= MOST_ROWS and self.control.max_iter > 0
 
     def _newton(self, output: int, start: Estimate) -> Newton:
         return Newton(self.span, start, partial(self._exactly, output), self.control, self.threads)
@@ -148,28 +149,34 @@ class Problems:
         cap = _FARTHEST * self._scale(output) if self.task.census.classes is None else math.inf
         return LocalShards(self.X, len(rows), pose, self.span, cap, self.control, self.threads)
 
-    def _solve_small(self, output: int, rows: Indices, start: Estimate) -> Outcome:
-        exact = self._exactly(output, rows, NO_BETA)
-        estimate = Estimate(exact.point, start.width, 1)
+    def proved(self, output: int, estimate: Estimate, beta: SparseBeta) -> Outcome:
+        """Of a solution that the exact solver found."""
         try:
-            proof = prove(self._shards(output, rows, exact.beta), self.span, exact.point)
+            proof = prove(self._shards(output, self.rows(output), beta), self.span, estimate.point)
         except TimeIsUp:
             return Outcome(estimate)
-        self.control.report(1, proof.relative_gap)
+        self.control.report(estimate.iterations, proof.relative_gap)
         return Outcome(
             estimate, proof, "approximate" if proof.meets(self.control.tol) else "stalled"
         )
 
+    def coordinates(self, rows: Indices) -> tuple[Floats, Floats]:
+        """In an orthonormal basis of the span, where the kernel is the linear one.
+
+        They are taken from their middle, which is returned too: it would cost digits.
+        """
+        features = self.span.whitened(self.span.values(self.X[rows])).T
+        features -= (middle := np.median(sample_of(features, 31), axis=0))
+        return np.ascontiguousarray(features), middle
+
+    def exact_control(self, size: int) -> Control:
+        tol = min(self.control.tol / GAP_FACTOR / 2, _LAST_DIGITS if size <= _TINY else 1)
+        steps = _STEPS_PER_ROW * max(size, _TINY)
+        return replace(self.control, tol=tol, max_iter=steps, callback=None)
+
     def _exactly(self, output: int, rows: Indices, start: SparseBeta) -> Exact:
-        """In an orthonormal basis of the span, the problem is an exact one with a linear kernel."""
         problem = self.posed(output, rows, start)
-        features = self.span.whitened(self.span.values(self.X[problem.rows])).T
-        # The offset absorbs the middle, which would cost digits.
-        middle = np.median(sample_of(features, 31), axis=0)
-        features = np.ascontiguousarray(features - middle)
-        tol = min(self.control.tol / GAP_FACTOR / 2, _LAST_DIGITS if problem.size <= _TINY else 1)
-        steps = _STEPS_PER_ROW * max(problem.size, _TINY)
-        control = replace(self.control, tol=tol, max_iter=steps, callback=None)
+        (features, middle), control = self.coordinates(problem.rows), self.exact_control(len(rows))
         site = site_for(Linear(), features, "cpu", _CACHE_BYTES, self.threads)
         started = LinearStarts(site).of(replace(problem, rows=np.arange(problem.size)), control)
         backend = site.load(started, control, self.threads)

@@ -82,7 +82,7 @@ def compressed(
     if n_centers is None:
         student = _smallest(students, agreement)
     else:
-        student = students.with_centres(centre_count(n_centers, len(model.support)))
+        student = students.with_centres(n_centers)
     readout = model.readout
     unproven = Certificate("approximate", math.inf, math.inf, -math.inf)
     result = FittedModel.spanned(
@@ -106,15 +106,16 @@ class _Students:
             Trial(model, X[np.sort(rows[:held])], threads),
             np.sort(rows[held:]),
         )
-        self.most = len(model.support)
+        self.teacher, self.most = replace(model.expansion), len(model.support)
         parts = in_parts(X, self._rows)
         self._weight = np.concatenate([_importance(model, part, threads) for _, part in parts])
         self._lots = random.random(len(self._rows))
 
     def with_centres(self, count: int) -> Expansion:
-        teacher = self._model.expansion
+        teacher = self.teacher
         if count >= self.most:
-            return replace(teacher)
+            return teacher
+        count = centre_count(count, self.most, len(teacher.offsets))
         choice = Choice(lowered(teacher.kernel), teacher.centres, count, self._threads)
         choice.add_from(np.random.default_rng(self._seed).permutation(self.most))
         start = teacher.centres[choice.rows if len(choice.rows) else [0]]
@@ -167,7 +168,7 @@ def _smallest(students: _Students, agreement: float) -> Expansion:
             f"{students.most:,} support vectors are kept. Lower it, or give a number of centres.",
             stacklevel=4,
         )
-    return best or students.with_centres(students.most)
+    return best or students.teacher
 
 
 def _recipe_of(model: FittedModel[Any], old: Recipe) -> Recipe:

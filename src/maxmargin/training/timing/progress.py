@@ -66,7 +66,11 @@ class Progress:
         return max(min(total, self._limits.max_time or math.inf) - elapsed, 0.0)
 
     def _warn_if_long(self) -> None:
-        if self._may_warn and not self._is_rough and (left := self.seconds_left()) > LONG_WAIT:
+        # With no forecast, the violation tells little until the fit has run for a while.
+        is_early = self._expected_end is None and time.monotonic() < self._began + LONG_WAIT / 3
+        if not self._may_warn or self._is_rough or is_early:
+            return
+        if (left := self.seconds_left()) > LONG_WAIT:
             self._may_warn = False
             warnings.warn(
                 f"{self._limits.title} may need another {left / 60:,.0f} minutes. {FEW_CENTRES}",
