@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import maxmargin
 from maxmargin import SVC, SVDD, SVR, NuSVC, NuSVR
+from maxmargin.training import linear_starts
 from tests import oracle
 from tests.problems import blobs, force_blocks, scores, task
 from tests.stress.random_problems import draw
@@ -187,3 +188,15 @@ def test_newton_steps_on_many_free_variables_give_the_same_bits_on_any_threads(n
     assert alone.n_iter_ < 100 * n
     K, beta = oracle.gram(params, X, X), oracle.signed_coefficients(alone, n)
     assert oracle.kkt_violation("SVR", params, K, y, np.ones(n), beta) <= alone.tol
+
+
+@pytest.mark.parametrize(("rare", "needs_start"), [(20, False), (1000, True)])
+def test_a_rare_class_needs_no_interior_point(rare, needs_start, monkeypatch):
+    calls, start = [], linear_starts.interior_point_start
+    monkeypatch.setattr(
+        linear_starts, "interior_point_start", lambda *given: calls.append(1) or start(*given)
+    )
+    X, y = np.random.default_rng(0).normal(size=(3000, 5)), np.arange(3000) < rare
+    X[y, 0] += 2
+    assert maxmargin.SVC(kernel="linear", C=100).fit(X, y).certificate_.status == "optimal"
+    assert bool(calls) == needs_start

@@ -21,6 +21,15 @@ _MOST_FEATURES = 512
 _MOST_GROWTH, _SMALL_TABLE = 8, 1 << 24
 #: These methods' steps cannot count against max_iter, so they need this many left for a variable.
 _AMPLE_STEPS = 10
+#: With at most so many rows on their bounds, and up to this C × K(x, x), blocks need no start.
+_FEW_BOUND, _MODERATE = 100, 1e5
+
+
+def _has_few_support_vectors(problem: DualProblem) -> bool:
+    """Σβ = 0, so beside a rare class only a few rows can reach their bounds."""
+    least_side = min(problem.upper.sum(), -problem.lower.sum())
+    most = _FEW_BOUND * np.median(problem.upper - problem.lower)
+    return problem.kind == "soft" and bool(least_side <= most)
 
 
 class LinearStarts:
@@ -38,6 +47,8 @@ class LinearStarts:
         (count, width), room = X.shape, max(_MOST_GROWTH * X.size, _SMALL_TABLE)
         stiffness = np.mean((problem.upper - problem.lower) * rows.diagonal()[problem.rows])
         if width <= _MOST_FEATURES and count * width <= room and stiffness > width:
+            if stiffness <= _MODERATE and _has_few_support_vectors(problem):
+                return problem
             return starting_near(problem, interior_point_start(dense(X), problem, control))
         if descends and problem.kind == "soft" and width <= min(room, np.iinfo(np.int32).max):
             return descent_start(self._design, rows.diagonal(), problem, control)

@@ -41,6 +41,8 @@ _PATIENCE, _MOST_TURNS = 30, 3000
 _MOST_SETS = 30
 #: The band alone can balance β if it has this many rows for each centre, and in so many steps.
 _AMPLE_BAND, _MOST_BALANCING = 8, 12
+#: The objective may fall by this many times what a step promises.
+_OVERRUN = 1.75
 
 
 class Estimate(NamedTuple):
@@ -108,7 +110,7 @@ class Newton:
             if not for_proof and sums.slack + promise <= budget:
                 return True
             promise *= self._damping
-            is_near = sums.slack + 3 * promise <= _AIM * budget
+            is_near = sums.slack + _OVERRUN * promise <= _AIM * budget
             if may_balance and is_near and sums.band >= _AMPLE_BAND * self._span.size:
                 if self._balance(_AIM * _AIM * budget, gradient, direction):
                     return True

@@ -200,7 +200,9 @@ def move(
     shard: Shard, span: Span, length: float, width: float, precise: bool
 ) -> tuple[Shard, Sums]:
     assert shard.change is not None
-    moved = replace(shard, residual=shard.residual - length * shard.change)
+    residual = shard.residual - length * shard.change
+    # From here on the change only ranks the rows.
+    moved = replace(shard, residual=residual, change=shard.change.astype(np.float32))
     return _settled(moved, span, width, precise)
 
 
@@ -219,7 +221,7 @@ def band(shard: Shard, span: Span, share: float, width: float) -> tuple[Shard, B
         return shard, Band([], [])
     sure = rest[:0]
     if shard.change is not None and 1 < count < len(rest):
-        moves = bounds_of(shard.problem)[rest] * shard.change[rest] ** 2
+        moves = bounds_of(shard.problem)[rest] * np.square(shard.change[rest], dtype=float)
         order = np.argpartition(-moves, cut := math.ceil(_SURE_SHARE * count))
         sure, rest = rest[order[:cut]], np.sort(rest[order[cut:]])
     drawn = sample_of(rest, count - len(sure))
