@@ -42,7 +42,7 @@ _MOST_SETS = 30
 #: The band alone can balance β if it has this many rows for each centre, and in so many steps.
 _AMPLE_BAND, _MOST_BALANCING = 8, 12
 #: The objective may fall by this many times what a step promises.
-_OVERRUN = 1.75
+_OVERRUN = 3
 
 
 class Estimate(NamedTuple):

@@ -96,14 +96,14 @@ def _examine(
     beta = found * np.where(found > 0, *factors)
     scores, pull = span.both(X, point[:-1], beta)
     residual = problem.target - (scores.values + point[-1])
-    error = scores.error + 2 * FLOAT64 * (np.abs(problem.target) + abs(point[-1]))
+    error = scores.error + 2 * FLOAT64 * np.add(np.abs(problem.target), abs(point[-1]), dtype=float)
     loss = losses(problem, residual)
     worst = worst_losses(problem, residual, error)
     linear = (problem.target * beta - epsilon * np.abs(beta)).sum()
 
     rise = residual - np.where(found >= 0, epsilon, -epsilon)
     fall = residual - np.where(found > 0, epsilon, -epsilon)
-    hair = 1e-12 * bounds_of(problem)
+    hair = np.multiply(1e-12, bounds_of(problem), dtype=float)
     violation = max(
         rise.max(where=found < problem.upper - hair, initial=0.0),
         -fall.min(where=found > problem.lower + hair, initial=0.0),

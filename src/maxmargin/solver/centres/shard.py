@@ -67,10 +67,12 @@ class Shard:
             problem = problem.take(span.order_of(X[problem.rows]))
         if X.shape[0] < 2**31:
             problem = replace(problem, rows=problem.rows.astype(np.int32))
+        target, lower, upper = map(_compact, (problem.target, problem.lower, problem.upper))
+        problem = replace(problem, target=target, lower=lower, upper=upper)
         return cls(X, problem, None, problem.target, np.zeros(span.size + 1), cap)
 
     def multipliers(self, residual: Floats, width: float) -> Floats:
-        problem, stiffness = self.problem, bounds_of(self.problem) / width
+        problem, stiffness = self.problem, np.divide(bounds_of(self.problem), width, dtype=float)
         anchor = (problem.lower + problem.upper) / 2 if self.anchor is None else self.anchor
         beta = anchor + residual * stiffness
         if problem.epsilon:
@@ -96,6 +98,12 @@ class Shard:
             return np.full(self.problem.size, point[-1])
         rows = self.X[self.problem.rows]
         return span.scores(rows, point[:-1], precise=precise).values + point[-1]
+
+
+def _compact(values: Floats) -> Floats:
+    """Labels and round bounds, unchanged, in half the memory."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32) if (values.astype(np.float16) == values).all() else values
 
 
 def losses(problem: DualProblem, residual: Floats) -> Floats:
@@ -226,6 +234,6 @@ def band(shard: Shard, span: Span, share: float, width: float) -> tuple[Shard, B
         sure, rest = rest[order[:cut]], np.sort(rest[order[cut:]])
     drawn = sample_of(rest, count - len(sure))
     chosen = np.append(sure, drawn)
-    weights = bounds_of(shard.problem)[chosen] / width
+    weights = np.divide(bounds_of(shard.problem)[chosen], width, dtype=float)
     weights[len(sure) :] *= len(rest) / len(drawn)
     return shard, Band([shard.X[shard.problem.rows[chosen]]], [weights])

@@ -38,6 +38,8 @@ _TINY, _LAST_DIGITS = 128, 1e-11
 _GROWTH, _ROWS_PER_CENTRE = 8, 4
 #: A sample's optimum is off by about centres / rows. It is solved to this share of that.
 _SAMPLE_GOAL = 0.3
+#: And at best to this share of tol, so that its band is narrow enough for all rows.
+_FINEST = 0.5
 #: A sample has this many rows of even the rarest class.
 _LEAST_OF_CLASS = 32
 #: An exact solve that has taken this many steps for each row is left to the proof as it is.
@@ -120,7 +122,9 @@ class Problems:
         with suppress(TimeIsUp):
             if self._is_small(len(rows)):
                 return start._replace(point=self._exactly(output, rows, NO_BETA).point)
-            newton.approach(self._shards(output, rows, NO_BETA), max(goal, self.control.tol))
+            newton.approach(
+                self._shards(output, rows, NO_BETA), max(goal, _FINEST * self.control.tol)
+            )
         return newton.estimate
 
     def solve(self, output: int, start: Estimate) -> Outcome:
