@@ -11,7 +11,7 @@ from sklearn.base import clone
 from sklearn.datasets import make_circles
 from sklearn.model_selection import GridSearchCV
 
-from maxmargin import SVC
+from maxmargin import SVC, kernels
 from maxmargin import kernels as mk
 from maxmargin.kernels import RBF, Exp, Linear, Normalized, OnColumns
 from maxmargin.tiles.native import NativeRows
@@ -151,3 +151,10 @@ def test_columns_compare_by_their_positions(form):
 def test_nested_columns_are_refused_by_name():
     with pytest.raises(ValueError, match="'columns' parameter of OnColumns"):
         OnColumns(RBF(), [[0], [1, 2]])(np.eye(3))
+
+
+def test_a_length_that_underflows_is_not_taken_for_zero():
+    kernel = kernels.Normalized(kernels.Polynomial(4, 1e-90, 0.0))
+    assert_allclose(kernel([[0.0], [1e45]]), [[0, 0], [0, 1]])
+    with pytest.raises(ValueError, match="underflows"):
+        kernel([[1.0], [1e45]])

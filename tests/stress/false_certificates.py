@@ -298,6 +298,11 @@ def judge(seed):
             inner = case.truth.formula if case.family != "normalized" else None
             # A polynomial overflows before it is normalised.
             size = abs(extended.diagonal(inner, rows)).max() if inner else abs(rows).max() ** 8
+            if "underflows" in str(error) and case.family == "normalized":
+                power = case.truth.kernel.kernel
+                bases = power.gamma * extended.diagonal(extended.dot, rows) + power.coef0
+                if bases[bases > 0].min() ** power.degree < 1e-307:
+                    return "refused", None
             if "overflow" in str(error) and size > 1e250:
                 return "refused", None
             raise

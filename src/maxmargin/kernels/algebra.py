@@ -17,8 +17,11 @@ from maxmargin.kernels.measures import Measure
 from maxmargin.kernels.parameters import checked
 from maxmargin.kernels.samples import Given, Intake, as_given
 from maxmargin.tiles import evaluation
-from maxmargin.tiles.expression import Expression, Step, Term, after_map, multiply
+from maxmargin.tiles.expression import Expression, Program, Step, Term, after_map, multiply
 from maxmargin.tiles.interface import overflow
+
+#: Below this, a product has lost digits to underflow.
+_LEAST_SQUARE = np.finfo(np.float64).tiny
 
 
 @public
@@ -144,7 +147,22 @@ class InverseNorm:
     expression: Expression
 
     def __call__(self, X: Data) -> Floats:
-        return _inverse_root(evaluation.diagonal(self.expression, X))[:, None]
+        squares = evaluation.diagonal(self.expression, X)
+        if len(tiny := np.flatnonzero(np.abs(squares) < _LEAST_SQUARE)):
+            _refuse_underflow(self.expression, X[tiny])
+        return _inverse_root(squares)[:, None]
+
+
+def _refuse_underflow(expression: Expression, X: Data) -> None:
+    """A K(x, x) that has only rounded to zero would pass for a sample of no length."""
+    for step in Program(expression).steps:
+        if step.operation in ("power", "multiply"):
+            own, *factors = (evaluation.diagonal(each, X) for each in (step, *step.operands))
+            if ((np.abs(own) < _LEAST_SQUARE) & np.all(factors, axis=0)).any():
+                raise ValueError(
+                    "K(x, x) underflows float64 for a sample, so it cannot be normalised. "
+                    "Scale the features, raise gamma, or lower the degree."
+                )
 
 
 def unit_rows(X: Data) -> Data:
