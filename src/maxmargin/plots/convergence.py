@@ -57,8 +57,6 @@ class _Objectives(Observer):
 
 def _follow(estimator: KernelEstimator, X: Any, y: Any, sample_weight: Any) -> _Objectives:
     """Short rounds show the first steps, but only long ones can finish a hard problem."""
-    if isinstance(estimator, OnCentres):
-        raise TypeError("plot_convergence follows the exact solver. Pass an SVC or SVR.")
     check_parameters(estimator)
     copy, observer = clone(estimator), _Objectives(estimator.tol)
     copy.set_params(**{name: _PLAIN_FIT[name] for name in _PLAIN_FIT.keys() & copy.get_params()})
@@ -107,6 +105,8 @@ def plot_convergence(
     """
     if not isinstance(estimator, KernelEstimator):
         raise TypeError("plot_convergence needs a kernel estimator of maxmargin, such as SVC.")
+    if isinstance(estimator, OnCentres):
+        raise TypeError("plot_convergence follows the exact solver. Pass an SVC or SVR.")
     X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
     observer = _follow(estimator, X, y, sample_weight)
     histories = list(observer.history.values())

@@ -39,8 +39,6 @@ class Product(NamedTuple):
 
 
 class Span:
-    """Pickles without its packed tiles, so that it can travel to the rows."""
-
     def __init__(self, expression: Expression, centres: Data, factor: Floats) -> None:
         """`factor` is the lower Cholesky factor L of the centres' kernel matrix."""
         self.expression, self.centres, self.factor = expression, centres, factor
@@ -73,9 +71,6 @@ class Span:
         kept = pivots[:rank].astype(np.int64) - 1
         factor = np.asfortranarray(np.tril(factor[:rank, :rank]) * sizes[kept, None])
         return cls(expression, points[kept], factor), kept
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Span, (self.expression, self.centres, self.factor)
 
     @property
     def cost(self) -> float:

@@ -120,7 +120,7 @@ class Problems:
         """On these rows alone, with no proof."""
         newton = self._newton(output, start)
         with suppress(TimeIsUp):
-            if self._is_small(len(rows)):
+            if self.is_small(len(rows)):
                 return start._replace(point=self._exactly(output, rows, NO_BETA).point)
             newton.approach(
                 self._shards(output, rows, NO_BETA), max(goal, _FINEST * self.control.tol)
@@ -130,7 +130,7 @@ class Problems:
     def solve(self, output: int, start: Estimate) -> Outcome:
         if self.control.out_of_time():
             return Outcome(start)
-        if self._is_small(self.task.sizes[output]):
+        if self.is_small(self.task.sizes[output]):
             exact = self._exactly(output, self.rows(output), NO_BETA)
             return self.proved(output, Estimate(exact.point, start.width, 1), exact.beta)
         newton = self._newton(output, start)
@@ -140,7 +140,8 @@ class Problems:
             return Outcome(newton.estimate)
         return Outcome(newton.estimate, proof, status)
 
-    def _is_small(self, size: int) -> bool:
+    def is_small(self, size: int) -> bool:
+        """Whether a problem of this size goes straight to the exact solver."""
         return size <= MOST_ROWS and self.control.max_iter > 0
 
     def _newton(self, output: int, start: Estimate) -> Newton:

@@ -11,7 +11,6 @@ import scipy.sparse as sp
 from maxmargin import _blas
 from maxmargin.machines.data import Dataset
 from maxmargin.solver.centres.newton import Estimate
-from maxmargin.solver.centres.working_set import MOST_ROWS
 from maxmargin.solver.sparse_beta import SparseBeta
 from maxmargin.training.calibration.calibrator import Calibrator
 from maxmargin.training.centres.problems import Outcome, Problems
@@ -24,7 +23,7 @@ _LEAST_OUTPUTS, _MOST_CELLS = 6, 1 << 24
 
 def suits(problems: Problems) -> bool:
     task = problems.task
-    are_small = task.sizes.max() <= MOST_ROWS and problems.control.max_iter > 0
+    are_small = problems.is_small(task.sizes.max())
     fit_in_memory = task.lengths.sum() * problems.span.size <= _MOST_CELLS
     return bool(len(task.sizes) >= _LEAST_OUTPUTS and are_small and fit_in_memory)
 

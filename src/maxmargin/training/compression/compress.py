@@ -27,7 +27,6 @@ from maxmargin.training.compression.imitation import Imitation
 from maxmargin.training.compression.trial import Trial
 from maxmargin.training.recipe import Recipe
 
-AGREEMENT = 0.99
 #: At most this many rows are looked at, and there must be the second number.
 MOST_ROWS, _LEAST_ROWS = 100_000, 10
 #: This share of them is held out, up to so many.
@@ -106,7 +105,7 @@ class _Students:
             Trial(model, X[np.sort(rows[:held])], threads),
             np.sort(rows[held:]),
         )
-        self.teacher, self.most = replace(model.expansion), len(model.support)
+        self.teacher, self.most = model.expansion, len(model.support)
         parts = in_parts(X, self._rows)
         self._weight = np.concatenate([_importance(model, part, threads) for _, part in parts])
         self._lots = random.random(len(self._rows))
@@ -126,7 +125,7 @@ class _Students:
         priorities, level = self._weight / (1 - self._lots), 0.0
         if size < len(priorities):
             level = np.partition(priorities, -size - 1)[-size - 1]
-        X, teacher = self._X[self._rows[drawn := priorities > level]], self._model.expansion
+        X, teacher = self._X[self._rows[drawn := priorities > level]], self.teacher
         return Imitation(
             teacher,
             float(self.trial.squared_norms.sum()),

@@ -16,6 +16,7 @@ import scipy.sparse as sp
 
 from maxmargin import _blas
 from maxmargin._arrays import dense
+from maxmargin._lazy import lazy
 from maxmargin._types import Data, Floats
 from maxmargin.kernels.base import lowered
 from maxmargin.model.expansion import Expansion
@@ -64,13 +65,13 @@ class Imitation:
         offsets = self.teacher.offsets + point[-1]
         return Expansion(self.teacher.kernel, centres, sp.csc_array(point[:-1]), offsets)
 
-    @property
+    @lazy
     def _spread(self) -> float:
         """The first term for the best constant g."""
         mean = np.average(self.scores, axis=0, weights=self.weight) * self.moves_offsets
         return float(((self.scores - mean) ** 2 * self.weight[:, None]).sum()) or 1.0
 
-    @property
+    @lazy
     def _ridge(self) -> float:
         return _RIDGE * self._spread / (self.squared_norm or 1.0)
 
