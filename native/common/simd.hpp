@@ -1,20 +1,18 @@
 // Compiler vector types at the width that this build targets.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
-#include <new>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
+
+#include "common/memory.hpp"
 
 namespace maxmargin {
 
@@ -158,38 +156,5 @@ template <class To, class From>
 inline void add_scaled(To* __restrict to, To factor, const From* __restrict from, Index size) {
   for (Index i = 0; i < size; ++i) to[i] += factor * from[i];
 }
-
-// Storage on cache-line boundaries. Buffer<T>(n) leaves it uninitialised; Buffer<T>(n, 0) fills it.
-template <class T>
-struct AlignedAllocator {
-  using value_type = T;
-  static constexpr std::size_t kHugePage = 2 << 20;
-
-  AlignedAllocator() = default;
-  template <class U>
-  AlignedAllocator(const AlignedAllocator<U>&) {}
-
-  // The allocator's own aligned path is slow, so the address is rounded up here. The address that
-  // it gave is kept just before.
-  T* allocate(std::size_t n) {
-    const std::size_t bytes = n * sizeof(T), unit = bytes >= kHugePage ? kHugePage : 64;
-    void* given = ::operator new(bytes + unit);
-    void** memory =
-        reinterpret_cast<void**>((reinterpret_cast<std::uintptr_t>(given) + unit) & -unit);
-    memory[-1] = given;
-#ifdef MADV_HUGEPAGE
-    // Touching small pages one by one would take longer than filling them.
-    if (unit == kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-    return reinterpret_cast<T*>(memory);
-  }
-  void deallocate(T* pointer, std::size_t) {
-    ::operator delete(reinterpret_cast<void**>(pointer)[-1]);
-  }
-  void construct(T*) {}
-  bool operator==(const AlignedAllocator&) const = default;
-};
-template <class T>
-using Buffer = std::vector<T, AlignedAllocator<T>>;
 
 }  // namespace maxmargin

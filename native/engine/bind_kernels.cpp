@@ -110,7 +110,16 @@ void make_cache(RowCache<T>* self, Array<T, 2>& storage, const Doubles& diagonal
 }
 
 template <class T>
+auto padded_rows(std::size_t count, std::size_t length) {
+  length = round_up(length, kRowPadding);
+  auto* kept = new Buffer<T>(max<std::size_t>(count * length, 1));
+  nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<Buffer<T>*>(p); });
+  return nb::ndarray<nb::numpy, T, nb::ndim<2>>(kept->data(), {count, length}, owner);
+}
+
+template <class T>
 void bind_cache(nb::module_ module) {
+  module.def("padded_rows", padded_rows<T>);
   using Span = std::span<const Index>;
   nb::class_<RowCache<T>>(module, "RowCache")
       .def(
@@ -228,7 +237,6 @@ void bind_preparation(nb::module_& module) {
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
-  module.attr("ROW_PADDING") = kRowPadding;
   module.attr("FEATURE_RUN") = kFeatureRun;
   module.attr("BATCH") = kBatch;
   module.attr("DISTANCE_LOSS") = kDistanceLoss;

@@ -127,7 +127,9 @@ class Targets(ABC):
 
 
 def padded_rows(count: int, length: int, dtype: Any) -> Floats:
-    return np.empty((count, -(-length // engine.ROW_PADDING) * engine.ROW_PADDING), dtype=dtype)
+    """Uninitialised. The engine's memory is aligned, and is used again without page faults."""
+    rows: Floats = native_types(dtype).padded_rows(count, length)
+    return rows
 
 
 def native_types(dtype: Any) -> Any:
