@@ -2,22 +2,33 @@
 
 import atexit
 import functools
+import os
+import signal
 
 import numpy as np
 import pytest
 
 
-@functools.cache
-def _client():
-    distributed = pytest.importorskip("distributed")
-    cluster = distributed.LocalCluster(
-        n_workers=2,
+def local_cluster(n_workers=2, scheduler=(), **options):
+    return pytest.importorskip("distributed").LocalCluster(
+        n_workers=n_workers,
         threads_per_worker=1,
         host="127.0.0.1",
+        protocol="tcp://",
         dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+        scheduler_kwargs={
+            "dashboard_address": "127.0.0.1:0",
+            "dashboard": False,
+            **dict(scheduler),
+        },
         memory_limit=0,
+        **options,
     )
+
+
+@functools.cache
+def _client():
+    distributed, cluster = pytest.importorskip("distributed"), local_cluster()
     client = distributed.Client(cluster, set_as_default=False)
     atexit.register(cluster.close)
     atexit.register(client.close)
@@ -34,6 +45,30 @@ def client():
     shared = _client()
     with shared.as_current():
         yield shared
+
+
+@pytest.fixture
+def at_round(monkeypatch):
+    """Arranges for an action in the middle of the next fit, and lists that fit's violations."""
+    from maxmargin.backends.cluster.backend import ClusterBackend
+
+    def arrange(number, action):
+        violations, propose = [], ClusterBackend.propose
+
+        def counting(self, plan):
+            violations.append(plan.survey.violation)
+            if len(violations) == number:
+                action()
+            return propose(self, plan)
+
+        monkeypatch.setattr(ClusterBackend, "propose", counting)
+        return violations
+
+    return arrange
+
+
+def kill_a_worker(dask_client):
+    os.kill(min(dask_client.run(os.getpid).values()), signal.SIGKILL)
 
 
 def in_chunks(values, chunks=4):

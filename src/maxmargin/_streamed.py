@@ -21,6 +21,7 @@ class Streamed:
 
     def __init__(self, array: np.ndarray) -> None:
         self._array, self.shape, self.size = np.asarray(array), array.shape, array.size
+        self.nbytes = array.nbytes
         # `take` is faster than an index, but would first copy any other array whole.
         self._is_in_order = array.flags.c_contiguous and array.flags.aligned
 

@@ -12,15 +12,11 @@ from scipy.spatial.distance import cdist
 from maxmargin.backends.choice import site_for
 from maxmargin.backends.policy import Policy
 from maxmargin.kernels import RBF
-from maxmargin.machines.data import Dataset
-from maxmargin.machines.novelty import OneClass
-from maxmargin.model.fitted import Schema
 from maxmargin.solver import formulations
 from maxmargin.solver.control import Control
-from maxmargin.solver.decomposition import solve
-from maxmargin.solver.descent import approximate
+from maxmargin.solver.decomposition import solve_by
+from maxmargin.solver.descent import Descent
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
-from maxmargin.training.settings import Settings
 from tests.clusters import client, in_chunks  # noqa: F401
 
 ROWS, GAMMA = 2600, 0.4
@@ -45,19 +41,23 @@ def formulate(name):
 
 def on_cluster(problem, dask_client, stack):
     from maxmargin.backends.cluster.backend import ClusterBackend
-    from maxmargin.backends.cluster.placement import spread
-    from maxmargin.training.cluster.intake import take_in
+    from maxmargin.backends.cluster.errands import errands_on
+    from maxmargin.backends.cluster.placement import crew_for, equip
+    from maxmargin.backends.cluster.shard import Rows
+    from maxmargin.backends.cluster.shared_kernel import SharedKernel
 
     def share(problem, shard):
-        return replace(problem.take(shard.numbers), rows=np.arange(len(shard.numbers)))
+        numbers = shard.rows.numbers
+        return replace(problem.take(numbers), rows=np.arange(len(numbers)))
 
-    def check(part):
-        return Dataset(part.X, None, np.ones(len(part.X)), schema=Schema(part.X.shape[1]))
-
-    columns = {}
-    crew = stack.enter_context(spread(dask_client, in_chunks(X, (900, 1000, 700)), columns))
-    kernel = take_in(crew, check, OneClass(), Settings(gamma=GAMMA), None).kernel
-    return ClusterBackend(crew, kernel, partial(share, problem), None, Policy(0), Control(1e-3), 1)
+    errands = stack.enter_context(errands_on(dask_client))
+    numbers = np.split(np.arange(ROWS), [900, 1900])
+    parts = errands.map(
+        Rows, numbers, *([values[each] for each in numbers] for values in (X, Y, Y))
+    )
+    crew = stack.enter_context(crew_for(errands, parts, np.array([900, 1000, 700]), Rows.joined))
+    equip(crew, SharedKernel.suited_to(RBF(GAMMA), X, balanced=True), X)
+    return ClusterBackend(crew, partial(share, problem), None, Policy(0), Control(1e-3))
 
 
 @dataclass
@@ -65,6 +65,7 @@ class Case:
     backend: Any
     problem: Any
     gram: np.ndarray
+    is_spread: bool
 
     def truth(self):
         """β and its residuals, in the order of the problem."""
@@ -86,14 +87,23 @@ class Case:
 
     def assert_consistent(self, tolerance):
         """The back end numbers the variables as it likes, so their residuals are sorted."""
-        residuals = [
-            self.backend.block(part).residual for part in np.array_split(np.arange(ROWS), 10)
-        ]
+        if self.is_spread:
+            residuals = [self.problem.target - self.backend.products(np.arange(ROWS))]
+        else:
+            parts = np.array_split(np.arange(ROWS), 10)
+            residuals = [self.backend.block(part).residual for part in parts]
         expected = np.sort(self.truth()[1])
         np.testing.assert_allclose(np.sort(np.concatenate(residuals)), expected, atol=tolerance)
 
+    def descent(self):
+        if not self.is_spread:
+            return Descent(Control(1e-3), True, np.inf)
+        from maxmargin.backends.cluster.descent import ClusterDescent
+
+        return ClusterDescent(Control(1e-3), True)
+
     def descend(self, violation):
-        approximate(self.backend, Control(1e-3), violation)
+        self.descent().run(self.backend, violation)
 
 
 @pytest.fixture(params=["native", "cluster", "torch"])
@@ -114,7 +124,11 @@ def case(request, where, gram):
                 RBF(GAMMA), X, "torch-cpu" if where == "torch" else "cpu", 200 * 2**20, 1
             )
             backend = site.load(problem, Control(1e-3), 1)
-        yield Case(backend, problem, gram)
+        yield Case(backend, problem, gram, where == "cluster")
+
+
+#: A cluster's blocks never come to this process.
+with_blocks = pytest.mark.parametrize("where", ["native", "torch"])
 
 
 def test_it_starts_where_the_problem_does(case):
@@ -126,6 +140,7 @@ def test_it_starts_where_the_problem_does(case):
     case.assert_consistent(1e-3)
 
 
+@with_blocks
 def test_a_survey_holds_the_kept_variables_and_the_worst_pair(case):
     case.descend(0.5)
     kept = np.array([2000, 5, 1300])
@@ -140,17 +155,14 @@ def test_a_survey_holds_the_kept_variables_and_the_worst_pair(case):
             assert np.abs(np.abs(residuals - end) - case.problem.epsilon).min() < 1e-6
 
 
+@with_blocks
 def test_an_update_moves_every_residual_by_the_kernel_of_its_block(case):
     backend = case.backend
     variables = backend.survey(64, NONE).variables
     block = backend.block(variables)
     residual, before = block.residual.copy(), block.beta.copy()
     block.beta[:] = 0.3 * block.lower + 0.6 * block.upper
-    if block.inner is None:
-        expected = residual - np.array(block.gram)[:, : len(variables)] @ (block.beta - before)
-    else:
-        block.inner.move_to(block.beta)
-        expected = block.inner.residuals()
+    expected = residual - np.array(block.gram)[:, : len(variables)] @ (block.beta - before)
     np.testing.assert_array_equal(backend.block(variables).beta, before)
     backend.update(variables, block.beta)
     after = backend.block(variables)
@@ -200,14 +212,14 @@ def test_a_restriction_is_absorbed_without_loss(case):
         assert part.size < ROWS
         assert part.survey(8, NONE).violation == pytest.approx(survey.violation)
         before = case.truth()[0]
-        approximate(part, Control(1e-3), survey.violation / 10)
+        case.descent().run(part, survey.violation / 10)
         backend.absorb(part)
         assert (case.truth()[0] != before).any()
     case.assert_consistent(2e-3)
 
 
 def test_the_solver_reaches_a_feasible_optimum(case):
-    solution = solve(case.backend, Control(1e-3), valid_kernel=True, shrinking=True)
+    solution = solve_by(case.descent(), case.backend, valid_kernel=True, shifted=False)
     beta, problem = case.truth()[0], case.problem
     assert solution.certificate.status == "optimal"
     assert ((problem.lower <= beta) & (beta <= problem.upper)).all()

@@ -5,20 +5,34 @@ import os
 import signal
 import threading
 import time
+from functools import partial
+from traceback import extract_stack
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import log_loss
 
-from maxmargin import SVC, SVDD, SVR, NotSeparableError, NuSVC, NuSVR, OneClassSVM
+from maxmargin import (
+    SVC,
+    SVDD,
+    SVR,
+    ApproximateSVC,
+    NotSeparableError,
+    NuSVC,
+    NuSVR,
+    OneClassSVM,
+    certify,
+)
 from maxmargin.backends.cluster.shared_kernel import SharedKernel
 from maxmargin.estimators.base import model_of
 from maxmargin.kernels import Polynomial
 from tests.clusters import (  # noqa: F401
     assert_same_optimum,
     at_random,
+    at_round,
     client,
     in_chunks,
     labelled_rows,
@@ -31,32 +45,6 @@ pytestmark = pytest.mark.usefixtures("client")
 
 def scores(model, X):
     return getattr(model, "decision_function", model.predict)(X)
-
-
-@pytest.fixture
-def at_round(monkeypatch):
-    """Arranges for an action in the middle of the next fit, and lists that fit's violations."""
-    from maxmargin.backends.cluster.backend import ClusterBackend
-
-    def arrange(number, action):
-        violations, block, survey = [], ClusterBackend.block, ClusterBackend.survey
-        latest = []
-
-        def noting(self, *arguments):
-            latest[:] = [survey(self, *arguments)]
-            return latest[0]
-
-        def counting(self, variables):
-            violations.append(latest[0].violation)
-            if len(violations) == number:
-                action()
-            return block(self, variables)
-
-        monkeypatch.setattr(ClusterBackend, "survey", noting)
-        monkeypatch.setattr(ClusterBackend, "block", counting)
-        return violations
-
-    return arrange
 
 
 @pytest.mark.parametrize(
@@ -182,7 +170,7 @@ def assert_nothing_is_left(dask_client):
         time.sleep(0.1)
 
 
-def test_bad_input_is_named_and_leaves_nothing(client):  # noqa: F811
+def test_bad_input_is_named_and_leaves_nothing(client):
     X, y, _ = sorted_by_class(40)
     last = np.arange(40) == 39
     for message, model, arguments in [
@@ -194,8 +182,8 @@ def test_bad_input_is_named_and_leaves_nothing(client):  # noqa: F811
         ("negative in row 39", SVR(), (X, y, np.where(last, -1, 1))),
         ("Every sample weight is zero", SVR(), (X, y, 0)),
         ("nu is infeasible", NuSVC(), (X, last)),
-        ("probability=True", SVC(probability=True), (X, y)),
-        ("probability='calibrated'", SVC(probability="calibrated"), (X, y)),
+        ("X contains NaN", ApproximateSVC(), (np.where(last[:, None], np.nan, X), y)),
+        ("finite C", ApproximateSVC(C=np.inf), (X, y)),
     ]:
         with pytest.raises(ValueError, match=message):
             model.fit(in_chunks(arguments[0]), *arguments[1:])
@@ -203,7 +191,7 @@ def test_bad_input_is_named_and_leaves_nothing(client):  # noqa: F811
     assert_nothing_is_left(client)
 
 
-def test_ctrl_c_leaves_nothing_but_a_checkpoint(client, at_round, tmp_path):  # noqa: F811
+def test_ctrl_c_leaves_nothing_but_a_checkpoint(client, at_round, tmp_path):
     X, y, _ = sorted_by_class(5000)
     model = SVC(C=10, checkpoint=tmp_path / "state")
     # Dask places the chunks anew for each fit, so one fit's rounds say little of another's.
@@ -225,20 +213,84 @@ def test_a_limit_gives_a_true_certificate():
     assert SVC().fit(X, y).certificate_.primal_objective < short.primal_objective
 
 
-def test_the_bytes_of_a_round_do_not_grow_with_the_rows():
-    def bytes_per_round(count):
-        X, y, _ = sorted_by_class(count)
-        with pytest.warns(ConvergenceWarning):
-            model = SVC(max_iter=2500, C=100, shrinking=False).fit(in_chunks(X), y)
-        return (
-            model_of(model).diagnostics.traffic["advance"]["bytes"]
-            / model_of(model).diagnostics.traffic["advance"]["calls"]
-        )
-
-    assert bytes_per_round(40_000) < 1.5 * bytes_per_round(5000)
+def test_no_row_passes_through_the_client_in_a_round():
+    X, y, _ = sorted_by_class(20_000)
+    X = np.tile(X, 10) + np.random.default_rng(0).normal(size=(20_000, 40))
+    traffic = model_of(SVC().fit(in_chunks(X), y)).diagnostics.traffic
+    assert traffic["propose"]["peer bytes"] > X.nbytes / 4
+    assert traffic["propose"]["client bytes"] < X.nbytes / 50
 
 
-def test_a_killed_worker_loses_nothing(client, at_round, caplog):  # noqa: F811
+@pytest.mark.parametrize("model", [SVC(C=10), SVR(), NuSVR(nu=0.3)], ids=repr)
+def test_a_shortened_step_keeps_the_fit_exact(model, monkeypatch):
+    monkeypatch.setattr("maxmargin.backends.cluster.descent._best_length", lambda *_: 0.6)
+    X, labels, target = sorted_by_class(5000)
+    y = labels if is_classifier(model) else target
+    spread = clone(model).fit(in_chunks(X), y)
+    assert_same_optimum(spread, clone(model).fit(X, y))
+    assert certify(spread, X, y).status == "optimal"
+
+
+@pytest.mark.parametrize("crate", [0, 12_000, 2**27], ids=["spread", "crates", "one crate"])
+@pytest.mark.parametrize("model", [SVC(tol=1e-6), NuSVC(nu=0.6, kernel="linear")], ids=repr)
+def test_class_pairs_wherever_they_are_solved(model, crate, monkeypatch, tmp_path):
+    monkeypatch.setattr("maxmargin.training.cluster.batches.CRATE_BYTES", crate)
+    X, y, _ = sorted_by_class(500, classes=5)
+    spread = clone(model).set_params(checkpoint=tmp_path / "state").fit(in_chunks(X + 1e4), y)
+    local = clone(model).fit(X + 1e4, y)
+    assert_same_optimum(spread, local)
+    assert bool(model_of(spread).diagnostics.traffic) == (crate == 0)
+    for each in (spread, local):
+        each.set_params(decision_function_shape="ovo")
+    np.testing.assert_allclose(scores(spread, X + 1e4), scores(local, X + 1e4), atol=0.02)
+    assert clone(spread).fit(in_chunks(X + 1e4), y).n_iter_.sum() < spread.n_iter_.sum() / 5
+
+
+@pytest.mark.parametrize(
+    ("model", "classes"),
+    [
+        (SVC(probability=True), 2),
+        (SVC(probability="calibrated", C=0.01), 2),
+        (NuSVC(probability="calibrated", nu=0.3), 2),
+        (SVC(probability="calibrated"), 4),
+    ],
+    ids=repr,
+)
+def test_probabilities_are_as_good_as_on_one_machine(model, classes):
+    X, y, _ = sorted_by_class(6000, classes)
+    model = clone(model).set_params(random_state=0)
+    spread, local = clone(model).fit(in_chunks(X[::2]), y[::2]), model.fit(X[::2], y[::2])
+    np.testing.assert_allclose(spread.predict_proba(X), local.predict_proba(X), atol=0.06)
+    losses = [log_loss(y[1::2], each.predict_proba(X[1::2])) for each in (spread, local)]
+    assert losses[0] < 1.01 * losses[1]
+
+
+@pytest.mark.parametrize("limit", [{"max_iter": 0}, {"max_time": 1e-3}], ids=repr)
+@pytest.mark.parametrize("kind", ["pair", "pairs", "regression", "centres"])
+def test_a_fit_that_stops_before_its_first_step_gives_a_constant(kind, limit):
+    X, y, _ = sorted_by_class(300, 3 if kind == "pairs" else 2)
+    model = {"regression": SVR, "centres": ApproximateSVC}.get(kind, SVC)(**limit)
+    with pytest.warns(ConvergenceWarning, match=next(iter(limit))):
+        model.fit(in_chunks(X), y)
+    assert np.ptp(scores(model, X), axis=0).max() == 0
+    assert model.predict(in_chunks(X)).compute().shape == (300,)
+
+
+def failing(victim, A, B):
+    if os.getpid() == victim and any(frame.name == "propose" for frame in extract_stack()):
+        raise ZeroDivisionError("of the user's own")
+    return A @ B.T
+
+
+def test_an_error_on_one_worker_frees_those_that_wait_for_it(client):
+    X, y, _ = sorted_by_class(9000)
+    kernel = partial(failing, min(client.run(os.getpid).values()))
+    with pytest.raises(ZeroDivisionError, match="user's own"):
+        SVC(kernel=kernel).fit(in_chunks(X), y)
+    assert_nothing_is_left(client)
+
+
+def test_a_killed_worker_loses_nothing(client, at_round, caplog):
     X, y, _ = sorted_by_class(5000)
     local, victim = SVC(C=10).fit(X, y), min(client.run(os.getpid).values())
     violations = at_round(3, lambda: os.kill(victim, signal.SIGKILL))
@@ -248,22 +300,26 @@ def test_a_killed_worker_loses_nothing(client, at_round, caplog):  # noqa: F811
     assert violations.count(violations[0]) == 1, "the fit started again from zero"
 
 
-def test_data_that_dies_with_its_worker_is_a_clear_error(client, at_round):  # noqa: F811
+def test_data_that_dies_with_its_worker_is_a_clear_error(client, at_round):
     import dask.array as da
 
     X, y, _ = sorted_by_class(3000)
     address, victim = min(client.run(os.getpid).items())
     scattered = da.from_delayed(client.scatter(X, workers=[address]), X.shape, float)
     at_round(2, lambda: os.kill(victim, signal.SIGKILL))
-    with pytest.raises(RuntimeError, match="cannot compute it again"):
+    with pytest.raises(RuntimeError, match="cannot compute it again") as caught:
         SVC().fit(scattered, y)
+    assert "broadcast" not in str(caught.value), "the Active Memory Manager drops the copies"
 
 
-def test_rows_that_come_back_in_another_order_start_the_fit_again(client, at_round, caplog):  # noqa: F811
+def test_rows_that_come_back_in_another_order_start_the_fit_again(
+    client, at_round, caplog, monkeypatch
+):
     import dask.dataframe as dd
 
     known = labelled_rows(3000).assign(label=lambda rows: np.digitize(rows.a, [-0.5, 0.5]))
     rows = dd.from_pandas(known, npartitions=4).map_partitions(at_random)
+    monkeypatch.setattr("maxmargin.training.cluster.batches.CRATE_BYTES", 0)
     local, victim = (
         SVC().fit(known[["a", "b"]], known["label"]),
         min(client.run(os.getpid).values()),
@@ -278,7 +334,7 @@ def test_rows_that_come_back_in_another_order_start_the_fit_again(client, at_rou
     )
 
 
-def test_rows_that_come_back_with_other_values_are_a_clear_error(client, at_round):  # noqa: F811
+def test_rows_that_come_back_with_other_values_are_a_clear_error(client, at_round):
     X, y, _ = sorted_by_class(3000)
     noisy = in_chunks(X).map_blocks(lambda rows: np.random.default_rng().normal(rows, 0.01))
     victim = min(client.run(os.getpid).values())

@@ -26,7 +26,6 @@ from tests.clusters import (  # noqa: F401
     table,
 )
 
-# ruff: noqa: F811
 dd = pytest.importorskip("dask.dataframe")
 
 FEATURES = ["a", "b"]

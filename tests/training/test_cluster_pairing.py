@@ -17,7 +17,6 @@ from tests.clusters import (  # noqa: F401
     table,
 )
 
-# ruff: noqa: F811
 pytest.importorskip("distributed")
 dd, pd = pytest.importorskip("dask.dataframe"), pytest.importorskip("pandas")
 pytestmark = [pytest.mark.usefixtures("client"), pytest.mark.filterwarnings("error:.*shuffle")]
@@ -57,15 +56,16 @@ OTHERS = {
 STEPS = SHUFFLES | ORDERLY | OTHERS
 
 
-def partitions(shard):
-    return [(np.asarray(part.X), part.columns) for part in shard.partitions]
-
-
 def assert_paired(client, X, y, weight=None):
-    from maxmargin.backends.cluster.placement import spread
+    from maxmargin.backends.cluster.errands import errands_on
+    from maxmargin.backends.cluster.reading.partitions import map_partitions
 
-    with spread(client, X, {"y": y, "sample_weight": weight}) as crew:
-        dealt = [part for reply in crew.ask(partitions) for part in reply]
+    def contents(part):
+        return np.asarray(part.X), part.columns
+
+    with errands_on(client) as errands:
+        columns = {"y": y, "sample_weight": weight}
+        dealt = errands.gather(map_partitions(errands, contents, X, columns))
     assert dealt
     for rows, columns in dealt:
         np.testing.assert_array_equal(columns["y"], rows[:, 0] - rows[:, 1])
@@ -208,9 +208,9 @@ def test_only_the_selected_columns_of_plain_files_are_read(client, tmp_path):
 
 
 def test_a_worker_that_dies_while_the_rows_are_computed(client, table, monkeypatch, caplog):
-    from maxmargin.backends.cluster import placement
+    from maxmargin.backends.cluster.reading import partitions
 
-    victims, assign = [min(client.run(os.getpid).items())], placement._assign
+    victims, cut = [min(client.run(os.getpid).items())], partitions._cut
 
     def after_a_death(*arguments):
         if victims:
@@ -218,9 +218,9 @@ def test_a_worker_that_dies_while_the_rows_are_computed(client, table, monkeypat
             os.kill(process, signal.SIGKILL)
             while address in client.nthreads():
                 pass
-        return assign(*arguments)
+        return cut(*arguments)
 
-    monkeypatch.setattr(placement, "_assign", after_a_death)
+    monkeypatch.setattr(partitions, "_cut", after_a_death)
     rows, known = table.map_partitions(at_random), labelled_rows()
     spread = SVR().fit(rows[FEATURES], rows["target"])
     assert "while the rows were being computed" in caplog.text

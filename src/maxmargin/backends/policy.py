@@ -55,14 +55,14 @@ class Policy:
         """The precision in which to start."""
         if self.is_one_block(problem.size, kernel) or not self.float32_allowed:
             return kernel.float64()
-        bound = max(problem.upper.max(), -problem.lower.min())
-        target = np.abs(problem.target).max() + problem.epsilon
+        bound = _largest_bound(problem)
+        target = np.abs(problem.target).max(initial=0.0) + problem.epsilon
         # Within nine powers of ten of 1, products and squares stay in float32's range.
         moderate = 1e-9 < bound * largest_diagonal < _FLOAT32_REACH and 1e-9 < bound < 1e9 > target
         return (moderate and kernel.float32()) or kernel.float64()
 
     def is_stiff(self, problem: DualProblem, largest_diagonal: float) -> bool:
-        return bool(max(problem.upper.max(), -problem.lower.min()) * largest_diagonal > _STIFF)
+        return _largest_bound(problem) * largest_diagonal > _STIFF
 
     def cached_rows(self, size: int, kernel: KernelRows, tiles: Tiles) -> int:
         if self.is_one_block(size, kernel):
@@ -81,3 +81,7 @@ class Policy:
     def should_shrink(self, size: int, active: int, cached_rows: int) -> bool:
         # Shrinking empties the cache, so it is no gain while the active rows fit there.
         return 2 * active < size and (cached_rows == 0 or active > 4 * cached_rows)
+
+
+def _largest_bound(problem: DualProblem) -> float:
+    return float(max(problem.upper.max(initial=0.0), -problem.lower.min(initial=0.0)))

@@ -41,7 +41,6 @@ from maxmargin.solver.certificate import converged
 from maxmargin.training.fit import fit
 from maxmargin.training.kernel_choice import resolve_kernel
 from maxmargin.training.observer import Observer
-from maxmargin.training.settings import CentreSettings
 
 
 def lazy_on_collections(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -140,7 +139,7 @@ def fit_estimator(
         estimator._current() if settings.warm_start and hasattr(estimator, "_fitted") else None
     )
     with all_or_nothing(estimator):
-        if is_collection(X) and not isinstance(settings, CentreSettings):
+        if is_collection(X):
             model = fit_in_place(estimator, X, y, sample_weight, previous)
         else:
             X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)

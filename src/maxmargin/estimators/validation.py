@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from maxmargin._arrays import canonical_csr, check_structure
+from maxmargin._streamed import CELLS_AT_ONCE, Streamed, in_parts
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
 from maxmargin.kernels.base import intake_of, samples_for, takes_objects
@@ -57,6 +59,16 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool, finite: boo
             "such as SVC(kernel=maxmargin.kernels.Spectrum())."
         ) from error
     return X if sp.issparse(X) else np.require(np.asarray(X), requirements="A")
+
+
+def checked_in_parts(X: Any, check: Callable[[Any], Data]) -> Data:
+    """What `check` makes of X. But a large array is checked part by part, and left as it is."""
+    is_array = type(X) in (np.ndarray, np.memmap) and X.ndim == 2 and X.dtype.kind in "biuf"
+    if not is_array or X.size <= CELLS_AT_ONCE or len(X) == 1:
+        return check(X)
+    for _, rows in in_parts(np.asarray(X)):
+        check(rows)
+    return Streamed(X)
 
 
 def check_samples(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -112,9 +112,60 @@ class Machine(ABC):
         return carried(beta, price * weight, bounds_of(problem))
 
 
+class Population(ABC):
+    """A machine's rows, wherever they are. A group is a class, or else all rows with weight."""
+
+    machine: Machine
+    census: Census
+    #: The number of rows in each group.
+    lengths: Any
+
+    @lazy
+    def outputs(self) -> Indices:
+        return self.machine.outputs(self.census)
+
+    @lazy
+    def sizes(self) -> Indices:
+        """The number of rows in each output."""
+        return self.lengths[self.outputs].sum(axis=1)
+
+    @abstractmethod
+    def sample(
+        self, count: float, *, least: int = 1, output: int | None = None, seed: int = 0
+    ) -> Indices:
+        """About `count` rows in order, of one output or of all. Each group gives its share of them,
+        but at least `least` if it has so many."""
+
+    @abstractmethod
+    def on(self, rows: Indices) -> Task:
+        """The task of these rows alone, which have weight, and are numbered from zero."""
+
+    def shares(self, count: float, least: int, output: int | None) -> dict[int, int]:
+        """How many rows each group gives to a sample."""
+        groups = np.arange(len(self.lengths)) if output is None else self.outputs[output]
+        lengths = self.lengths[groups]
+        wanted = np.rint(count / lengths.sum() * lengths).clip(max(least, 1)).clip(max=lengths)
+        return dict(zip(groups.tolist(), wanted.astype(int).tolist(), strict=True))
+
+    def like_the_whole(self, rows: Indices) -> Task:
+        """`on` a sample, with weights that give each of its groups their share of all rows."""
+        part = self.on(rows)
+        lengths, groups = self.lengths * (part.lengths > 0), self._groups_of(part.y, len(rows))
+        shares = lengths / lengths.sum() * len(rows) / np.maximum(part.lengths, 1)
+        return self.task_of(part.y, part.weight * shares[groups])
+
+    def task_of(self, y: Any, weight: Floats) -> Task:
+        groups, count = self._groups_of(y, len(weight)), len(self.census.totals)
+        totals = np.bincount(groups, weight, count).astype(float)
+        return Task(self.machine, replace(self.census, totals=totals), y, weight)
+
+    def _groups_of(self, y: Any, count: int) -> Indices:
+        return np.zeros(count, np.intp) if self.census.classes is None else y
+
+
 @dataclass(frozen=True)
-class Task:
-    """A machine's problems on some rows: all of them, a fold's, or a worker's."""
+class Task(Population):
+    """A machine's problems on rows in this process: all of them, a fold's, or a worker's."""
 
     machine: Machine
     census: Census
@@ -125,7 +176,6 @@ class Task:
 
     @lazy
     def groups(self) -> list[Indices]:
-        """The rows of each class, or else all rows as one group."""
         rows = self.weight.nonzero()[0]
         if self.census.classes is None:
             return [rows]
@@ -134,18 +184,8 @@ class Task:
         return [rows[start:stop] for start, stop in pairwise(edges)]
 
     @lazy
-    def outputs(self) -> Indices:
-        return self.machine.outputs(self.census)
-
-    @lazy
     def lengths(self) -> Indices:
-        """The number of rows in each group."""
         return np.array(list(map(len, self.groups)))
-
-    @lazy
-    def sizes(self) -> Indices:
-        """The number of rows in each output."""
-        return self.lengths[self.outputs].sum(axis=1)
 
     def rows(self, output: int) -> Indices:
         """Group after group."""
@@ -155,32 +195,17 @@ class Task:
         return self.machine.problem(self, output, diagonal)
 
     def on(self, rows: Indices) -> Task:
-        """The task of these rows alone, which have weight, and are numbered from zero."""
-        return self._with(rows, self.weight[rows])
-
-    def like_the_whole(self, rows: Indices) -> Task:
-        """`on` a sample, with weights that give each group its share of all rows."""
-        groups = self._groups_of(rows)
-        shares = self.lengths / self.lengths.sum() * len(rows) / np.bincount(groups)
-        return self._with(rows, self.weight[rows] * shares[groups])
-
-    def _groups_of(self, rows: Indices) -> Indices:
-        return np.zeros(len(rows), np.intp) if self.census.classes is None else self.y[rows]
-
-    def _with(self, rows: Indices, weight: Floats) -> Task:
-        totals = np.bincount(self._groups_of(rows), weight, len(self.census.totals)).astype(float)
-        y = None if self.y is None else self.y[rows]
-        return Task(self.machine, replace(self.census, totals=totals), y, weight)
+        return self.task_of(None if self.y is None else self.y[rows], self.weight[rows])
 
     def sample(
-        self, count: int, *, least: int = 1, output: int | None = None, seed: int = 0
+        self, count: float, *, least: int = 1, output: int | None = None, seed: int = 0
     ) -> Indices:
-        """About `count` rows in order, of one output or of all. Each group gives its share of them,
-        but at least `least` if it has so many."""
-        groups = self.groups if output is None else [self.groups[g] for g in self.outputs[output]]
-        share, random = count / sum(map(len, groups)), np.random.default_rng(seed)
-        parts = []
-        for group in groups:
-            wanted = max(round(share * len(group)), least, 1)
-            parts.append(random.choice(group, wanted, False) if wanted < len(group) else group)
+        return self.draw(self.shares(count, least, output), np.random.default_rng(seed))
+
+    def draw(self, shares: Mapping[int, int], random: np.random.Generator) -> Indices:
+        """So many rows of each group, in order."""
+        parts = [
+            random.choice(rows, count, False) if count < len(rows := self.groups[group]) else rows
+            for group, count in shares.items()
+        ]
         return np.sort(np.concatenate(parts), kind="stable")

@@ -40,8 +40,6 @@ class Block(NamedTuple):
     beta: Floats
     lower: Floats
     upper: Floats
-    #: In place of `gram`, the block as a problem of its own, to be solved by smaller blocks.
-    inner: LocalBackend | None = None
     #: How many the block solver may use.
     threads: int = 1
 
@@ -93,22 +91,36 @@ class Evidence(Protocol):
         """With `offsets` as the multipliers of the two groups' sums."""
 
 
-class Backend(Evidence, Protocol):
+class Provable(Evidence, Protocol):
+    """What the proof needs of a back end, however its β is found."""
+
     #: The number of variables.
     size: int
     #: The largest |K(x, x)|.
     largest_diagonal: float
     profile: Profile
 
-    @property
-    def block_sizes(self) -> tuple[int, int]:
-        """The least and largest that suit it. If the least is `size`, there is one block."""
-
     def coefficients(self) -> Any:
         """β, in the back end's own form. Of a restricted one, the β of the whole problem."""
 
     def survey(self, size: int, kept: Indices) -> Survey:
         """About `size` variables: those of `kept`, and the worst violators of each direction."""
+
+    def verify(self) -> None:
+        """Recomputes in float64 the residuals on which the certificate could depend."""
+
+    def use_float64(self) -> None: ...
+
+    def inflate(self, factor: float) -> bool:
+        """Multiplies β by a factor, unless that would leave the box."""
+
+
+class Backend(Provable, Protocol):
+    """One that hands its blocks to this process."""
+
+    @property
+    def block_sizes(self) -> tuple[int, int]:
+        """The least and largest that suit it. If the least is `size`, there is one block."""
 
     def block(self, variables: Indices) -> Block: ...
 
@@ -120,14 +132,6 @@ class Backend(Evidence, Protocol):
 
     def absorb(self, part: Self) -> None:
         """Takes back what `restrict` gave, and brings the other residuals up to date."""
-
-    def verify(self) -> None:
-        """Recomputes in float64 the residuals on which the certificate could depend."""
-
-    def use_float64(self) -> None: ...
-
-    def inflate(self, factor: float) -> bool:
-        """Multiplies β by a factor, unless that would leave the box."""
 
 
 class LocalBackend(Backend, Protocol):

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maxmargin.solver.backend import Backend
+from maxmargin.solver.backend import LocalBackend, Provable
 from maxmargin.solver.certificate import Certificate, Status
 from maxmargin.solver.control import Control
-from maxmargin.solver.descent import Descent, largest_beta_of
+from maxmargin.solver.descent import Descent, Method, largest_beta_of
 from maxmargin.solver.duality import Assessment, assess, offset_costs
-from maxmargin.solver.restart import Restart
+from maxmargin.solver.restart import BetterStart, Restart
 
 #: Verifications in float64 that may show no progress before the solver gives up.
 _MOST_SETBACKS = 8
@@ -58,30 +58,32 @@ class Solution:
 
 
 def solve(
-    backend: Backend,
+    backend: LocalBackend,
     control: Control,
     *,
     valid_kernel: bool,
     shrinking: bool,
     shifted: bool = False,
     restart: Restart | None = None,
-    iterations: int = 0,
 ) -> Solution:
-    """`shifted` says that the model will add something to the offset, and so round it.
+    """`solve_by` blocks in this process."""
+    descent = Descent(control, shrinking, largest_beta_of(backend), restart)
+    try:
+        return solve_by(descent, backend, valid_kernel=valid_kernel, shifted=shifted)
+    except BetterStart as found:
+        backend.move_to(*found.args)
+    descent = Descent(control, shrinking, descent.largest_beta, None, descent.iterations)
+    return solve_by(descent, backend, valid_kernel=valid_kernel, shifted=shifted)
 
-    `iterations` were taken before, and count against the limit.
-    """
-    descent = Descent(control, shrinking, largest_beta_of(backend), restart, iterations)
-    tol = control.tol
+
+def solve_by(descent: Method, backend: Provable, *, valid_kernel: bool, shifted: bool) -> Solution:
+    """`shifted` says that the model will add something to the offset, and so round it."""
+    control, tol = descent.control, descent.control.tol
     goal = FIRST_GOAL * tol * _violation_unit(backend)
     best, setbacks = math.inf, 0
     status: Status | None
     while True:
         stuck = not descent.run(backend, goal)
-        if restart is not None and restart.start is not None:
-            restart.take()
-            options = {"valid_kernel": valid_kernel, "shrinking": shrinking, "shifted": shifted}
-            return solve(backend, control, restart=None, iterations=descent.iterations, **options)
         state = assess(backend, tol) if backend.precise else None
         if state is None or not state.meets(tol) or state.noise > _DRIFTING * tol:
             backend.verify()
@@ -104,7 +106,7 @@ def solve(
         goal = _next_goal(backend, state, goal, tol)
 
 
-def _violation_unit(backend: Backend) -> float:
+def _violation_unit(backend: Provable) -> float:
     """A first guess at what the violation will be divided by."""
     if backend.kind != "nu-margin":
         return 1.0
@@ -113,7 +115,7 @@ def _violation_unit(backend: Backend) -> float:
     return max(assess(backend, 0.0).margin, least)
 
 
-def _next_goal(backend: Backend, state: Assessment, goal: float, tol: float) -> float:
+def _next_goal(backend: Provable, state: Assessment, goal: float, tol: float) -> float:
     reached = backend.survey(1, np.empty(0, np.int64)).violation
     if state.violation == math.inf:  # no margin yet
         return min(goal, reached) / 10
@@ -123,14 +125,14 @@ def _next_goal(backend: Backend, state: Assessment, goal: float, tol: float) -> 
     return min(goal, reached * max(0.5 / state.gap_excess(tol), 1e-3))
 
 
-def _change_course(backend: Backend, state: Assessment, stuck: bool) -> Status | None:
+def _change_course(backend: Provable, state: Assessment, stuck: bool) -> Status | None:
     if not backend.precise:
         backend.use_float64()
         return None
     return "stalled" if stuck or state.is_rounding else None
 
 
-def _clear_the_margin(backend: Backend, state: Assessment, tol: float) -> Assessment:
+def _clear_the_margin(backend: Provable, state: Assessment, tol: float) -> Assessment:
     """With separable classes and a huge C, the gap is C times the rounding of the rows on the
     margin. Stretching the model by that rounding moves them all clear, and closes it."""
     stretch = 4 * state.violation

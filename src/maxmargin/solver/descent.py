@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from maxmargin._native import engine
 from maxmargin._types import Indices
-from maxmargin.solver.backend import Backend, Block, Survey
+from maxmargin.solver.backend import Backend, Block, Provable, Survey
 from maxmargin.solver.certificate import Status
 from maxmargin.solver.control import Control
 from maxmargin.solver.problem import HARD_KINDS, SPLIT_KINDS, nonzero_columns
@@ -33,8 +33,6 @@ _RELAXATION = 1.25
 _SHRUNKEN_SHARE = 0.1
 #: Steps times variables in one native call, so that limits and Ctrl-C are seen promptly.
 BLOCK_WORK = 10**8
-#: Steps for each variable of a block that is solved by smaller blocks, before it reports back.
-_INNER_STEPS = 100
 #: The share of a block that may be the last one's free variables.
 _KEPT, _KEPT_IF_COUPLED = 0.5, 0.75
 #: From this many steps for each variable that moves, blocks grow, up to this many times.
@@ -55,6 +53,18 @@ def approximate(backend: Backend, control: Control, violation: float) -> int:
     return descent.iterations
 
 
+class Method(Protocol):
+    """A way to lower a back end's violation."""
+
+    control: Control
+    iterations: int
+    #: The one that stopped the last run, if any did.
+    limit: Status | None
+
+    def run(self, backend: Any, goal: float) -> bool:
+        """Returns whether the violation reached `goal`. If not, float64 may get further."""
+
+
 class Descent:
     """Lowers the violation, as far as the back end's residuals tell it."""
 
@@ -66,7 +76,7 @@ class Descent:
         restart: Restart | None = None,
         iterations: int = 0,
     ) -> None:
-        """It stops, with the back end as it last stood whole, once `restart` has a better start."""
+        """`restart` may raise `BetterStart`, which leaves the back end as it last stood whole."""
         self.control, self.shrinking, self.largest_beta = control, shrinking, largest_beta
         self._restart, self.iterations = restart, iterations
         self.limit: Status | None = None
@@ -79,15 +89,16 @@ class Descent:
         self._blur = 0.0
 
     def run(self, backend: Backend, goal: float) -> bool:
-        """Returns whether the violation reached `goal`. If not, float64 may get further."""
         size, largest = backend.block_sizes
-        size, kept, watch = max(size, self._crawling_size), _NONE, _StallWatch(backend)
+        patience = 3 if size >= backend.size else 30 + 10 * (backend.size // largest)
+        size, kept = max(size, self._crawling_size), _NONE
+        watch = StallWatch(patience, backend.precise)
         while True:
             survey = backend.survey(size, kept)
             violation = survey.violation
             self.control.report(self.iterations, violation, backend)
-            if self._restart and self._restart.looks(self.iterations, backend, self.control):
-                return False
+            if self._restart:
+                self._restart.look(self.iterations, backend, self.control)
             if violation <= goal:
                 return True
             self.limit = self.control.limit_reached(self.iterations)
@@ -97,8 +108,6 @@ class Descent:
                 return False
             if self.shrinking and (part := backend.restrict(survey)) is not None:
                 reached = self._run_part(part, backend.size, violation, goal)
-                if self._restart and self._restart.start is not None:
-                    return False
                 backend.absorb(part)
                 if not reached:
                     return False
@@ -145,12 +154,7 @@ class Descent:
         if whole and self.control.cautious:
             left = min(left, max(self.iterations, _FIRST_STEPS))
         started = time.perf_counter()
-        if block.inner is None:
-            self._solve_by_pairs(backend, block, violation, left)
-        else:
-            self._solve_by_blocks(block.inner, violation, left)
-            block.beta[:] = block.inner.coefficients()
-            backend.profile.kernel_values += block.inner.profile.kernel_values
+        self._solve_by_pairs(backend, block, violation, left)
         backend.profile.charge("block solver", started)
         backend.profile.rounds += 1
 
@@ -194,28 +198,17 @@ class Descent:
         elif steps < allowed:  # the block was easy, and has earned no Newton step in the next
             self._pace.waited = 0
 
-    def _solve_by_blocks(self, inner: Backend, violation: float, left: float) -> None:
-        allowed = min(left, max(BLOCK_WORK // (inner.size + 64), _INNER_STEPS * inner.size))
-        control = replace(self.control, callback=None, max_iter=allowed)
-        nested = Descent(control, self.shrinking, self.largest_beta)
-        nested._pace = self._pace
-        nested.run(inner, violation)
-        self.iterations += nested.iterations
-        self.gain += nested.gain
-
     def _is_bounded(self, backend: Backend, block: Block) -> bool:
         if backend.kind in HARD_KINDS:
-            return _follow_the_ray(backend, self.largest_beta)
+            return follow_the_ray(backend, self.largest_beta)
         return bool(np.abs(block.beta).max() <= self.largest_beta)
 
 
-class _StallWatch:
+class StallWatch:
     """Tells rounds that make progress from rounds that only shuffle rounding errors."""
 
-    def __init__(self, backend: Backend) -> None:
-        sweep = backend.size // backend.block_sizes[1]
-        self._patience = 3 if backend.block_sizes[0] >= backend.size else 30 + 10 * sweep
-        self._negligible = 1e-12 if backend.precise else 1e-7
+    def __init__(self, patience: int, precise: bool) -> None:
+        self._patience, self._negligible = patience, 1e-12 if precise else 1e-7
         self._violation, self._gain = math.inf, 0.0
         self._since_fall = self._since_gain = 0
 
@@ -235,14 +228,14 @@ class _StallWatch:
         return idle or self._since_fall > 100 * self._patience
 
 
-def largest_beta_of(backend: Backend) -> float:
+def largest_beta_of(backend: Provable) -> float:
     """The size of β at which its rounding swamps the target."""
     if backend.kind not in HARD_KINDS:
         return math.inf
     return 1e16 * backend.largest_target / max(backend.largest_diagonal, 1e-100)
 
 
-def _follow_the_ray(backend: Backend, largest_beta: float) -> bool:
+def follow_the_ray(backend: Provable, largest_beta: float) -> bool:
     """Scales β to the best point on its ray. Returns False once it is too large to go on.
 
     Where the hard margin has no solution, β then grows geometrically and not step by step.

@@ -49,6 +49,14 @@ def nu_classification(
     return replace(box, target=np.zeros(len(rows)), start=start, kind="nu-margin")
 
 
+def as_soft_margin(problem: DualProblem, margin: float) -> DualProblem:
+    """The C-classification whose solution is this classification's, divided by its margin."""
+    signs = np.where(problem.upper > 0, 1.0, -1.0)
+    box = problem.lower / margin, problem.upper / margin
+    kind: Kind = "soft" if problem.split else problem.kind
+    return DualProblem(problem.rows, signs, *box, np.zeros(len(signs)), 0.0, kind)
+
+
 def nu_regression(rows: Indices, y: Floats, weight: Floats, C: float, nu: float) -> DualProblem:
     """α and −α* are separate variables, and each sums to half of C ν × the total weight.
 

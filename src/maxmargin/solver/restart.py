@@ -33,6 +33,10 @@ _BYTES_PER_ENTRY = 24
 _FREE_SHARE = 0.75
 
 
+class BetterStart(Exception):
+    """Ends a descent. It has a β that is nearer the optimum than the descent's own."""
+
+
 class Restart:
     """Tries a rank only once the descent has spent a fair share of what that rank would cost."""
 
@@ -44,27 +48,19 @@ class Restart:
         applies = backend.kind not in HARD_KINDS and backend.block_sizes[0] < size
         fitting = (rank for rank in _PROBES if 2 * rank <= size <= memory / _BYTES_PER_ENTRY / rank)
         self._probes = list(fitting) if applies else []
-        #: A better β than the descent's, once one is found.
-        self.start: Floats | None = None
 
-    def looks(self, steps: int, at_work: Backend, control: Control) -> bool:
-        """Probes the next rank if that is due. Returns whether it has found a start."""
+    def look(self, steps: int, at_work: Backend, control: Control) -> None:
+        """Probes the next rank if that is due, and may raise `BetterStart`."""
         if not self._probes or steps <= self._backend.size * self._probes[0] ** 2 / _STEPS_DIVISOR:
-            return False
+            return
         problem, probe = self._backend.given_problem, self._probes.pop(0)
         beta = at_work.coefficients()
         free = np.flatnonzero((problem.lower < beta) & (beta < problem.upper) & (beta != 0))
         chosen = sample_of(problem.rows[free], int(_FREE_SHARE * probe))
         others = sample_of(np.setdiff1d(problem.rows, chosen), probe - len(chosen))
         if (features := self._factor(np.union1d(chosen, others), problem.rows)) is None:
-            return False
+            return
         linear = replace(problem, rows=np.arange(problem.size))
         guess = interior_point_start(features, linear, control, self._threads)
         if not control.out_of_time():
-            self.start = starting_near(problem, guess).start
-        return self.start is not None
-
-    def take(self) -> None:
-        """Moves the back end to the start that was found."""
-        assert self.start is not None
-        self._backend.move_to(self.start)
+            raise BetterStart(starting_near(problem, guess).start)

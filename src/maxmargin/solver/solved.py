@@ -17,6 +17,7 @@ from maxmargin.solver.control import Control
 from maxmargin.solver.descent import approximate
 from maxmargin.solver.duality import assess
 from maxmargin.solver.fits import Fit
+from maxmargin.solver.formulations import as_soft_margin
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import starting_near
 
@@ -48,9 +49,7 @@ class Solved(NamedTuple):
         beta, margin = backend.coefficients(), fit.margin
         scores = (problem.target - backend.residuals()) / margin + fit.offset
         if problem.kind == "nu-margin":  # the same model as a soft margin, which any box can meet
-            signs = np.where(problem.upper > 0, 1.0, -1.0)
-            box = problem.lower / margin, problem.upper / margin
-            problem = DualProblem(problem.rows, signs, *box, beta / margin)
+            problem = replace(as_soft_margin(problem, margin), start=beta / margin)
             backend = backend if control.out_of_time() else backend.variant(problem)
         else:
             problem = replace(problem, start=beta)

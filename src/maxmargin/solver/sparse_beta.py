@@ -24,6 +24,12 @@ class SparseBeta(NamedTuple):
         nonzero = np.flatnonzero(beta)
         return cls(names[nonzero], beta[nonzero])
 
+    @classmethod
+    def by_sign(cls, rows: Indices, coefficients: Floats) -> SparseBeta:
+        """Both variables of a row are offered its coefficient, and their bounds pick one."""
+        names = 2 * rows.astype(np.int64)
+        return cls(np.r_[names, names + 1], np.tile(coefficients, 2))
+
     def at(self, names: Indices) -> Floats:
         """The values of these variables."""
         beta = np.zeros(len(names))

@@ -38,39 +38,21 @@ class Product(NamedTuple):
     error: Floats
 
 
-class Span:
-    def __init__(self, expression: Expression, centres: Data, factor: Floats) -> None:
-        """`factor` is the lower Cholesky factor L of the centres' kernel matrix."""
-        self.expression, self.centres, self.factor = expression, centres, factor
-        self.size, self.program = len(factor), Program(expression)
-        self.diagonal = np.einsum("ik,ik->i", factor, factor)
-        self.is_crowded = bool((factor.diagonal() ** 2 < _WELL_APART * self.diagonal).any())
+class Centres:
+    """What a batch of rows needs of a span."""
+
+    def __init__(
+        self, expression: Expression, centres: Data, is_crowded: bool, density: float
+    ) -> None:
+        self.expression, self.centres, self.is_crowded = expression, centres, is_crowded
+        self.size, self.program = centres.shape[0], Program(expression)
         #: About what share of the kernel's values are computed.
-        self.density = 1.0
-        if self.program.gaussian_rate and not sp.issparse(centres):
-            some = sample_of(factor, 256)
-            with _blas.one_thread():
-                near = float(np.mean(some @ some.T > _NEGLIGIBLE))
-            self.density = min(near / _NARROW, 1.0)
-        self.is_narrow = self.density < 1
+        self.density, self.is_narrow = density, density < 1
         self._packed: dict[Any, Any] = {}
 
-    @classmethod
-    def of(cls, expression: Expression, points: Data, threads: int) -> tuple[Span, Indices]:
-        """The span of the points, and those of them that it needs, in the order of its centres."""
-        gram = matrix(expression, points, points, threads)
-        sizes = np.sqrt(np.maximum(gram.diagonal(), 1e-300))
-        gram /= sizes
-        gram /= sizes[:, None]
-        with _blas.one_thread(gram.size):
-            factor, pivots, rank, _ = scipy.linalg.lapack.dpstrf(
-                gram.T, tol=LEAST_PIVOT, lower=True, overwrite_a=True
-            )
-        if not rank:  # the kernel is zero, and so is every function
-            return cls(expression, points[:1], np.ones((1, 1))), np.zeros(1, np.int64)
-        kept = pivots[:rank].astype(np.int64) - 1
-        factor = np.asfortranarray(np.tril(factor[:rank, :rank]) * sizes[kept, None])
-        return cls(expression, points[kept], factor), kept
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A span travels as its centres alone: its factor is large, and of no use to a worker."""
+        return Centres, (self.expression, self.centres, self.is_crowded, self.density)
 
     @property
     def cost(self) -> float:
@@ -159,6 +141,35 @@ class Span:
         if not np.isfinite(out).all():
             raise overflow()
         return out
+
+
+class Span(Centres):
+    def __init__(self, expression: Expression, centres: Data, factor: Floats) -> None:
+        """`factor` is the lower Cholesky factor L of the centres' kernel matrix."""
+        self.factor, self.diagonal = factor, np.einsum("ik,ik->i", factor, factor)
+        is_crowded, near = bool((factor.diagonal() ** 2 < _WELL_APART * self.diagonal).any()), 1.0
+        if Program(expression).gaussian_rate and not sp.issparse(centres):
+            some = sample_of(factor, 256)
+            with _blas.one_thread():
+                near = float(np.mean(some @ some.T > _NEGLIGIBLE))
+        super().__init__(expression, centres, is_crowded, min(near / _NARROW, 1.0))
+
+    @classmethod
+    def of(cls, expression: Expression, points: Data, threads: int) -> tuple[Span, Indices]:
+        """The span of the points, and those of them that it needs, in the order of its centres."""
+        gram = matrix(expression, points, points, threads)
+        sizes = np.sqrt(np.maximum(gram.diagonal(), 1e-300))
+        gram /= sizes
+        gram /= sizes[:, None]
+        with _blas.one_thread(gram.size):
+            factor, pivots, rank, _ = scipy.linalg.lapack.dpstrf(
+                gram.T, tol=LEAST_PIVOT, lower=True, overwrite_a=True
+            )
+        if not rank:  # the kernel is zero, and so is every function
+            return cls(expression, points[:1], np.ones((1, 1))), np.zeros(1, np.int64)
+        kept = pivots[:rank].astype(np.int64) - 1
+        factor = np.asfortranarray(np.tril(factor[:rank, :rank]) * sizes[kept, None])
+        return cls(expression, points[kept], factor), kept
 
     def whitened(self, values: Floats, *, back: bool = False) -> Floats:
         """L⁻¹ values, which has the rows' coordinates in an orthonormal basis. Or L⁻ᵀ values."""

@@ -9,7 +9,7 @@ import threading
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -113,6 +113,12 @@ class Checkpoint(Observer):
         """Notes how to read the β that this thread works on, and writes the file if it is due."""
         with self._lock:
             self._live[threading.get_ident()] = number, read
+            self.keep({})
+
+    def keep(self, betas: Mapping[int, SparseBeta]) -> None:
+        """Notes these problems' β, and writes the file if it is due."""
+        with self._lock:
+            self.saved.update(betas)
             if time.monotonic() >= self._due:
                 self.write()
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import scipy.sparse as sp
@@ -31,13 +32,15 @@ class KernelChoice(Protocol):
 
 
 def resolve_gamma(settings: Settings, X: Data, weight: Floats, threads: int) -> float:
+    return gamma_for(settings, X.shape[-1], lambda: weighted_variance(X, weight, threads))
+
+
+def gamma_for(settings: Settings, width: int, variance: Callable[[], float]) -> float:
     if not isinstance(settings.gamma, str):
         return float(settings.gamma)
     if settings.kernel not in _WITH_GAMMA:
         return 0.0
-    if settings.gamma == "auto":
-        return float(1 / X.shape[1])
-    return scaled_gamma(weighted_variance(X, weight, threads), X.shape[1])
+    return 1 / width if settings.gamma == "auto" else scaled_gamma(variance(), width)
 
 
 def scaled_gamma(variance: float, n_features: int) -> float:
@@ -53,7 +56,7 @@ def scaled_gamma(variance: float, n_features: int) -> float:
 def weighted_variance(X: Data, weight: Floats, threads: int) -> float:
     """The variance of all entries of X, a row of weight k counting k times."""
     if isinstance(X, Streamed):
-        return _streamed_variance(X, weight, threads)
+        return pooled_variance(moments_of(X, weight, threads))
     width = X.shape[1]
     share = weight / weight.sum() / width
     with np.errstate(over="ignore", invalid="ignore"):
@@ -71,16 +74,31 @@ def weighted_variance(X: Data, weight: Floats, threads: int) -> float:
         return 0.0 if math.sqrt(variance) <= 2e-15 * abs(mean) < math.inf else float(variance)
 
 
+class Moments(NamedTuple):
+    """Of all entries of some rows."""
+
+    weight: float
+    mean: float
+    variance: float
+
+
 @np.errstate(over="ignore", invalid="ignore")
-def _streamed_variance(X: Streamed, weight: Floats, threads: int) -> float:
-    """The mean of the parts' variances, and the variance of their means."""
+def moments_of(X: Data, weight: Floats, threads: int) -> list[Moments]:
+    """Of each part of X that has weight."""
     found = []
     for part, rows in in_parts(X):
         if (counted := weight[part] > 0).any():
             rows, own = rows if counted.all() else rows[counted], weight[part][counted]
-            mean = np.average(np.einsum("ij->i", rows), weights=own) / X.shape[1]
-            found.append((own.sum(), mean, weighted_variance(rows, own, threads)))
-    totals, means, variances = np.array(found).T
+            sums = rows.sum(axis=1) if sp.issparse(rows) else np.einsum("ij->i", rows)
+            mean = np.average(sums, weights=own) / X.shape[1]
+            found.append(Moments(own.sum(), mean, weighted_variance(rows, own, threads)))
+    return found
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def pooled_variance(parts: Sequence[Moments]) -> float:
+    """The mean of the parts' variances, and the variance of their means."""
+    totals, means, variances = np.array(parts).T
     between = weighted_variance(np.array(means[:, None]), totals, 1)
     return float(np.average(variances, weights=totals) + between)
 

@@ -26,6 +26,7 @@ class Attempt(NamedTuple):
 
 def solve_together(
     task: Task,
+    outputs: Indices,
     site: Site,
     control: Control,
     threads: int,
@@ -36,9 +37,9 @@ def solve_together(
     """None if no problem suits a bunch, or no time is left. `start` guesses a bunch's β."""
     if not task.machine.has_bunches or control.out_of_time():
         return None
-    if (solver := site.bunch_solver(task.sizes, task.groups, threads)) is None:
+    if (solver := site.bunch_solver(sizes := task.sizes[outputs], task.groups, threads)) is None:
         return None
-    outputs, parts, done = (task.sizes <= solver.largest).nonzero()[0], [], 0
+    outputs, parts, done = outputs[sizes <= solver.largest], [], 0
     step = max(_BUNCH_VARIABLES // int(task.sizes[outputs].max()), 1)
     while done < len(outputs) and not (done and control.out_of_time()):
         due = outputs[done : done + step]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from maxmargin._deadline import TimeIsUp, limited_by
-from maxmargin._types import Floats
+from maxmargin._types import Floats, Indices
 from maxmargin.backends.choice import site_for
 from maxmargin.kernels import Linear
 from maxmargin.machines.base import Machine, Task
@@ -76,20 +76,27 @@ class _Progress(Observer):
 
 class Trainer:
     def __init__(
-        self, machine: Machine, data: Dataset, settings: Settings, control: Control
+        self,
+        machine: Machine,
+        data: Dataset,
+        settings: Settings,
+        control: Control,
+        origin: Floats | None = None,
     ) -> None:
+        """`origin` is what to subtract from a linear kernel's rows, if it is not free to choose."""
         self.control, self.threads = control, settings.threads
         self.observers: list[Observer] = []
         left = control.deadline - time.monotonic()
         self._cutoff = control.deadline + max(_GRACE, _GRACE_SHARE * left)
         gamma = resolve_gamma(settings, data.X, data.weight, self.threads)
-        kernel, X, origin = resolve_kernel(settings, gamma), data.X, None
+        kernel = resolve_kernel(settings, gamma)
         machine.check_kernel(kernel)
-        if isinstance(kernel, Linear) and machine.ignores_origin:
+        if origin is None and isinstance(kernel, Linear) and machine.ignores_origin:
             beta_size = (
                 machine.price * float(data.weight.sum()) if machine.has_bunches else math.inf
             )
-            X = moved(X, origin := distant_origin(X, beta_size, _HARMLESS_NOISE * control.tol))
+            origin = distant_origin(data.X, beta_size, _HARMLESS_NOISE * control.tol)
+        X = moved(data.X, origin)
         self.space = Space(kernel, gamma, data.X, data.schema, origin)
         self.site = site_for(kernel, X, str(settings.device), settings.cache_bytes, self.threads)
         self._linear_starts = LinearStarts(self.site)
@@ -104,26 +111,28 @@ class Trainer:
     def diagonal(self) -> Floats:
         return self.site.rows.diagonal()
 
-    def solve_all(self, task: Task, afterwards: Afterwards | None = None) -> Fits:
+    def solve_all(
+        self, task: Task, afterwards: Afterwards | None = None, wanted: Indices | None = None
+    ) -> Fits:
         """Once time is up, problems are left as the zero function, with no call of `afterwards`."""
-        attempt = None
+        attempt, wanted = None, np.arange(len(task.sizes)) if wanted is None else wanted
         # Any other observer follows the rounds, which a bunch does not have.
         warm = [each.start_all for each in self.observers if isinstance(each, WarmStart)]
         if len(warm) == len(self.observers):
             hooks = next(iter(warm), None), afterwards
             attempt = solve_together(
-                task, self.site, self.control, self.threads, *hooks, **self._options
+                task, wanted, self.site, self.control, self.threads, *hooks, **self._options
             )
         if attempt is None:
-            return self._one_by_one(task, range(len(task.sizes)), afterwards)
+            return self._one_by_one(task, wanted.tolist(), afterwards)
         outputs, fits = attempt
         if self.control.callback is not None:
             self.control.report(int(fits.iterations.max()), float(fits.state.violation.max()))
         is_proved = fits.statuses != STATUSES.index("suboptimal")
-        if len(outputs) == len(task.sizes) and is_proved.all():
+        if len(outputs) == len(wanted) and is_proved.all():
             return fits
         proved = outputs[is_proved]
-        rest = np.setdiff1d(np.arange(len(task.sizes)), proved)
+        rest = np.setdiff1d(wanted, proved)
         starts = {int(outputs[at]): fits.take(np.array([at])) for at in np.flatnonzero(~is_proved)}
         both = [
             fits.take(np.flatnonzero(is_proved)),
@@ -140,7 +149,7 @@ class Trainer:
     ) -> Fits:
         """Side by side, the largest first. Each problem is built only when it is due."""
         sizes = task.sizes.tolist()
-        site = self.site.for_pairs_of(task.groups, max(sizes))
+        site = self.site.for_pairs_of(task.groups, max(sizes[at] for at in outputs))
         lanes = site.lanes([sizes[at] for at in outputs], self.threads)
         order = sorted(outputs, key=lambda at: -sizes[at])
         first = task.problem(order[0], self.diagonal)

@@ -8,7 +8,7 @@ import numpy as np
 
 from maxmargin._segments import runs
 from maxmargin._types import Floats, Indices
-from maxmargin.machines.base import Task
+from maxmargin.machines.base import Population, Task
 from maxmargin.model import voting
 from maxmargin.model.fitted import FittedModel
 from maxmargin.solver.bunch import Bunch
@@ -64,7 +64,7 @@ class WarmStart(Observer):
         return bool(problem.rows.max() < self._previous.shape[0])
 
 
-def former_outputs(previous: FittedModel[Any], task: Task) -> tuple[Indices, Floats]:
+def former_outputs(previous: FittedModel[Any], task: Population) -> tuple[Indices, Floats]:
     """For each output: its number in the model, and the sign between the two, or else zero."""
     if previous.classes is not None and task.census.classes is not None:
         return _former_pairs(previous.classes, task.census.classes)

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from maxmargin._arrays import concatenated, sample_of
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.backends.cluster.share import Share, SharePolicy, Sources
+from maxmargin.backends.cluster.bulletin import Bulletin, Sources
+from maxmargin.backends.cluster.cut import Cut, sketch
+from maxmargin.backends.cluster.piece import Offer, Orders, solve_piece
+from maxmargin.backends.cluster.post import Post
+from maxmargin.backends.cluster.share import Share, SharePolicy
 from maxmargin.backends.cluster.shared_kernel import SharedKernel
 from maxmargin.solver.backend import Survey
 from maxmargin.solver.control import Control
@@ -17,13 +24,31 @@ from maxmargin.solver.problem import DualProblem, net_by_row
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
 from maxmargin.tiles.interface import KernelRows
 
+#: A piece that others wait for is left to the next cut, which shares it out. But first its round
+#: lasts this many times as long as the piece took to arrive.
+_LEAST_STAY = 8
 
-class Partition(NamedTuple):
-    """A run of rows as the user gave it, with the targets and weights that go with it."""
 
-    first_row: int
-    X: Any
-    columns: dict[str, Any]
+@dataclass(frozen=True)
+class Rows:
+    """Some of the data. Each row has weight."""
+
+    #: In the whole data set.
+    numbers: Indices
+    X: Data
+    y: Any
+    weight: Floats
+
+    def __sizeof__(self) -> int:
+        return 8 * (self.X.size + self.y.size + 2 * len(self.numbers))
+
+    def take(self, at: Indices) -> Rows:
+        return Rows(self.numbers[at], self.X[at], self.y[at], self.weight[at])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        fields = zip(*((part.numbers, part.X, part.y, part.weight) for part in parts), strict=True)
+        return cls(*map(concatenated, fields))
 
 
 class Outline(NamedTuple):
@@ -33,126 +58,165 @@ class Outline(NamedTuple):
     largest_diagonal: float
     largest_target: float
     precise: bool
-    row_bytes: float
     #: The problem in the variables that may start from something other than zero.
     seeds: DualProblem
 
 
-class Candidates(NamedTuple):
-    """Variables with all that a block needs."""
+class Plan(NamedTuple):
+    """A round. Its block is this share of the variables that contend with the survey's extremes."""
 
-    positions: Indices
-    names: Indices
-    X: Data
-    #: One row each for the residuals, β, and the lower and upper bounds.
-    columns: Floats
+    survey: Survey
+    share: float
+    #: Who solves which of them, or the one who solves all.
+    solvers: Cut | int
+    orders: Orders
 
 
-class Update(NamedTuple):
-    """A round's result: every change, and the new values of a shard's own variables."""
+class Proposal(NamedTuple):
+    """Summed over the shards. A step of length t gains at least t slope − t² curvature / 2."""
 
-    sources: Sources
-    positions: Indices
-    beta: Floats
+    slope: float
+    curvature: float
+    #: ‖β‖₁ of the variables that move, at its largest along the step.
+    mass: float
+    moved: int
+    steps: int
+    kernel_values: int
 
 
 class Shard:
-    """One worker's rows. A method's `depth` is how many times the problem has been restricted."""
-
-    #: Set by the estimator, from `partitions`. Only rows of positive weight are kept.
-    X: Data
-    y: Any
-    weight: Floats
-    #: Each row's number in the whole data set, ascending.
-    numbers: Indices
+    """A method's `depth` is how many times the problem has been restricted."""
 
     kernel: SharedKernel
-    rows: KernelRows
+    bound: KernelRows
+    _bulletin: Bulletin
 
-    def __init__(self, partitions: Sequence[Partition], threads: int) -> None:
-        self.partitions, self.threads = partitions, threads
+    def __init__(self, rows: Rows, post: Post, threads: int) -> None:
+        self.rows, self.post, self.threads = rows, post, threads
         self.control = Control(tol=0.0)
         self._shares: dict[int, Share] = {}
 
+    def regroup(self, cut: Cut) -> None:
+        """Trades rows with the others, until each has one region's."""
+        owners, ranks = cut.solvers_of(self.rows.X, self.threads), range(self.post.size)
+        parts = [self.rows.take(np.flatnonzero(owners == rank)) for rank in ranks]
+        del self.rows
+        arrivals = sorted(self.post.exchange(self.control, None, parts))
+        self.rows = Rows.joined([rows for _, _, rows in arrivals])
+
     def extreme_rows(self, kernel: SharedKernel) -> tuple[Data, bool]:
-        return kernel.extremes(self.X, self.threads)
+        return kernel.extremes(self.rows.X, self.threads)
 
     def bind(self, kernel: SharedKernel) -> None:
-        self.kernel, self.rows = kernel, kernel.bind(self.X, self.threads)
+        self.kernel, self.bound = kernel, kernel.bind(self.rows.X, self.threads)
+        self._bulletin = Bulletin(kernel, self.rows.X)
 
-    def pose(self, build: Callable[[Shard], DualProblem], guessed: Indices) -> Outline | None:
-        """Takes on a problem, with β at zero. None if it has no variables here."""
+    def pose(self, build: Callable[[Shard], DualProblem], guessed: Indices) -> Outline:
+        """Takes on a problem, with β at zero. It may have no variables here."""
         self._shares.clear()
         problem = build(self)
-        if problem.size == 0:
-            return None
         at_zero = replace(problem, start=np.zeros(problem.size))
-        share = Share.load(at_zero, self.rows, SharePolicy(0.0), self.control, self.threads)
+        share = Share.load(at_zero, self.bound, SharePolicy(0.0), self.control, self.threads)
         self._shares[0] = share
         problem = self._numbered(problem)
         seeds = np.flatnonzero((problem.start != 0) | np.isin(variable_names(problem), guessed))
         sizes = share.largest_diagonal, share.largest_target
-        row_bytes = 8 * (self.X.size / self.X.shape[0] + 1)
-        return Outline(problem.size, *sizes, share.precise, row_bytes, problem.take(seeds))
+        return Outline(
+            problem.size, *sizes, share.precise and problem.size > 0, problem.take(seeds)
+        )
 
     def _numbered(self, problem: DualProblem) -> DualProblem:
-        return replace(problem, rows=self.numbers[problem.rows])
+        return replace(problem, rows=self.rows.numbers[problem.rows])
 
     def begin(self, start: SparseBeta, precise: bool) -> None:
-        """Sets β. The residuals are stale until `subtract` has been given the whole model."""
         share = self._shares[0]
         share.beta[:] = start.at(variable_names(self._numbered(share.problem)))
         if precise:
             share.switch_to_float64()
+        for sources in self._all_changes(0):
+            share.subtract(share.residual, sources)
 
     def call(self, depth: int, method: str, *arguments: Any) -> Any:
         return getattr(self._shares[depth], method)(*arguments)
 
-    def subtract(self, sources: Sources) -> None:
-        self._shares[0].subtract(self.kernel, sources)
+    def sketch_contenders(self, depth: int, survey: Survey, share: float) -> Floats:
+        own = self._shares[depth]
+        rows = own.problem.rows[own.contenders(survey)]
+        return sketch(self.rows.X[sample_of(rows, int(share * len(rows)) + 1)])
 
-    def advance(
-        self, depth: int, update: Update | None, size: int, kept: Indices
-    ) -> tuple[Survey, Candidates, int]:
-        """A whole round: the last block's update, the next survey, and the kernel values used.
+    def propose(self, depth: int, plan: Plan) -> Proposal:
+        """Sends its variables to their solvers, solves a piece, and hears how every piece moved."""
+        share, control, began = self._shares[depth], self.control, time.monotonic()
+        exchange = partial(self.post.exchange, control)
+        solvers = None if isinstance(plan.solvers, Cut) else [plan.solvers]
+        groups, offers = self._offers(share, plan)
+        offers = [offer for _, _, offer in sorted(exchange(None, offers, receivers=solvers))]
+        earliest = began + _LEAST_STAY * (time.monotonic() - began)
 
-        The candidates come without the rows of `kept`, which the client has.
-        """
-        share = self._shares[depth]
-        if update is not None:
-            self.update(depth, update)
-        survey = share.survey(size, kept)
+        def is_late() -> bool:
+            return self.post.is_awaited() and time.monotonic() > earliest
+
+        tools = self.kernel, self._bulletin, plan.orders, control, self.threads
+        piece = solve_piece(offers, share.problem, *tools, is_late)
+        del offers
+        beta, effect, notices = share.beta.copy(), np.zeros(share.size), []
+        for solver, changes, own in exchange(piece.changes, piece.betas, senders=solvers):
+            beta[groups[solver]] = own
+            if changes is not None:
+                notices.append(changes)
+                for sources in self._bulletin.read(changes):
+                    share.subtract(effect, sources)
+        self._bulletin.file(notices)
         computed, share.profile.kernel_values = share.profile.kernel_values, 0
-        candidates = self.describe(depth, survey.variables, kept)
-        return survey._replace(variables=kept[:0]), candidates, computed
+        return Proposal(*share.consider(beta, effect), piece.steps, computed + piece.kernel_values)
 
-    def update(self, depth: int, update: Update) -> None:
+    def _offers(self, share: Share, plan: Plan) -> tuple[list[Indices], list[Offer]]:
+        """For each solver: its variables among these, and all that it needs of them."""
+        problem, X = share.problem, self.rows.X
+        chosen = share.worst(plan.survey, plan.share)
+        if isinstance(plan.solvers, Cut):
+            solvers = plan.solvers.solvers_of(X[problem.rows[chosen]], self.threads)
+        else:
+            solvers = np.full(len(chosen), plan.solvers)
+        groups = [chosen[solvers == rank] for rank in range(self.post.size)]
+        columns = share.residual, problem.lower, problem.upper, share.beta
+
+        def offer(group: Indices) -> Offer:
+            rows, values = problem.rows[group], [column[group] for column in columns]
+            return Offer(self.rows.numbers[rows], X[rows], np.array(values))
+
+        return groups, list(map(offer, groups))
+
+    def advance(self, depth: int, length: float, error: float) -> SparseBeta:
+        """Takes the step that was proposed. Returns the variables that moved, even to zero."""
         share = self._shares[depth]
-        share.subtract(self.kernel, update.sources)
-        share.beta[update.positions] = update.beta
+        moved = share.advance(length, error)
+        names = variable_names(self._numbered(share.problem.take(moved)))
+        return SparseBeta(names, share.beta[moved])
 
-    def describe(self, depth: int, positions: Indices, known: Indices) -> Candidates:
-        share = self._shares[depth]
-        problem = share.problem.take(positions)
-        columns = [share.residual[positions], share.beta[positions], problem.lower, problem.upper]
-        names = variable_names(self._numbered(problem))
-        X = self.X[problem.rows[~np.isin(positions, known, kind="table")]]
-        return Candidates(positions, names, X, np.array(columns))
+    def narrow(self, depth: int, survey: Survey) -> int:
+        part = self._shares[depth + 1] = self._shares[depth].narrowed(survey)
+        return part.size
 
-    def narrow(self, depth: int, survey: Survey) -> None:
-        self._shares[depth + 1] = self._shares[depth].narrowed(survey)
+    def widen(self, depth: int) -> None:
+        changes = self._all_changes(depth)
+        self._shares[depth - 1].take_back(self._shares.pop(depth), changes)
 
-    def changes(self, depth: int) -> Sources:
-        """How β has moved since the restriction to this depth. At depth 0, from zero."""
+    def drift(self) -> float:
+        return self._shares[0].drift(self._all_changes(0))
+
+    def check_support(self, everything: bool) -> Survey:
+        return self._shares[0].check_support(self._all_changes(0), everything)
+
+    def _all_changes(self, depth: int) -> Sequence[Sources]:
+        """How each shard's β has moved since the restriction to this depth. At 0, from zero."""
         share = self._shares[depth]
         rows, amounts = net_by_row(share.problem, share.beta - share.problem.start)
-        return Sources(self.X[rows], amounts)
-
-    def widen(self, depth: int, changes: Sources) -> None:
-        self._shares[depth].take_back(self._shares.pop(depth + 1, None), self.kernel, changes)
-
-    def check_support(self, model: Sources, everything: bool) -> Survey:
-        return self._shares[0].check_support(self.kernel, model, everything)
+        own = self._bulletin.write(self.rows.numbers, self.rows.X, rows, amounts)
+        notices = [notice for _, notice, _ in sorted(self.post.exchange(self.control, own))]
+        changes = [sources for notice in notices for sources in self._bulletin.read(notice)]
+        self._bulletin.file(notices)
+        return changes
 
     def support(self) -> DualProblem:
         """The problem in the variables that are not zero, which start at their values."""
@@ -160,7 +224,9 @@ class Shard:
         problem = replace(share.problem, start=share.beta).take(np.flatnonzero(share.beta))
         return self._numbered(problem)
 
-    def take(self, numbers: Indices) -> tuple[Indices, Data, Any, Floats]:
-        """The numbers, samples, targets and weights of the rows named that this shard holds."""
-        rows = np.flatnonzero(np.isin(self.numbers, numbers))
-        return self.numbers[rows], self.X[rows], self.y[rows], self.weight[rows]
+    def products(self, numbers: Indices) -> SparseBeta:
+        """Kβ at those of these rows that have a variable here."""
+        share = self._shares[0]
+        rows = self.rows.numbers[share.problem.rows]
+        held = np.isin(rows, numbers)
+        return SparseBeta(rows[held], (share.problem.target - share.residual)[held])

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from maxmargin._types import Data, Floats
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.base import Kernel, bind
 from maxmargin.kernels.standard import Linear
 from maxmargin.tiles.expression import Program, mapped
 from maxmargin.tiles.features import Features, arrange_like
 from maxmargin.tiles.interface import KernelRows, Tiles
 from maxmargin.tiles.linear import LinearRows, centred, moved
+from maxmargin.tiles.locality import rank_by_locality
 from maxmargin.tiles.native import NativeRows, NativeTiles
 
 
@@ -29,6 +30,8 @@ class SharedKernel:
     program: Program | None = None
     reference: Sequence[Features] = ()
     exact: bool = False
+    #: Whether most of its values are negligible, though perhaps not among one holder's rows.
+    is_narrow: bool = False
 
     @classmethod
     def suited_to(cls, kernel: Kernel, sample: Data, *, balanced: bool) -> SharedKernel:
@@ -38,7 +41,8 @@ class SharedKernel:
         rows = bind(kernel, sample, 1)
         if not isinstance(rows, NativeRows):
             return cls(kernel)
-        return cls(kernel, program=rows.program, reference=rows.features, exact=True)
+        is_narrow = rows.locality() is not None
+        return cls(kernel, None, rows.program, rows.features, exact=True, is_narrow=is_narrow)
 
     def extremes(self, X: Data, threads: int) -> tuple[Data, bool]:
         """The rows of X that round worst, and whether X allows the reference's integer products."""
@@ -89,6 +93,9 @@ class _AlignedRows(NativeRows):
         super().__init__(shared.program, X[:256], threads)  # a few rows give the cost
         self.features, self.size = shared._arranged(X, threads), X.shape[0]
         self._shared = shared
+
+    def locality(self) -> Indices | None:
+        return rank_by_locality(self.features[0].dense) if self._shared.is_narrow else None
 
     def _tiles(self, dtype: Any) -> NativeTiles:
         return self._shared._native(self.features, dtype)

@@ -41,7 +41,7 @@ class CpuBackend:
         self.kind, self.epsilon, self.size = problem.kind, problem.epsilon, problem.size
         self.block_sizes = policy.block_sizes(self.size, context.kernel)
         self.largest_diagonal = math.nan
-        self.largest_target = float(np.abs(problem.target).max())
+        self.largest_target = float(np.abs(problem.target).max(initial=0.0))
         self.profile = context.profile
         #: Where the variables stand in the problem that they were taken from, if not in order.
         self.positions: Indices | None = None
@@ -70,7 +70,7 @@ class CpuBackend:
         """`known` holds the residuals of the start, and saves a pass over its support vectors."""
         context = Context(kernel, control, threads, problem.start.shape[:-1])
         order, given = None, problem
-        largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max())
+        largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max(initial=0.0))
         tiles = policy.tiles(problem, kernel, largest_diagonal)
         if not policy.is_one_block(problem.size, kernel):
             context.stiff = policy.is_stiff(problem, largest_diagonal)

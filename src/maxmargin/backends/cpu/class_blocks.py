@@ -23,7 +23,7 @@ class ClassBlocks:
     def __init__(self, kernel: KernelRows, members: Sequence[Indices]) -> None:
         self._tiles = kernel.float64()
         #: Each class is known by its first row.
-        self._members = {int(rows[0]): rows for rows in members}
+        self._members = {int(rows[0]): rows for rows in members if len(rows)}
         self._own: dict[int, tuple[Any, Targets, Floats]] = {}
         self._needed = self._possible = 0
 

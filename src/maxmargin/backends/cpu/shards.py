@@ -14,7 +14,7 @@ from maxmargin.solver.centres.shard import Report, Shard, added
 from maxmargin.solver.control import Control
 from maxmargin.solver.problem import DualProblem
 from maxmargin.tiles.interface import WORK_PER_CALL
-from maxmargin.tiles.span import Span
+from maxmargin.tiles.span import Centres, Span
 
 #: A shard's vectors stay in the second cache up to this length.
 _MOST_ROWS = 1 << 15
@@ -22,7 +22,7 @@ _MOST_ROWS = 1 << 15
 _LEAST_SHARDS, _LEAST_WORK = 8, 2e8
 
 
-def shard_slices(count: int, cells: float, span: Span) -> list[slice]:
+def shard_slices(count: int, cells: float, span: Centres) -> list[slice]:
     """Of so many rows of so many numbers. They never depend on the threads, so nor do the sums."""
     most = min(_MOST_ROWS, 4 * CELLS_AT_ONCE / cells, WORK_PER_CALL / span.cost)
     length = max(min(most, max(count / _LEAST_SHARDS, _LEAST_WORK / span.cost)), 64)
@@ -44,7 +44,7 @@ class LocalShards:
         threads: int,
     ) -> None:
         """`pose` gives any part of the problem's `size` variables."""
-        self.size, self.cells = size, cells_per_row(X)
+        self.size, self.cells = float(size), cells_per_row(X)
         self._span, self._control, self._threads = span, control, span.safe_threads(threads)
         slices = shard_slices(size, self.cells, span)
         self._shards = list(self._map(lambda part: Shard.of(X, pose(part), span, cap), slices))

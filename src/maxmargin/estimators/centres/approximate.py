@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from maxmargin._public import public
-from maxmargin._streamed import CELLS_AT_ONCE, Streamed, in_parts
 from maxmargin._types import Data
 from maxmargin.estimators.classification import KernelClassifier
 from maxmargin.estimators.docstrings import documented
 from maxmargin.estimators.kernel_base import KernelEstimator
 from maxmargin.estimators.regression import KernelRegressor
-from maxmargin.estimators.validation import check_features
-
-
-def checked_in_parts(X: Any, check: Callable[[Any], Data]) -> Data:
-    """What `check` makes of X. But a large array is checked part by part, and left as it is."""
-    is_array = type(X) in (np.ndarray, np.memmap) and X.ndim == 2 and X.dtype.kind in "biuf"
-    if not is_array or X.size <= CELLS_AT_ONCE or len(X) == 1:
-        return check(X)
-    for _, rows in in_parts(np.asarray(X)):
-        check(rows)
-    return Streamed(X)
+from maxmargin.estimators.validation import check_features, checked_in_parts
 
 
 class OnCentres(KernelEstimator):

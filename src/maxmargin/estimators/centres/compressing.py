@@ -12,11 +12,11 @@ from maxmargin._public import public
 from maxmargin._random import random_state_of
 from maxmargin._threads import thread_count
 from maxmargin.estimators.base import checked_samples
-from maxmargin.estimators.centres.approximate import checked_in_parts
 from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.exchange.bundling import bundle_of, estimator_of, is_ours, kind_of
 from maxmargin.estimators.exchange.scikit_learn import from_sklearn
 from maxmargin.estimators.exchange.table_model import TableModel, encoding_of, features_of
+from maxmargin.estimators.validation import checked_in_parts
 from maxmargin.formats.bundle import Bundle
 from maxmargin.training.compression.compress import compressed, refuse_incompressible
 

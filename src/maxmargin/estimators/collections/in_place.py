@@ -22,18 +22,22 @@ from maxmargin.estimators.base import (
     parts_of,
     schema_of,
 )
-from maxmargin.estimators.validation import check_features, check_weights, require_targets
+from maxmargin.estimators.validation import (
+    check_features,
+    check_weights,
+    checked_in_parts,
+    require_targets,
+)
 from maxmargin.kernels import Kernel
 from maxmargin.kernels.base import intake_of
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.kernels.samples import Intake
-from maxmargin.machines.classification import wants_probabilities
 from maxmargin.machines.data import Dataset
 from maxmargin.model.fitted import FittedModel
-from maxmargin.training.settings import Settings
+from maxmargin.training.settings import CentreSettings, Settings
 
 if TYPE_CHECKING:
-    from maxmargin.backends.cluster.shard import Partition
+    from maxmargin.backends.cluster.reading.partitions import Partition
 
 
 def fit_in_place(
@@ -51,12 +55,13 @@ def fit_in_place(
     if get_tags(estimator).target_tags.required:
         require_targets(y)
     machine, settings = parts_of(estimator)
-    _refuse_unsupported(settings, getattr(estimator, "probability", False))
-    columns, check = {"y": y, "sample_weight": sample_weight}, partial(_checked, clone(estimator))
+    _refuse_unsupported(settings)
+    check = partial(_checked, clone(estimator), isinstance(settings, CentreSettings))
+    columns = {"y": y, "sample_weight": sample_weight}
     return fit_on_cluster(machine, X, columns, check, settings, previous)
 
 
-def _refuse_unsupported(settings: Settings, probability: bool | str) -> None:
+def _refuse_unsupported(settings: Settings) -> None:
     if isinstance(settings.kernel, Kernel) and Intake.RAW in intake_of(settings.kernel):
         raise ValueError(
             "A cluster holds its rows as numbers, so a function cannot have them raw. Use "
@@ -68,16 +73,12 @@ def _refuse_unsupported(settings: Settings, probability: bool | str) -> None:
         )
     if settings.device != "cpu":
         raise ValueError("A cluster trains on its workers' processors. Use device='cpu'.")
-    if wants_probabilities(probability):
-        raise ValueError(
-            f"probability={probability!r} is not available on a cluster. Fit without it, then "
-            "calibrate on held-out rows with CalibratedClassifierCV(FrozenEstimator(model))."
-        )
 
 
-def _checked(estimator: MachineEstimator, part: Partition) -> Dataset:
-    """Runs on a worker."""
-    X = check_features(estimator, part.X, reset=True)
+def _checked(estimator: MachineEstimator, streams: bool, part: Partition) -> Dataset:
+    """Runs on a worker. A fit that `streams` leaves a large array in its own type."""
+    check = partial(check_features, estimator := copy.copy(estimator), reset=True)
+    X = checked_in_parts(part.X, check) if streams else check(part.X)
     y, labels = checked_targets(estimator, part.columns["y"], X.shape[0])
     return Dataset(X, y, _checked_weights(part, X.shape[0]), labels, schema_of(estimator))
 
@@ -95,7 +96,7 @@ def map_rows(estimator: MachineEstimator, method: str, X: Any) -> Any:
     import dask
     import dask.array as da
 
-    from maxmargin.backends.cluster.graphs import row_partitions
+    from maxmargin.backends.cluster.reading.graphs import row_partitions
 
     estimator = copy.copy(estimator)  # a later fit must not change what is still to be computed
     estimator.n_jobs = estimator.n_jobs or 1  # Dask runs the partitions side by side

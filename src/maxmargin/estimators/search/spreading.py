@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import sys
 import time
-import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from maxmargin._deadline import TimeIsUp
 from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.search.folds import CrossValidation
 from maxmargin.estimators.search.grids import Cell, CellResult, by_kernel
@@ -17,6 +20,8 @@ from maxmargin.training.running import side_by_side
 
 #: Data of up to this many bytes is copied to every worker.
 COPYABLE_BYTES = 2**30
+#: How often the copies may be lost with no cell finished in between.
+_FRUITLESS_LOSSES = 4
 
 Record = Callable[[Cell, CellResult], None]
 
@@ -95,33 +100,38 @@ def _run_on_cluster(
     control: Control,
     record: Record,
 ) -> None:
-    import distributed
+    from maxmargin.backends.cluster.errands import errands_on
 
-    # Workers stop at their next cell unless this is set. Clearing it also frees it.
-    wanted = distributed.Event(f"maxmargin-tuning-{uuid.uuid4().hex}", client)
-    wanted.set()
-    deadline = time.time() + (control.deadline - time.monotonic())
-    futures = []
-    try:
-        futures.append(client.scatter(validation, broadcast=True, hash=False))
-        for rank, group in enumerate(groups):
-            arguments = (futures[0], [tuple(cell) for cell in group], deadline, wanted)
-            futures.append(client.submit(_on_worker, *arguments, pure=False, priority=-rank))
-        for future in distributed.as_completed(futures[1:], loop=client.loop):
-            for cell, result in future.result():
-                record(cell, result)
-    finally:
-        wanted.clear()
-        client.cancel(futures)
+    deadline, due, losses = time.time() + (control.deadline - time.monotonic()), groups.copy(), 0
+    with errands_on(client, control.deadline) as errands, suppress(TimeIsUp):
+        while due:
+            try:
+                errands.wait([errands.submit(int)], until=control.deadline)  # until a worker runs
+                copies = errands.scatter(validation)
+                running = {
+                    errands.submit(
+                        _on_worker, copies, list(map(tuple, group)), deadline, priority=-rank
+                    ): group
+                    for rank, group in enumerate(due)
+                }
+                for future in errands.as_finished(running):
+                    for cell, result in future.result():
+                        record(cell, result)
+                    due.remove(running[future])
+                    losses = 0
+            except (CancelledError, OSError) as error:  # the copies died with their workers
+                if (losses := losses + 1) == _FRUITLESS_LOSSES or isinstance(error, TimeoutError):
+                    raise RuntimeError(
+                        f"The cluster could not finish the search ({error}). Check that its "
+                        "workers have memory for a copy of the data."
+                    ) from error
 
 
 def _on_worker(
-    validation: CrossValidation, cells: list[Any], deadline: float, wanted: Any
+    validation: CrossValidation, cells: list[Any], deadline: float
 ) -> list[tuple[Cell, CellResult]]:
     """A task has one of its worker's threads."""
-    control, results = validation.control(deadline - time.time()), []
-    for result in validation.evaluate([Cell(*cell) for cell in cells], control, threads=1):
-        results.append(result)
-        if not wanted.is_set():
-            break
-    return results
+    from maxmargin.backends.cluster.errands import Abandonment
+
+    control = replace(validation.control(deadline - time.time()), cancelled=Abandonment())
+    return list(validation.evaluate([Cell(*cell) for cell in cells], control, threads=1))

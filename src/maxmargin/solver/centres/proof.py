@@ -16,7 +16,7 @@ from maxmargin.solver.centres.shard import Shard, Shards, losses, worst_losses
 from maxmargin.solver.certificate import Certificate, Status
 from maxmargin.solver.starts import bounds_of
 from maxmargin.tiles.rounding import FLOAT64
-from maxmargin.tiles.span import Span
+from maxmargin.tiles.span import Centres, Span
 
 
 class Proof(NamedTuple):
@@ -83,13 +83,13 @@ class _Signs(NamedTuple):
     negative: float
 
 
-def _weigh(shard: Shard, span: Span) -> tuple[Shard, _Signs]:
+def _weigh(shard: Shard, span: Centres) -> tuple[Shard, _Signs]:
     beta = shard.problem.start
     return shard, _Signs(np.maximum(beta, 0).sum(), -np.minimum(beta, 0).sum())
 
 
 def _examine(
-    shard: Shard, span: Span, point: Floats, factors: list[float]
+    shard: Shard, span: Centres, point: Floats, factors: list[float]
 ) -> tuple[Shard, _Evidence]:
     problem = shard.problem
     X, found, epsilon = shard.X[problem.rows], problem.start, problem.epsilon

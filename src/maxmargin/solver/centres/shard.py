@@ -20,7 +20,7 @@ from maxmargin._arrays import sample_of
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.solver.problem import DualProblem
 from maxmargin.solver.starts import bounds_of
-from maxmargin.tiles.span import Span
+from maxmargin.tiles.span import Centres
 
 Report = TypeVar("Report", bound=tuple[Any, ...])
 
@@ -31,7 +31,8 @@ _SURE_SHARE = 0.15
 class Shards(Protocol):
     """All the rows of one problem, wherever they are."""
 
-    size: int
+    #: How many rows this process would read in the time that a step takes.
+    size: float
     #: About how many numbers a row has.
     cells: float
 
@@ -62,7 +63,7 @@ class Shard:
     within: tuple[Shard, Indices] | None = None
 
     @classmethod
-    def of(cls, X: Data, problem: DualProblem, span: Span, cap: float) -> Shard:
+    def of(cls, X: Data, problem: DualProblem, span: Centres, cap: float) -> Shard:
         if span.is_narrow:
             problem = problem.take(span.order_of(X[problem.rows]))
         if X.shape[0] < 2**31:
@@ -93,7 +94,7 @@ class Shard:
     def in_band(self, beta: Floats) -> np.ndarray:
         return (beta > self.problem.lower) & (beta < self.problem.upper) & (beta != 0)
 
-    def scores(self, span: Span, point: Floats, precise: bool) -> Floats:
+    def scores(self, span: Centres, point: Floats, precise: bool) -> Floats:
         if not (self.problem.size and point[:-1].any()):
             return np.full(self.problem.size, point[-1])
         rows = self.X[self.problem.rows]
@@ -131,7 +132,7 @@ class Sums(NamedTuple):
     support: int
 
 
-def _settled(shard: Shard, span: Span, width: float, precise: bool) -> tuple[Shard, Sums]:
+def _settled(shard: Shard, span: Centres, width: float, precise: bool) -> tuple[Shard, Sums]:
     """Brings β and its pull in line with the residuals. Only the rows whose β moves are read."""
     problem, residual, pull = shard.problem, shard.residual, shard.pull
     beta = shard.multipliers(residual, width)
@@ -146,7 +147,7 @@ def _settled(shard: Shard, span: Span, width: float, precise: bool) -> tuple[Sha
 
 
 def place(
-    shard: Shard, span: Span, point: Floats, width: float, precise: bool
+    shard: Shard, span: Centres, point: Floats, width: float, precise: bool
 ) -> tuple[Shard, Sums]:
     """Computes the scores and the pull afresh."""
     problem = replace(shard.problem, start=np.zeros(shard.problem.size))
@@ -155,12 +156,12 @@ def place(
     return _settled(shard, span, width, precise)
 
 
-def tighten(shard: Shard, span: Span, width: float, precise: bool) -> tuple[Shard, Sums]:
+def tighten(shard: Shard, span: Centres, width: float, precise: bool) -> tuple[Shard, Sums]:
     """Centres the smoothing on the present β, as the method of multipliers does."""
     return _settled(replace(shard, anchor=shard.problem.start), span, width, precise)
 
 
-def confine(shard: Shard, span: Span) -> tuple[Shard, Nothing]:
+def confine(shard: Shard, span: Centres) -> tuple[Shard, Nothing]:
     """To the rows in the band. The others keep their β, and their part in the pull."""
     inside = np.flatnonzero(shard.in_band(shard.problem.start))
     problem, anchor = (
@@ -171,7 +172,7 @@ def confine(shard: Shard, span: Span) -> tuple[Shard, Nothing]:
     return replace(part, within=(shard, inside)), Nothing()
 
 
-def release(part: Shard, span: Span, keep_beta: bool) -> tuple[Shard, Nothing]:
+def release(part: Shard, span: Centres, keep_beta: bool) -> tuple[Shard, Nothing]:
     """The shard as it was before `confine`. With the new β, it is good only for a proof."""
     assert part.within is not None
     shard, inside = part.within
@@ -190,13 +191,13 @@ class Line(NamedTuple):
 
 
 def aim(
-    shard: Shard, span: Span, direction: Floats, width: float, precise: bool
+    shard: Shard, span: Centres, direction: Floats, width: float, precise: bool
 ) -> tuple[Shard, Line]:
     """Sets the direction, and looks one step along it."""
     return look(replace(shard, change=shard.scores(span, direction, precise)), span, 1.0, width)
 
 
-def look(shard: Shard, span: Span, length: float, width: float) -> tuple[Shard, Line]:
+def look(shard: Shard, span: Centres, length: float, width: float) -> tuple[Shard, Line]:
     change, problem = shard.change, shard.problem
     assert change is not None
     beta = shard.multipliers(shard.residual - length * change, width)
@@ -205,7 +206,7 @@ def look(shard: Shard, span: Span, length: float, width: float) -> tuple[Shard, 
 
 
 def move(
-    shard: Shard, span: Span, length: float, width: float, precise: bool
+    shard: Shard, span: Centres, length: float, width: float, precise: bool
 ) -> tuple[Shard, Sums]:
     assert shard.change is not None
     residual = shard.residual - length * shard.change
@@ -221,7 +222,7 @@ class Band(NamedTuple):
     weights: list[Floats]
 
 
-def band(shard: Shard, span: Span, share: float, width: float) -> tuple[Shard, Band]:
+def band(shard: Shard, span: Centres, share: float, width: float) -> tuple[Shard, Band]:
     """A share of them. Those that the last step moved most are sure of a place, since a few rows
     with large kernel values can hold most of the curvature."""
     rest = np.flatnonzero(shard.in_band(shard.problem.start))

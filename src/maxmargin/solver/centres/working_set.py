@@ -15,7 +15,7 @@ import numpy as np
 from maxmargin._types import Floats, Indices
 from maxmargin.solver.centres.shard import Shard, Shards
 from maxmargin.solver.sparse_beta import SparseBeta
-from maxmargin.tiles.span import Span
+from maxmargin.tiles.span import Centres
 
 #: A set has at most this many rows, and at least the second number beside its support vectors.
 MOST_ROWS, _LEAST_ADDED = 2048, 384
@@ -82,7 +82,7 @@ class _Survey(NamedTuple):
 
 
 def _survey(
-    shard: Shard, span: Span, point: Floats, beta: SparseBeta, count: int
+    shard: Shard, span: Centres, point: Floats, beta: SparseBeta, count: int
 ) -> tuple[Shard, _Survey]:
     problem = replace(shard.problem, start=beta.at(shard.problem.rows))
     residual = problem.target - shard.scores(span, point, precise=True)

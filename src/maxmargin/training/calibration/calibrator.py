@@ -10,7 +10,7 @@ import scipy
 
 from maxmargin._random import random_state_of
 from maxmargin._types import Floats
-from maxmargin.machines.base import Task
+from maxmargin.machines.base import Population, Task
 from maxmargin.machines.classification import Classification, wants_probabilities
 from maxmargin.model import voting
 from maxmargin.model.fitted import FittedModel
@@ -33,53 +33,15 @@ _RESOLUTION = 0.1
 _FALSE_ALARMS = 1e-3
 #: By chance, an offset gains less than this log-likelihood in 19 pairs of 20.
 _SLIGHT_GAIN = 2.0
+#: Where a sample stands for all rows, it has about so many of a class, and at least the second.
+ROWS_PER_CLASS, LEAST_OF_CLASS = 20_000, 4000
 
 
-class Calibrator:
-    """Fits a sigmoid to each class pair as it is solved, from any thread.
-
-    With "calibrated", it has an offset and leaves out the class weights. Otherwise it follows the
-    pair's vote, and is compared with the calibrated one.
-    """
-
-    def __init__(self, task: Task, machine: Classification, control: Control) -> None:
-        class_weights = task.census.class_weights
-        self._y, self._weight = task.y, task.weight
-        self._sample_weight, self._n_classes = (
-            task.weight / class_weights[task.y],
-            len(class_weights),
-        )
-        self._folds = assign_folds(task.y, task.weight, random_state_of(machine.random_state))
-        self._control, self._calibrated = control, machine.probability == "calibrated"
-        # A pair that `max_time` cuts off keeps the plain sigmoid, and is not compared.
-        self._sigmoids, self._comparisons = (
-            np.zeros((2, len(task.sizes))),
-            np.zeros((3, len(task.sizes))),
-        )
-        self._sigmoids[0] = 1.0
-
-    @staticmethod
-    def serves(task: Task) -> bool:
-        return wants_probabilities(getattr(task.machine, "probability", False))
-
-    @classmethod
-    def for_task(cls, task: Task, control: Control) -> Calibrator | None:
-        return cls(task, cast(Classification, task.machine), control) if cls.serves(task) else None
-
-    @np.errstate(all="ignore")  # a pair that overflowed in a bunch is solved and calibrated again
-    def calibrate(self, solved: Solved) -> None:
-        problem, pairs = solved.bunch
-        rows, labels = problem.rows, self._y[problem.rows]
-        numbers = voting.pair_numbers(-pairs.max(-labels), pairs.max(labels), self._n_classes)
-        outcomes = Outcomes(problem.upper > 0, self._sample_weight[rows], pairs)
-        held_out = HeldOutScores(solved, self._folds[rows], self._control)
-        if self._calibrated:
-            sigmoids, _ = _calibrated(held_out, outcomes, np.ones(len(pairs), bool))
-        else:
-            slopes = sigmoid_slopes(held_out.rough, outcomes._replace(weight=self._weight[rows]))
-            sigmoids = np.array([slopes, np.zeros(len(pairs))])
-            self._comparisons[:, numbers] = _compare(sigmoids, held_out, outcomes)
-        self._sigmoids[:, numbers] = sigmoids
+class Calibration:
+    def __init__(self, findings: Floats) -> None:
+        #: A column for each pair: its sigmoid's slope and offset, and then what `_compare` found.
+        self.findings = findings
+        self._sigmoids, self._comparisons = findings[:2], findings[2:]
 
     def applied_to(self, model: FittedModel[Vote]) -> FittedModel[Vote]:
         slopes, shifts = self.parameters()
@@ -106,6 +68,50 @@ class Calibrator:
             return 0.0
         # On rows that it was not fitted to, each offset does worse by one row's weight (Akaike).
         return float(following.sum() / (calibrated + row_weight).sum() - 1)
+
+
+class Calibrator(Calibration):
+    """Fits a sigmoid to each class pair as it is solved, from any thread.
+
+    With "calibrated", it has an offset and leaves out the class weights. Otherwise it follows the
+    pair's vote, and is compared with the calibrated one.
+    """
+
+    def __init__(self, task: Task, machine: Classification, control: Control) -> None:
+        class_weights = task.census.class_weights
+        self._y, self._weight = task.y, task.weight
+        self._sample_weight, self._n_classes = (
+            task.weight / class_weights[task.y],
+            len(class_weights),
+        )
+        self._folds = assign_folds(task.y, task.weight, random_state_of(machine.random_state))
+        self._control, self._calibrated = control, machine.probability == "calibrated"
+        # A pair that `max_time` cuts off keeps the plain sigmoid, and is not compared.
+        super().__init__(np.zeros((5, len(task.sizes))))
+        self._sigmoids[0] = 1.0
+
+    @staticmethod
+    def serves(task: Population) -> bool:
+        return wants_probabilities(getattr(task.machine, "probability", False))
+
+    @classmethod
+    def for_task(cls, task: Task, control: Control) -> Calibrator | None:
+        return cls(task, cast(Classification, task.machine), control) if cls.serves(task) else None
+
+    @np.errstate(all="ignore")  # a pair that overflowed in a bunch is solved and calibrated again
+    def calibrate(self, solved: Solved) -> None:
+        problem, pairs = solved.bunch
+        rows, labels = problem.rows, self._y[problem.rows]
+        numbers = voting.pair_numbers(-pairs.max(-labels), pairs.max(labels), self._n_classes)
+        outcomes = Outcomes(problem.upper > 0, self._sample_weight[rows], pairs)
+        held_out = HeldOutScores(solved, self._folds[rows], self._control)
+        if self._calibrated:
+            sigmoids, _ = _calibrated(held_out, outcomes, np.ones(len(pairs), bool))
+        else:
+            slopes = sigmoid_slopes(held_out.rough, outcomes._replace(weight=self._weight[rows]))
+            sigmoids = np.array([slopes, np.zeros(len(pairs))])
+            self._comparisons[:, numbers] = _compare(sigmoids, held_out, outcomes)
+        self._sigmoids[:, numbers] = sigmoids
 
 
 def _calibrated(

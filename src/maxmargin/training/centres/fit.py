@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._random import random_state_of
-from maxmargin._streamed import Streamed
+from maxmargin._streamed import Streamed, in_parts
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel
 from maxmargin.kernels.base import lowered
-from maxmargin.machines.base import Machine, Task
+from maxmargin.machines.base import Machine, Population
 from maxmargin.machines.data import Dataset, check_bounds
 from maxmargin.model.expansion import Expansion
-from maxmargin.model.fitted import FittedModel
+from maxmargin.model.fitted import FittedModel, Schema
 from maxmargin.solver.centres.newton import Estimate
 from maxmargin.solver.certificate import combine
 from maxmargin.solver.control import Control, Round
@@ -31,6 +32,7 @@ from maxmargin.training.centres.probabilities import calibrator_of
 from maxmargin.training.centres.problems import Outcome, Problems
 from maxmargin.training.centres.resuming import SavedPoints, lasting_span, nearest_points
 from maxmargin.training.centres.selection import centres_for
+from maxmargin.training.checkpoint import fingerprint
 from maxmargin.training.kernel_choice import resolve_gamma, resolve_kernel
 from maxmargin.training.running import controlled
 from maxmargin.training.settings import CentreSettings
@@ -44,28 +46,64 @@ _WARM_WIDTH = 1 / 16
 _WHOLE_OVER_SAMPLES = 4
 
 
-# An overflow is reported once it reaches a score or a Hessian.
+class Source(NamedTuple):
+    """The rows of a fit, wherever they are."""
+
+    task: Population
+    #: It need only have a shape, and give rows by their numbers.
+    X: Data
+    schema: Schema
+    gamma: float
+    fingerprint: Callable[[], str]
+    problems: Callable[[Span], Problems]
+
+
 @np.errstate(all="ignore")
 def fit_on_centres(
     machine: Machine, data: Dataset, settings: CentreSettings, previous: FittedModel[Any] | None
 ) -> FittedModel[Any]:
     progress, threads = Progress(settings, "relative gap"), settings.threads
-    with controlled(settings, progress) as control, ExitStack() as stack:
+    with controlled(settings, progress) as control:
         refuse_unsuited(machine, data.X, settings)
         task = machine.task(data)
         check_bounds(machine.price, task.weight)
-        count = centre_count(settings.n_centers, int(task.lengths.sum()), len(task.sizes))
         X = data.only(task.weight > 0).X if sp.issparse(data.X) else Streamed.of(data.X)
-        gamma = resolve_gamma(settings, X, data.weight * (task.weight > 0), threads)
-        kernel = resolve_kernel(settings, gamma)
-        refuse_indefinite(kernel, X[task.sample(128)])
-        if previous is not None and previous.shape[1:] != X.shape[1:]:
-            previous = None
+        source = Source(
+            task,
+            X,
+            data.schema,
+            resolve_gamma(settings, X, data.weight * (task.weight > 0), threads),
+            lambda: fingerprint(
+                [fingerprint(rows) for _, rows in in_parts(X)], task.y, task.weight
+            ),
+            lambda span: Problems(task, X, span, control, threads),
+        )
+        return fit_source(source, settings, control, progress, previous)
 
+
+# An overflow is reported once it reaches a score or a Hessian.
+@np.errstate(all="ignore")
+def fit_source(
+    source: Source,
+    settings: CentreSettings,
+    control: Control,
+    progress: Progress,
+    previous: FittedModel[Any] | None,
+) -> FittedModel[Any]:
+    task, X, threads = source.task, source.X, settings.threads
+    count = centre_count(settings.n_centers, int(task.lengths.sum()), len(task.sizes))
+    kernel = resolve_kernel(settings, source.gamma)
+    if not kernel.is_valid:
+        refuse_indefinite(kernel, X[task.sample(128)])
+    if previous is not None and previous.shape[1:] != X.shape[1:]:
+        previous = None
+
+    with ExitStack() as stack:
         saved, span = None, None
         points: dict[int, Floats] = {}
         if settings.checkpoint is not None:
-            saved = stack.enter_context(SavedPoints.opened(task, X, settings))
+            opened = SavedPoints.opened(task.machine, settings, source.fingerprint())
+            saved = stack.enter_context(opened)
         elif previous is not None:
             span = lasting_span(previous, task, X, lowered(kernel), count, threads)
         if span is None:
@@ -73,18 +111,18 @@ def fit_on_centres(
         if previous is not None:
             points = nearest_points(previous, task, span, threads) | points
 
-        problems = Problems(task, X, span, control, threads)
+        problems = source.problems(span)
         if together.suits(problems):
-            outcomes, calibrator = together.solve_together(problems)
+            outcomes, calibrator = together.solve_together(problems.in_this_process())
         else:
             outcomes = _solve_all(problems, points, saved, progress)
             calibrator = calibrator_of(problems, outcomes)
-        model = _assembled(problems, outcomes, kernel, gamma=gamma, schema=data.schema)
+        model = _assembled(problems, outcomes, kernel, gamma=source.gamma, schema=source.schema)
         return model if calibrator is None else calibrator.applied_to(model)
 
 
 def _new_span(
-    task: Task,
+    task: Population,
     X: Data,
     kernel: Kernel,
     count: int,

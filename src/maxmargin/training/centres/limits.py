@@ -60,8 +60,6 @@ def refuse_unsuited(machine: Machine, X: Data, settings: Settings) -> None:
 
 
 def refuse_indefinite(kernel: Kernel, sample: Data) -> None:
-    if kernel.is_valid:
-        return
     gram = matrix(lowered(kernel), sample, sample)
     with _blas.one_thread(gram.size):
         lowest, *_, highest = np.repeat(np.linalg.eigvalsh(gram), 2)

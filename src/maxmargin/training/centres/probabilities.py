@@ -9,18 +9,15 @@ from typing import cast
 import numpy as np
 
 from maxmargin._segments import Segments
-from maxmargin._streamed import in_parts
 from maxmargin._types import Floats, Indices
 from maxmargin.machines.base import Task
 from maxmargin.machines.classification import Classification
 from maxmargin.solver.bunch import Bunch
 from maxmargin.solver.centres.newton import Estimate
 from maxmargin.solver.solved import Solved, Variants
-from maxmargin.training.calibration.calibrator import Calibrator
-from maxmargin.training.centres.problems import Outcome, Problems
+from maxmargin.training.calibration.calibrator import LEAST_OF_CLASS, ROWS_PER_CLASS, Calibrator
+from maxmargin.training.centres.problems import Outcome, Problems, Subset
 
-#: The sample has about this many rows of a class, on average, and at least the second number.
-_ROWS_PER_CLASS, _LEAST_OF_CLASS = 20_000, 4000
 #: A model can lean on only as many rows as it has centres. With this many times more support
 #: vectors in each class, it scores its own rows as it would new ones.
 _AMPLE_SUPPORT = 20
@@ -32,7 +29,7 @@ def calibrator_of(problems: Problems, outcomes: list[Outcome]) -> Calibrator | N
     """One that has done its work, if the task asks for probabilities."""
     if not Calibrator.serves(task := problems.task):
         return None
-    sample = task.sample(_ROWS_PER_CLASS * len(task.groups), least=_LEAST_OF_CLASS)
+    sample = task.sample(ROWS_PER_CLASS * len(task.lengths), least=LEAST_OF_CLASS)
     part, quiet = task.like_the_whole(sample), replace(problems.control, callback=None)
     calibrator = Calibrator(part, cast(Classification, task.machine), quiet)
 
@@ -51,15 +48,11 @@ def _as_solved(
     problem = part.problem(output, lambda: np.empty(0))
     rows = sample[problem.rows]
 
-    def scores(point: Floats) -> Floats:
-        batches = (batch for _, batch in in_parts(problems.X, rows))
-        found = [problems.span.scores(each, point[:-1], precise=True).values for each in batches]
-        return np.concatenate(found) + point[-1]
-
     @functools.cache
     def without(held: bytes) -> Floats:
-        seen = np.setdiff1d(problems.rows(output), rows[np.frombuffer(held, bool)], True)
-        return scores(problems.approach(output, seen, estimate._replace(iterations=0)).point)
+        seen = Subset(without=rows[np.frombuffer(held, bool)])
+        fold = problems.approach(output, seen, estimate._replace(iterations=0))
+        return problems.scores(rows, fold.point)
 
     def descend(folds: Variants) -> tuple[Floats, Floats]:
         found = np.zeros_like(folds.beta)
@@ -67,7 +60,7 @@ def _as_solved(
             found[at] = without((folds.lower[at] == folds.upper[at]).tobytes())
         return found, folds.beta
 
-    full = scores(estimate.point)
+    full = problems.scores(rows, estimate.point)
     is_support, classes = problem.target * full < 1 + _NEAR_MARGIN, part.y[problem.rows]
     support = [
         is_support[classes == each].mean() * problems.task.lengths[each]

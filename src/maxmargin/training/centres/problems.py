@@ -7,19 +7,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from maxmargin._arrays import sample_of
 from maxmargin._deadline import TimeIsUp
+from maxmargin._streamed import in_parts
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.choice import site_for
 from maxmargin.backends.cpu.shards import LocalShards
 from maxmargin.kernels import Linear
-from maxmargin.machines.base import Task
+from maxmargin.machines.base import Population
 from maxmargin.solver.centres.newton import Estimate, Newton
 from maxmargin.solver.centres.proof import UNPROVEN, Proof, prove
+from maxmargin.solver.centres.shard import Shards
 from maxmargin.solver.centres.working_set import MOST_ROWS, NO_BETA, Exact
 from maxmargin.solver.certificate import GAP_FACTOR, Certificate, Status
 from maxmargin.solver.control import Control
@@ -53,6 +55,17 @@ _CACHE_BYTES = 2**26
 Result = TypeVar("Result")
 
 
+class Subset(NamedTuple):
+    """Of an output's rows: a sample of about so many, less those named."""
+
+    size: float = math.inf
+    without: Indices = np.empty(0, np.int64)
+    least: int = _LEAST_OF_CLASS
+
+
+EVERY_ROW = Subset()
+
+
 @dataclass(frozen=True)
 class Outcome:
     estimate: Estimate
@@ -69,7 +82,7 @@ class Outcome:
 class Problems:
     """Once time is up, each method returns what it has."""
 
-    task: Task
+    task: Population
     X: Data
     span: Span
     control: Control
@@ -101,9 +114,27 @@ class Problems:
         sizes = np.abs(self.posed(output, self.task.sample(1024)).target)
         return float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
-    def rows(self, output: int) -> Indices:
+    def cap(self, output: int) -> float:
+        return _FARTHEST * self._scale(output) if self.task.census.classes is None else math.inf
+
+    def size(self, output: int, subset: Subset) -> int:
+        return sum(self.task.shares(subset.size, subset.least, output).values()) - len(
+            subset.without
+        )
+
+    def rows(self, output: int, subset: Subset = EVERY_ROW) -> Indices:
         """In the order of the data, so that a file is read from its start to its end."""
-        return np.sort(self.task.rows(output), kind="stable")
+        rows = self.task.sample(subset.size, least=subset.least, output=output)
+        return np.setdiff1d(rows, subset.without, True) if len(subset.without) else rows
+
+    def in_this_process(self) -> Problems:
+        """The same problems, though their rows may have other numbers."""
+        return self
+
+    def scores(self, rows: Indices, point: Floats) -> Floats:
+        batches = (batch for _, batch in in_parts(self.X, rows))
+        found = [self.span.scores(each, point[:-1], precise=True).values for each in batches]
+        return np.concatenate(found) + point[-1]
 
     def posed(self, output: int, rows: Indices, beta: SparseBeta = NO_BETA) -> DualProblem:
         problem = self.task.on(rows).problem(output, lambda: np.empty(0))
@@ -113,18 +144,16 @@ class Problems:
         )
 
     def on_sample(self, output: int, size: int, start: Estimate) -> Estimate:
-        rows = self.task.sample(size, least=_LEAST_OF_CLASS, output=output)
-        return self.approach(output, rows, start, _SAMPLE_GOAL * self.span.size / size)
+        return self.approach(output, Subset(size), start, _SAMPLE_GOAL * self.span.size / size)
 
-    def approach(self, output: int, rows: Indices, start: Estimate, goal: float = 0.0) -> Estimate:
+    def approach(self, output: int, subset: Subset, start: Estimate, goal: float = 0.0) -> Estimate:
         """On these rows alone, with no proof."""
         newton = self._newton(output, start)
         with suppress(TimeIsUp):
-            if self.is_small(len(rows)):
-                return start._replace(point=self._exactly(output, rows, NO_BETA).point)
-            newton.approach(
-                self._shards(output, rows, NO_BETA), max(goal, _FINEST * self.control.tol)
-            )
+            if self.is_small(self.size(output, subset)):
+                exact = self._exactly(output, self.rows(output, subset), NO_BETA)
+                return start._replace(point=exact.point)
+            newton.approach(self.shards(output, subset), max(goal, _FINEST * self.control.tol))
         return newton.estimate
 
     def solve(self, output: int, start: Estimate) -> Outcome:
@@ -135,7 +164,7 @@ class Problems:
             return self.proved(output, Estimate(exact.point, start.width, 1), exact.beta)
         newton = self._newton(output, start)
         try:
-            proof, status = newton.solve(self._shards(output, self.rows(output), NO_BETA))
+            proof, status = newton.solve(self.shards(output, EVERY_ROW))
         except TimeIsUp:
             return Outcome(newton.estimate)
         return Outcome(newton.estimate, proof, status)
@@ -147,17 +176,22 @@ class Problems:
     def _newton(self, output: int, start: Estimate) -> Newton:
         return Newton(self.span, start, partial(self._exactly, output), self.control, self.threads)
 
-    def _shards(self, output: int, rows: Indices, beta: SparseBeta) -> LocalShards:
+    def shards(self, output: int, subset: Subset) -> Shards:
+        return self._local_shards(output, self.rows(output, subset), NO_BETA)
+
+    def _local_shards(self, output: int, rows: Indices, beta: SparseBeta) -> LocalShards:
         def pose(part: slice) -> DualProblem:
             return self.posed(output, rows[part], beta)
 
-        cap = _FARTHEST * self._scale(output) if self.task.census.classes is None else math.inf
+        cap = self.cap(output)
         return LocalShards(self.X, len(rows), pose, self.span, cap, self.control, self.threads)
 
     def proved(self, output: int, estimate: Estimate, beta: SparseBeta) -> Outcome:
         """Of a solution that the exact solver found."""
         try:
-            proof = prove(self._shards(output, self.rows(output), beta), self.span, estimate.point)
+            proof = prove(
+                self._local_shards(output, self.rows(output), beta), self.span, estimate.point
+            )
         except TimeIsUp:
             return Outcome(estimate)
         self.control.report(estimate.iterations, proof.relative_gap)

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._streamed import in_parts
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.machines.base import Task
+from maxmargin.machines.base import Machine, Population, Task
 from maxmargin.model.fitted import FittedModel
 from maxmargin.solver.sparse_beta import SparseBeta
 from maxmargin.tiles.evaluation import diagonal
 from maxmargin.tiles.expression import Expression
 from maxmargin.tiles.span import Span
-from maxmargin.training.checkpoint import Checkpoint, fingerprint, kept_in_file
+from maxmargin.training.checkpoint import Checkpoint, kept_in_file
 from maxmargin.training.settings import Settings
 from maxmargin.training.warm_start import former_outputs
 
@@ -30,7 +29,7 @@ _CENTRES = _OFFSET = -1
 
 def lasting_span(
     previous: FittedModel[Any],
-    task: Task,
+    task: Population,
     X: Data,
     expression: Expression,
     count: int,
@@ -38,17 +37,30 @@ def lasting_span(
 ) -> Span | None:
     """That of the earlier model's centres, unless the rows have moved away from them."""
     centres = previous.expansion.centres
-    if centres.shape[0] != count or sp.issparse(centres) != sp.issparse(X):
+    if centres.shape[0] != count or not former_outputs(previous, task)[1].all():
         return None
-    if not former_outputs(previous, task)[1].all():
+    if sp.issparse(centres) != sp.issparse(rows := X[sample := task.sample(_TRIAL_ROWS)]):
         return None
-    span, rows = Span.of(expression, centres, threads)[0], X[task.sample(_TRIAL_ROWS)]
+    if task.census.classes is not None:  # its centres were chosen among the support vectors
+        rows = rows[_within_a_margin(previous, task.on(sample), rows, threads)]
+    span = Span.of(expression, centres, threads)[0]
     outside = diagonal(expression, rows) - (span.whitened(span.values(rows)) ** 2).sum(axis=0)
     return span if outside.mean() <= _MOST_DRIFT * np.mean(span.sensitivity**-2) else None
 
 
+def _within_a_margin(previous: FittedModel[Any], part: Task, rows: Data, threads: int) -> Indices:
+    """The rows that the earlier model does not put clear of every margin, or else the nearest."""
+    (former, signs), margins = former_outputs(previous, part), np.full(rows.shape[0], np.inf)
+    for output, scores in enumerate(
+        (previous.expansion.scores(rows, threads)[:, former] * signs).T
+    ):
+        problem = part.problem(output, lambda: np.empty(0))
+        np.minimum.at(margins, problem.rows, problem.target * scores[problem.rows])
+    return np.flatnonzero(margins <= max(margins.min(), 1))
+
+
 def nearest_points(
-    previous: FittedModel[Any], task: Task, span: Span, threads: int
+    previous: FittedModel[Any], task: Population, span: Span, threads: int
 ) -> dict[int, Floats]:
     """For each output that the model had, the function in the span that agrees at the centres."""
     (former, signs), old = former_outputs(previous, task), previous.expansion
@@ -69,9 +81,8 @@ class SavedPoints:
 
     @classmethod
     @contextmanager
-    def opened(cls, task: Task, X: Data, settings: Settings) -> Iterator[SavedPoints]:
-        parts = [fingerprint(rows) for _, rows in in_parts(X)]
-        with kept_in_file(task.machine, settings, fingerprint(parts, task.y, task.weight)) as file:
+    def opened(cls, machine: Machine, settings: Settings, data: str) -> Iterator[SavedPoints]:
+        with kept_in_file(machine, settings, data) as file:
             yield cls(file)
 
     def centres(self) -> Indices | None:

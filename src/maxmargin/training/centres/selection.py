@@ -17,7 +17,7 @@ from maxmargin import _blas
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
 from maxmargin.kernels.base import lowered
-from maxmargin.machines.base import Task
+from maxmargin.machines.base import Population
 from maxmargin.machines.data import Dataset
 from maxmargin.solver.control import Control
 from maxmargin.tiles.evaluation import matrix
@@ -40,13 +40,13 @@ _AGAINST_TWINS = 0.1
 
 
 def centres_for(
-    task: Task, X: Data, kernel: Kernel, count: int, seed: int, control: Control, threads: int
+    task: Population, X: Data, kernel: Kernel, count: int, seed: int, control: Control, threads: int
 ) -> Indices:
     """At most `count` rows. Past the control's deadline, it settles for a poorer choice."""
     if count >= task.lengths.sum():
-        return np.flatnonzero(task.weight)
+        return task.sample(np.inf)
     size = max(_SAMPLE_PER_CENTRE * count, _LEAST_SAMPLE)
-    rows = task.sample(size, least=int(_SHARED_ALIKE * size / len(task.groups)), seed=seed)
+    rows = task.sample(size, least=int(_SHARED_ALIKE * size / len(task.lengths)), seed=seed)
     part, sample, random = task.on(rows), X[rows], np.random.default_rng(seed)
     rough = replace(control, tol=_ROUGH, max_iter=_STEPS_PER_ROW * len(rows), callback=None)
     settings = Settings(kernel=kernel, n_jobs=threads)

@@ -30,7 +30,7 @@ def suits(problems: Problems) -> bool:
 
 def solve_together(problems: Problems) -> tuple[list[Outcome], Calibrator | None]:
     """The calibrator, if the task asks for one, has done its work."""
-    rows, threads = np.flatnonzero(problems.task.weight), problems.threads
+    rows, threads = problems.task.sample(np.inf), problems.threads
     part, (features, middle) = problems.task.on(rows), problems.coordinates(rows)
     control = problems.exact_control(int(part.sizes.max()))
     settings, calibrator = (

@@ -1,42 +1,32 @@
-"""Checks and measures training data that is spread over a cluster.
-
-The functions that take a shard run on the workers.
-"""
+"""Checks and measures training data that is spread over a cluster, a partition to a task."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import concatenated, sample_of
-from maxmargin._types import Data, Floats
-from maxmargin.backends.cluster.crew import Crew
-from maxmargin.backends.cluster.shard import Partition, Shard
-from maxmargin.backends.cluster.shared_kernel import SharedKernel
-from maxmargin.machines.base import Machine
+from maxmargin._streamed import Streamed, cells_per_row, in_parts
+from maxmargin._types import Indices
+from maxmargin.backends.cluster.errands import Errands, WorkerLost
+from maxmargin.backends.cluster.reading.partitions import Partition, map_partitions
+from maxmargin.machines.base import Machine, Task
 from maxmargin.machines.data import Census, Dataset, Tally, check_bounds, numbered
 from maxmargin.model.fitted import Schema
 from maxmargin.training.checkpoint import fingerprint
-from maxmargin.training.kernel_choice import (
-    resolve_gamma,
-    resolve_kernel,
-    scaled_gamma,
-    weighted_variance,
-)
+from maxmargin.training.cluster.rows import Overview, Part, SpreadRows
+from maxmargin.training.kernel_choice import Moments, gamma_for, moments_of, pooled_variance
 from maxmargin.training.settings import Settings
 
 #: Runs on a worker. It checks one partition, whose weights may all be zero and labels all one.
 Check = Callable[[Partition], Dataset]
-
-#: Rows, in all, from which the features' layout is chosen.
-_SAMPLE = 1024
-#: Of that sample, the rows that stay beside the extreme ones, to tell the typical rounding.
-_TYPICAL_ROWS = 64
 
 
 class _Contents(NamedTuple):
@@ -46,59 +36,55 @@ class _Contents(NamedTuple):
     rows: int
     schema: Schema
     sparse: bool
+    cells: float
     fingerprint: str
     checksum: int
     tally: Tally
 
 
-class _Moments(NamedTuple):
-    """Of a shard's rows of positive weight. The mean and variance are of all entries of X."""
-
-    sample_weight: float
-    mean: float
-    variance: float
-    sample: Data
-
-
 @dataclass(frozen=True)
-class Overview:
-    """What a fit knows of its data. A rebuilt cluster is given the same, if its rows are."""
+class _Checked:
+    #: Its y has the labels themselves.
+    data: Dataset
+    contents: _Contents
 
-    shape: tuple[int, ...]
-    schema: Schema
-    fingerprint: str
-    #: Of X alone, and the same for any order of its rows.
-    checksum: int
-    census: Census
-    kernel: SharedKernel
-    gamma: float
+    def __sizeof__(self) -> int:
+        return int(8 * self.contents.rows * (self.contents.cells + 2))
 
 
 def take_in(
-    crew: Crew, check: Check, machine: Machine, settings: Settings, earlier: Overview | None
-) -> Overview:
-    """Readies the shards for training. Gives `earlier` itself if the rows are as they were."""
-    replies = crew.ask(_checked, check)
-    parts = sorted((part for reply in replies for part in reply), key=lambda p: p.first_row)
-    identity = str(joblib.hash([part.fingerprint for part in parts], "sha1"))
-    checksum = sum(part.checksum for part in parts) % 2**64
-    if earlier is not None and earlier.checksum != checksum:
-        raise RuntimeError(
-            "A worker was lost, and computing the training data again gave other values. Make "
-            "the collection reproducible: seed what is random, and leave its files unchanged."
-        )
-    schema, tally = _common_schema(parts), _sum([part.tally for part in parts])
-    census, count = machine.census(tally), sum(part.rows for part in parts)
-    sparse = any(part.sparse for part in parts)
-    replies = crew.ask(_weigh, tally.labels, census, machine.price, sparse, _SAMPLE / count)
-    crew.members = [member for member, reply in zip(crew.members, replies, strict=True) if reply]
-    # A shuffle that has run again may leave the rows in another order.
-    if earlier is None or earlier.fingerprint != identity:
-        kernel, gamma = _shared_kernel(crew, machine, settings, list(filter(None, replies)))
-        shape = count, schema.width or 0
-        earlier = Overview(shape, schema, identity, checksum, census, kernel, gamma)
-    crew.ask(Shard.bind, earlier.kernel)
-    return earlier
+    errands: Errands,
+    X: Any,
+    columns: Mapping[str, Any],
+    check: Check,
+    machine: Machine,
+    settings: Settings,
+) -> SpreadRows:
+    checked = map_partitions(errands, partial(_checked, check), X, columns)
+    found: list[_Contents] = errands.gather(errands.map(attrgetter("contents"), checked))
+    schema, tally = _common_schema(found), _sum([each.tally for each in found])
+    census, shape = machine.census(tally), (sum(each.rows for each in found), schema.width or 0)
+    sparse, identities = any(each.sparse for each in found), [each.fingerprint for each in found]
+    weigh = partial(_weighed, machine, census, tally.labels, shape, sparse)
+    parts = errands.map(weigh, checked, identities, key="weigh")
+    counts = errands.map(_counts, parts)
+
+    def variance() -> float:
+        return pooled_variance(list(chain(*errands.gather(errands.map(_moments, parts)))))
+
+    del checked
+    overview = Overview(
+        shape=shape,
+        schema=schema,
+        cells=sum(each.cells * each.rows for each in found) / shape[0],
+        fingerprint=str(joblib.hash(identities, "sha1")),
+        checksum=sum(each.checksum for each in found) % 2**64,
+        gamma=gamma_for(settings, shape[1], variance),
+    )
+    by_first_row = {each.first_row: part for each, part in zip(found, parts, strict=True)}
+    return SpreadRows(
+        errands, machine, census, overview, by_first_row, np.array(errands.gather(counts))
+    )
 
 
 def _common_schema(parts: Sequence[_Contents]) -> Schema:
@@ -123,65 +109,55 @@ def _sum(tallies: Sequence[Tally]) -> Tally:
     return Tally(None, totals.sum(keepdims=True), np.concatenate(targets) if targets else None)
 
 
-def _shared_kernel(
-    crew: Crew, machine: Machine, settings: Settings, shards: Sequence[_Moments]
-) -> tuple[SharedKernel, float]:
-    sample = concatenated([shard.sample for shard in shards])
-    gamma = resolve_gamma(settings, sample, np.ones(sample.shape[0]), 1)
-    if gamma and settings.gamma == "scale":  # the kernel has a gamma, which needs all rows
-        weights, means, variances = np.array([shard[:3] for shard in shards]).T.copy()
-        between = weighted_variance(means[:, None], weights, 1)
-        gamma = float(
-            scaled_gamma(np.average(variances, weights=weights) + between, sample.shape[1])
-        )
-    kernel = resolve_kernel(settings, gamma)
-    shared = SharedKernel.suited_to(kernel, sample, balanced=machine.ignores_origin)
-    extremes, exact = zip(*crew.ask(Shard.extreme_rows, shared), strict=True)
-    rows = concatenated([sample_of(sample, _TYPICAL_ROWS), *extremes])
-    return shared.covering(rows, exact=all(exact)), gamma
+# The rest runs on the workers.
 
 
-def _checked(shard: Shard, check: Check) -> list[_Contents]:
-    checked, contents = [], []
-    for part in shard.partitions:
-        data = check(part)
-        X, tally = data.X, data.tally()
-        y = np.zeros(X.shape[0]) if data.y is None else data.y
-        y = y if data.labels is None else data.labels[y]
-        if tally.targets is not None and len(tally.targets):
-            # The extremes tell an overflow, and lie either side of the median.
-            tally = tally._replace(
-                targets=np.quantile(tally.targets, [0, 0.5, 1], 0, method="lower")
-            )
-        identity = fingerprint(X, y.tolist() if y.dtype == object else y, data.weight)
-        checksum = int((X.data if sp.issparse(X) else X).view(np.uint64).sum())
-        contents.append(
-            _Contents(
-                part.first_row, len(y), data.schema, sp.issparse(X), identity, checksum, tally
-            )
-        )
-        checked.append(Partition(part.first_row, X, {"y": y, "sample_weight": data.weight}))
-    shard.partitions = checked
-    return contents
+def _checked(check: Check, part: Partition) -> _Checked:
+    data = check(part)
+    X, tally = data.X, data.tally()
+    y = np.zeros(X.shape[0]) if data.y is None else data.y
+    y = y if data.labels is None else data.labels[y]
+    if tally.targets is not None and len(tally.targets):
+        # The extremes tell an overflow, and lie either side of the median.
+        tally = tally._replace(targets=np.quantile(tally.targets, [0, 0.5, 1], 0, method="lower"))
+    if isinstance(X, Streamed):
+        hashed: Any = [fingerprint(rows) for _, rows in in_parts(X)]
+        checksum = sum(_checksum(rows) for _, rows in in_parts(X))
+    else:
+        hashed, checksum = X, _checksum(X.data if sp.issparse(X) else X)
+    identity = fingerprint(hashed, y.tolist() if y.dtype == object else y, data.weight)
+    form = data.schema, sp.issparse(X), cells_per_row(X)
+    contents = _Contents(part.first_row, len(y), *form, identity, checksum, tally)
+    return _Checked(replace(data, y=y), contents)
 
 
-def _weigh(
-    shard: Shard, labels: np.ndarray | None, census: Census, C: float, sparse: bool, sampled: float
-) -> _Moments | None:
-    """Joins the partitions, less the rows without weight. None if no row is left."""
-    parts, shard.partitions = shard.partitions, ()
-    y, given = (np.concatenate([p.columns[name] for p in parts]) for name in ("y", "sample_weight"))
-    numbers = np.concatenate([part.first_row + np.arange(part.X.shape[0]) for part in parts])
-    X = concatenated([sp.csr_array(part.X) if sparse else part.X for part in parts])
-    weight: Floats
-    y, weight = census.weigh(y if labels is None else np.searchsorted(labels, y), given)
-    if not weight.any():
-        return None
-    check_bounds(C, weight)
-    if not weight.all():
-        rows = np.flatnonzero(weight)
-        X, y, given, weight, numbers = X[rows], y[rows], given[rows], weight[rows], numbers[rows]
-    shard.X, shard.y, shard.weight, shard.numbers = X, y, weight, numbers
-    mean = np.average(X.sum(axis=1), weights=given) / X.shape[1]
-    variance = weighted_variance(X, given, shard.threads)
-    return _Moments(given.sum(), mean, variance, sample_of(X, int(sampled * len(y)) + 1))
+def _checksum(values: np.ndarray) -> int:
+    return int(values.view(np.uint64).sum())
+
+
+def _weighed(
+    machine: Machine,
+    census: Census,
+    labels: np.ndarray | None,
+    shape: tuple[int, int],
+    sparse: bool,
+    checked: _Checked,
+    identity: str,
+) -> Part:
+    if checked.contents.fingerprint != identity:
+        raise WorkerLost("Dask computed a lost partition again, and it came out otherwise")
+    data = checked.data
+    y, weight = census.weigh(data.y if labels is None else labels.searchsorted(data.y), data.weight)
+    if weight.any():
+        check_bounds(machine.price, weight)
+    X = sp.csr_array(data.X[:]) if sparse and not checked.contents.sparse else data.X
+    return Part(checked.contents.first_row, shape, X, Task(machine, census, y, weight))
+
+
+def _counts(part: Part) -> Indices:
+    return part.task.lengths
+
+
+def _moments(part: Part) -> list[Moments]:
+    task, factors = part.task, part.task.census.class_weights
+    return moments_of(part.X, task.weight / factors[task.y] if len(factors) else task.weight, 1)

@@ -50,7 +50,8 @@ class Progress:
         self._worst = max(self._worst, min(state.violation, 1e300))
         is_due = self._limits.verbose and time.monotonic() >= self._counted + _TICK
         if is_due and self._is_exact and state.backend is not None:
-            self._support = int(np.count_nonzero(state.backend.coefficients()))
+            beta = state.backend.coefficients()
+            self._support = int(np.count_nonzero(getattr(beta, "values", beta)))
             self._counted = time.monotonic()
         self._warn_if_long()
 

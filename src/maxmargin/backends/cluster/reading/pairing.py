@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import dask
 from dask.delayed import Delayed
 
-from maxmargin.backends.cluster.graphs import joint_partitions
-from maxmargin.backends.cluster.lineage import Lineage, any_erratic
-from maxmargin.backends.cluster.row_keys import RowKeys, joined, keys_of
+from maxmargin.backends.cluster.reading.graphs import joint_partitions
+from maxmargin.backends.cluster.reading.lineage import Lineage, Wait, any_erratic, wait_for
+from maxmargin.backends.cluster.reading.row_keys import RowKeys, joined, keys_of
 
 _CURE = (
     "Select both from one data frame and pass them as they are, or call persist() on that frame "
@@ -36,7 +36,7 @@ class Pairing:
     An input is a Dask collection, or anything that is already in memory.
     """
 
-    def __init__(self, inputs: Mapping[str, Any], client: Any) -> None:
+    def __init__(self, inputs: Mapping[str, Any], client: Any, wait: Wait = wait_for) -> None:
         self._inputs = {name: each for name, each in inputs.items() if _has_rows(each)}
         self._client, self._workers = client, _workers(client)
         self.partitions = joint_partitions(
@@ -47,7 +47,7 @@ class Pairing:
         probe = dask.delayed(keys_of)
         for name, parts in self.partitions.items():
             graph = parts[0].dask
-            lineage = Lineage.of([part.key for part in parts], graph.to_dict(), client)
+            lineage = Lineage.of([part.key for part in parts], graph.to_dict(), client, wait)
             self._lineages[name] = lineage
             self.probes += map(probe, parts)
             for key, columns in lineage.last_sort.items():
@@ -62,8 +62,8 @@ class Pairing:
         self._workers |= present
         return shared and self._workers != present
 
-    def check(self, probed: Sequence[RowKeys]) -> None:
-        """Raises ValueError if rows would get the values of other rows."""
+    def check(self, probed: Sequence[RowKeys]) -> dict[str, Sequence[int]]:
+        """Gives the partitions' lengths, or ValueError if rows would get other rows' values."""
         found, inputs = iter(probed), []
         for name, values in self._inputs.items():
             lineage = self._lineages.get(name, Lineage())
@@ -80,6 +80,7 @@ class Pairing:
             if {first.name, second.name} & self.partitions.keys():
                 _check_shuffles(first, second)
                 _check_indexes(first, second)
+        return {each.name: each.lengths for each in inputs}
 
 
 def _has_rows(values: Any) -> bool:

@@ -15,6 +15,9 @@ _ERRATIC = re.compile(r"(shuffle-barrier|diskshuffle)-[0-9a-f]{32}")
 _REPEATABLE = re.compile(r"(taskshuffle|simpleshuffle|broadcastjoin|sample)-[0-9a-f]{32}")
 _BARRIER = "shuffle-barrier-"
 
+#: Returns once these futures have finished.
+Wait = Callable[[list[Any]], Any]
+
 
 @dataclass(frozen=True)
 class Lineage:
@@ -31,7 +34,7 @@ class Lineage:
     fan_in: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, keys: Iterable[Any], graph: Mapping[Any, Any], client: Any) -> Lineage:
+    def of(cls, keys: Iterable[Any], graph: Mapping[Any, Any], client: Any, wait: Wait) -> Lineage:
         def sources(key: Any) -> Iterable[Any]:
             return get_dependencies(graph, key) if key in graph else ()
 
@@ -40,7 +43,9 @@ class Lineage:
 
         tasks = {key: graph.get(key) for key in _reached(keys, sources)}
         held = [key for key, task in tasks.items() if task is None or hasattr(task, "client")]
-        _wait_for(tasks[key] for key in held)
+        # `persist` returns before the scheduler has heard of its tasks.
+        if running := [tasks[k] for k in held if getattr(tasks[k], "status", None) == "pending"]:
+            wait(running)
         past = client.run_on_scheduler(_history, held) if client and held else {}
         pending = _names({key: tasks[key] for key in tasks.keys() - set(held)})
         fan_in = {name: count for name, count in past.items() if name.startswith(_BARRIER)}
@@ -105,12 +110,10 @@ def _is_sort(key: Any, task: Any) -> bool:
     return "sort_kwargs" in task.kwargs or step_name(key).startswith("sort_index-")
 
 
-def _wait_for(persisted: Iterable[Any]) -> None:
-    """`persist` returns before the scheduler has heard of its tasks."""
-    if running := [each for each in persisted if getattr(each, "status", None) == "pending"]:
-        import distributed
+def wait_for(futures: list[Any]) -> None:
+    import distributed
 
-        distributed.wait(running)
+    distributed.wait(futures)
 
 
 def _history(keys: Iterable[Any], dask_scheduler: Any) -> dict[str, int]:

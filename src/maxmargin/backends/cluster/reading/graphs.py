@@ -15,7 +15,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.utils import funcname
 
-from maxmargin.backends.cluster.lineage import reorderings, step_name
+from maxmargin.backends.cluster.reading.lineage import reorderings, step_name
 
 #: Steps that keep the order of a file's rows, however they are optimised. Others count as unsafe.
 _ORDERLY = re.compile(

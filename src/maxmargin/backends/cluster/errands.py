@@ -1,0 +1,204 @@
+"""A fit's ordinary Dask tasks, and its presence in the scheduler's eyes."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import math
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import distributed
+
+from maxmargin._deadline import TimeIsUp
+
+#: Seconds to wait while no worker can run a task, and while workers have been asked for.
+_PATIENCE, _PATIENCE_IN_A_QUEUE = 60, 900
+#: Seconds between two looks at the workers, and the least for which an obstacle must last.
+_LOOK, _LASTING = 0.25, 1.0
+#: On a worker: what ends each task that attends, and the name of its fit.
+_ATTENDING: dict[threading.Event, str] = {}
+
+#: What the scheduler knows of each worker, by its address.
+Roster = dict[str, dict[str, Any]]
+
+
+class WorkerLost(ConnectionError):
+    """A worker has gone, and with it something that Dask cannot bring back as it was."""
+
+
+def active_client() -> Any:
+    try:
+        client = distributed.get_client()
+    except ValueError:
+        raise ValueError(
+            "Training on a Dask collection needs a cluster. Create a dask.distributed.Client "
+            "first, or pass X.compute() to train in this process."
+        ) from None
+    if client.asynchronous:
+        raise ValueError("Training needs a blocking Client. Create it with asynchronous=False.")
+    return client
+
+
+@contextmanager
+def errands_on(client: Any, deadline: float = math.inf) -> Iterator[Errands]:
+    """However the body ends, the cluster drops all that it was given."""
+    errands = Errands(client, deadline)
+    try:
+        errands.attend()
+        yield errands
+    except CancelledError as error:
+        if client.status != "running":
+            raise RuntimeError("The Dask client was closed in the middle of the fit.") from error
+        raise RuntimeError(
+            "Part of the training data is gone from the cluster, and Dask cannot compute it "
+            "again. Data placed with Client.scatter dies with its worker: read it from files, or "
+            "make the collection with dask.array.from_array or dask.dataframe.from_pandas."
+        ) from error
+    finally:
+        errands.release()
+
+
+class Errands:
+    """Any thread may use it. Its waits end, whatever becomes of the workers."""
+
+    def __init__(self, client: Any, deadline: float) -> None:
+        self.client, self._deadline = client, deadline
+        self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._presence: list[Any] = []
+        self._name = uuid.uuid4().hex
+
+    def submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return self._own([self.client.submit(function, *arguments, pure=False, **options)])[0]
+
+    def map(self, function: Callable[..., Any], *sequences: Any, **common: Any) -> list[Any]:
+        return self._own(self.client.map(function, *sequences, pure=False, **common))
+
+    def compute(self, delayed: Sequence[Any], **options: Any) -> list[Any]:
+        return self._own(self.client.compute(delayed, **options))
+
+    def scatter(self, value: Any) -> Any:
+        """A copy for each worker, which bypasses the scheduler. Dask cannot make it again."""
+        return self._own([self.client.scatter(value, broadcast=True, hash=False)])[0]
+
+    def _own(self, futures: list[Any]) -> list[Any]:
+        self._futures.update(futures)
+        return futures
+
+    def release(self) -> None:
+        async def dismiss() -> None:
+            await self.client.run(_dismiss, self._name, on_error="ignore")
+
+        for future in list(self._futures):  # a traceback would keep them alive
+            future.release()
+        # They would soon leave by themselves, but a worker that closes before that logs a warning.
+        if self.client.status == "running":
+            loop = self.client.loop.asyncio_loop
+            concurrent.futures.wait([asyncio.run_coroutine_threadsafe(dismiss(), loop)], _LASTING)
+
+    def attend(self, **where: Any) -> None:
+        """Keeps the scheduler from being idle, and a worker from being retired."""
+        self._presence.append(self.submit(_attend, self._name, **where))
+
+    def workers(self) -> dict[str, int]:
+        """The threads of each worker that takes tasks."""
+        return _running(self._roster())
+
+    def gather(self, futures: Sequence[Any], **conditions: Any) -> list[Any]:
+        self.wait(futures, **conditions)
+        return list(self.client.gather(list(futures)))
+
+    def as_finished(self, futures: Iterable[Any]) -> Iterator[Any]:
+        pending = set(futures)
+        while pending:
+            finished = self.wait(pending, return_when="FIRST_COMPLETED").done
+            pending -= finished
+            yield from finished
+
+    def wait(
+        self,
+        futures: Iterable[Any],
+        *,
+        tied_to: Collection[str] = (),
+        until: float = math.inf,
+        **options: Any,
+    ) -> Any:
+        """Raises `WorkerLost` if one of `tied_to` stops taking tasks, and `TimeIsUp` at `until`."""
+        futures, last_free = list(futures), time.monotonic()
+        while True:
+            with suppress(TimeoutError):
+                return distributed.wait(futures, timeout=_LOOK, **options)
+            if (now := time.monotonic()) >= until:
+                raise TimeIsUp
+            roster = self._roster()
+            if set(tied_to) - set(_running(roster)):
+                raise WorkerLost("a worker left or was paused while it was being given its rows")
+            if (obstacle := self._obstacle(roster)) is None:
+                last_free = now
+            elif now >= self._deadline and now - last_free >= _LASTING:
+                raise TimeoutError(f"max_time ran out before there was a model. {obstacle}")
+            elif now - last_free >= self._patience(roster):
+                raise TimeoutError(f"No task has run for {now - last_free:.0f} s. {obstacle}")
+
+    def _roster(self) -> Roster:
+        return dict((self.client.scheduler_info(n_workers=-1) or {}).get("workers", {}))
+
+    def _patience(self, roster: Roster) -> float:
+        are_due = len(getattr(self.client.cluster, "requested", ())) > len(roster)
+        return _PATIENCE_IN_A_QUEUE if are_due else _PATIENCE
+
+    def _obstacle(self, roster: Roster) -> str | None:
+        """Why no task can run, if so."""
+        if not roster:
+            return "The cluster has no worker. Start one with `dask worker`."
+        if not (paused := roster.keys() - _running(roster)):
+            return None
+        busy = {
+            address
+            for address, keys in self.client.processing().items()
+            if any(not str(key).startswith(_attend.__name__) for key in keys)
+        }
+        if len(paused) < len(roster) and (not busy or busy - paused):
+            return None
+        return (
+            f"Dask has paused {', '.join(sorted(paused))}, as it does when a worker's memory is "
+            "nearly full. Give the workers more memory, or add some."
+        )
+
+
+def _running(roster: Roster) -> dict[str, int]:
+    return {name: each["nthreads"] for name, each in roster.items() if each["status"] == "running"}
+
+
+class Abandonment(threading.Event):
+    """Made in a task. It is set once no client waits for that task."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._worker = distributed.get_worker()
+        self._task = self._worker.state.tasks.get(self._worker.get_current_task())
+
+    def is_set(self) -> bool:
+        is_closing = self._worker.status.name not in ("running", "paused", "closing_gracefully")
+        return super().is_set() or is_closing or not self._task or self._task.state == "cancelled"
+
+
+def _attend(name: str) -> None:
+    _ATTENDING[abandonment := Abandonment()] = name
+    # It takes no thread from other tasks, and Dask retires no worker that has such a one.
+    distributed.secede()
+    while not abandonment.is_set():
+        abandonment.wait(_LOOK)
+    del _ATTENDING[abandonment]
+
+
+def _dismiss(name: str) -> None:
+    for abandonment, fit in list(_ATTENDING.items()):
+        if fit == name:
+            abandonment.set()
