@@ -16,6 +16,6 @@ SECTIONS = {
     "stalls": "BLAS's threads on an idle and a busy machine, and linear fits that are hard to end",
     "tuning": "SVCCV and SVRCV against GridSearchCV",
     "cli": "the command's start-up, and svm-train against LIBSVM",
-    "cluster": "two Dask workers against two threads, and the cost of a round",
+    "cluster": "Dask workers against two threads, and the cost of a round",
     "gpu": "the suite, covtype and fashion on a GPU, beside cuML or our CPU path",
 }

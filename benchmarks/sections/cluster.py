@@ -1,89 +1,115 @@
-"""Two one-thread workers beside two local threads, the cost of a round, and a projection."""
+"""One-thread workers beside two local threads, the cost of a round, and a projection."""
 
 from __future__ import annotations
 
 import math
+import time
 import tracemalloc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from scipy.optimize import nnls
 
+from benchmarks import large_data
 from benchmarks.bench import Bench
 from benchmarks.contenders import OURS
 from benchmarks.isolation import Measurement
-from benchmarks.job import MEGABYTE, median_seconds, seconds
+from benchmarks.job import MEGABYTE
 from benchmarks.probes import diagnostics
 from benchmarks.report import Report, duration, number, rounded, times
 from benchmarks.workloads import Data
 
-_WORKLOAD, _WORKERS = "covtype-100k", 2
-#: Rows of covtype. In the last two, the free support vectors outnumber the largest block.
-_SIZES = {"small": 25_000, "suite": 100_000, "large": 200_000, "largest": 400_000}
+_WORKLOAD, _CREWS = "covtype-100k", (2, 4, 8)
+#: Rows of covtype, and the more of them from which the growth is measured.
+_SUITE_ROWS, _MORE_ROWS = 100_000, 400_000
+_EVENTS_ROWS = 2_000_000
 #: Sizes of a problem whose support vectors are few however many rows it has.
 _EASY_ROWS, _EASY_WIDTH = (50_000, 400_000), 20
+#: A fit is timed five times, unless it takes longer than this.
+_LONG_SECONDS = 10
 
 # What the projection assumes.
 _ROWS, _MACHINES, _CORES = 10_000_000, (8, 16, 32, 64), 16
 _ROUND_TRIP_SECONDS, _BYTES_PER_SECOND = 2e-4, 10e9 / 8
 
+Fits = Mapping[str, Measurement]
+
 
 def run(bench: Bench, report: Report) -> None:
     if not bench.chosen([_WORKLOAD]):
         return
-    jobs = {name: bench.job(OURS, "covtype", rows) for name, rows in _SIZES.items()}
-    loaders = {name: job.data for name, job in jobs.items()}
-    task = partial(_measure, loaders, jobs["suite"].params)
-    measured = bench.run("covtype on a cluster", task)
-    fits = {
-        name: Measurement(measured.values.get(name, {}), measured.error)
-        for name in ("local", *_SIZES, "few", "many")
+    suite, more = (bench.job(OURS, "covtype", rows) for rows in (_SUITE_ROWS, _MORE_ROWS))
+    events = partial(large_data.events, min(_EVENTS_ROWS, bench.rows or _EVENTS_ROWS))
+    loaders = {
+        "suite": suite.data,
+        "more": more.data,
+        "events": partial(events, bench.results / "large"),
     }
-    _speed(report, fits["local"], fits["suite"])
-    _rounds(report, [fits[name] for name in _SIZES])
+    measured = bench.run("fits on a cluster", partial(_measure, loaders, suite.params))
+    if measured.error is not None:
+        return
+    fits = {name: Measurement(values) for name, values in measured.values.items()}
+    _speed(report, fits["local"], fits["2"])
+    _rounds(report, fits)
+    _centres(report, fits["events, local"], fits["events"])
     _memory(report, fits["few"], fits["many"])
-    if measured.error is None and fits["large"]["rows"] < fits["largest"]["rows"]:
-        _projection(report, fits["large"], fits["largest"])
+    if fits["2"]["rows"] < fits["more"]["rows"]:
+        _projection(report, fits)
 
 
-def _speed(report: Report, local: Measurement, whole: Measurement) -> None:
-    ratio = whole["fit_seconds"] / local["fit_seconds"]
-    for where, fit in (("one process, two threads", local), ("two one-thread workers", whole)):
+def _beside(report: Report, title: str, local: Measurement, spread: Measurement) -> None:
+    for where, fit in (("one process, two threads", local), ("two one-thread workers", spread)):
         cells = {
             "where": where,
             "fit, s": duration(fit),
             "over local": times(fit["fit_seconds"] / local["fit_seconds"]),
-            "rounds": number(fit["rounds"], "{:,}"),
+            "this process's CPU, s": rounded(fit["client_cpu"]),
+            "workers' CPU, s": rounded(fit["workers_cpu"]),
             "status": number(fit["status"]),
-            "dual objective": number(fit["dual"], "{:,.1f}"),
+            "objective": number(fit["primal"], "{:,.1f}"),
         }
-        report.row(_WORKLOAD, cells)
-    report.target("two workers take at most 1.5× the local time", _WORKLOAD, ratio <= 1.5)
-    agree = whole["dual"] <= local["primal"] and local["dual"] <= whole["primal"]
-    report.target("the optimum is the local one", _WORKLOAD, agree and whole["status"] == "optimal")
+        report.row(title, cells)
+    is_quick = spread["fit_seconds"] <= 1.3 * local["fit_seconds"]
+    report.target("two workers take at most 1.3× the local time", title, is_quick)
 
 
-def _rounds(report: Report, fits: Sequence[Measurement]) -> None:
-    for fit in fits:
+def _speed(report: Report, local: Measurement, spread: Measurement) -> None:
+    _beside(report, f"`SVC` on {_WORKLOAD}", local, spread)
+    agree = spread["dual"] <= local["primal"] and local["dual"] <= spread["primal"]
+    report.target(
+        "the optimum is the local one", _WORKLOAD, agree and spread["status"] == "optimal"
+    )
+    is_light = spread["client_cpu"] <= 0.1 * spread["workers_cpu"]
+    report.target("the client's CPU time is at most 10% of the workers'", _WORKLOAD, is_light)
+
+
+def _centres(report: Report, local: Measurement, spread: Measurement) -> None:
+    _beside(report, f"`ApproximateSVC` on {local['rows']:,} rows of events", local, spread)
+    is_near = abs(spread["primal"] / local["primal"] - 1) <= 1e-3
+    report.target("the objective is within 0.1% of the local one", "events", is_near)
+
+
+def _rounds(report: Report, fits: Fits) -> None:
+    for fit in (*(fits[str(workers)] for workers in _CREWS), fits["more"]):
+        rounds = fit["rounds"]
         cells = {
             "rows": number(fit["rows"], "{:,}"),
-            "support vectors": number(fit["support_vectors"], "{:,}"),
-            "fit, s": duration(fit),
-            "rounds": number(fit["rounds"], "{:,}"),
-            **{
-                f"{part}, ms": rounded(1e3 * fit[f"{part}_seconds"] / fit["rounds"])
-                for part in ("workers", "client", "messages")
-            },
-            "kB moved": rounded(fit["round_bytes"] / 1e3),
+            "workers": number(fit["workers"]),
+            "workers' CPU in the fit, s": rounded(fit["workers_cpu"]),
+            "rounds": number(rounds, "{:,}"),
+            "all workers, ms": rounded(1e3 * fit["workers_cpu"] / rounds),
+            "the busiest, ms": rounded(1e3 * fit["busiest cpu"] / rounds),
+            "client, ms": rounded(1e3 * fit["client_cpu"] / rounds),
+            "kB between workers": rounded(fit["peer bytes"] / rounds / 1e3),
+            "kB at the client": rounded(fit["client bytes"] / rounds / 1e3),
         }
-        report.row("The cost of a round on covtype", cells)
-    for fewer, more in pairwise(fits):
-        steady = more["round_bytes"] <= 1.25 * fewer["round_bytes"]
-        case = f"{fewer['rows']:,} to {more['rows']:,} rows"
-        report.target("more rows add under 25% to a round's bytes", case, steady)
+        report.row("The cost of a round on covtype, in CPU time and bytes", cells)
+    is_steady = fits["8"]["workers_cpu"] <= 1.6 * fits["2"]["workers_cpu"]
+    report.target("from 2 to 8 workers their CPU time grows at most 1.6×", _WORKLOAD, is_steady)
 
 
 def _memory(report: Report, few: Measurement, many: Measurement) -> None:
@@ -92,7 +118,6 @@ def _memory(report: Report, few: Measurement, many: Measurement) -> None:
             "rows": number(fit["rows"], "{:,}"),
             "data, MB": rounded(8 * _EASY_WIDTH * fit["rows"] / MEGABYTE),
             "support vectors": number(fit["support_vectors"], "{:,}"),
-            "kB moved in a round": rounded(fit["round_bytes"] / 1e3),
             "client's peak, MB": rounded(fit["peak_megabytes"]),
         }
         report.row("The client's memory, on two well-separated classes", cells)
@@ -100,71 +125,97 @@ def _memory(report: Report, few: Measurement, many: Measurement) -> None:
     allowed = few["peak_megabytes"] + 8 * (many["rows"] - few["rows"]) / MEGABYTE
     report.target("the client's memory ignores the rows", "blobs", many["peak_megabytes"] < allowed)
     report.notes.append(
-        "The client solves its blocks on both cores, while the workers wait. Its peak counts what "
-        "Python and NumPy allocate during the fit."
+        "CPU times are whole processes', and the client's includes the scheduler. A round's cost "
+        "is the fit's, divided by its rounds. The peak counts what Python and NumPy allocate."
     )
 
 
-def _projection(report: Report, half: Measurement, whole: Measurement) -> None:
-    def power(name: str) -> float:
-        return math.log(whole[name] / half[name], whole["rows"] / half["rows"])
+def _projection(report: Report, fits: Fits) -> None:
+    two, eight, more = fits["2"], fits["8"], fits["more"]
+    runs = [two, fits["4"], eight, more]
+    shares = [[run[name] / run["workers_cpu"] for name in ("values", "peer bytes")] for run in runs]
+    prices = nnls(np.array(shares), np.ones(len(runs)))[0]
+    misfit = np.abs(np.array(shares) @ prices - 1).max()
 
-    growth = _ROWS / whole["rows"]
-    # Two small sizes can flatter: the work is at least n × support vectors in the long run.
-    work_power, rounds_power = max(power("workers_seconds"), 2), max(power("rounds"), 1)
-    rounds = whole["rounds"] * growth**rounds_power
-    core_seconds = _WORKERS * whole["workers_seconds"] * growth**work_power
-    client = whole["client_seconds"] / whole["rounds"]
-    message = whole["messages_seconds"] / whole["rounds"] + whole["round_bytes"] / _BYTES_PER_SECOND
+    requests = [run["calls"] * run["workers"] for run in (two, eight)]
+    per_request = (eight["client_cpu"] - two["client_cpu"]) / (requests[1] - requests[0])
+
+    def power(name: str, other: Measurement, of: str) -> float:
+        return math.log(other[name] / two[name], other[of] / two[of])
+
+    def projected(name: str, least: float, machines: int) -> float:
+        """Two small sizes can flatter, so its power of the rows is at least `least`."""
+        by_rows = (_ROWS / more["rows"]) ** max(power(name, more, "rows"), least)
+        return more[name] * by_rows * (machines / 2) ** max(power(name, eight, "workers"), 0)
+
+    totals = []
     for machines in _MACHINES:
-        hours = {
-            "workers, h": core_seconds / (machines * _CORES) / 3600,
-            "client, h": rounds * client / 3600,
-            "messages, h": rounds * (_ROUND_TRIP_SECONDS + message * machines / _WORKERS) / 3600,
+        received = projected("peer bytes", 1, machines) / machines
+        solving = prices[0] * projected("values", 2, machines) / (machines * _CORES)
+        seconds = {
+            "solving, s": solving * projected("imbalance", 0, machines),
+            "messages, s": received * (prices[1] + 1 / _BYTES_PER_SECOND)
+            + projected("calls", 0, machines) * 3 * _ROUND_TRIP_SECONDS,
+            "client, s": projected("client_cpu", 1, 2)
+            + per_request * projected("calls", 0, machines) * machines
+            + projected("client bytes", 1, machines) / _BYTES_PER_SECOND,
         }
-        hours["in all, h"] = sum(hours.values())
-        cells = {"machines": str(machines)} | {name: rounded(h) for name, h in hours.items()}
+        totals.append(sum(seconds.values()))
+        cells = {name: rounded(each) for name, each in seconds.items()}
+        cells = {"machines": str(machines), **cells, "in all, s": rounded(totals[-1])}
         report.row(f"A projection, not a measurement: {_ROWS:,} rows like covtype's", cells)
+    report.target("the projection falls from 8 machines to 64", "covtype", totals[-1] < totals[0])
     report.notes.append(
-        f"The projection takes the workers' time to grow as n^{work_power:.2f} and the rounds as "
-        f"n^{rounds_power:.2f}: the measured powers, or 2 and 1 if those are larger. It assumes "
-        f"{_CORES} such cores in each machine, perfectly used, a round trip of "
-        f"{1e3 * _ROUND_TRIP_SECONDS:g} ms, and {8e-9 * _BYTES_PER_SECOND:g} Gbit/s at the client, "
-        "which sends to one worker after another."
+        f"The projection prices the workers' CPU time at {1e9 * prices[0]:.2f} ns for a kernel "
+        f"value and {1e9 * prices[1]:.1f} ns for a byte between them, which gives the four fits "
+        f"above within {misfit:.0%}. The client's time grows with the rows, and by "
+        f"{1e3 * per_request:.2f} ms for each request to a worker. The values, bytes, requests and "
+        "the busiest worker's lead are extended by two powers: of the workers, as from 2 to 8, and "
+        "of the rows, as between the two sizes. The values grow as "
+        f"rows^{power('values', more, 'rows'):.2f} here, but are taken to grow at least as the "
+        f"square, and the bytes at least in proportion. It assumes {_CORES} such cores in each "
+        f"machine, of which one handles messages, links of {8e-9 * _BYTES_PER_SECOND:g} Gbit/s, "
+        f"and three round trips of {1e3 * _ROUND_TRIP_SECONDS:g} ms for each request."
     )
 
 
 def _measure(loaders: Mapping[str, Callable[[], Data]], params: dict[str, Any]) -> dict[str, Any]:
     import dask.array as da
 
-    from maxmargin import SVC
+    from maxmargin import SVC, ApproximateSVC
 
-    X, y, _, _ = loaders["suite"]()
-    found = {"local": _timed(SVC(**params, n_jobs=_WORKERS), X, y)}
-    with _local_cluster() as client:
-
-        def spread(rows: np.ndarray) -> Any:
-            parts = np.array_split(rows, 2 * _WORKERS)
-            futures = zip(client.scatter(parts), parts, strict=True)
-            return da.concatenate([da.from_delayed(f, p.shape, p.dtype) for f, p in futures])
-
-        SVC().fit(spread(X[:400]), y[:400])  # the workers import the library
-        for name in sorted(loaders, key=lambda name: name != "suite"):
-            X, y, _, _ = loaders[name]()
-            found[name] = _timed(SVC(**params), spread(X), y)
-        for name, rows in zip(("few", "many"), _EASY_ROWS, strict=True):
-            noise = da.random.default_rng(0).random((rows, _EASY_WIDTH), chunks=(rows // 4, -1))
-            labels = da.arange(rows, chunks=rows // 4) % 2
-            found[name] = _traced(SVC(), noise + 2 * labels[:, None], labels)
+    (X, y, _, _), (events, kinds, _, _) = loaders["suite"](), loaders["events"]()
+    on_centres = ApproximateSVC(**large_data.EVENTS, random_state=0, n_jobs=2)
+    found: dict[str, Any] = {}
+    for workers in _CREWS:
+        with _local_cluster(workers) as client:
+            SVC().fit(_spread(client, X[:400]), y[:400])  # the workers import the library
+            spread = partial(_fit, SVC(**params), _spread(client, X), y, client)
+            if workers > 2:
+                (found[str(workers)],) = _in_turns(spread)
+                continue
+            local = partial(_fit, SVC(**params, n_jobs=2), X, y)
+            found["local"], found["2"] = _in_turns(local, spread)
+            found["events, local"], found["events"] = _in_turns(
+                partial(_fit, on_centres, events, kinds),
+                partial(_fit, on_centres, _spread(client, events), kinds, client),
+            )
+            more, labels, _, _ = loaders["more"]()
+            found["more"] = _fit(SVC(**params), _spread(client, more), labels, client)
+            for name, rows in zip(("few", "many"), _EASY_ROWS, strict=True):
+                shape, chunks = (rows, _EASY_WIDTH), (rows // 4, -1)
+                labels = da.arange(rows, chunks=rows // 4) % 2
+                noise = da.random.default_rng(0).random(shape, chunks=chunks)
+                found[name] = _traced(SVC(), noise + 2 * labels[:, None], labels)
     return found
 
 
 @contextmanager
-def _local_cluster() -> Iterator[Any]:
+def _local_cluster(workers: int) -> Iterator[Any]:
     from distributed import Client, LocalCluster
 
     cluster = LocalCluster(
-        n_workers=_WORKERS,
+        n_workers=workers,
         threads_per_worker=1,
         host="127.0.0.1",
         dashboard_address=None,
@@ -174,29 +225,45 @@ def _local_cluster() -> Iterator[Any]:
         yield client
 
 
-def _timed(model: Any, X: Any, y: Any) -> dict[str, Any]:
-    """The median of three fits, or one fit if it is long."""
-    laps: list[float] = []
+def _spread(client: Any, rows: np.ndarray) -> Any:
+    import dask.array as da
 
-    def lap() -> float:
-        laps.append(seconds(model.fit, X, y))
-        return laps[-1]
+    parts = np.array_split(np.asarray(rows), 2 * len(client.nthreads()))
+    futures = zip(client.scatter(parts, hash=False), parts, strict=True)
+    return da.concatenate([da.from_delayed(each, part.shape, part.dtype) for each, part in futures])
 
-    found = {
-        "fit_seconds": median_seconds(lap, lap()),
+
+def _in_turns(*fits: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of each, the run whose time is the median."""
+    turns = [[fit() for fit in fits]]
+    if turns[0][0]["fit_seconds"] < _LONG_SECONDS:
+        turns += [[fit() for fit in fits] for _ in range(4)]
+    by_time = (sorted(runs, key=itemgetter("fit_seconds")) for runs in zip(*turns, strict=True))
+    return [runs[len(runs) // 2] for runs in by_time]
+
+
+def _fit(model: Any, X: Any, y: Any, client: Any = None) -> dict[str, Any]:
+    def clocks() -> np.ndarray:
+        workers = sum(client.run(time.process_time).values()) if client else 0.0
+        return np.array([time.perf_counter(), time.process_time(), workers])
+
+    before = clocks()
+    model.fit(X, y)
+    spent = (clocks() - before).tolist()
+    found = dict(zip(("fit_seconds", "client_cpu", "workers_cpu"), spent, strict=True))
+    for costs in diagnostics(model).traffic.values():
+        found |= {name: found.get(name, 0) + cost for name, cost in costs.items()}
+    workers = len(client.nthreads()) if client else 0
+    return found | {
         "rows": len(y),
-        "support_vectors": len(model.support_),
+        "workers": workers,
+        "imbalance": workers * found.get("busiest cpu", 0) / found.get("all cpu", 1),
+        "values": diagnostics(model).profile.kernel_values,
         "rounds": diagnostics(model).profile.rounds,
         "status": model.certificate_.status,
         "primal": model.certificate_.primal_objective,
         "dual": model.certificate_.dual_objective,
     }
-    if traffic := getattr(model, "_traffic", None):
-        waited, computed = (sum(t[k] for t in traffic.values()) for k in ("seconds", "computing"))
-        found["workers_seconds"], found["messages_seconds"] = computed, waited - computed
-        found["client_seconds"] = laps[-1] - waited
-        found["round_bytes"] = _round_bytes(model)
-    return found
 
 
 def _traced(model: Any, X: Any, y: Any) -> dict[str, Any]:
@@ -204,14 +271,4 @@ def _traced(model: Any, X: Any, y: Any) -> dict[str, Any]:
     model.fit(X, y)
     peak = tracemalloc.get_traced_memory()[1] / MEGABYTE
     tracemalloc.stop()
-    return {
-        "rows": len(y),
-        "support_vectors": len(model.support_),
-        "peak_megabytes": peak,
-        "round_bytes": _round_bytes(model),
-    }
-
-
-def _round_bytes(model: Any) -> float:
-    rounds = diagnostics(model).traffic["advance"]
-    return rounds["bytes"] / rounds["calls"]
+    return {"rows": len(y), "support_vectors": len(model.support_), "peak_megabytes": peak}
