@@ -19,6 +19,8 @@ class Family(NamedTuple):
     #: Whether its values stay moderate for any data, so that float64 can always find the optimum.
     bounded: bool = True
     takes_negatives: bool = True
+    #: If it rounds the first column by stretching it: how fast its values change along that.
+    steepness: float = 0.0
 
 
 def summed(summand, A, B):
@@ -108,8 +110,22 @@ def families(rate, degree=3, shift=1.0, alpha=0.7):
     def cauchy(D):
         return 1 / (1 + rate * (D * D).sum(axis=1))
 
+    def on_the_first(kernel):
+        """Twice, since only that column is sure to be there, and to keep its place when sparse."""
+        return lambda A, B: kernel(Extended(rates[0]) + rates[1])(A[:, :1], B[:, :1])
+
+    rates = [rate, rate / 7]
     return {
         "rbf": Family(rbf, bell),
+        **{
+            f"{kind.__name__} per feature": Family(
+                k.OnColumns(kind(rates), [0, 0]), on_the_first(formula), False, steepness=steepness
+            )
+            for kind, formula, steepness in [
+                (k.RBF, gaussian, rate**0.5),
+                (k.Laplacian, laplacian, rate),
+            ]
+        },
         "scaled": Family(2 * rbf, lambda A, B: 2 * bell(A, B)),
         "shifted": Family(rbf + 1, lambda A, B: bell(A, B) + 1),
         "power": Family(k.RBF(rate / 50) ** 50, lambda A, B: gaussian(rate / 50)(A, B) ** 50),

@@ -26,6 +26,8 @@ NUMERIC_KERNELS = [
     k.Matern(nu=np.inf),
     k.RationalQuadratic(1.5, 0.7),
     k.Periodic(2.0, 3.0),
+    k.RBF(np.array([0.7, 0.0, 2.0, 0.1])),
+    k.Laplacian([1, 0.2, 0.3, 0]) + k.Periodic([2.0, 1.0, 3.0, 0.7], 3.0) * k.Matern((1, 2, 3, 4)),
     k.ChiSquared(0.5),
     k.Intersection(),
     k.Tanimoto(),

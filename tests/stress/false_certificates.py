@@ -182,6 +182,8 @@ class Truth:
         K, own = self._kernel(X, self.vectors), self._diagonal(X)
         sizes = abs(K) + np.sqrt(abs(np.outer(own, self._diagonal(self.vectors))))
         sizes += self.case.family in ("sigmoid", "indefinite")  # these may vanish on the diagonal
+        # As documented, a stretched feature is off by a rounding of its own size.
+        sizes += 4e-16 / SCORE_ERROR * self.case.truth.steepness * abs(X[:, :1])
         values, size = K @ self.beta, sizes @ abs(self.beta) + abs(self.offset)
         if self.case.name == "SVDD":
             values, size = 2 * values - own, 2 * size + abs(own) + abs(self.model.offset_[0])

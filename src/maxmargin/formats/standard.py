@@ -76,6 +76,8 @@ def standard_kernel(kernel: Kernel, target: str) -> tuple[str, dict[str, float]]
             f"{target} has no kernel {type(kernel).__name__}, only linear, polynomial, RBF, "
             "sigmoid and precomputed. Use save or to_onnx."
         )
+    if np.ndim(getattr(kernel, "gamma", 0)):
+        raise ValueError(f"{target} has one gamma for all features. Use save or to_onnx.")
     return _KERNEL_NAMES[type(kernel)], {
         name: int(value) if name == "degree" else float(value)
         for name, value in kernel.get_params().items()

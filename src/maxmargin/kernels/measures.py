@@ -96,7 +96,7 @@ def variance_gamma(alpha: float, length: float, width: int) -> Measure:
     return Measure(draw, density)
 
 
-def harmonics(length: float, period: float, width: int) -> Measure:
+def harmonics(length: float | Floats, period: float, width: int) -> Measure:
     """The measure of the periodic kernel. A harmonic is the difference of two Poisson counts."""
 
     def draw(count: int, random: RandomState) -> Floats:
@@ -104,6 +104,18 @@ def harmonics(length: float, period: float, width: int) -> Measure:
         return 2 * math.pi / period * (up - down)
 
     return Measure(draw)
+
+
+def stretched(measure: Measure, factors: Floats) -> Measure:
+    """The measure of the same kernel on features that are multiplied by these factors."""
+    density, has_density = measure.density, bool(factors.all())
+    return Measure(
+        lambda count, random: measure.draw(count, random) * factors,
+        (lambda omega: density(omega / factors) / factors.prod())
+        if density and has_density
+        else None,
+        measure.mass,
+    )
 
 
 def mixture(first: Measure, second: Measure) -> Measure:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy
@@ -14,7 +16,8 @@ from maxmargin._types import Data, Floats
 from maxmargin.kernels import measures
 from maxmargin.kernels.base import Kernel
 from maxmargin.kernels.measures import Measure
-from maxmargin.kernels.parameters import length, non_negative, number
+from maxmargin.kernels.parameters import length, number
+from maxmargin.kernels.stretch import Stretch, shared_length, shared_rate
 from maxmargin.tiles import evaluation
 from maxmargin.tiles.expression import (
     Expression,
@@ -23,6 +26,7 @@ from maxmargin.tiles.expression import (
     ThreadedFunction,
     add,
     affine,
+    after_map,
     decay,
     multiply,
 )
@@ -31,68 +35,95 @@ _SQUARED_DISTANCE = Term("squared_distance")
 _DISTANCE = Step("sqrt", (_SQUARED_DISTANCE,))
 
 
+class _Radial(Kernel):
+    """A function of one distance, with a scale for all features or for each."""
+
+    is_valid = True
+
+    def _scale(self) -> tuple[float, Stretch | None]:
+        return shared_length(self)
+
+    @abstractmethod
+    def _lower_with(self, scale: float) -> Expression: ...
+
+    @abstractmethod
+    def _measure_with(self, scale: float, n_features: int) -> Measure: ...
+
+    def _lower(self) -> Expression:
+        scale, stretch = self._scale()
+        expression = self._lower_with(scale)
+        return expression if stretch is None else after_map(expression, stretch, rounded=True)
+
+    def _measure(self, n_features: int) -> Measure:
+        scale, stretch = self._scale()
+        measure = self._measure_with(scale, n_features)
+        return measures.stretched(measure, stretch.factors(n_features)) if stretch else measure
+
+
 @public
-class RBF(Kernel):
+class RBF(_Radial):
     """exp(−gamma ‖x − x′‖²), the Gaussian kernel.
 
     Parameters
     ----------
-    gamma : float, default=1.0
+    gamma : float or array-like of shape (n_features,), default=1.0
+        With an array, each feature's summand has its own factor.
     """
 
-    is_valid = True
-
-    def __init__(self, gamma: float = 1.0) -> None:
+    def __init__(self, gamma: Any = 1.0) -> None:
         self.gamma = gamma
 
-    def _lower(self) -> Expression:
-        return decay(_SQUARED_DISTANCE, non_negative(self, "gamma"))
+    def _scale(self) -> tuple[float, Stretch | None]:
+        return shared_rate(self, power=2)
 
-    def _measure(self, n_features: int) -> Measure:
-        return measures.stable(2, self.gamma, n_features)
+    def _lower_with(self, scale: float) -> Expression:
+        return decay(_SQUARED_DISTANCE, scale)
+
+    def _measure_with(self, scale: float, n_features: int) -> Measure:
+        return measures.stable(2, scale, n_features)
 
 
 @public
-class Laplacian(Kernel):
+class Laplacian(_Radial):
     """exp(−gamma Σₖ |xₖ − x′ₖ|).
 
     Parameters
     ----------
-    gamma : float, default=1.0
+    gamma : float or array-like of shape (n_features,), default=1.0
+        With an array, each feature's summand has its own factor.
     """
 
-    is_valid = True
-
-    def __init__(self, gamma: float = 1.0) -> None:
+    def __init__(self, gamma: Any = 1.0) -> None:
         self.gamma = gamma
 
-    def _lower(self) -> Expression:
-        return decay(Term("manhattan"), non_negative(self, "gamma"))
+    def _scale(self) -> tuple[float, Stretch | None]:
+        return shared_rate(self, power=1)
 
-    def _measure(self, n_features: int) -> Measure:
-        return measures.stable(1, self.gamma, n_features)
+    def _lower_with(self, scale: float) -> Expression:
+        return decay(Term("manhattan"), scale)
+
+    def _measure_with(self, scale: float, n_features: int) -> Measure:
+        return measures.stable(1, scale, n_features)
 
 
 @public
-class Matern(Kernel):
+class Matern(_Radial):
     """2^(1 − ν) / Γ(ν) × z^ν K_ν(z), with z = √(2ν) ‖x − x′‖ / length_scale.
 
     Parameters
     ----------
-    length_scale : float, default=1.0
+    length_scale : float or array-like of shape (n_features,), default=1.0
+        With an array, each feature's difference is divided by its own.
     nu : float, default=1.5
         The smoothness ν: up to 30, or infinity for the Gaussian kernel. 0.5, 1.5, 2.5 and
         infinity run in the native tiles. Others need the Bessel function K_ν and are far slower.
     """
 
-    is_valid = True
-
-    def __init__(self, length_scale: float = 1.0, nu: float = 1.5) -> None:
+    def __init__(self, length_scale: Any = 1.0, nu: float = 1.5) -> None:
         self.length_scale = length_scale
         self.nu = nu
 
-    def _lower(self) -> Expression:
-        scale = length(self, "length_scale")
+    def _lower_with(self, scale: float) -> Expression:
         nu = number(self, "nu", lambda x: 0 < x <= 30 or x == math.inf, "in (0, 30] or infinite")
         if nu == math.inf:
             return decay(_SQUARED_DISTANCE, 0.5 / scale**2)
@@ -105,37 +136,36 @@ class Matern(Kernel):
         }
         return closed_forms.get(nu, Term(_Bessel(nu, rate)))
 
-    def _measure(self, n_features: int) -> Measure:
+    def _measure_with(self, scale: float, n_features: int) -> Measure:
         if self.nu == math.inf:
-            return measures.stable(2, 0.5 / self.length_scale**2, n_features)
-        return measures.student(self.nu, self.length_scale, n_features)
+            return measures.stable(2, 0.5 / scale**2, n_features)
+        return measures.student(self.nu, scale, n_features)
 
 
 @public
-class RationalQuadratic(Kernel):
+class RationalQuadratic(_Radial):
     """(1 + ‖x − x′‖² / (2 alpha length_scale²)) ** −alpha: Gaussian kernels of many widths.
 
     Parameters
     ----------
-    length_scale : float, default=1.0
+    length_scale : float or array-like of shape (n_features,), default=1.0
+        With an array, each feature's difference is divided by its own.
     alpha : float, default=1.0
         The larger it is, the closer the widths are to `length_scale`.
     """
 
-    is_valid = True
-
-    def __init__(self, length_scale: float = 1.0, alpha: float = 1.0) -> None:
+    def __init__(self, length_scale: Any = 1.0, alpha: float = 1.0) -> None:
         self.length_scale = length_scale
         self.alpha = alpha
 
-    def _lower(self) -> Expression:
+    def _lower_with(self, scale: float) -> Expression:
         # The power multiplies the rounding of its base by alpha.
         alpha = number(self, "alpha", lambda x: 1e-100 <= x <= 1e6, "above 0 and at most 1e6")
-        rate = 0.5 / (alpha * length(self, "length_scale") ** 2)
+        rate = 0.5 / (alpha * scale**2)
         return Step("real_power", (affine(_SQUARED_DISTANCE, rate, 1),), -alpha)
 
-    def _measure(self, n_features: int) -> Measure:
-        return measures.variance_gamma(self.alpha, self.length_scale, n_features)
+    def _measure_with(self, scale: float, n_features: int) -> Measure:
+        return measures.variance_gamma(self.alpha, scale, n_features)
 
 
 @public
@@ -146,22 +176,27 @@ class Periodic(Kernel):
 
     Parameters
     ----------
-    length_scale : float, default=1.0
+    length_scale : float or array-like of shape (n_features,), default=1.0
+        With an array, each feature's summand is divided by the square of its own.
     periodicity : float, default=1.0
     """
 
     is_valid = True
 
-    def __init__(self, length_scale: float = 1.0, periodicity: float = 1.0) -> None:
+    def __init__(self, length_scale: Any = 1.0, periodicity: float = 1.0) -> None:
         self.length_scale = length_scale
         self.periodicity = periodicity
 
     def _lower(self) -> Expression:
-        chord = Term("squared_distance", (OnCircle(length(self, "periodicity")),), rounded=True)
-        return decay(chord, 0.5 / length(self, "length_scale") ** 2)
+        scale, stretch = shared_length(self)
+        circle = OnCircle(length(self, "periodicity"))
+        maps = (circle, replace(stretch, copies=2)) if stretch else (circle,)
+        return decay(Term("squared_distance", maps, rounded=True), 0.5 / scale**2)
 
     def _measure(self, n_features: int) -> Measure:
-        return measures.harmonics(self.length_scale, self.periodicity, n_features)
+        scale, stretch = shared_length(self)
+        lengths = scale / stretch.factors(n_features) if stretch else scale
+        return measures.harmonics(lengths, self.periodicity, n_features)
 
 
 @dataclass(frozen=True)
@@ -192,6 +227,10 @@ class _Bessel(ThreadedFunction):
     def roundings(self) -> float:
         # SciPy's K_ν is good to about 1e-14, and the exponent reaches 20 ν near zero.
         return 100 + 20 * self.nu
+
+    @property
+    def steepness(self) -> float:
+        return self.rate
 
     def __call__(self, A: Data, B: Data, threads: int = 1) -> Floats:
         # The kernel is zero long before 1e4, and the Bessel function gives up at large arguments.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin._arrays import row_squares
 from maxmargin._types import Data, Floats
 from maxmargin.tiles.batch import BatchRows, call_checked
 from maxmargin.tiles.expression import Expression, Program, Step, Term, ThreadedFunction, mapped
@@ -15,7 +17,7 @@ from maxmargin.tiles.features import Form, arrange
 from maxmargin.tiles.forms import noise_of
 from maxmargin.tiles.interface import KernelRows, overflow
 from maxmargin.tiles.native import NativeRows
-from maxmargin.tiles.noise import Noise, float64_rounding
+from maxmargin.tiles.noise import Noise, blur_of, float64_rounding
 
 #: A function's diagonal is read from square batches, whose cost is the square of this.
 _DIAGONAL_BATCH = 32
@@ -41,7 +43,8 @@ def _noise(term: Term, X: Data, threads: int, *, alone: bool) -> Noise:
         return noise_of(term, Form(term.primitive), features, features)
     size = 0.0 if alone else np.abs(diagonal(term, X))
     if isinstance(term.primitive, ThreadedFunction):
-        return Noise(size, term.primitive.roundings)
+        longest = math.sqrt(row_squares(mapped(X, term.maps)).max()) if term.rounded else 0.0
+        return Noise(size, term.primitive.roundings + blur_of(longest) * term.primitive.steepness)
     return Noise(size, signed=True)
 
 

@@ -30,11 +30,27 @@ class ThreadedFunction(ABC):
         """The relative error of a value, in units of float64's roundoff."""
         return 8.0
 
+    @property
+    def steepness(self) -> float:
+        """About how fast a value changes, relatively, as two rows of numbers move apart."""
+        return 0.0
+
     @abstractmethod
     def __call__(self, A: Data, B: Data, threads: int = 1) -> Floats: ...
 
     @abstractmethod
     def diagonal(self, X: Data) -> Floats: ...
+
+
+class ColumnwiseMap(ABC):
+    """A feature map that rounds each value by itself, so that equal values stay equal."""
+
+    @abstractmethod
+    def __call__(self, X: Data) -> Data: ...
+
+    @abstractmethod
+    def crowded_length(self, X: Data, steepness: float) -> float:
+        """Stands for the longest mapped row, less the values that are far from all others."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +93,15 @@ def multiply(x: Expression, y: Expression) -> Step:
     return Step("multiply", (x, y))
 
 
-def after_map(expression: Expression, feature_map: FeatureMap) -> Expression:
+def after_map(
+    expression: Expression, feature_map: FeatureMap, *, rounded: bool = False
+) -> Expression:
     """The same kernel on `feature_map` of the samples."""
     if isinstance(expression, Term):
-        return replace(expression, maps=(feature_map, *expression.maps))
-    operands = tuple(after_map(operand, feature_map) for operand in expression.operands)
+        return Term(
+            expression.primitive, (feature_map, *expression.maps), rounded or expression.rounded
+        )
+    operands = tuple(after_map(each, feature_map, rounded=rounded) for each in expression.operands)
     return replace(expression, operands=operands)
 
 

@@ -70,6 +70,8 @@ class Features:
     norms: Floats
     #: The data in units of the quantum, where they are whole and their products fit 32 bits.
     levels: np.ndarray | None
+    #: If known, it replaces `longest_row` where only the rounding of a map is at stake.
+    crowded_length: float = math.inf
 
     @lazy
     def largest_norm(self) -> float:

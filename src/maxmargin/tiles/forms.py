@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from maxmargin._native import engine
+from maxmargin._types import Data
 from maxmargin.tiles import noise
-from maxmargin.tiles.expression import Program, Step, Term
+from maxmargin.tiles.expression import ColumnwiseMap, Program, Step, Term, mapped
 from maxmargin.tiles.features import Features, Form
 from maxmargin.tiles.noise import Noise
 
@@ -20,6 +21,10 @@ from maxmargin.tiles.noise import Noise
 CANCELLATION = 1000
 #: The units of rounding that integer distances may lose, as values only round to their levels.
 _QUANTISATION = 1e6
+#: An eighth of float32's roundoff, in units of float64's.
+_SPARE_IN_FLOAT32 = 2.0**26
+#: Rows up to so many of the kernel's lengths from zero are not worth a closer look.
+_HARMLESS_LENGTH = 1e4
 
 
 def form_of(program: Program, term: Term, sources: Features, dtype: Any, *, exact: bool) -> Form:
@@ -41,6 +46,22 @@ def form_of(program: Program, term: Term, sources: Features, dtype: Any, *, exac
         return Form("expanded_distance", exact, centred=True)
     # Centring would round each value at the size of the centre. A plain difference never does.
     return Form("squared_distance", exact)
+
+
+def is_blurred(program: Program, term: Term, sources: Features) -> bool:
+    """Whether its maps round distant rows by more than the bounds of float32 have to spare."""
+    if not term.rounded:
+        return False
+    return noise.blur_of(sources.longest_row) * noise.steepness(program, term) > _SPARE_IN_FLOAT32
+
+
+def crowded_length(program: Program, term: Term, X: Data, features: Features) -> float:
+    """So that one huge cell, such as a fill value, does not blur every row."""
+    if not (term.rounded and isinstance(last := term.maps[-1], ColumnwiseMap)):
+        return math.inf
+    if features.longest_row * (steepness := noise.steepness(program, term)) < _HARMLESS_LENGTH:
+        return math.inf
+    return last.crowded_length(mapped(X, term.maps[:-1]), steepness)
 
 
 def _saturation(program: Program, dot: Term) -> float:
@@ -66,5 +87,6 @@ def noise_of(
         case _:
             distance = Noise(0.0, 1.0 if own.rare is None else engine.DISTANCE_LOSS)
     if form.exact or term.rounded:
-        return distance._replace(blur=noise.blur_of(sources.longest_row))
+        crowded = math.inf if form.exact else sources.crowded_length
+        return distance._replace(blur=noise.blur_of(min(sources.longest_row, crowded)))
     return distance

@@ -43,6 +43,8 @@ class NativeRows(tiles.KernelRows):
         self.features = [
             arrange(mapped(X, term.maps), str(term.primitive), threads) for term in program.terms
         ]
+        for term, features in zip(program.terms, self.features, strict=True):
+            features.crowded_length = forms.crowded_length(program, term, X, features)
         self.size = len(self.features[0].norms)
         self.cost = sum(features.cost for features in self.features) + 8 + 8 * len(program.steps)
         self._exact = exact
@@ -135,6 +137,8 @@ class NativeTiles(tiles.Tiles):
             )
             terms = map(noise_of, program.terms, self._forms, self.features, self.reference)
             return float64_rounding(program, list(terms), size)
+        if any(map(partial(forms.is_blurred, program), program.terms, self.reference)):
+            return Rounding(np.zeros(size), math.inf)
         if (rate := program.gaussian_rate) is not None:
             sharp = bounds.gaussian_rounding(
                 rate, self.features[0], self.reference[0], exact=self._forms[0].exact

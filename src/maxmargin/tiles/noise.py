@@ -68,7 +68,8 @@ def steepness(program: Program, distance: Term) -> float:
 
 
 def _steepness(step: Step) -> float:
-    return math.sqrt(abs(step.a)) if isinstance(step.operands[0], Term) else abs(step.a)
+    is_square = getattr(step.operands[0], "primitive", None) == "squared_distance"
+    return math.sqrt(abs(step.a)) if is_square else abs(step.a)
 
 
 def float64_rounding(program: Program, terms: Sequence[Noise], rows: int) -> Rounding:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,16 +41,17 @@ def formula(kernel: k.Kernel, X: Data) -> Formula:
         case k.ChiSquared(gamma=rate):
             return _decaying(rate, pairs.sums(X, _chi_squared))
         case k.RBF(gamma=rate):
-            return _decaying(rate, pairs.squared_distances(X))
+            return _decaying(1, pairs.squared_distances(X, rate))
         case k.Laplacian(gamma=rate):
-            return _decaying(rate, pairs.manhattan_distances(X))
+            return _decaying(1, pairs.manhattan_distances(X, rate))
         case k.Matern(length_scale=length, nu=nu):
-            return _then(lambda d2: _matern(nu, d2 * length**-2.0), pairs.squared_distances(X))
+            return _then(partial(_matern, nu), pairs.squared_distances(X, _over_square(1, length)))
         case k.RationalQuadratic(length_scale=length, alpha=alpha):
-            rate = 1 / (2 * alpha * length**2)
-            return _then(lambda d2: (d2 * rate + 1).inverse(alpha), pairs.squared_distances(X))
+            scaled = pairs.squared_distances(X, _over_square(0.5 / alpha, length))
+            return _then(lambda d2: (d2 + 1).inverse(alpha), scaled)
         case k.Periodic(length_scale=length, periodicity=period):
-            return _decaying(2 / length**2, pairs.sums(X, lambda x, y: _sine(x, y, period) ** 2))
+            rate = _over_square(2, length)
+            return _decaying(1, pairs.sums(X, lambda x, y: _sine(x, y, period) ** 2, rate))
         case k.Spectrum(k=length):
             return _shared(X, lambda text: _substrings(text, length))
         case k.WeightedDegree(degree=degree):
@@ -104,6 +106,10 @@ def _then(function: Callable[..., Rounded], *operands: Formula) -> Formula:
 
 def _decaying(rate: float, distance: Formula) -> Formula:
     return _then(lambda each: (each * -rate).exp(), distance)
+
+
+def _over_square(numerator: float, length: Any) -> Any:
+    return numerator / np.asarray(length, dtype=np.float64) ** 2
 
 
 def _tanimoto(dot: Rounded, squared_distance: Rounded) -> Rounded:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from fractions import Fraction
-from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy
@@ -53,26 +53,36 @@ def sharp_dots(X: Data, rate: float) -> Formula:
     return between
 
 
-def squared_distances(X: Data) -> Formula:
-    return sums(X, lambda x, y: (x - y) ** 2, _scipy_distance("sqeuclidean"))
+def squared_distances(X: Data, rates: Any = 1.0) -> Formula:
+    return sums(X, lambda x, y: (x - y) ** 2, rates, "sqeuclidean")
 
 
-def manhattan_distances(X: Data) -> Formula:
-    return sums(X, lambda x, y: np.abs(x - y), _scipy_distance("cityblock"))
+def manhattan_distances(X: Data, rates: Any = 1.0) -> Formula:
+    return sums(X, lambda x, y: np.abs(x - y), rates, "cityblock")
 
 
-def _scipy_distance(metric: str) -> Summand:
-    return partial(scipy.spatial.distance.cdist, metric=metric)
-
-
-def sums(X: Data, summand: Summand, between_tables: Summand | None = None) -> Formula:
-    """Σₖ summand(xₖ, yₖ). `between_tables` may give these sums faster for two dense tables."""
-    X, of_tables = _in_used_columns(X), between_tables or partial(_by_columns, summand)
+def sums(X: Data, summand: Summand, rates: Any = 1.0, metric: str | None = None) -> Formula:
+    """Σₖ rateₖ summand(xₖ, yₖ), with one rate or one for each column. `metric` is SciPy's name."""
+    shared, own = (float(rates), None) if np.ndim(rates) == 0 else (1.0, np.asarray(rates, float))
+    if own is not None and sp.issparse(X):
+        own = own[np.unique(X.indices) if X.nnz else [0]]
+    X = _in_used_columns(X)
     # Added column by column, small terms are each rounded at the size of a large one before them.
     terms = np.diff(X.indptr).max(initial=1) if sp.issparse(X) else X.shape[1]
-    roundings = 1.0 if between_tables else terms**0.5
+    roundings = (1.0 if metric else terms**0.5) + (shared != 1 or own is not None)
+
+    def of_tables(A: Floats, B: Floats, columns: Any) -> Floats:
+        weights = None if own is None else own[columns]
+        if metric is None:
+            return _by_columns(summand, A, B, weights)
+        return scipy.spatial.distance.cdist(A, B, metric, w=weights)
+
+    def rounded(values: Floats) -> Rounded:
+        values *= shared
+        return Rounded(values, roundings * values)
+
     if not sp.issparse(X):
-        return lambda a, b: Rounded(values := of_tables(X[a], X[b]), roundings * values)
+        return lambda a, b: rounded(of_tables(X[a], X[b], slice(None)))
     alone = sp.csr_array((summand(X.data, np.zeros(X.nnz)), X.indices, X.indptr), X.shape)
     height = max(_VALUES_AT_ONCE * X.shape[0] // max(X.nnz, 1), 1)
 
@@ -80,19 +90,20 @@ def sums(X: Data, summand: Summand, between_tables: Summand | None = None) -> Fo
         values, right, right_alone = np.empty((len(a), len(b))), X[b].tocsc(), alone[b]
         for top in range(0, len(a), height):
             left = X[a[top : top + height]]
-            columns, elsewhere = np.unique(left.indices), np.ones(X.shape[1])
+            columns = np.unique(left.indices)
+            elsewhere = np.ones(X.shape[1]) if own is None else own.copy()
             elsewhere[columns] = 0
-            tables = (each[:, columns].toarray(order="C") for each in (left, right))
-            values[top : top + height] = of_tables(*tables) + right_alone @ elsewhere
-        return Rounded(values, roundings * values)
+            A, B = (each[:, columns].toarray(order="C") for each in (left, right))
+            values[top : top + height] = of_tables(A, B, columns) + right_alone @ elsewhere
+        return rounded(values)
 
     return between
 
 
-def _by_columns(summand: Summand, A: Floats, B: Floats) -> Floats:
+def _by_columns(summand: Summand, A: Floats, B: Floats, weights: Floats | None) -> Floats:
     total = np.zeros((len(A), len(B)))
-    for x, y in zip(A.T, np.ascontiguousarray(B.T), strict=True):
-        total += summand(x[:, None], y)
+    for at, (x, y) in enumerate(zip(A.T, np.ascontiguousarray(B.T), strict=True)):
+        total += summand(x[:, None], y) * (1.0 if weights is None else weights[at])
     return total
 
 

@@ -8,6 +8,7 @@ from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats
 from maxmargin.formats.onnx.graph import Tensor
 from maxmargin.kernels import algebra, standard, stationary
+from maxmargin.kernels.stretch import Stretch
 from maxmargin.tiles.evaluation import run_step
 from maxmargin.tiles.expression import Expression, FeatureMap, Program, Term, mapped
 
@@ -90,6 +91,8 @@ def _apply(feature_map: FeatureMap, X: Tensor, width: int) -> tuple[Tensor, int]
             return _inverse_root(kernel_diagonal(expression, X, width)), 1
         case algebra.Selection(columns):
             return X.take(np.array(columns) % width, axis=1), len(columns)
+        case Stretch():
+            return X * feature_map.factors(width), width
         case stationary.OnCircle(period):
             phase = graph.op("Mod", X, period, fmod=1)
             angle = (phase - period * graph.op("Round", phase / period)) * (2 * math.pi / period)

@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 
 from maxmargin._types import Floats
+from maxmargin.kernels.stretch import Stretch
 from maxmargin.tiles.evaluation import matrix, run_step
-from maxmargin.tiles.expression import Expression, Program, Step, Term
+from maxmargin.tiles.expression import Expression, Program, Step, Term, mapped
 
 
 def has_slopes(expression: Expression) -> bool:
-    """Whether it is a function of the features' plain dot products and squared distances."""
-    terms = Program(expression).terms
-    return all(term.primitive in ("dot", "squared_distance") and not term.maps for term in terms)
+    """Whether it is a function of dot products and squared distances, at most stretched."""
+    return all(
+        term.primitive in ("dot", "squared_distance")
+        and all(isinstance(each, Stretch) for each in term.maps)
+        for term in Program(expression).terms
+    )
 
 
 def gradient(expression: Expression, X: Floats, centres: Floats, amounts: Floats) -> Floats:
@@ -28,10 +32,10 @@ def gradient(expression: Expression, X: Floats, centres: Floats, amounts: Floats
             slopes = {term: _with_slope(expression, terms, term)[1] for term in terms}
     for term, slope in slopes.items():
         pulls = amounts * np.nan_to_num(slope, copy=False, posinf=0.0, neginf=0.0)
-        if term.primitive == "dot":
-            total += pulls.T @ X
-        else:
-            total += 2 * (pulls.sum(axis=0)[:, None] * centres - pulls.T @ X)
+        plain = pulls.T @ X
+        if term.primitive != "dot":
+            plain = 2 * (pulls.sum(axis=0)[:, None] * centres - plain)
+        total += mapped(plain, 2 * term.maps)  # each side of the term is stretched
     return total
 
 

@@ -1,0 +1,88 @@
+"""A scale for each feature: the kernel with one scale, on features that are stretched."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._types import Data, Floats
+from maxmargin.kernels.parameters import Parametrized, checked, length, non_negative
+from maxmargin.tiles.expression import ColumnwiseMap
+
+
+@dataclass(frozen=True)
+class Stretch(ColumnwiseMap):
+    """Multiplies each column by a factor of at most 1."""
+
+    #: As bytes, so that equal maps compare equal.
+    packed: bytes
+    #: How many columns an earlier map has made of each feature.
+    copies: int = 1
+
+    def factors(self, width: int) -> Floats:
+        factors = np.frombuffer(self.packed)
+        if self.copies * len(factors) != width:
+            raise ValueError(
+                f"The kernel has {len(factors)} scales, and the data has {width // self.copies} "
+                "features. Give one scale for each feature, or one number for all."
+            )
+        return np.tile(factors, self.copies)
+
+    def __call__(self, X: Data) -> Data:
+        factors = self.factors(X.shape[1])
+        if not sp.issparse(X):
+            return X * factors
+        return sp.csr_array((X.data * factors[X.indices], X.indices, X.indptr), shape=X.shape)
+
+    def crowded_length(self, X: Data, steepness: float) -> float:
+        """A value counts in proportion to how near the next distinct one in its column is."""
+        if self.copies > 1:  # the earlier map has rounded too
+            return np.inf
+        cells, factors = sp.coo_array(X), self.factors(X.shape[1])
+        order = np.lexsort((cells.data, cells.col))
+        columns, values = cells.col[order], cells.data[order]
+        gaps = np.diff(values) * factors[columns[1:]]
+        sizes = np.maximum(np.abs(values[1:]), np.abs(values[:-1])) * factors[columns[1:]]
+        pairs = (np.diff(columns) == 0) & (gaps > 0)
+        longest = np.zeros(len(factors))
+        np.maximum.at(longest, columns[1:][pairs], (sizes / np.maximum(gaps * steepness, 1))[pairs])
+        # Between far values, the rounding is as small beside their distance as this is.
+        return float(np.linalg.norm(longest)) + 2 / steepness
+
+
+def shared_rate(owner: Parametrized, power: float) -> tuple[float, Stretch | None]:
+    """The largest `gamma`, and what makes up for the others. It multiplies distance ** power."""
+    if not _is_sequence(owner.gamma):  # type: ignore[attr-defined]
+        return non_negative(owner, "gamma"), None
+    rates = _array(owner, "gamma", 0.0, np.finfo(float).max, "finite numbers of at least 0")
+    largest = float(rates.max())
+    return largest, Stretch(((rates / (largest or 1.0)) ** (1 / power)).tobytes())
+
+
+def shared_length(owner: Parametrized) -> tuple[float, Stretch | None]:
+    """The shortest `length_scale`, and what makes up for the others."""
+    if not _is_sequence(owner.length_scale):  # type: ignore[attr-defined]
+        return length(owner, "length_scale"), None
+    lengths = _array(owner, "length_scale", 1e-100, 1e100, "numbers from 1e-100 to 1e100")
+    return float(lengths.min()), Stretch((lengths.min() / lengths).tobytes())
+
+
+def _is_sequence(value: Any) -> bool:
+    return not isinstance(value, Real | str | dict) and hasattr(value, "__len__")
+
+
+def _array(owner: Parametrized, name: str, least: float, most: float, numbers: str) -> Floats:
+    def accepts(value: Any) -> bool:
+        try:
+            values = np.asarray(value)
+        except ValueError:  # ragged
+            return False
+        is_vector = values.ndim == 1 and values.size > 0 and values.dtype.kind in "biuf"
+        return is_vector and bool(((least <= values) & (values <= np.float64(most))).all())
+
+    wanted = f"a number, or one for each feature: {numbers}"
+    return np.asarray(checked(owner, name, accepts, wanted), dtype=np.float64)
