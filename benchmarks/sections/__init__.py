@@ -15,6 +15,8 @@ SECTIONS = {
     "kernels": "the cost of composite and Matérn kernels beside RBF",
     "stalls": "BLAS's threads on an idle and a busy machine, and linear fits that are hard to end",
     "tuning": "SVCCV and SVRCV against GridSearchCV",
+    "features": "a scale for each feature, beside one γ and gradient boosting",
+    "explain": "Shapley values against shap, and the coverage of an interval",
     "cli": "the command's start-up, and svm-train against LIBSVM",
     "cluster": "Dask workers against two threads, and the cost of a round",
     "gpu": "the suite, covtype and fashion on a GPU, beside cuML or our CPU path",

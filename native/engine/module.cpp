@@ -4,6 +4,7 @@ namespace maxmargin {
 void bind_bunch(nb::module_& module);
 void bind_coupling(nb::module_& module);
 void bind_locality(nb::module_& module);
+void bind_shapley(nb::module_& module);
 void bind_strings(nb::module_& module);
 }  // namespace maxmargin
 
@@ -15,5 +16,6 @@ MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   maxmargin::bind_solver(module);
   maxmargin::bind_bunch(module);
   maxmargin::bind_coupling(module);
+  maxmargin::bind_shapley(module);
   maxmargin::bind_strings(module);
 }

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from maxmargin.estimators.search.path import regularization_path as regularization_path
     from maxmargin.estimators.search.tuning import SVCCV as SVCCV
     from maxmargin.estimators.search.tuning import SVRCV as SVRCV
+    from maxmargin.estimators.shapley import shapley_values as shapley_values
     from maxmargin.model.compression import Compression as Compression
     from maxmargin.model.explanation import Explanation as Explanation
     from maxmargin.model.rkhs import RKHSFunction as RKHSFunction
@@ -75,6 +76,7 @@ _HOMES = {
     "from_sklearn": "estimators.exchange.scikit_learn",
     "to_sklearn": "estimators.exchange.scikit_learn",
     "TableModel": "estimators.exchange.table_model",
+    "shapley_values": "estimators.shapley",
     "Explanation": "model.explanation",
     "RKHSFunction": "model.rkhs",
     "SlackReport": "model.slack",

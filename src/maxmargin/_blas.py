@@ -12,9 +12,10 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import length_hint
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,10 +52,10 @@ def one_thread(
 
 
 def in_order(
-    work: Callable[[Item], Result], items: Sequence[Item], threads: int
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
     """`map` on several threads, for use inside `one_thread`. Few results wait at a time."""
-    if threads == 1 or len(items) <= 1:
+    if threads == 1 or length_hint(items, 2) <= 1:
         yield from map(work, items)
         return
     errors = np.geterr()

@@ -105,6 +105,9 @@ def add_model_flags(parser: ArgumentParser) -> None:
         help=f"{', '.join(ESTIMATORS)} (default: SVC or SVR)",
     )
     group.add_argument("--tune", action="store_true", help="search C, gamma and epsilon (SVC, SVR)")
+    group.add_argument(
+        "--per-feature", action="store_true", help="with --tune, learn a scale for each feature"
+    )
     _add(group, _MODEL)
     # A flag of its own, since an optional value would swallow the file in `--probability DATA`.
     calibrated = _switch("calibrated", "fit probabilities that match how often each class occurs")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from maxmargin._streamed import Streamed
 from maxmargin._threads import thread_count
-from maxmargin._types import Data, Floats
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.choice import open_device
 from maxmargin.cli.console import UsageError
 from maxmargin.cli.model_flags import FLAGS, given_parameters
@@ -131,6 +131,11 @@ class Predictor:
         return self.model.readout.probabilities(
             self.model.expansion, self._samples(X), self._threads(X)
         )
+
+    def deciding_values(self, X: Data, background: Data, owners: Indices) -> Iterator[Floats]:
+        from maxmargin.model.shapley.strongest import deciding_values
+
+        return deciding_values(self.model, X, background, owners, thread_count(self.n_jobs))
 
     def _threads(self, X: Data) -> int:
         centres = self.model.expansion.centres if isinstance(self.model, FittedModel) else X

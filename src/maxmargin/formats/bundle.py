@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.formats.reference import Reference
 from maxmargin.kernels import Kernel
 from maxmargin.model.fitted import Model, Schema
 from maxmargin.tables.encode.encoding import TableEncoding
@@ -48,9 +49,10 @@ class Bundle:
     recipe: Recipe
     fitted: Model | Search | Waves | Projection
     encoding: TableEncoding | None = None
+    reference: Reference | None = None
 
     def best(self) -> Bundle:
         """The one that makes the predictions: of a search, its best model."""
         if not isinstance(self.fitted, Search):
             return self
-        return replace(self.fitted.best, encoding=self.encoding)
+        return replace(self.fitted.best, encoding=self.encoding, reference=self.reference)

@@ -5,13 +5,16 @@ They need matplotlib: ``pip install 'maxmargin[plots]'``.
 
 from maxmargin.plots.convergence import plot_convergence
 from maxmargin.plots.models import plot_boundary, plot_margins, plot_tube
+from maxmargin.plots.shapley import plot_contributions, plot_importance
 from maxmargin.plots.spectrum import plot_spectrum
 from maxmargin.plots.tuning import plot_grid_scores, plot_path
 
 __all__ = [
     "plot_boundary",
+    "plot_contributions",
     "plot_convergence",
     "plot_grid_scores",
+    "plot_importance",
     "plot_margins",
     "plot_path",
     "plot_spectrum",

@@ -67,7 +67,9 @@ def run(arguments: Namespace) -> None:
         seed=arguments.seed,
         threads=thread_count(arguments.n_jobs),
     )
-    bundle = Bundle(recipe, model, job.encoding)
+    # The residuals were those of the larger model.
+    reference = job.bundle.reference and job.bundle.reference._replace(residuals=None)
+    bundle = Bundle(recipe, model, job.encoding, reference)
     write_bundle(bundle, arguments.output)
     Summary(bundle, notes=job.notes()).show(as_json=arguments.json)
 

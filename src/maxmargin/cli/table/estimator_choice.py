@@ -69,6 +69,9 @@ def choose_recipe(arguments: Namespace, encoding: TableEncoding) -> Recipe:
         if name not in _TUNERS:
             raise UsageError(f"--tune searches for SVC and SVR, and not for {name}")
         name, known = _TUNERS[name], search_defaults(_TUNERS[name])
+        if arguments.per_feature and given["kernel"] != "rbf":
+            raise UsageError("--per-feature learns the scales of --kernel rbf; leave one out")
+        given["per_feature"] = arguments.per_feature
         for parameter in _GRIDS.keys() & given.keys():
             if isinstance(given[parameter], str):
                 raise UsageError("with --tune, give --gamma a number or leave it out")

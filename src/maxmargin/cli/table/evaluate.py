@@ -35,7 +35,9 @@ def run(arguments: Namespace) -> None:
     for table in job.tables():
         X, y = examples(encoding, table, job.findings)
         if len(y):
-            parts.append(answers(job.predictor, X, y, decisions=bool(arguments.report)))
+            parts.append(
+                answers(job.predictor, encoding.target, X, y, in_detail=bool(arguments.report))
+            )
     if not parts:
         raise ValueError(f"no row of {arguments.data} has a target; use 'maxmargin predict'")
     source = "standard input" if arguments.data == "-" else arguments.data

@@ -9,10 +9,10 @@ from maxmargin._streamed import Streamed, in_parts
 from maxmargin._types import Data, Indices
 from maxmargin.cli.folds import deal_folds
 from maxmargin.cli.models import Predictor, fitted
+from maxmargin.formats.bundle import Bundle
 from maxmargin.tables.encode.columns import ClassTarget, Findings, NumericTarget
 from maxmargin.tables.encode.encoding import TableEncoding
 from maxmargin.tables.table import Table
-from maxmargin.training.recipe import Recipe
 
 FOLDS = 5
 #: With more rows than this, one fold is a large enough sample.
@@ -31,8 +31,10 @@ class Evaluation:
     #: A label that training never saw is -1.
     truth: np.ndarray
     predicted: np.ndarray
-    #: The decision function, where it is one number for a row. Otherwise empty.
+    #: For a report: the decision function and the probabilities, with a column for each label, or
+    #: one in novelty detection. Otherwise they have no columns.
     decisions: np.ndarray
+    probabilities: np.ndarray
 
     @classmethod
     def join(cls, source: str, target: Target, parts: list[tuple[np.ndarray, ...]]) -> "Evaluation":
@@ -80,11 +82,22 @@ def examples(encoding: TableEncoding, table: Table, findings: Findings) -> tuple
 
 
 def answers(
-    predictor: Predictor, X: Data, y: np.ndarray, *, decisions: bool
+    predictor: Predictor, target: Target, X: Data, y: np.ndarray, *, in_detail: bool
 ) -> tuple[np.ndarray, ...]:
-    classes = predictor.model.classes
-    has_one = predictor.has_scores and (classes is None or len(classes) == 2)
-    return y, predictor.predict(X), predictor.decision(X) if decisions and has_one else np.empty(0)
+    def by_label(values: np.ndarray, absent: float) -> np.ndarray:
+        """A fold's model may lack a rare class."""
+        if not isinstance(target, ClassTarget):
+            return values[:, None]
+        spread = np.full((len(y), len(target.labels)), absent)
+        spread[:, predictor.model.classes] = values if values.ndim == 2 else np.c_[-values, values]
+        return spread
+
+    decisions = probabilities = np.empty((len(y), 0))
+    if in_detail and predictor.has_scores:
+        decisions = by_label(predictor.decision(X), -np.inf)
+    if in_detail and predictor.has_probabilities:
+        probabilities = by_label(predictor.probabilities(X), 0.0)
+    return y, predictor.predict(X), decisions, probabilities
 
 
 def example_lines(encoding: TableEncoding, table: Table) -> Indices:
@@ -98,21 +111,27 @@ def strata(y: np.ndarray, target: Target) -> np.ndarray:
 
 
 def validate(
-    recipe: Recipe, X: Data, y: np.ndarray, target: Target, seed: int, *, decisions: bool
+    bundle: Bundle, X: Data, y: np.ndarray, seed: int, unscored: Indices | None, *, in_detail: bool
 ) -> Evaluation:
-    """Fit without some of the rows, and predict those."""
-    recipe, n_folds = recipe.but(checkpoint=None, probability=False), min(FOLDS, len(y))
+    """Fit without some of the rows, and predict those. `unscored` rows are only ever fitted."""
+    assert bundle.encoding is not None
+    recipe, target = bundle.recipe.but(checkpoint=None), bundle.encoding.target
+    recipe, n_folds = recipe if in_detail else recipe.but(probability=False), min(FOLDS, len(y))
     running = recipe.parameters
     folds = deal_folds(strata(y, target), n_folds, seed)
+    if unscored is not None:
+        folds[unscored] = -1
     is_small, parts = len(y) <= _MOST_ROWS_FOR_ALL_FOLDS, []
     for fold in range(n_folds if is_small else 1):
-        held = folds == fold
+        if not (held := folds == fold).any():
+            continue
         if isinstance(X, Streamed):
             model, batches = fitted(recipe, X, y, 1.0 * ~held), in_parts(X, np.flatnonzero(held))
         else:
             model, batches = fitted(recipe, X[~held], y[~held]), iter([(slice(None), X[held])])
         predictor = Predictor.on(model, running["n_jobs"], running.get("device", "cpu"))
         truth = y[held]
-        parts += [answers(predictor, rows, truth[at], decisions=decisions) for at, rows in batches]
+        for at, rows in batches:
+            parts.append(answers(predictor, target, rows, truth[at], in_detail=in_detail))
     source = f"{n_folds}-fold cross-validation" if is_small else "a held-out fifth of the rows"
     return Evaluation.join(source, target, parts)

@@ -2,7 +2,7 @@
 
 For example:
   maxmargin fit train.csv --target income -o model.mm
-  maxmargin fit houses.xlsx --target price --tune -o model.mm --report fit.html
+  maxmargin fit houses.xlsx --target price --tune --per-feature -o model.mm --report fit.html
   maxmargin fit events.parquet --target signal --centers 1000 -o model.mm
   maxmargin fit mail.tsv --target spam --text body --kernel 'Normalized(Spectrum(4))' -o model.mm
   maxmargin fit sensors.parquet --estimator OneClassSVM --nu 0.01 -o model.mm
@@ -75,39 +75,42 @@ def _fit(arguments: Namespace, intake: Intake) -> None:
     from maxmargin.cli.table.report import page
     from maxmargin.cli.table.report.summary import Summary
     from maxmargin.formats.bundle import Bundle, Search
+    from maxmargin.formats.reference import Reference
     from maxmargin.formats.saved.files import write_bundle
+    from maxmargin.tables.encode.columns import NumericTarget
 
     encoding, X, y, origin, lines, notes = intake
-    recipe = choose_recipe(arguments, encoding)
+    recipe, seed, taught = choose_recipe(arguments, encoding), arguments.seed, None
     with in_terms_of_table(encoding, origin, lines):
         if arguments.tune:
             from maxmargin.cli.table.tuning import searched
 
-            bundle = searched(recipe, X, y, encoding.target, arguments.seed)
+            bundle, taught = searched(recipe, X, y, encoding.target, seed)
         else:
             bundle = Bundle(recipe, fitted(recipe, X, y))
-    if isinstance(bundle.fitted, Search):
+    if search := bundle.fitted if isinstance(bundle.fitted, Search) else None:
         notes.append(
-            f"Tried {len(bundle.fitted.results['params']):,} settings. The best was chosen on "
+            f"Tried {len(search.results['params']):,} settings. The best was chosen on "
             "these rows, so its validation scores may be a little high."
         )
-    bundle = replace(bundle.best(), encoding=encoding)
+    if taught is not None:
+        notes.append(f"The scales were learned on {len(taught):,} rows, which no score counts.")
+    elif arguments.per_feature:
+        notes.append("Kept one gamma, since a scale for each feature did not validate better.")
+    reference = Reference.drawn_from(X, seed)
+    bundle = replace(bundle.best(), encoding=encoding, reference=reference)
     # Saved first, so that an interrupted validation loses nothing.
     write_bundle(bundle, arguments.output)
     evaluation = None
     if not arguments.no_validation:
         try:
-            evaluation = validate(
-                bundle.recipe,
-                X,
-                y,
-                encoding.target,
-                arguments.seed,
-                decisions=bool(arguments.report),
-            )
+            evaluation = validate(bundle, X, y, seed, taught, in_detail=bool(arguments.report))
         except ValueError as error:
             notes.append(f"No validation, since a fit on part of the rows failed: {error}")
-    summary = Summary(bundle, evaluation, notes)
+    if evaluation and isinstance(encoding.target, NumericTarget):
+        errors = evaluation.truth - evaluation.predicted
+        write_bundle(replace(bundle, reference=reference.with_errors(errors)), arguments.output)
+    summary = Summary(bundle, evaluation, notes, search)
     if arguments.report:
         page.write_report(arguments.report, arguments.output, summary)
     summary.show(as_json=arguments.json)
@@ -115,6 +118,8 @@ def _fit(arguments: Namespace, intake: Intake) -> None:
 
 def _check_flags(arguments: Namespace) -> None:
     check_model_output(arguments)
+    if arguments.per_feature and not arguments.tune:
+        raise UsageError("--per-feature is part of a search; add --tune")
     if arguments.text is not None and (arguments.numeric or arguments.categorical):
         raise UsageError("--text learns from one column; leave out --numeric and --categorical")
 

@@ -1,4 +1,4 @@
-"""Show what a saved model or a LIBSVM model holds: its columns, parameters and certificate."""
+"""Show what a saved model or a LIBSVM model holds: its columns, what matters, its certificate."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -12,4 +12,4 @@ def run(arguments: Namespace) -> None:
     from maxmargin.cli.table.report.summary import Summary
     from maxmargin.cli.table.saved import open_model
 
-    Summary(open_model(arguments.model).best()).show(as_json=arguments.json)
+    Summary(open_model(arguments.model).best()).show(as_json=arguments.json, in_detail=True)

@@ -2,6 +2,7 @@
 
 Columns are matched by name. The table is streamed, so it may be larger than memory.
   maxmargin predict model.mm test.csv -o out.csv --keep id --probability
+  maxmargin predict houses.mm new.csv --explain 3 --interval 0.9
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--keep", metavar="COLUMN", action="append", default=[], help="copy a column; repeatable")
     add("--probability", dest="with_probabilities", action="store_true", help="add one per class")
     add("--scores", action="store_true", help="add the decision function")
+    add("--explain", metavar="K", type=int, help="add the K strongest columns, and their shares")
+    add("--interval", metavar="LEVEL", type=float, help="in regression, add bounds; such as 0.9")
     add("--json", action="store_true", help="print the row count and notes as JSON; needs -o")
     add_running_flags(parser)
     add_table_flags(parser)
@@ -39,6 +42,10 @@ def run(arguments: Namespace) -> None:
 
     if arguments.json and arguments.output == "-":
         raise UsageError("--json takes standard output, so give -o a file for the predictions")
+    if arguments.explain is not None and arguments.explain < 1:
+        raise UsageError("--explain must be at least 1")
+    if arguments.interval is not None and not 0 < arguments.interval < 1:
+        raise UsageError("--interval must be between 0 and 1, such as 0.9")
     refuse_overwriting([arguments.model, arguments.data], [arguments.output])
     job = ModelOnTable(arguments)
     names = _names(job, arguments)
@@ -57,6 +64,9 @@ def _names(job: ModelOnTable, arguments: Namespace) -> list[str]:
     classes = predictor.model.classes
     labels = list(target.decode(classes)) if target and classes is not None else []
     names = [*arguments.keep, "prediction"]
+    if arguments.interval:
+        job.half_width(arguments.interval)
+        names += ["lower", "upper"]
     if arguments.with_probabilities:
         if not predictor.has_probabilities:
             raise ValueError(
@@ -68,6 +78,10 @@ def _names(job: ModelOnTable, arguments: Namespace) -> list[str]:
         if not predictor.has_scores:
             raise UsageError("in regression the prediction is the score; leave out --scores")
         names += [f"score {label}" for label in labels] if len(labels) > 2 else ["score"]
+    if arguments.explain:
+        job.background()
+        for rank in range(1, min(arguments.explain, len(job.encoding.column_names)) + 1):
+            names += [f"reason {rank}", f"contribution {rank}"]
     return names
 
 
@@ -81,8 +95,23 @@ def _columns(job: ModelOnTable, table: Table, arguments: Namespace) -> list[Any]
     X = job.encoding.features(table, job.findings)
     values = predictor.predict(X)
     columns.append(target.decode(values) if target else np.where(values > 0, "inlier", "outlier"))
+    if arguments.interval:
+        width = job.half_width(arguments.interval)
+        columns += [columns[-1] - width, columns[-1] + width]
     if arguments.with_probabilities:
         columns.extend(predictor.probabilities(X).T)
     if arguments.scores:
         columns.extend(predictor.decision(X).reshape(len(table), -1).T)
-    return columns
+    return columns + (_reasons(job, X, arguments.explain) if arguments.explain else [])
+
+
+def _reasons(job: ModelOnTable, X: Any, count: int) -> list[Any]:
+    """For each rank, the names of the columns and their Shapley values."""
+    import numpy as np
+
+    encoding, places, shares = job.encoding, [], []
+    for values in job.predictor.deciding_values(X, job.background(), encoding.owners):
+        places.append(np.argsort(-np.abs(values), axis=1, kind="stable")[:, :count].copy())
+        shares.append(encoding.unit * np.take_along_axis(values, places[-1], axis=1))
+    names = np.array(encoding.column_names, dtype=object)[np.vstack(places)]
+    return [column for pair in zip(names.T, np.vstack(shares).T, strict=True) for column in pair]

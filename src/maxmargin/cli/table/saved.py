@@ -3,14 +3,16 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from maxmargin.cli.console import shows_progress
+from maxmargin._types import Data
+from maxmargin.cli.console import UsageError, shows_progress
 from maxmargin.cli.models import Predictor
 from maxmargin.cli.table.flags import options_from
 from maxmargin.formats.bundle import Bundle
 from maxmargin.formats.libsvm.conversion import read_libsvm_bundle
+from maxmargin.formats.reference import half_width
 from maxmargin.formats.saved.files import as_it_is, read_bundle
 from maxmargin.model.fitted import FittedModel, LinearModel
-from maxmargin.tables.encode.columns import Findings
+from maxmargin.tables.encode.columns import Findings, NumericTarget
 from maxmargin.tables.options import TableOptions
 from maxmargin.tables.read.files import stream_table
 from maxmargin.tables.table import Table
@@ -33,7 +35,7 @@ class ModelOnTable:
 
     def __init__(self, arguments: Namespace) -> None:
         self._source, self._options = arguments.data, options_from(arguments, TableOptions)
-        self.bundle = open_model(arguments.model).best()
+        self._path, self.bundle = arguments.model, open_model(arguments.model).best()
         model, encoding = self.bundle.fitted, self.bundle.encoding
         if encoding is None or not isinstance(model, FittedModel | LinearModel):
             raise ValueError(
@@ -44,6 +46,26 @@ class ModelOnTable:
         self.encoding, self.findings = encoding, Findings()
         self.n_rows = 0
         self._reader_notes: list[str] = []
+
+    def background(self) -> Data:
+        """Raises unless the model's predictions can be explained."""
+        from maxmargin.model.shapley.products import products_of
+
+        if isinstance(model := self.predictor.model, FittedModel):
+            products_of(model.kernel)
+        if self.bundle.reference is None:
+            raise ValueError(f"{self._path} stores no background rows for --explain; fit it again")
+        return self.bundle.reference.background
+
+    def half_width(self, level: float) -> float:
+        if not isinstance(self.encoding.target, NumericTarget):
+            raise UsageError("--interval is for regression; for classes, see --probability")
+        if (residuals := self.bundle.reference and self.bundle.reference.residuals) is None:
+            raise ValueError(
+                f"{self._path} stores no held-out errors for --interval; fit it again, without "
+                "--no-validation"
+            )
+        return self.encoding.unit * half_width(residuals, level)
 
     def tables(self) -> Iterator[Table]:
         growth = len(self.encoding.feature_names) / max(len(self.encoding.columns), 1)

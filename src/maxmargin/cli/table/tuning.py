@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import PredefinedSplit
 
-from maxmargin._types import Data
+from maxmargin._types import Data, Indices
 from maxmargin.cli.folds import deal_folds
 from maxmargin.cli.table.evaluation import FOLDS, Target, strata
 from maxmargin.estimators.exchange.bundling import ESTIMATORS, bundle_of
+from maxmargin.estimators.search.tuning import teaching_rows
 from maxmargin.formats.bundle import Bundle
 from maxmargin.tables.cells import quote
 from maxmargin.tables.encode.columns import ClassTarget
@@ -19,9 +20,12 @@ def search_defaults(name: str) -> dict[str, Any]:
     return dict(ESTIMATORS[name]().get_params())
 
 
-def searched(recipe: Recipe, X: Data, y: np.ndarray, target: Target, seed: int) -> Bundle:
+def searched(
+    recipe: Recipe, X: Data, y: np.ndarray, target: Target, seed: int
+) -> tuple[Bundle, Indices | None]:
+    """The search, and the rows from which its model's scales were learned."""
     search = ESTIMATORS[recipe.name](**{**recipe.parameters, "cv": _folds(y, target, seed)})
-    return bundle_of(search.fit(X, y))
+    return bundle_of(search.fit(X, y)), teaching_rows(search)
 
 
 def _folds(y: np.ndarray, target: Target, seed: int) -> PredefinedSplit:

@@ -10,7 +10,12 @@ from maxmargin.estimators.approximation import KERNEL_OR_NONE, Nystroem, RandomF
 from maxmargin.estimators.base import MachineEstimator, adopt, model_of, schema_of, set_schema
 from maxmargin.estimators.centres.approximate import ApproximateSVC, ApproximateSVR
 from maxmargin.estimators.classification import SVC, NuSVC
-from maxmargin.estimators.exchange.table_model import TableModel, encoding_of
+from maxmargin.estimators.exchange.table_model import (
+    TableModel,
+    encoding_of,
+    reference_of,
+    table_model_of,
+)
 from maxmargin.estimators.linear.classification import LinearSVC
 from maxmargin.estimators.linear.regression import LinearSVR
 from maxmargin.estimators.novelty import SVDD, OneClassSVM
@@ -43,7 +48,8 @@ def is_ours(model: object) -> bool:
 def bundle_of(model: BaseEstimator | TableModel) -> Bundle:
     """Of a model that `is_ours`. A subclass counts as its base."""
     if isinstance(model, TableModel):
-        return replace(bundle_of(model.estimator), encoding=encoding_of(model))
+        inner = bundle_of(model.estimator)
+        return replace(inner, encoding=encoding_of(model), reference=reference_of(model))
     check_is_fitted(model)
     name, kind = next(each for each in ESTIMATORS.items() if isinstance(model, each[1]))
     recipe = Recipe(name, {each: getattr(model, each) for each in sorted(_parameters(kind))})
@@ -75,7 +81,7 @@ def estimator_of(bundle: Bundle) -> BaseEstimator | TableModel:
         )
     else:
         adopt(estimator, fitted)
-    return estimator if bundle.encoding is None else TableModel(estimator, bundle.encoding)
+    return estimator if bundle.encoding is None else table_model_of(estimator, bundle)
 
 
 def _parameters(kind: type) -> list[str]:

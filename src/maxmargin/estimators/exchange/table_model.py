@@ -12,7 +12,9 @@ from sklearn.utils.metaestimators import available_if
 from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._public import public
 from maxmargin._require import require
-from maxmargin._types import Data, Floats
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.formats.bundle import Bundle
+from maxmargin.formats.reference import Reference
 from maxmargin.tables.cells import as_cell
 from maxmargin.tables.encode.columns import ClassTarget, Findings
 from maxmargin.tables.encode.encoding import TableEncoding
@@ -33,6 +35,8 @@ class TableModel:
     classes_ : ndarray of shape (n_classes,)
         A classifier's labels, as the training file spelled them.
     """
+
+    _reference: Reference | None = None
 
     def __init__(self, estimator: BaseEstimator, encoding: TableEncoding) -> None:
         self.estimator, self._encoding = estimator, encoding
@@ -68,6 +72,25 @@ class TableModel:
 
 def encoding_of(model: TableModel) -> TableEncoding:
     return model._encoding
+
+
+def table_model_of(estimator: BaseEstimator, bundle: Bundle) -> TableModel:
+    assert bundle.encoding is not None
+    model = TableModel(estimator, bundle.encoding)
+    model._reference = bundle.reference
+    return model
+
+
+def reference_of(model: TableModel) -> Reference | None:
+    return model._reference
+
+
+def places_in(model: TableModel, X: Any) -> tuple[int, Indices]:
+    """The number of X's columns, and where among them each of the model's is."""
+    if (indexed := model._encoding.indexed) is not None:
+        return np.shape(X)[1], np.array(indexed.indices) - (indexed.indices[0] != 0)
+    table = _frame_table(X)
+    return len(table.names), np.array(list(map(table.position, model._encoding.column_names)))
 
 
 def features_of(model: TableModel, X: Any) -> Data:

@@ -23,6 +23,7 @@ from maxmargin.estimators.base import adopt, checked_samples, dataset_for, parts
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.regression import SVR
 from maxmargin.estimators.search.grids import Cell, CellResult
+from maxmargin.kernels import RBF
 from maxmargin.machines.base import Task
 from maxmargin.model import voting
 from maxmargin.solver.certificate import combine
@@ -92,6 +93,8 @@ class CrossValidation:
         self._given_y = _indexable(y)
         self._limits = control.tol, control.max_iter
         self.folds: list[_Fold] = []
+        #: If set, a cell's γ is multiplied by one of these for each feature.
+        self.scales: Floats | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "trainer": None}
@@ -153,6 +156,16 @@ class CrossValidation:
         data = replace(self.data, weight=np.where(used, sample_weight, 0.0))
         return _Fold(parts_of(self.model)[0].task(data), data.weight, everyone[test])
 
+    def stop_scoring(self, rows: Indices) -> bool:
+        """Drops the folds that score no other rows. Does nothing if that would be all."""
+        folds = [replace(fold, test=fold.test[~np.isin(fold.test, rows)]) for fold in self.folds]
+        folds = [fold for fold in folds if self.sample_weight[fold.test].any()]
+        self.folds = folds or self.folds
+        return bool(folds)
+
+    def kernel_for(self, gamma: float) -> Any:
+        return self.model.kernel if self.scales is None else RBF(gamma * self.scales)
+
     def lanes(self, tasks: int) -> int:
         """How many calls of `evaluate` may run at once, sharing `cache_size`."""
         sizes = [len(rows) for rows in self.members]
@@ -195,15 +208,11 @@ class CrossValidation:
         tasks: dict[float, dict[int, Task]] = {}
         for number, (gamma, fold) in enumerate(zip(gammas, self.folds, strict=True)):
             tasks.setdefault(gamma, {})[number] = replace(fold.task, machine=machine)
-        by_gamma = {
-            gamma: Continuation(
-                Trainer(machine, self.data, replace(settings, gamma=gamma), control),
-                own,
-                self.members,
-                settings.cache_bytes / len(tasks),
-            )
-            for gamma, own in tasks.items()
-        }
+        by_gamma, room = {}, settings.cache_bytes / len(tasks)
+        for gamma, own in tasks.items():
+            chosen = replace(settings, gamma=gamma, kernel=self.kernel_for(gamma))
+            trainer = Trainer(machine, self.data, chosen, control)
+            by_gamma[gamma] = Continuation(trainer, own, self.members, room)
         return [by_gamma[gamma] for gamma in gammas]
 
     def _score(self, model: _FoldSVC | _FoldSVR, test: Indices, scores: Floats | None) -> float:

@@ -143,3 +143,12 @@ def results_table(
     table["rank_test_score"] = rankdata(-merit, method="min").astype(np.int32)
     table["status"] = statuses
     return table
+
+
+def best_of(table: Mapping[str, Any]) -> int:
+    return int(table["rank_test_score"].argmin())
+
+
+def best_scores(table: Mapping[str, Any]) -> Floats:
+    """The best cell's, in each fold."""
+    return np.array([table[name][best_of(table)] for name in table if name.startswith("split")])

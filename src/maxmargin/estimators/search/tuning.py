@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,24 +17,26 @@ from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from maxmargin._public import public
-from maxmargin._types import Floats
-from maxmargin.estimators.base import all_or_nothing, parts_of
+from maxmargin._types import Floats, Indices
+from maxmargin.estimators.base import all_or_nothing, model_of, parts_of
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.collections.scoring import Classifier, Regressor
 from maxmargin.estimators.regression import SVR
-from maxmargin.estimators.search import grids
+from maxmargin.estimators.search import grids, per_feature
 from maxmargin.estimators.search.folds import CrossValidation
 from maxmargin.estimators.search.grids import Cell, CellResult, Grid
 from maxmargin.estimators.search.spreading import gathered, run_cells
 from maxmargin.estimators.validation import on_host
 from maxmargin.machines.classification import wants_probabilities
 from maxmargin.machines.data import check_bounds
-from maxmargin.machines.parameters import NONE, ParameterError, Rule, check_parameters
+from maxmargin.machines.parameters import BOOLEAN, NONE, ParameterError, Rule, check_parameters
 from maxmargin.solver.control import Control
+from maxmargin.training.kernel_choice import resolve_gamma
 from maxmargin.training.running import controlled
 
 _RULES = {
-    "scoring": Rule(lambda v: isinstance(v, str) or callable(v), "one name or function") | NONE
+    "per_feature": BOOLEAN,
+    "scoring": Rule(lambda v: isinstance(v, str) or callable(v), "one name or function") | NONE,
 }
 
 _SECTIONS = """
@@ -42,6 +46,10 @@ _SECTIONS = """
         The values to try. An integer asks for that many, over a range taken from the data. None
         searches that range coarsely, and then more finely around the best cell. ``gammas`` may
         hold 'scale' and 'auto', and applies to the kernels 'rbf', 'poly' and 'sigmoid'.
+    per_feature : bool, default=False
+        Whether to learn a scale for each feature of the kernel 'rbf', and search again with a γ
+        that multiplies them. They are kept if they score better. The rows that they are learned
+        from, at most half and at most 2,000, are left out of every score.
     cv : int, splitter or iterable of (train, test), default=5
         The folds, as in scikit-learn.
     scoring : str or callable, default=None
@@ -58,6 +66,9 @@ _SECTIONS = """
     best_estimator_ : {base}
         Refitted on all rows. Its methods and attributes are also available on this object.
     best_params_ : dict
+        If learned scales were kept, it also has the ``kernel`` that holds them.
+    feature_scales_ : dict
+        With ``per_feature``, each feature's γ in the refitted model, by its name.
     best_score_ : float
         The mean over the folds.
     best_index_ : int
@@ -75,6 +86,8 @@ class _Search(BaseEstimator):
     cv: Any
     scoring: Any
     verbose: bool | int
+    per_feature = False  # the pickles of earlier releases lack it
+    _teaching_rows: Indices | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Search the grid, and refit the best cell on all rows.
@@ -98,8 +111,19 @@ class _Search(BaseEstimator):
                 validation = CrossValidation(estimator, X, y, sample_weight, control)
                 validation.use_scoring(self.scoring)
                 validation.split(self.cv, groups)
+                rows = per_feature.set_aside(validation, groups) if self.per_feature else ()
                 self.n_splits_ = len(validation.folds)
-                self._search(validation, asked, control)
+                self.__dict__.pop("_teaching_rows", None)
+                grid = self._grid(validation, asked)
+                if not (results := self._search(validation, grid, asked, control)):
+                    raise TimeoutError(
+                        f"{type(self).__name__} finished no cell within max_time. Raise it, or "
+                        "use fewer rows or folds."
+                    )
+                self._adopt(results)
+                if len(rows) and "unfinished" not in results["status"]:
+                    with suppress(KeyboardInterrupt):
+                        self._try_scales(validation, np.asarray(rows), grid, asked, control)
             self._warn_of_limits()
             best = clone(estimator).set_params(**self.best_params_, max_time=None)
             self.best_estimator_ = best.fit(X, y, sample_weight)
@@ -115,6 +139,8 @@ class _Search(BaseEstimator):
         asked = {
             name: getattr(self, f"{name}s") for name in Cell._fields if f"{name}s" in vars(self)
         }
+        if self.per_feature and self.kernel != "rbf":
+            raise ParameterError(f"per_feature needs kernel='rbf', not {self.kernel!r}.")
         if self.kernel not in ("rbf", "poly", "sigmoid") and asked.pop("gamma") is not None:
             raise ParameterError(
                 f"gammas does not apply to kernel={self.kernel!r}. Leave it None, and use "
@@ -146,8 +172,11 @@ class _Search(BaseEstimator):
             check_bounds(C, weight)
         return grid
 
-    def _search(self, validation: CrossValidation, asked: dict[str, Any], control: Control) -> None:
-        cells = grids.cells_of(self._grid(validation, asked))
+    def _search(
+        self, validation: CrossValidation, grid: Grid, asked: dict[str, Any], control: Control
+    ) -> dict[str, Any]:
+        """The table of results. It is empty if no cell was finished."""
+        cells = grids.cells_of(grid)
         refined = [name for name, given in asked.items() if given is None]
         results: dict[Cell, CellResult] = {}
         total = len(set(cells)) + 3 ** len(refined) - 1
@@ -163,24 +192,40 @@ class _Search(BaseEstimator):
             try:
                 run_cells(validation, cells, control, record)
                 if refined and results.keys() >= set(cells):
-                    self._tabulate(cells, results)
-                    finer = grids.around(cells[self.best_index_], refined)
+                    best = grids.best_of(grids.results_table(cells, results, self.n_splits_))
+                    finer = grids.around(cells[best], refined)
                     cells += finer
                     run_cells(validation, finer, control, record)
             except KeyboardInterrupt:
                 if not results:
                     raise
-        if not results:
-            raise TimeoutError(
-                f"{name} finished no cell within max_time. Raise it, or use fewer rows or folds."
-            )
-        self._tabulate(cells, results)
+        return grids.results_table(cells, results, self.n_splits_) if results else {}
 
-    def _tabulate(self, cells: list[Cell], results: dict[Cell, CellResult]) -> None:
-        self.cv_results_ = grids.results_table(cells, results, self.n_splits_)
-        self.best_index_ = int(self.cv_results_["rank_test_score"].argmin())
-        self.best_params_ = cells[self.best_index_].params
-        self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
+    def _adopt(self, results: dict[str, Any]) -> None:
+        self.cv_results_, self.best_index_ = results, grids.best_of(results)
+        self.best_params_ = dict(results["params"][self.best_index_])
+        self.best_score_ = float(results["mean_test_score"][self.best_index_])
+
+    def _try_scales(
+        self,
+        validation: CrossValidation,
+        rows: Indices,
+        grid: Grid,
+        asked: dict[str, Any],
+        control: Control,
+    ) -> None:
+        if (learned := per_feature.learned(validation, rows, control)) is None:
+            return
+        validation.scales, gammas = learned
+        narrower = per_feature.narrowed(grid, self.best_params_) | {"gamma": gammas}
+        grid = {name: narrower[name] if asked[name] is None else grid[name] for name in grid}
+        results = self._search(validation, grid, asked, control)
+        tables = results, self.cv_results_
+        if results and per_feature.is_better(*map(grids.best_scores, tables)):
+            self._adopt(results)
+            settings = replace(parts_of(validation.model)[1], gamma=self.best_params_["gamma"])
+            gamma = resolve_gamma(settings, validation.data.X, validation.sample_weight, 1)
+            self.best_params_["kernel"], self._teaching_rows = validation.kernel_for(gamma), rows
 
     def _warn_of_limits(self) -> None:
         statuses = self.cv_results_["status"].tolist()
@@ -199,6 +244,17 @@ class _Search(BaseEstimator):
                 "defined on each fold's test rows.",
                 stacklevel=3,
             )
+
+    @property
+    def feature_scales_(self) -> dict[str, float]:
+        """With ``per_feature``, each feature's γ in the refitted model, by its name."""
+        if not self.per_feature:
+            raise AttributeError("feature_scales_ needs per_feature=True.")
+        model = model_of(self._best())
+        gammas = np.broadcast_to(model.kernel.get_params()["gamma"], model.shape[1]).tolist()
+        names = model.schema.names
+        names = np.char.add("x", np.arange(len(gammas)).astype(str)) if names is None else names
+        return dict(zip(names.tolist(), gammas, strict=True))
 
     def _best(self) -> SVC | SVR:
         check_is_fitted(self, "best_estimator_")
@@ -223,6 +279,11 @@ class _Search(BaseEstimator):
         return tags
 
 
+def teaching_rows(search: _Search) -> Indices | None:
+    """The rows from which the refitted model's scales were learned, if it has any."""
+    return search._teaching_rows
+
+
 def _has_probabilities(search: SVCCV) -> bool:
     return wants_probabilities(search.probability)
 
@@ -239,6 +300,7 @@ class SVCCV(Classifier, _Search):
         *,
         Cs: Any = None,
         gammas: Any = None,
+        per_feature: bool = False,
         cv: Any = 5,
         scoring: Any = None,
         kernel: Any = "rbf",
@@ -259,6 +321,7 @@ class SVCCV(Classifier, _Search):
     ) -> None:
         self.Cs = Cs
         self.gammas = gammas
+        self.per_feature = per_feature
         self.cv = cv
         self.scoring = scoring
         self.kernel = kernel
@@ -305,6 +368,7 @@ class SVRCV(Regressor, _Search):
         Cs: Any = None,
         gammas: Any = None,
         epsilons: Any = None,
+        per_feature: bool = False,
         cv: Any = 5,
         scoring: Any = None,
         kernel: Any = "rbf",
@@ -321,6 +385,7 @@ class SVRCV(Regressor, _Search):
         self.Cs = Cs
         self.gammas = gammas
         self.epsilons = epsilons
+        self.per_feature = per_feature
         self.cv = cv
         self.scoring = scoring
         self.kernel = kernel

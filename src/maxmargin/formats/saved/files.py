@@ -5,11 +5,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
+import scipy.sparse as sp
 
 import maxmargin
 from maxmargin._atomic import File
 from maxmargin._require import require
+from maxmargin._types import Data
 from maxmargin.formats.bundle import Bundle
+from maxmargin.formats.reference import Reference
 from maxmargin.formats.saved import container, record, values
 from maxmargin.formats.saved.fields import Fields
 from maxmargin.model.fitted import FittedModel, LinearModel
@@ -35,6 +38,8 @@ def write_bundle(bundle: Bundle, file: File, build: Callable[[Bundle], Any] = as
         "model": values.encode(record.describe(bundle), arrays),
         "table": bundle.encoding and bundle.encoding.to_json(),
     }
+    if bundle.reference is not None:
+        manifest["reference"] = values.encode(list(bundle.reference), arrays)
     try:
         build(_rebuilt(manifest, arrays))  # Better refused now than found unreadable in a year.
     except _MISFITS as error:
@@ -57,13 +62,34 @@ def read_bundle(file: File, build: Callable[[Bundle], Built]) -> Built:
 def _rebuilt(manifest: Any, arrays: list[np.ndarray]) -> Bundle:
     fields = Fields(manifest)
     _, model, table = fields.take("writer", str), fields.take("model"), fields.take("table")
+    stored = fields.take("reference") if "reference" in manifest else None
     fields.finish()
-    bundle = record.restore(values.decode(model, arrays))
+    model, stored = values.decode([model, stored], arrays)
+    bundle = record.restore(model)
     if table is None:
+        require(stored is None, "only a table's model has a 'reference'")
         return bundle
     encoding = TableEncoding.from_json(table)
     _check_encoding(bundle.best().fitted, encoding)
-    return replace(bundle, encoding=encoding)
+    reference = None if stored is None else _checked(Reference(*stored), encoding)
+    return replace(bundle, encoding=encoding, reference=reference)
+
+
+def _checked(reference: Reference, encoding: TableEncoding) -> Reference:
+    rows, sizes = reference
+    require((rows is None) == (encoding.n_features is None), "the background is missing")
+    if rows is not None:
+        suits = rows.ndim == 2 and rows.shape[0] > 0 and rows.shape[1] == encoding.n_features
+        require(suits and _is_finite(rows), "the background is not rows of the table's features")
+    if sizes is not None:
+        suits = isinstance(encoding.target, NumericTarget) and _is_finite(sizes) and sizes.ndim == 1
+        require(suits and (np.diff(sizes, prepend=0) >= 0).all(), "the residuals are not in order")
+    return reference
+
+
+def _is_finite(array: Data) -> bool:
+    stored = array.data if sp.issparse(array) else array
+    return bool(array.dtype == np.float64 and np.isfinite(stored).all())
 
 
 def _check_encoding(model: object, encoding: TableEncoding) -> None:

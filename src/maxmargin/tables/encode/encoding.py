@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maxmargin._types import Data
+from maxmargin._types import Data, Indices
 from maxmargin.tables.cells import quote, quote_some
 from maxmargin.tables.encode import records
 from maxmargin.tables.encode.columns import (
@@ -60,6 +60,21 @@ class TableEncoding:
         if self.indexed is not None:
             return [str(index) for index in self.indexed.indices]
         return [name for column in self.columns for name in column.feature_names]
+
+    @property
+    def column_names(self) -> list[str]:
+        return [column.name for column in self.columns] or self.feature_names
+
+    @property
+    def owners(self) -> Indices:
+        """For each feature, its place in `column_names`."""
+        widths = [len(column.feature_names) for column in self.columns] or 1
+        return np.arange(len(self.column_names)).repeat(widths)
+
+    @property
+    def unit(self) -> float:
+        """What a score of 1 is worth: in regression, in the target's own units."""
+        return self.target.scale if isinstance(self.target, NumericTarget) else 1.0
 
     @property
     def n_features(self) -> int | None:

@@ -1,35 +1,20 @@
 """One HTML page about a model, which needs no other file and runs no script."""
 
-from html import escape
+import os
+from typing import Any
 
 from maxmargin._atomic import atomic_write
 from maxmargin._extras import import_extra
 from maxmargin.cli.console import UsageError, printable
 from maxmargin.cli.table.evaluation import Evaluation
-from maxmargin.cli.table.report.summary import Section, Summary
-from maxmargin.tables.encode.columns import ClassTarget
+from maxmargin.cli.table.report.estimates import by_class, estimates
+from maxmargin.cli.table.report.rankings import rankings
+from maxmargin.cli.table.report.summary import Summary, title_of
+from maxmargin.tables.cells import quote, quote_some
+from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
 
 #: A larger confusion matrix could not be read, so its largest errors are listed instead.
 _MOST_CLASSES = 30
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-       max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1 { font-size: 1.6rem; margin: 0 }
-h2 { font-size: 1.1rem; margin: 1.8rem 0 .6rem; border-bottom: 1px solid #d5dae1 }
-p { margin: .4rem 0 }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(21rem, 100%), 1fr));
-        gap: 0 2.5rem }
-.scores { display: flex; flex-wrap: wrap; gap: .8rem; margin: 0 }
-.scores div { background: #f1f4f8; border-radius: .4rem; padding: .6rem 1rem }
-.scores dd { font-size: 1.5rem; font-weight: 600; margin: 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .15rem 1.2rem .15rem 0; text-align: left; vertical-align: top }
-th, dt { font-weight: 400; color: #4d5867 }
-.wide { overflow-x: auto; overflow-wrap: normal }
-.wide th, .wide td { padding: .3rem .6rem; text-align: right }
-img { max-width: 100% }
-"""
 
 
 def check_possible(path: str | None) -> None:
@@ -41,69 +26,65 @@ def check_possible(path: str | None) -> None:
 
 
 def write_report(path: str, model_name: str, summary: Summary) -> None:
-    from maxmargin.cli.table.report.figures import figures
+    import jinja2
+
+    from maxmargin.cli.table.report import figures
 
     sections, evaluation = summary.sections(), summary.evaluation
-    parts = [f"<h1>{_text(model_name)}</h1>"]
     if evaluation is not None:
-        scores = sections.pop()
-        cards = "".join(
-            f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in scores.rows()
-        )
-        parts.append(f'<h2>{_text(scores.title)}</h2><dl class="scores">{cards}</dl>')
-        panels = [
-            f'<section><h2>{title}</h2><img alt="{title}" src="{image}"></section>'
-            for title, image in figures(evaluation)
-        ]
-        if isinstance(evaluation.target, ClassTarget):
-            confusion = _confusion(evaluation, evaluation.target)
-            (panels if len(evaluation.target.labels) <= 3 else parts).append(confusion)
-        parts.append(f'<div class="pair">{"".join(panels)}</div>')
-    tables = "".join(_section(section) for section in sections if section.values)
-    parts.append(f'<div class="pair">{tables}</div>')
-    parts += [_section(section) for section in sections if not section.values]
-    head = [
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{_text(model_name)} · maxmargin</title>\n<style>{_STYLE}</style>",
-    ]
+        sections.pop()
+    proof = sections.pop() if sections[-1].title in ("Certificate", "Compression") else None
+    charts = [chart for each in rankings(summary.bundle) for chart in figures.of_ranking(each)]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html").render(
+        name=os.path.basename(model_name),
+        purpose=_purpose(summary),
+        scores=evaluation and _scores(evaluation),
+        score_charts=figures.of_evaluation(evaluation) if evaluation else [],
+        column_charts=charts,
+        search=summary.search and figures.of_search(summary.search),
+        sections=sections,
+        proof=proof,
+    )
     with atomic_write(path) as file:
-        file.write("\n".join([*head, *parts, "</html>\n"]).encode())
+        file.write(page.encode())
 
 
-def _text(text: str) -> str:
-    return escape(printable(text))
-
-
-def _section(section: Section) -> str:
-    rows = "".join(f"<tr><th>{name}<td>{_text(value)}" for name, value in section.rows())
-    sentences = "".join(f"<p>{_text(sentence)}</p>" for sentence in section.sentences)
-    table = f"<table>{rows}</table>" if rows else ""
-    return f"<section><h2>{_text(section.title)}</h2>{table}{sentences}</section>"
-
-
-def _confusion(evaluation: Evaluation, target: ClassTarget) -> str:
-    counts, labels = evaluation.confusion(), [_text(label) for label in target.labels]
-    truths = [*labels, "<i>unseen</i>"]
-    if len(labels) > _MOST_CLASSES:
-        title, head = "Commonest confusions", "<tr><th>true<th>predicted<th>rows"
-        errors = [(counts[i, j], i, j) for i, j in zip(*counts.nonzero(), strict=True) if i != j]
-        worst = sorted(errors, reverse=True)[:_MOST_CLASSES]
-        rows = [f"<tr><td>{truths[i]}<td>{labels[j]}<td>{count:,}" for count, i, j in worst]
+def _purpose(summary: Summary) -> str:
+    encoding = summary.bundle.encoding
+    assert encoding is not None
+    count, target = len(encoding.column_names), encoding.target
+    source = f"{count:,} columns" if count > 1 else quote(encoding.column_names[0])
+    if isinstance(target, ClassTarget):
+        labels = quote_some(list(target.labels), 5)
+        task = f"Predicts {quote(target.name)}, which is one of {labels}, from {source}."
+    elif isinstance(target, NumericTarget):
+        task = f"Predicts the number {quote(target.name)} from {source}."
     else:
-        title = "Confusion matrix"
-        head = "<tr><th>true ↓ predicted →" + "".join(f"<th>{label}" for label in labels)
-        rows = [
-            f"<tr><th>{truths[i]}"
-            + "".join(_cell(count, sum(row), i == j) for j, count in enumerate(row))
-            for i, row in enumerate(counts.tolist())
-        ]
-    table = f'<div class="wide"><table>{head}{"".join(rows)}</table></div>'
-    return f"<section><h2>{title}</h2>{table}</section>"
+        task = f"Tells unusual rows from usual ones, by {source}."
+    rows = summary.model().get("training_rows")
+    return f"{task} It was fitted on {rows:,} rows." if rows else task
 
 
-def _cell(count: int, total: int, is_right: bool) -> str:
-    colour = "0 114 178" if is_right else "213 94 0"
-    strength = 0.08 + 0.45 * count / total if count else 0
-    return f'<td style="background: rgb({colour} / {strength:.2f})">{count:,}'
+def _scores(evaluation: Evaluation) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "source": evaluation.source,
+        "rows": len(evaluation.predicted),
+        "cards": [(title_of(name), each) for name, each in estimates(evaluation).items()],
+        "classes": [],
+    }
+    if not isinstance(evaluation.target, ClassTarget):
+        return found
+    counts, labels, classes = evaluation.confusion(), evaluation.target.labels, by_class(evaluation)
+    found |= {"labels": labels, "classes": classes, "matrix": counts.tolist(), "confusions": []}
+    if len(labels) > _MOST_CLASSES:
+        errors = [(counts[i, j], i, j) for i, j in zip(*counts.nonzero(), strict=True) if i != j]
+        found |= {"matrix": None, "confusions": sorted(errors, reverse=True)[:_MOST_CLASSES]}
+    return found

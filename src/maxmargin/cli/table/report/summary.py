@@ -1,6 +1,7 @@
 """What is said about a model: once as data for scripts, and once as sections for people."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from maxmargin.cli.console import print_json, printable
 from maxmargin.cli.table.evaluation import Evaluation
+from maxmargin.cli.table.report.rankings import Ranking, rankings, scales
 from maxmargin.formats.bundle import Bundle, Search
+from maxmargin.kernels import RBF, Kernel
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.model.fitted import FittedModel
 
@@ -31,10 +34,11 @@ class Section:
     sentences: list[str] = field(default_factory=list)
 
     def rows(self) -> list[tuple[str, str]]:
-        return [
-            (_TITLES.get(name, name.replace("_", " ")), _spell(value))
-            for name, value in self.values.items()
-        ]
+        return [(title_of(name), _spell(value)) for name, value in self.values.items()]
+
+
+def title_of(name: str) -> str:
+    return _TITLES.get(name, name.replace("_", " "))
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Summary:
     evaluation: Evaluation | None = None
     #: What the command met or did on the way.
     notes: list[str] = field(default_factory=list)
+    search: Search | None = None
 
     def model(self) -> dict[str, Any]:
         recipe, model = self.bundle.recipe, self.bundle.fitted
@@ -50,7 +55,7 @@ class Summary:
         facts: dict[str, Any] = {"estimator": recipe.name}
         if isinstance(model, FittedModel):
             is_given = isinstance(model.kernel, Precomputed)
-            facts["kernel"] = "precomputed" if is_given else " ".join(repr(model.kernel).split())
+            facts["kernel"] = "precomputed" if is_given else _named(model.kernel)
         # An imported model's file does not say how it was trained.
         if self.certificate() is not None:
             facts |= {k: recipe.parameters[k] for k in _PARAMETERS if k in recipe.parameters}
@@ -78,13 +83,14 @@ class Summary:
             "intercept_change": float(np.abs(found.intercept_change).max()),
         }
 
-    def sections(self) -> list[Section]:
+    def sections(self, rankings: Sequence[Ranking] = ()) -> list[Section]:
         sections = (
             [Section("Data", {}, self.bundle.encoding.describe())] if self.bundle.encoding else []
         )
         if self.notes:
             sections.append(Section("Notes", {}, self.notes))
         sections.append(Section("Model", self.model()))
+        sections += [Section(each.title, {}, each.lines()) for each in rankings]
         if compression := self.compression():
             sections.append(Section("Compression", compression, [_BOUND]))
         elif certificate := self.certificate():
@@ -95,10 +101,12 @@ class Summary:
             sections.append(Section(f"Scores on {self.evaluation.source}", values))
         return sections
 
-    def show(self, *, as_json: bool) -> None:
+    def show(self, *, as_json: bool, in_detail: bool = False) -> None:
+        """`in_detail` adds which columns matter, which takes a moment."""
+        found = rankings(self.bundle) if in_detail else list(filter(None, [scales(self.bundle)]))
         if as_json:
-            return print_json(self._facts())
-        for section in self.sections():
+            return print_json(self._facts() | {each.key: each.by_name() for each in found})
+        for section in self.sections(found):
             print(printable(section.title))
             for line in [
                 f"{name:<25}{value}" for name, value in section.rows()
@@ -113,6 +121,12 @@ class Summary:
             "evaluation": self.evaluation and self.evaluation.facts(),
             "notes": self.notes,
         } | ({"compression": self.compression()} if self.compression() else {})
+
+
+def _named(kernel: Kernel) -> str:
+    if isinstance(kernel, RBF) and np.ndim(kernel.gamma):
+        return "RBF, with a gamma for each feature"
+    return " ".join(repr(kernel).split())
 
 
 def _spell(value: Any) -> str:

@@ -1,0 +1,82 @@
+#include "engine/bindings.hpp"
+#include "engine/shapley.hpp"
+
+namespace maxmargin {
+namespace {
+
+using Matrix = Array<const double, 2>;
+// The primitive, rate, degree and starts, then the rows, background, centres and rest.
+using GivenSum = std::tuple<Primitive, double, Index, Indices, Matrix, Matrix, Matrix, Doubles>;
+
+std::span<const double> span_of(const Doubles& values) { return {values.data(), values.size()}; }
+
+shapley::Game game_of(const std::vector<GivenSum>& sums, const Doubles& reading,
+                      const std::array<Doubles, 3>& rules, Index rows, Index players) {
+  const auto& [nodes, weights, reaches] = rules;
+  require(!sums.empty() && reaches.size() > 0 && nodes.size() == weights.size() &&
+              nodes.size() == reaches.size() * (reaches.size() + 1) / 2,
+          "a game needs a sum, and a rule for each number of nodes");
+  shapley::Game game{{},
+                     players,
+                     rows,
+                     Index(std::get<5>(sums[0]).shape(0)),
+                     Index(std::get<7>(sums[0]).size()),
+                     span_of(reading),
+                     {span_of(nodes), span_of(weights), span_of(reaches)}};
+  double monomials = 1;
+  for (const auto& [primitive, rate, degree, starts, X, background, centres, rest] : sums) {
+    const Index columns = X.shape(1);
+    require(degree >= 0 && Index(starts.size()) == players + 1 &&
+                std::ranges::is_sorted(checked(starts, columns + 1)) && Index(X.shape(0)) == rows &&
+                Index(background.shape(0)) == game.background &&
+                Index(background.shape(1)) == columns && Index(centres.shape(0)) == columns &&
+                Index(centres.shape(1)) == game.centres && Index(rest.size()) == game.centres,
+            "a sum's arrays do not match");
+    game.sums.push_back({primitive, rate, degree, columns, starts.data(), X.data(),
+                         background.data(), centres.data(), rest.data()});
+    monomials *= degree + 1;
+  }
+  require(monomials == reading.size() && game.centres % shapley::kWidth == 0,
+          "the reading needs each monomial, and the centres need padding");
+  return game;
+}
+
+// The coefficients are in CSR form, with a row for each centre.
+template <bool series>
+void add_shares(const shapley::Game& game, const Index* starts, const Index* outputs,
+                const double* coefficients, Array<double, 3>& out) {
+  shapley::Player<series> player(game);
+  for (Index first = 0; first < game.centres; first += shapley::kWidth) {
+    player.start(first);
+    for (Index row = 0; row < game.rows; ++row) {
+      const auto shares = player.shares(row);
+      for (Index lane = 0; lane < shapley::kWidth; ++lane)
+        for (Index at = starts[first + lane]; at < starts[first + lane + 1]; ++at)
+          for (Index k = 0; k < game.players; ++k)
+            out(row, outputs[at], k) += coefficients[at] * shares[k][lane];
+    }
+  }
+}
+
+}  // namespace
+
+void bind_shapley(nb::module_& module) {
+  module.attr("SHAPLEY_LANES") = shapley::kWidth;
+  module.def(
+      "add_shapley_values",
+      [](const std::vector<GivenSum>& sums, Doubles reading, std::array<Doubles, 3> rules,
+         Indices starts, Indices outputs, Doubles coefficients, Array<double, 3> out) {
+        const auto game = game_of(sums, reading, rules, out.shape(0), out.shape(2));
+        require(Index(starts.size()) == game.centres + 1 && outputs.size() == coefficients.size() &&
+                    std::ranges::is_sorted(checked(starts, outputs.size() + 1)),
+                "the coefficients are not in CSR form");
+        checked(outputs, out.shape(1));
+        (reading.size() > 1 ? add_shares<true> : add_shares<false>)(game, starts.data(),
+                                                                    outputs.data(),
+                                                                    coefficients.data(), out);
+      },
+      "sums"_a, "reading"_a, "rules"_a, "starts"_a, "outputs"_a, "coefficients"_a,
+      "out"_a.noconvert(), ReleaseGil());
+}
+
+}  // namespace maxmargin

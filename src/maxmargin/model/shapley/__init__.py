@@ -1,0 +1,1 @@
+"""Exact interventional Shapley values of a model's scores."""

@@ -1,0 +1,214 @@
+"""Each player's share of a score, less the background's mean score. A player owns some features."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin import _blas
+from maxmargin._arrays import dense, row_squares
+from maxmargin._lazy import lazy
+from maxmargin._native import engine
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.kernels import Linear
+from maxmargin.model.fitted import FittedModel, LinearModel, Model
+from maxmargin.model.readouts import Sphere, linear_centre
+from maxmargin.model.shapley import quadrature
+from maxmargin.model.shapley.products import Product, owners_after, products_of
+from maxmargin.tiles.expression import Term, mapped
+from maxmargin.tiles.interface import overflow
+
+#: Multiplications in one native call, so that threads share the work and Ctrl-C is seen.
+_WORK_PER_CALL = 2e8
+#: Rows that share the background's factors, and background rows whose factors are held at once.
+_ROWS, _BACKGROUND_ROWS = 16, 64
+#: Numbers in a dense piece of the centres.
+_CELLS = 1 << 20
+
+
+def shapley(
+    model: Model,
+    X: Data,
+    background: Data,
+    owners: Indices,
+    threads: int,
+    outputs: Indices | slice = slice(None),
+) -> Floats:
+    """Of shape (rows, players, outputs). `owners` has each feature's player, in order."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if isinstance(model, LinearModel):
+            w = dense(model.coef).reshape(-1, X.shape[1])[outputs].T
+            values = _of_weights(w, X, background, owners)
+        elif isinstance(model.kernel, Linear):
+            values = _of_linear_kernel(model, X, background, owners, outputs)
+        else:
+            values = _of_expansion(model, X, background, owners, threads, outputs)
+    if not np.isfinite(values).all():
+        raise overflow()
+    return values
+
+
+def work_per_row(model: Model, background: int, players: int) -> float:
+    """About how many multiplications a row takes."""
+    if isinstance(model, LinearModel) or isinstance(model.kernel, Linear):
+        return players
+    pairs = background * model.expansion.centres.shape[0]
+    return pairs * sum(_work(each, players) for each in products_of(model.kernel))
+
+
+def _by_player(shares: Floats, owners: Indices) -> Floats:
+    if np.array_equal(owners, np.arange(len(owners))):
+        return shares
+    return np.add.reduceat(shares, np.unique(owners, return_index=True)[1], axis=1)
+
+
+def _of_weights(w: Floats, X: Data, background: Data, owners: Indices) -> Floats:
+    return _by_player((dense(X) - background.mean(axis=0))[:, :, None] * w, owners)
+
+
+def _of_linear_kernel(
+    model: FittedModel[Any], X: Data, background: Data, owners: Indices, outputs: Indices | slice
+) -> Floats:
+    if not isinstance(model.readout, Sphere):
+        return _of_weights(dense(model.expansion.w[:, outputs]), X, background, owners)
+    origin, centre = linear_centre(model.expansion)
+    own, others = ((dense(rows) - origin - centre) ** 2 for rows in (X, background))
+    return _by_player((others.mean(axis=0) - own)[:, :, None], owners)
+
+
+def _of_expansion(
+    model: FittedModel[Any],
+    X: Data,
+    background: Data,
+    owners: Indices,
+    threads: int,
+    outputs: Indices | slice,
+) -> Floats:
+    coefficients = sp.csr_array(model.expansion.coefficients[:, outputs])
+    used, is_sphere = (
+        np.flatnonzero(np.diff(coefficients.indptr)),
+        isinstance(model.readout, Sphere),
+    )
+    centres, coefficients = model.expansion.centres[used], (1 + is_sphere) * coefficients[used]
+    values = np.zeros((X.shape[0], owners.max() + 1, coefficients.shape[1]))
+    for each in products_of(model.kernel):
+        sums = [_Sum.of(term, X, background, centres, owners) for term in each.terms]
+        _add(values, each, sums, coefficients, threads)
+        if is_sphere:  # R² − ‖φ(x) − centre‖² = 2 ⟨centre, φ(x)⟩ − K(x, x) + a constant
+            _add(values, each, [own.with_itself() for own in sums], sp.csr_array([[-1.0]]), threads)
+    return values / background.shape[0]
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """A term's features."""
+
+    primitive: str
+    rows: Data
+    background: Data
+    centres: Data
+    owners: Indices
+
+    @classmethod
+    def of(cls, term: Term, X: Data, background: Data, centres: Data, owners: Indices) -> _Sum:
+        rows, others, vectors = (mapped(each, term.maps) for each in (X, background, centres))
+        return cls(str(term.primitive), rows, others, vectors, owners_after(term, owners))
+
+    def with_itself(self) -> _Sum:
+        """The term between each row and itself, as a dot product with one centre."""
+        power = {"dot": 2, "minimum": 1}.get(self.primitive)
+        rows, others = (each ** (power or 1) for each in (self.rows, self.background))
+        centre = np.full((1, len(self.owners)), float(power is not None))
+        return replace(self, primitive="dot", rows=rows, background=others, centres=centre)
+
+    def from_zero(self, columns: Indices) -> Floats:
+        """What these columns add between a row of zeros and each centre."""
+        if self.primitive in ("dot", "minimum") or not len(columns):
+            return np.zeros(self.centres.shape[0])
+        rest = self.centres[:, columns]
+        is_square = self.primitive == "squared_distance"
+        return row_squares(rest) if is_square else np.asarray(abs(rest).sum(axis=1))
+
+
+def _add(
+    values: Floats, kernel: Product, sums: list[_Sum], coefficients: sp.csr_array, threads: int
+) -> None:
+    def play(game: _Game, part: slice) -> tuple[_Game, Floats]:
+        return game, game.play(part, coefficients)
+
+    calls = ((game, part) for game in _games(kernel, sums) for part in game.parts())
+    for game, shares in _blas.in_order(lambda call: play(*call), calls, threads):
+        values[game.rows, game.players] += shares.transpose(0, 2, 1)
+
+
+def _games(kernel: Product, sums: list[_Sum]) -> Iterator[_Game]:
+    count, others = sums[0].rows.shape[0], sums[0].background.shape[0]
+    for top, first in product(range(0, count, _ROWS), range(0, others, _BACKGROUND_ROWS)):
+        yield _Game(kernel, sums, slice(top, top + _ROWS), slice(first, first + _BACKGROUND_ROWS))
+
+
+def _nodes(kernel: Product, players: int) -> int:
+    degree = players if any(kernel.rates) else sum(kernel.reading.shape) - len(kernel.terms)
+    return quadrature.nodes_needed(min(players, degree), is_positive=kernel.reading.size == 1)
+
+
+def _work(kernel: Product, players: int) -> float:
+    return 3.0 * players * _nodes(kernel, players) * kernel.reading.size**2
+
+
+class _Game:
+    """Some rows against some of the background. Columns that are zero in all of those stay out."""
+
+    def __init__(self, kernel: Product, sums: list[_Sum], rows: slice, others: slice) -> None:
+        self._kernel, self._sums, self.rows = kernel, sums, rows
+        self._tables = [(each.rows[rows], each.background[others]) for each in sums]
+        self._used = [
+            np.union1d(own.nonzero()[1], other.nonzero()[1]) for own, other in self._tables
+        ]
+        owned = [each.owners[used] for each, used in zip(sums, self._used, strict=True)]
+        self.players = np.unique(np.concatenate(owned))
+        self._used = [
+            used[np.argsort(by, kind="stable")] for used, by in zip(self._used, owned, strict=True)
+        ]
+        self._rules = quadrature.rules(_nodes(kernel, len(self.players)))
+
+    def parts(self) -> list[slice]:
+        """Of the centres."""
+        pairs = self._tables[0][0].shape[0] * self._tables[0][1].shape[0]
+        work = pairs * _work(self._kernel, len(self.players))
+        affordable = min(_WORK_PER_CALL / max(work, 1), _CELLS / max(1, *map(len, self._used)))
+        step = engine.SHAPLEY_LANES * max(int(affordable) // engine.SHAPLEY_LANES, 1)
+        return [slice(at, at + step) for at in range(0, self._sums[0].centres.shape[0], step)]
+
+    @lazy
+    def _fixed(self) -> list[tuple[Any, ...]]:
+        found, kernel = [], self._kernel
+        for at, (each, used) in enumerate(zip(self._sums, self._used, strict=True)):
+            starts = np.append(each.owners[used].searchsorted(self.players), len(used))
+            rows, others = (
+                np.ascontiguousarray(dense(t[:, used]), float) for t in self._tables[at]
+            )
+            rest = each.from_zero(np.delete(np.arange(len(each.owners)), used))
+            form = engine.Primitive[each.primitive], kernel.rates[at], kernel.reading.shape[at] - 1
+            found.append(((*form, starts, rows, others), rest))
+        return found
+
+    def play(self, part: slice, coefficients: sp.csr_array) -> Floats:
+        """Of shape (rows, outputs, players)."""
+        own, sums = coefficients[part], []
+        # The last centre fills the last vector, with no coefficients.
+        lanes = -(-own.shape[0] // engine.SHAPLEY_LANES) * engine.SHAPLEY_LANES
+        padded = np.arange(lanes).clip(max=own.shape[0] - 1)
+        for each, used, (fixed, rest) in zip(self._sums, self._used, self._fixed, strict=True):
+            centres = dense(each.centres[part][:, used]).T.take(padded, axis=1)
+            sums.append((*fixed, centres, rest[part][padded]))
+        shares = np.zeros((self._tables[0][0].shape[0], own.shape[1], len(self.players)))
+        starts = own.indptr[np.arange(lanes + 1).clip(max=own.shape[0])]
+        reading = self._kernel.reading.ravel()
+        engine.add_shapley_values(sums, reading, self._rules, starts, own.indices, own.data, shares)
+        return shares

@@ -1,0 +1,182 @@
+"""What the commands say of the columns that matter, and their intervals."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy.stats import binomtest
+from sklearn.metrics import precision_score, recall_score, roc_auc_score
+
+import maxmargin as mm
+from maxmargin.cli.table.evaluation import Evaluation
+from maxmargin.cli.table.report import estimates
+from maxmargin.estimators.exchange.table_model import encoding_of
+from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
+from tests.cli.tables import shop, write_csv
+from tests.model.test_shapley import brute_force
+
+COLUMNS = ["size", "age", "colour"]
+PRICE = "fit train.csv --target price --ignore sold -o m.mm"
+SOLD = "fit train.csv --target sold --ignore price -o m.mm"
+
+
+@pytest.fixture(autouse=True)
+def new(run):
+    write_csv("train.csv", shop(n=300, labels=("low", "mid", "top")))
+    write_csv("new.csv", shop(1, n=2000))
+    write_csv("few.csv", shop(1, n=12))
+    return pd.read_csv("few.csv")
+
+
+def explained(run, flags=""):
+    run(f"predict m.mm few.csv -o out.csv --explain 9 {flags}")
+    out = pd.read_csv("out.csv")
+    shares = out.filter(like="contribution").to_numpy()
+    assert (np.diff(np.abs(shares)) <= 0).all()
+    reasons = out.filter(like="reason").to_numpy()
+    return out, np.array(
+        [
+            own[[list(names).index(c) for c in COLUMNS]]
+            for names, own in zip(reasons, shares, strict=True)
+        ]
+    )
+
+
+@pytest.mark.parametrize("flags", ["", "--estimator LinearSVR", "--centers 20", "--kernel poly"])
+def test_a_column_of_categories_is_one_player_in_the_units_of_the_target(run, new, flags):
+    run(f"{PRICE} {flags}")
+    model = mm.load("m.mm")
+
+    def score(rows):
+        return model.predict(dict(zip(COLUMNS, rows.T, strict=True)))
+
+    values = mm.shapley_values(model, new[:4], new[4:])
+    truth = brute_force(score, *np.split(new[COLUMNS].to_numpy(), [4]))
+    assert_allclose(values[:, :3], truth, atol=1e-8)
+    assert not values[:, 3:].any()
+    assert_allclose(explained(run)[1], mm.shapley_values(model, new)[:, :3], atol=1e-9)
+
+
+@pytest.mark.parametrize("estimator", ["SVC", "LinearSVC"])
+def test_with_many_classes_it_explains_the_lead_over_the_closest_rival(run, new, estimator):
+    run(f"{SOLD} --estimator {estimator}")
+    (out, shares), model = explained(run), mm.load("m.mm")
+    model.estimator.decision_function_shape = "ovo"
+    values, scores = mm.shapley_values(model, new)[:, :3], model.decision_function(new)
+    for row, winner in enumerate(model.classes_.searchsorted(out["prediction"])):
+        if estimator == "SVC":
+            leads = np.array([[1, 1, 0], [-1, 0, 1], [0, -1, -1]])[winner] * np.eye(3)
+        else:
+            leads = np.eye(3)[winner] - np.eye(3)
+        lead = min(leads[leads.any(axis=1)], key=scores[row].dot)
+        assert_allclose(shares[row], values[row] @ lead, atol=1e-9)
+
+
+def test_libsvm_text_is_explained_by_index(run, tmp_path):
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    (tmp_path / "data").write_text("".join(f"{int(b > 0)} 2:{a} 7:{b}\n" for a, b in X))
+    run("fit data -o m.mm")
+    assert list(json.loads(run("inspect m.mm --json").out)["importance"]) == ["2", "7"]
+    run("predict m.mm data -o out.csv --explain 1")
+    out, wide = pd.read_csv("out.csv"), np.zeros((60, 8))
+    wide[:, [1, 6]] = X
+    values = mm.shapley_values(mm.load("m.mm"), wide)
+    assert_allclose(values[np.arange(60), out["reason 1"] - 1], out["contribution 1"])
+
+
+@pytest.mark.parametrize("level", [0.5, 0.9])
+def test_an_interval_covers_its_share(run, level):
+    run(PRICE)
+    run(f"predict m.mm new.csv -o out.csv --keep price --interval {level}")
+    out = pd.read_csv("out.csv")
+    assert out["price"].between(out["lower"], out["upper"]).mean() == pytest.approx(level, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("fit", "flags", "message"),
+    [
+        (PRICE, "--interval 0.999", "needs 999 held-out errors"),
+        (PRICE, "--interval 90", "between 0 and 1"),
+        (PRICE, "--interval nan", "between 0 and 1"),
+        (f"{PRICE} --no-validation", "--interval 0.9", "fit it again"),
+        (SOLD, "--interval 0.9", "is for regression"),
+        (SOLD, "--explain 0", "at least 1"),
+        (f"{SOLD} --kernel Matern", "--explain 1", "does not factor"),
+    ],
+)
+def test_what_cannot_be_given_is_said(run, fit, flags, message):
+    run(fit)
+    assert message in run(f"predict m.mm few.csv {flags}", status=None).err
+    assert "Certificate" in run("inspect m.mm").out
+
+
+def test_a_copy_keeps_the_rows_and_a_compressed_model_drops_the_errors(run):
+    run(PRICE)
+    mm.save(mm.load("m.mm"), "copy.mm")
+    both = "few.csv --explain 2 --interval 0.8"
+    assert run(f"predict copy.mm {both}").out == run(f"predict m.mm {both}").out
+    run("compress m.mm train.csv -o small.mm --centers 9")
+    run("predict small.mm few.csv --explain 2")
+    assert "fit it again" in run("predict small.mm few.csv --interval 0.8", status=1).err
+
+
+def test_inspect_shows_what_matters_and_the_weights(run):
+    run(f"{PRICE} --estimator LinearSVR --no-scale -C 100")
+    facts = json.loads(run("inspect m.mm --json").out)
+    assert sorted(facts["importance"], key=facts["importance"].get)[-1] == "size"
+    weights = facts["weights"]
+    slopes = weights["size"], weights["age"], weights["colour=red"] - weights["colour=blue"]
+    assert_allclose(slopes, [1, -20, 80], rtol=0.05)
+    assert "colour=red" in run("inspect m.mm").out
+
+
+def test_scales_are_shown_by_name_and_their_rows_are_not_scored(run, tmp_path):
+    X = np.random.default_rng(0).normal(size=(300, 6))
+    write_csv("wave.csv", dict(zip("abcdef", X.T, strict=True)) | {"y": np.sin(3 * X[:, 2])})
+    fit = "fit wave.csv --target y -o m.mm --per-feature"
+    facts = json.loads(run(f"{fit} --tune -C 4 --json --report page.html").out)
+    assert max(facts["scales"], key=facts["scales"].get) == "c"
+    assert facts["evaluation"]["rows"] == 150
+    page = (tmp_path / "page.html").read_text()
+    titles = "How well it does", "Columns that matter", "Scales", "The search", "Certificate"
+    assert sorted(titles, key=page.index) == list(titles)
+    assert "add --tune" in run(fit, status=2).err
+
+
+def test_the_estimates_agree_with_peers():
+    random = np.random.default_rng(0)
+    truth, scores = random.integers(0, 2, 200), random.normal(size=200).round(1)
+    predicted = (scores + truth > 0.5) * 1
+    evaluation = Evaluation("", ClassTarget("y", ("a", "b")), truth, predicted, None, None)
+    own = estimates.by_class(evaluation)[1]
+    assert own.precision.value == precision_score(truth, predicted)
+    assert own.recall.value == recall_score(truth, predicted)
+    wilson = binomtest(predicted[truth == 1].sum(), truth.sum()).proportion_ci(method="wilson")
+    assert_allclose(own.recall[1:], wilson, atol=1e-4)
+    false, true = estimates.roc(scores + truth, truth == 1)
+    assert np.trapezoid(true, false) == pytest.approx(roc_auc_score(truth, scores + truth))
+    assert estimates.Estimate(51234.5, 49000, 53500).shown == "51,200"
+
+
+def test_the_intervals_of_a_regression_cover_the_truth():
+    random, target = np.random.default_rng(0), NumericTarget("y", 0.0, 2.0)
+    truths = {"r2": 0.75, "root_mean_squared_error": 1.0, "mean_absolute_error": (2 / np.pi) ** 0.5}
+    covered = []
+    for _ in range(400):
+        y = random.normal(size=300)
+        found = estimates.estimates(Evaluation("", target, y, random.normal(y, 0.5), None, None))
+        covered.append([found[name].low < truths[name] < found[name].high for name in truths])
+    assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.035)
+
+
+def test_a_model_that_stores_no_rows_predicts_and_says_to_fit_again(run, new):
+    run(PRICE)
+    model = mm.load("m.mm")
+    mm.save(bare := mm.TableModel(model.estimator, encoding_of(model)), "bare.mm")
+    assert run("predict bare.mm few.csv").out == run("predict m.mm few.csv").out
+    for flags in ("--explain 1", "--interval 0.9"):
+        assert "fit it again" in run(f"predict bare.mm few.csv {flags}", status=1).err
+    with pytest.raises(TypeError, match="stores no background"):
+        mm.shapley_values(bare, new)
