@@ -81,6 +81,7 @@ def narrowed(grid: Grid, best: dict[str, Any]) -> Grid:
 
 
 def is_better(scores: Floats, shared: Floats) -> bool:
-    """By more than the standard error of the folds' differences."""
+    """By two standard errors of the folds' differences. A tie would pass one, a time in five."""
     gains = scores - shared
-    return bool(gains.mean() > (gains.std(ddof=1) / math.sqrt(len(gains)) if len(gains) > 1 else 0))
+    error = gains.std(ddof=1) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
+    return bool(gains.mean() > 2 * error)
