@@ -28,6 +28,12 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC 12 warns wrongly of std::optional, and of its own AVX-512 header.
   list(APPEND TUNING -Wno-maybe-uninitialized)
   list(APPEND FLAGS_avx512 -Wno-uninitialized)
+  if(WIN32)
+    # There GCC aligns the stack to 16 bytes only, and spills wider vectors as if it had not.
+    list(APPEND TUNING -Wa,-muse-unaligned-vector-move)
+  endif()
+elseif(MSVC)
+  message(FATAL_ERROR "maxmargin needs GCC's vector types. On Windows, build with Clang or MinGW.")
 endif()
 
 if(MAXMARGIN_SETS)

@@ -24,7 +24,7 @@ NATIVE_TESTS := tests/kernels tests/tiles tests/model tests/machines/test_optimu
 	tests/estimators/test_tuning.py::test_folds_that_descend_together_match_cold_fits
 need_data = $(if $(DATA),,$(error Name the folder of data sets: make $@ DATA=FOLDER))
 
-.PHONY: help demo test lint docs benchmark gpu dist installs oldest stress sanitize arm clean
+.PHONY: help demo test lint docs benchmark gpu dist installs oldest stress sanitize arm cross clean
 .DELETE_ON_ERROR:
 
 help:
@@ -84,6 +84,9 @@ sanitize-%: $(VENV)/product $(VENV)/extras
 
 arm: $(VENV)/group-build ## Test for Arm (needs Debian 12, qemu-user-static and g++-aarch64-linux-gnu)
 	bash tests/stress/arm.sh $(NATIVE_TESTS) $(ARGS)
+
+cross: $(VENV)/group-build $(VENV)/group-cross ## Compile for Windows and both Macs (needs micromamba)
+	bash tests/stress/cross.sh $(ARGS)
 
 clean: ## Remove all that these targets made
 	rm -rf build dist site

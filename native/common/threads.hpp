@@ -1,7 +1,9 @@
 // A parallel loop whose threads survive fork(), which GNU OpenMP's do not.
 #pragma once
 
+#ifndef _WIN32
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -19,6 +21,15 @@
 
 namespace maxmargin {
 
+// It tells a forked child from its parent, and Windows has no fork.
+inline Index this_process() {
+#ifdef _WIN32
+  return 0;
+#else
+  return getpid();
+#endif
+}
+
 // The helper threads of one calling thread. The caller works too, and never waits for a helper
 // that has not started, so a busy machine costs no more than running alone.
 class Team {
@@ -28,7 +39,7 @@ class Team {
       std::unique_ptr<Team> team;
       // A forked child inherits the object but not its threads: abandon it, as joining would hang.
       void drop_if_forked() {
-        if (team && team->process_ != getpid()) static_cast<void>(team.release());
+        if (team && team->process_ != this_process()) static_cast<void>(team.release());
       }
       ~Owner() { drop_if_forked(); }
     };
@@ -108,7 +119,7 @@ class Team {
     }
   }
 
-  const pid_t process_ = getpid();
+  const Index process_ = this_process();
   std::vector<std::thread> helpers_;
   std::mutex mutex_;
   std::condition_variable wake_;

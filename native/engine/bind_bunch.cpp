@@ -34,12 +34,12 @@ struct Bunch {
     const auto has_shape = [&](Index columns, const auto&... tables) {
       return ((Index(tables.shape(0)) == variants && Index(tables.shape(1)) == columns) && ...);
     };
-    require(
-        0 <= begin && begin < count && std::ranges::is_sorted(checked(edges, rows.size() + 1)) &&
-            target.size() == rows.size() && has_shape(rows.size(), lower, upper, beta, residual) &&
-            has_shape(count, violations, findings) && Index(most_steps.size()) == count &&
-            findings.shape(2) * sizeof(double) == sizeof(Findings),
-        "the problems' arrays do not match");
+    require(0 <= begin && begin < count && are_starts(edges, rows.size()) &&
+                target.size() == rows.size() &&
+                has_shape(rows.size(), lower, upper, beta, residual) &&
+                has_shape(count, violations, findings) && Index(most_steps.size()) == count &&
+                findings.shape(2) * sizeof(double) == sizeof(Findings),
+            "the problems' arrays do not match");
     const Rounding rounding{scale.data(), floor, spread ? spread->data() : nullptr};
     const auto until = Clock::now() + std::chrono::duration<double>(seconds);
     const int lanes = rows.size() < kLeastParallel ? 1 : min<Index>(threads, count - begin);
@@ -115,7 +115,7 @@ struct Bunch {
   void gather(Span own, double* __restrict to, Index stride) const {
     const auto& [gram, places] = *known;
     std::vector<Index> columns(own.size());
-    std::ranges::transform(own, columns.begin(), [&](Index row) { return places(row); });
+    std::transform(own.begin(), own.end(), columns.begin(), [&](Index row) { return places(row); });
     for (Index row : columns) {
       const double* __restrict from = &gram(row, 0);
       for (std::size_t j = 0; j < columns.size(); ++j) to[j] = from[columns[j]];

@@ -52,7 +52,7 @@ void bind_tiles(nb::module_ module) {
                           Doubles scale) {
         checked(sources, scale.size());
         require(starts.size() > 0 && sources.size() == values.size() &&
-                    std::ranges::is_sorted(checked(starts, values.size() + 1)),
+                    are_starts(starts, values.size()),
                 "the coefficients are not in CSC form");
         new (self) Coefficients<T>(scale.size(), starts.size() - 1);
         for (Index column = 0; column < self->columns; ++column)
@@ -203,7 +203,7 @@ struct FewAtATime {
              Doubles coefficients)
       : centres(packed), starts(column_starts), values(coefficients) {
     require(starts.size() > 0 && rows.size() == values.size() && !centres.skips() &&
-                std::ranges::is_sorted(checked(starts, values.size() + 1)),
+                are_starts(starts, values.size()),
             "the coefficients are not in CSC form");
     for (Index row : checked(rows, min<Index>(centres.size, INT32_MAX))) sources.push_back(row);
   }

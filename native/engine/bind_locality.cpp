@@ -18,7 +18,7 @@ std::pair<Index, double> widest_axis(const Matrix& matrix, Rows rows) {
   for (Index i = 0; i < count; i += step)
     for (Index k = 0; k < matrix.width; ++k)
       spread[k] += (matrix[rows[i]][k] - mean[k]) * (matrix[rows[i]][k] - mean[k]);
-  const Index axis = std::ranges::max_element(spread) - spread.begin();
+  const Index axis = std::max_element(spread.begin(), spread.end()) - spread.begin();
   return {axis, mean[axis]};
 }
 
@@ -37,7 +37,7 @@ Index cut(const Matrix& matrix, Rows rows) {
   const Index unit = count > 4 * kLeaf ? 2 * kLeaf : kLeaf;
   first = std::clamp(first, count / 64, count - count / 64);  // bounds the depth
   first = std::clamp((first + unit / 2) / unit * unit, unit, (count - 1) / unit * unit);
-  std::ranges::nth_element(keyed, keyed.begin() + first);
+  std::nth_element(keyed.begin(), keyed.begin() + first, keyed.end());
   for (Index i = 0; i < count; ++i) rows[i] = keyed[i].second;
   return first;
 }
@@ -57,7 +57,8 @@ void bind_on_rows(nb::module_& module, const char* name, Function function) {
       [function](Array<const double, 2> dense, Array<Index> numbers) {
         const Matrix matrix{dense.data(), Index(dense.shape(0)), Index(dense.shape(1))};
         const Rows rows(numbers.data(), numbers.size());
-        require(std::ranges::all_of(rows, [&](Index i) { return 0 <= i && i < matrix.rows; }),
+        require(std::all_of(rows.begin(), rows.end(),
+                            [&](Index i) { return 0 <= i && i < matrix.rows; }),
                 "an index is out of range");
         return function(matrix, rows);
       },

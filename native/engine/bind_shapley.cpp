@@ -26,9 +26,8 @@ shapley::Game game_of(const std::vector<GivenSum>& sums, const Doubles& reading,
   double monomials = 1;
   for (const auto& [primitive, rate, degree, starts, X, background, centres, rest] : sums) {
     const Index columns = X.shape(1);
-    require(degree >= 0 && Index(starts.size()) == players + 1 &&
-                std::ranges::is_sorted(checked(starts, columns + 1)) && Index(X.shape(0)) == rows &&
-                Index(background.shape(0)) == game.background &&
+    require(degree >= 0 && Index(starts.size()) == players + 1 && are_starts(starts, columns) &&
+                Index(X.shape(0)) == rows && Index(background.shape(0)) == game.background &&
                 Index(background.shape(1)) == columns && Index(centres.shape(0)) == columns &&
                 Index(centres.shape(1)) == game.centres && Index(rest.size()) == game.centres,
             "a sum's arrays do not match");
@@ -68,7 +67,7 @@ void bind_shapley(nb::module_& module) {
          Indices starts, Indices outputs, Doubles coefficients, Array<double, 3> out) {
         const auto game = game_of(sums, reading, rules, out.shape(0), out.shape(2));
         require(Index(starts.size()) == game.centres + 1 && outputs.size() == coefficients.size() &&
-                    std::ranges::is_sorted(checked(starts, outputs.size() + 1)),
+                    are_starts(starts, outputs.size()),
                 "the coefficients are not in CSR form");
         checked(outputs, out.shape(1));
         (reading.size() > 1 ? add_shares<true> : add_shares<false>)(game, starts.data(),

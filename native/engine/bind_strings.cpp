@@ -15,7 +15,8 @@ constexpr int kWidth = kLanes<double>;
 
 std::vector<String> split(const Codes& codes, const Indices& starts) {
   const auto ends = checked(starts, codes.size() + 1);
-  require(!ends.empty() && std::ranges::is_sorted(ends), "the strings' starts must not decrease");
+  require(!ends.empty() && std::is_sorted(ends.begin(), ends.end()),
+          "the strings' starts must not decrease");
   std::vector<String> strings;
   for (std::size_t i = 1; i < ends.size(); ++i)
     strings.emplace_back(codes.data() + ends[i - 1], codes.data() + ends[i]);
@@ -112,14 +113,16 @@ class Subsequences {
     // Strings of like length share a panel, which wastes the least on padding.
     std::iota(order_.begin(), order_.end(), 0);
     if (!own_)
-      std::ranges::stable_sort(order_, std::greater{}, [&](Index j) { return right_[j].size(); });
+      std::stable_sort(order_.begin(), order_.end(),
+                       [&](Index a, Index b) { return right_[a].size() > right_[b].size(); });
   }
 
   // Gives each thread about this many cells. Returns whether work is left.
   bool advance(Index cells) {
     require(cells > 0, "no work is done in no cells");
     parallel_for(workers_.size(), workers_.size(), [&](Index w) { work(workers_[w], cells); });
-    return next_ < tasks_ || std::ranges::any_of(workers_, &Worker::busy);
+    return next_ < tasks_ ||
+           std::any_of(workers_.begin(), workers_.end(), std::mem_fn(&Worker::busy));
   }
 
  private:

@@ -21,9 +21,15 @@ using Indices = Array<const Index>;
 
 inline std::span<const Index> checked(const Indices& indices, Index limit) {
   const std::span<const Index> view(indices.data(), indices.size());
-  require(std::ranges::all_of(view, [=](Index i) { return 0 <= i && i < limit; }),
+  require(std::all_of(view.begin(), view.end(), [=](Index i) { return 0 <= i && i < limit; }),
           "an index is out of range");
   return view;
+}
+
+// Whether these are the starts of runs, in order, among so many values.
+inline bool are_starts(const Indices& starts, Index values) {
+  const auto view = checked(starts, values + 1);
+  return std::is_sorted(view.begin(), view.end());
 }
 
 template <class Work>

@@ -98,7 +98,7 @@ class NewtonStep {
       const double rise = ceiling_[a] - beta[a], fall = beta[a] - floor_[a];
       urgency_[a] = std::abs(direction[a]) / max(direction[a] > 0 ? rise : fall, 1e-300);
     }
-    const Index blocker = std::ranges::max_element(urgency_) - urgency_.begin();
+    const Index blocker = std::max_element(urgency_.begin(), urgency_.end()) - urgency_.begin();
     const double limit = direction[blocker] > 0 ? ceiling_[blocker] : floor_[blocker];
     const double length = urgency_[blocker] > 1 ? (limit - beta[blocker]) / direction[blocker] : 1;
     for (Index a = 0; a < size_; ++a)

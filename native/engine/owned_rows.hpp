@@ -35,7 +35,7 @@ struct OwnedTable {
     if (rare) {
       const auto& [starts, columns, values] = *rare;
       require(Index(starts.size()) == view.size + 1 && columns.size() == values.size() &&
-                  std::ranges::is_sorted(checked(starts, values.size() + 1)),
+                  are_starts(starts, values.size()),
               "the rare columns do not match the table");
       view.rare_starts = starts.data();
       view.rare_columns = columns.data();

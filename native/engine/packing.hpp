@@ -187,7 +187,8 @@ struct Targets {
  private:
   template <class Member>
   bool any(Member member) const {
-    return std::ranges::any_of(rows.tables, [&](const Table& t) { return t.*member != nullptr; });
+    return std::any_of(rows.tables.begin(), rows.tables.end(),
+                       [&](const Table& t) { return t.*member != nullptr; });
   }
 
   void allocate(const Table& table, Term& term) const {

@@ -134,11 +134,12 @@ class BatchedPins {
     for (Index a = 0; a < size_; ++a)
       if (!place_[a].column && a != variable) next.push_back(a);
     const Index others = min<Index>(kColumnsAtOnce - 1, next.size());
-    std::ranges::nth_element(next, next.begin() + others, {},
-                             [&](Index a) { return std::pair(-urgency[a], a); });
+    const auto key = [&](Index a) { return std::pair(-urgency[a], a); };
+    std::nth_element(next.begin(), next.begin() + others, next.end(),
+                     [&](Index a, Index b) { return key(a) < key(b); });
     next.resize(others);
     next.push_back(variable);
-    std::ranges::sort(next);
+    std::sort(next.begin(), next.end());
     const Index first = strips_.size(), count = ceil_div(next.size(), kStripWidth);
     strips_.resize(first + count);
     parallel_for(count, threads_, [&](Index s) {

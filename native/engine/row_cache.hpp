@@ -88,7 +88,8 @@ class RowCache {
   // Writes K(variables, variables) to padded rows, unless too few of their rows are at hand.
   bool gather(std::span<const Index> variables, T* out, int threads) {
     const Index count = variables.size(), stride = round_up(count, kRowPadding);
-    const Index held = std::ranges::count_if(variables, [&](Index i) { return holds(i); });
+    const Index held =
+        std::count_if(variables.begin(), variables.end(), [&](Index i) { return holds(i); });
     if (count > capacity() || (count - held) * size() > 2 * count * count) return false;
     fetch(variables);
     parallel_for(count, threads, [&](Index a) {
@@ -109,8 +110,9 @@ class RowCache {
     std::vector<Index> slots(room ? count : capacity());
     std::iota(slots.begin(), slots.end(), room ? rows_computed : 0);
     if (room) return slots;
-    std::ranges::partial_sort(slots, slots.begin() + count, {},
-                              [&](Index slot) { return std::pair(last_used_[slot], slot); });
+    const auto key = [&](Index slot) { return std::pair(last_used_[slot], slot); };
+    std::partial_sort(slots.begin(), slots.begin() + count, slots.end(),
+                      [&](Index a, Index b) { return key(a) < key(b); });
     slots.resize(count);
     for (Index slot : slots)
       if (variable_in_[slot] != kAbsent)

@@ -32,14 +32,14 @@ class Leaders {
   // Pairs of the negated score and the index, best first.
   const std::vector<std::pair<double, Index>>& ranked() {
     trim();
-    std::ranges::sort(entries_);
+    std::sort(entries_.begin(), entries_.end());
     return entries_;
   }
 
  private:
   void trim() {
     if (Index(entries_.size()) <= count_) return;
-    std::ranges::nth_element(entries_, entries_.begin() + count_ - 1);
+    std::nth_element(entries_.begin(), entries_.begin() + count_ - 1, entries_.end());
     entries_.resize(count_);
     threshold = -entries_.back().first;
   }
@@ -121,7 +121,7 @@ inline Selection select(const Variables& v, Index size, std::span<const Index> k
         taken[rank[place].second] = true;
         result.block.push_back(rank[place].second);
       }
-  std::ranges::sort(result.block);
+  std::sort(result.block.begin(), result.block.end());
   return result;
 }
 

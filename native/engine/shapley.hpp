@@ -71,7 +71,7 @@ class Player {
   // For each player, summed over the background.
   std::span<const V> shares(Index row) {
     fill(&Sum::rows, row, own_.data());
-    std::ranges::fill(shares_, V{});
+    std::fill(shares_.begin(), shares_.end(), V{});
     for (Index r = 0; r < game_.background; ++r) play(&others_[span_of(r * game_.players)]);
     return shares_;
   }
@@ -152,8 +152,8 @@ class Player {
     const auto& [all_nodes, all_weights, reaches] = game_.rules;
     Index nodes = min<Index>((count + 1) / 2, reaches.size());
     if (!series && game_.players > kAlwaysExact)
-      nodes = min<Index>(nodes,
-                         std::ranges::lower_bound(reaches, max_of(spread)) - reaches.begin() + 1);
+      nodes = min<Index>(nodes, std::lower_bound(reaches.begin(), reaches.end(), max_of(spread)) -
+                                    reaches.begin() + 1);
     const double *t = &all_nodes[nodes * (nodes - 1) / 2],
                  *w = &all_weights[nodes * (nodes - 1) / 2];
 

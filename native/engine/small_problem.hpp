@@ -100,7 +100,7 @@ class SmallProblem {
         const volatile double turns = i * (std::numbers::phi - 1);  // rounded, and not fused
         scattered.emplace_back(turns - std::floor(turns), i);
       }
-    std::ranges::sort(scattered);
+    std::sort(scattered.begin(), scattered.end());
     for (const auto& [_, i] : scattered) {
       if (left <= slack) return;
       const double room = is_near ? play(i) : std::abs(v_.beta[i]);

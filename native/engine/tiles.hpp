@@ -61,7 +61,8 @@ Index walk_chunk(const Sources<T>& sources, const Targets<T>& targets,
   const Index panel = targets.panel, begin = chunk * targets.chunk;
   const Index span = round_up(min(targets.chunk, targets.size - begin), panel);
   const Index terms = rows.tables.size(), stride = kBatch * panel;
-  const bool rare = std::ranges::any_of(rows.tables, &Table::has_rare);
+  const bool rare =
+      std::any_of(rows.tables.begin(), rows.tables.end(), std::mem_fn(&Table::has_rare));
   Buffer<T> registers(rows.registers() * stride), overlaps(rare ? terms * kBatch * span : 0);
 
   Index computed = 0;

@@ -51,7 +51,7 @@ class NewtonSystem {
       changed += weights[i] != summed_[i], used += weights[i] > 0;
     if (changed >= used) {
       for (Index s = 0; s < gram_.strips(); ++s) gram_.fill(s, [](Index, Index) { return 0.0; });
-      std::ranges::fill(summed_, 0.0);
+      std::fill(summed_.begin(), summed_.end(), 0.0);
     }
     add_changes<1>(weights);
     add_changes<-1>(weights);

@@ -26,7 +26,7 @@ if [[ ! -x $folder/python ]]; then
     unpack_python
     python -m pip install --quiet --target "$folder/dependencies" --only-binary :all: \
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        numpy scipy scikit-learn joblib tqdm clarabel pandas pytest pytest-xdist
+        numpy scipy scikit-learn joblib tqdm jinja2 clarabel pandas pytest pytest-xdist
     # The launcher names itself as the program, so that child processes are emulated too.
     # Static, because the other QEMU aborts in its plugin code when a forked child starts a thread.
     cat > "$folder/python" << END
