@@ -24,6 +24,7 @@ TREES = {
 FOREIGN = {
     "maxmargin.estimators.exchange.scikit_learn": "svm",
     "maxmargin.estimators.search.folds": "scorer",
+    "maxmargin.tables.read.workbook": "page",
 }
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
 

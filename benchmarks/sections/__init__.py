@@ -17,6 +17,7 @@ SECTIONS = {
     "tuning": "SVCCV and SVRCV against GridSearchCV",
     "features": "a scale for each feature, beside one γ and gradient boosting",
     "explain": "Shapley values against shap, and the coverage of an interval",
+    "tables": "reading a large CSV beside pandas, and the memory of the command's fit",
     "cli": "the command's start-up, and svm-train against LIBSVM",
     "cluster": "Dask workers against two threads, and the cost of a round",
     "gpu": "the suite, covtype and fashion on a GPU, beside cuML or our CPU path",

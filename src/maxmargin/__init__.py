@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from maxmargin.estimators.exchange.files import save as save
     from maxmargin.estimators.exchange.files import to_libsvm as to_libsvm
     from maxmargin.estimators.exchange.files import to_onnx as to_onnx
+    from maxmargin.estimators.exchange.patching import patch_sklearn as patch_sklearn
+    from maxmargin.estimators.exchange.patching import unpatch_sklearn as unpatch_sklearn
     from maxmargin.estimators.exchange.scikit_learn import from_sklearn as from_sklearn
     from maxmargin.estimators.exchange.scikit_learn import to_sklearn as to_sklearn
     from maxmargin.estimators.exchange.table_model import TableModel as TableModel
@@ -75,6 +77,8 @@ _HOMES = {
     "save": "estimators.exchange.files",
     "from_sklearn": "estimators.exchange.scikit_learn",
     "to_sklearn": "estimators.exchange.scikit_learn",
+    "patch_sklearn": "estimators.exchange.patching",
+    "unpatch_sklearn": "estimators.exchange.patching",
     "TableModel": "estimators.exchange.table_model",
     "shapley_values": "estimators.shapley",
     "Explanation": "model.explanation",

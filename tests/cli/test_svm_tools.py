@@ -109,6 +109,39 @@ def test_probabilities(run, svm_type, labels):
 
 
 @needs_libsvm
+def test_one_class_probabilities(run):
+    write_data(2)
+    command = ["svm-train", "-q", "-s", "2", "-b", "1", "train"]
+    if subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("needs LIBSVM 3.3 or later")
+    libsvm("svm-train -q -s 2 -b 1 -e 1e-9 train theirs")
+    run("svm-train -q -s 2 -b 1 -e 1e-9 train ours")
+    marks = [np.array(header(name)["prob_density_marks"], float) for name in ("ours", "theirs")]
+    # The rows on the boundary fall on either side of it, which moves each mark by a few rows.
+    np.testing.assert_allclose(*marks, atol=0.1 * np.ptp(marks[1]))
+    for model in ("ours", "theirs"):
+        assert run(f"svm-predict -b 1 test {model} a").out == libsvm(
+            f"svm-predict -b 1 test {model} b"
+        )
+        assert Path("a").read_text() == Path("b").read_text()
+
+
+@needs_libsvm
+@pytest.mark.parametrize("labels", [(1, -1), (-1, 1), (7, 1, 3)])
+def test_a_class_of_weight_zero_and_blanks_after_colons(run, labels):
+    write_data(labels=labels)
+    for name in ("train", "test"):
+        Path(name).write_text(Path(name).read_text().replace(":", ": "))
+    libsvm("svm-train -q -w1 0 -e 1e-7 train theirs")
+    libsvm("svm-predict test theirs expected")
+    run("svm-train -w1 0 -e 1e-7 train ours")
+    Path("cut").write_text(Path("theirs").read_text().rstrip())
+    for model in ("ours", "theirs", "cut"):
+        run(f"svm-predict test {model} found")
+        assert Path("found").read_text() == Path("expected").read_text()
+
+
+@needs_libsvm
 def test_regression_noise(run):
     write_data(svm_type=3, n=600)
     ours, theirs = run("svm-train -s 3 -b 1 train a").out, libsvm("svm-train -s 3 -b 1 train b")
@@ -148,7 +181,7 @@ def test_odd_indices_and_widths(run, train):
     [
         ("svm-train -c 0 train", 2, "above 0"),
         ("svm-train -v 1 train", 2, "at least 2 folds"),
-        ("svm-train -s 2 -b 1 train", 2, "one-class"),
+        ("svm-train -w1 -1 train", 2, "at least 0"),
         ("svm-train -s 1 -n 0.99 train", 1, "infeasible"),
         ("svm-train -t 4 train", 1, "line 1: a precomputed kernel"),
         ("svm-train train train", 2, "overwritten"),

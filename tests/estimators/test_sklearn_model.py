@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse as sp
 from sklearn import svm
 from sklearn.base import clone
+from sklearn.dummy import DummyClassifier
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
@@ -151,7 +152,7 @@ def test_refusals_give_the_reason():
     X, y, _ = data(mm.SVC())
     for convert, model, error, message in [
         (mm.from_sklearn, svm.SVC(), NotFittedError, "not fitted"),
-        (mm.from_sklearn, make_pipeline(svm.SVC()).fit(X, y), TypeError, "last step"),
+        (mm.from_sklearn, make_pipeline(DummyClassifier()).fit(X, y), TypeError, "DummyClassifier"),
         (mm.from_sklearn, svm.SVC(kernel=kernels.RBF()).fit(X, y), ValueError, "callable"),
         (mm.to_sklearn, mm.SVC(), NotFittedError, "not fitted"),
         (mm.to_sklearn, mm.SVDD().fit(X), TypeError, "no counterpart"),

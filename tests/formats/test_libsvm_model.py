@@ -191,9 +191,13 @@ def test_a_bad_file_is_refused_with_its_place(old, new, message):
         from_libsvm(io.BytesIO(MODEL.replace(old, new)))
 
 
-def test_every_truncation_is_refused():
+@pytest.mark.filterwarnings("error")
+def test_no_truncation_passes_in_silence():
     for length in range(len(MODEL)):
-        with pytest.raises(ValueError, match=r"truncated|header"):
+        could_be_whole = length >= MODEL.rindex(b" 1:")
+        with pytest.raises(
+            UserWarning if could_be_whole else ValueError, match=r"truncated|header"
+        ):
             from_libsvm(io.BytesIO(MODEL[:length]))
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 from sklearn.base import clone
+from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
@@ -142,7 +143,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         (mm.SVC(kernel=lambda a, b: a @ b.T).fit(X, y), TypeError, "callable <lambda>"),
         (mm.SVC(kernel=kernels.FromFunction(np.inner) + 1).fit(X, y), TypeError, "holds no code"),
         (mm.SVC(kernel=Own()).fit(X, y), TypeError, "callable Own"),
-        (make_pipeline(mm.SVC()).fit(X, y), TypeError, "one by one"),
+        (make_pipeline(PCA(), mm.SVC()).fit(X, y), TypeError, "step 'pca'"),
         (mm.SVC().fit(X, y).set_params(C=-1), ValueError, "'C' parameter"),
         (mm.SVC(), NotFittedError, "not fitted"),
     ]:
@@ -186,7 +187,7 @@ def test_a_table_model_predicts_on_a_data_frame(estimator, target):
     with pytest.raises(ValueError, match="scaling and encoding"):
         mm.to_libsvm(model, io.BytesIO())
     with pytest.raises(ValueError, match=r"X\['colour'\] must be a column"):
-        model.predict({"colour": "red", "scores": 1.0})
+        model.predict({"colour": "red", "scores": [1.0, 2.0]})
 
 
 def test_dates_in_a_data_frame_are_the_categories_of_the_file():

@@ -9,6 +9,8 @@ from sklearn.linear_model import LogisticRegression
 
 from maxmargin.tables.encode.columns import Findings
 from maxmargin.tables.encode.encoding import TableEncoding
+from maxmargin.tables.encode.inference import learn_encoding
+from maxmargin.tables.options import EncodingOptions
 from maxmargin.tables.read.files import read_table
 from tests.tables.samples import as_csv, encoded, table_of
 
@@ -163,4 +165,5 @@ def test_adult_keeps_its_signal():
 def test_categories_that_look_alike_are_pointed_out(twin):
     table = columns_table(place=["café", "café", twin, "bar"], label=[0, 1, 0, 1])
     assert encoded(table)[1].shape == (4, 3)
-    assert table.origin.notes[0].endswith(f"separate categories, such as 'café' and {twin!r}.")
+    learn_encoding(table, EncodingOptions(target="label"), notes := [])
+    assert notes[0].endswith(f"separate categories, such as 'café' and {twin!r}.")

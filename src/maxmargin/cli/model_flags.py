@@ -108,6 +108,9 @@ def add_model_flags(parser: ArgumentParser) -> None:
     group.add_argument(
         "--per-feature", action="store_true", help="with --tune, learn a scale for each feature"
     )
+    group.add_argument(
+        "--scoring", metavar="NAME", help="with --tune, a scikit-learn scorer, such as roc_auc"
+    )
     _add(group, _MODEL)
     # A flag of its own, since an optional value would swallow the file in `--probability DATA`.
     calibrated = _switch("calibrated", "fit probabilities that match how often each class occurs")

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 
 from maxmargin._types import Data
+from maxmargin.estimators.exchange.counterparts import Convertible
 from maxmargin.estimators.validation import check_weights, on_host
 from maxmargin.machines.base import Machine
 from maxmargin.machines.data import Dataset
@@ -23,11 +24,15 @@ from maxmargin.training.settings import Limits, Settings
 Fitted = TypeVar("Fitted", bound=Model)
 
 
-class MachineEstimator(BaseEstimator, ABC, Generic[Fitted]):
+class MachineEstimator(Convertible, BaseEstimator, ABC, Generic[Fitted]):
     #: The formulation's name in `machines.catalogue`.
     _machine: ClassVar[str]
     n_jobs: int | None
     tol: float
+
+    def _meaning(self, name: str) -> Any:
+        """A parameter's value, as the layers below are to take it."""
+        return getattr(self, name)
 
     @abstractmethod
     def _check_X(self, X: Any, *, reset: bool) -> Data:
@@ -51,7 +56,7 @@ class MachineEstimator(BaseEstimator, ABC, Generic[Fitted]):
 
 def recipe_of(estimator: MachineEstimator) -> Recipe:
     name = estimator._machine
-    return Recipe(name, {parameter: getattr(estimator, parameter) for parameter in defaults(name)})
+    return Recipe(name, {parameter: estimator._meaning(parameter) for parameter in defaults(name)})
 
 
 def parts_of(estimator: MachineEstimator[FittedModel[Any]]) -> tuple[Machine, Settings]:

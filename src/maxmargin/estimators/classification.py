@@ -12,6 +12,7 @@ from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.collections.scoring import Classifier
 from maxmargin.estimators.docstrings import documented
+from maxmargin.estimators.exchange.counterparts import Stored, svm
 from maxmargin.estimators.kernel_base import KernelEstimator, fit_estimator, lazy_on_collections
 from maxmargin.estimators.validation import check_labels
 from maxmargin.machines.classification import wants_probabilities
@@ -29,6 +30,8 @@ class KernelClassifier(Classifier, KernelEstimator):
     probability: bool | str
     break_ties: bool
     decision_function_shape: str
+    probA_: Any = Stored()
+    probB_: Any = Stored()
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on X of shape (n_samples, n_features) and labels y of shape (n_samples,).
@@ -107,7 +110,7 @@ class KernelClassifier(Classifier, KernelEstimator):
 
 @public
 @documented
-class SVC(KernelClassifier):
+class SVC(KernelClassifier, svm.SVC):
     """Support vector classification, solved exactly and certified.
 
     Examples
@@ -170,7 +173,7 @@ class SVC(KernelClassifier):
 
 @public
 @documented
-class NuSVC(KernelClassifier):
+class NuSVC(KernelClassifier, svm.NuSVC):
     """Support vector classification in which ν takes the place of C.
 
     At most a share ν of the rows, by weight, lie inside the margin, and at least that share are

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn import get_config
 from sklearn.exceptions import NotFittedError
 
 from maxmargin._arrays import dense
@@ -27,8 +27,9 @@ from maxmargin.estimators.base import (
 )
 from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.collections.in_place import fit_in_place, map_rows
+from maxmargin.estimators.exchange.counterparts import Stored
 from maxmargin.estimators.insight import Insight
-from maxmargin.estimators.validation import check_gram, check_samples, is_collection
+from maxmargin.estimators.validation import as_sparse, check_gram, check_samples, is_collection
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.kernels.samples import unwrapped
@@ -59,13 +60,20 @@ class KernelEstimator(Insight):
     coef0: float
     device: str
     _fitted: FittedModel[Any]
+    n_support_: Any = Stored()
 
     def _check_X(self, X: Any, *, reset: bool) -> Data:
         fitted = None if reset else self._as_fitted().expansion
-        kernel = resolve_kernel(self, gamma=1.0) if fitted is None else fitted.kernel
+        kernel = self._unfitted_kernel() if fitted is None else fitted.kernel
         if isinstance(kernel, Precomputed):
             return check_gram(self, X, reset=reset)
         return check_samples(self, kernel, X, reset=reset, fitted=fitted and fitted.centres)
+
+    def _unfitted_kernel(self) -> Kernel:
+        choice = SimpleNamespace(
+            kernel=self._meaning("kernel"), degree=self.degree, coef0=self.coef0
+        )
+        return resolve_kernel(choice, gamma=1.0)
 
     def _adopt(self, model: FittedModel[Any]) -> None:
         self._fitted, vectors = model, model.expansion.centres
@@ -80,12 +88,12 @@ class KernelEstimator(Insight):
         self.n_support_ = np.array([len(model.support)], dtype=np.int32)
         self.intercept_ = model.expansion.offsets
         self.dual_coef_ = (
-            _as_sparse(model.dual_coef()) if sp.issparse(vectors) else model.dual_coef()
+            as_sparse(model.dual_coef()) if sp.issparse(vectors) else model.dual_coef()
         )
         is_function = not isinstance(self.kernel, str | Kernel)
         if self.kernel == "precomputed" or (is_function and not model.on_centres):
             vectors = np.empty((0, 0))
-        self.support_vectors_ = _as_sparse(vectors) if sp.issparse(vectors) else unwrapped(vectors)
+        self.support_vectors_ = as_sparse(vectors) if sp.issparse(vectors) else unwrapped(vectors)
         self.certificate_ = certificate = model.certificate
         self.fit_status_ = int(certificate is not None and not converged(certificate.status))
         is_single = len(model.iterations) == 1 and model.classes is None
@@ -113,7 +121,7 @@ class KernelEstimator(Insight):
         if not isinstance(self._as_fitted().kernel, Linear):
             raise AttributeError("coef_ is only available when using a linear kernel")
         w = self._fitted.expansion.w.T.copy()
-        coef: Any = _as_sparse(w) if sp.issparse(self.support_vectors_) else dense(w)
+        coef: Any = as_sparse(w) if sp.issparse(self.support_vectors_) else dense(w)
         if sp.issparse(coef):
             coef.sort_indices()
         # Writing to it would not change the model.
@@ -148,8 +156,3 @@ def fit_estimator(
         adopt(estimator, model)
     warn_if_short(model, settings, stacklevel=4)
     warn_if_costly(model, stacklevel=4)
-
-
-def _as_sparse(matrix: Any) -> Any:
-    wants_arrays = get_config().get("sparse_interface") == "sparray"
-    return sp.csr_array(matrix) if wants_arrays else sp.csr_matrix(matrix)

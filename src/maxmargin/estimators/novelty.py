@@ -10,6 +10,7 @@ from sklearn.base import OutlierMixin
 from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.docstrings import documented
+from maxmargin.estimators.exchange.counterparts import svm
 from maxmargin.estimators.kernel_base import KernelEstimator, fit_estimator, lazy_on_collections
 from maxmargin.model.fitted import FittedModel
 
@@ -85,7 +86,7 @@ class NoveltyDetector(OutlierMixin, KernelEstimator):
 
 @public
 @documented
-class OneClassSVM(NoveltyDetector):
+class OneClassSVM(NoveltyDetector, svm.OneClassSVM):
     """Novelty detection by the hyperplane that parts the rows from the origin in feature space.
 
     At most a share ν of the training rows, by weight, are outliers.

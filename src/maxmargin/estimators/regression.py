@@ -8,6 +8,7 @@ from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.collections.scoring import Regressor
 from maxmargin.estimators.docstrings import documented
+from maxmargin.estimators.exchange.counterparts import svm
 from maxmargin.estimators.kernel_base import KernelEstimator, fit_estimator, lazy_on_collections
 from maxmargin.estimators.validation import check_targets
 
@@ -38,7 +39,7 @@ class KernelRegressor(Regressor, KernelEstimator):
 
 @public
 @documented
-class SVR(KernelRegressor):
+class SVR(KernelRegressor, svm.SVR):
     """Support vector regression, solved exactly and certified."""
 
     _machine = "SVR"
@@ -85,7 +86,7 @@ class SVR(KernelRegressor):
 
 @public
 @documented
-class NuSVR(KernelRegressor):
+class NuSVR(KernelRegressor, svm.NuSVR):
     """Support vector regression that finds the width of its tube.
 
     At most a share ν of the rows, by weight, lie outside the tube, and at least that share are

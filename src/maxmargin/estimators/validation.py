@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -130,7 +131,7 @@ def _needs_no_check(
 ) -> bool:
     if hasattr(estimator, "feature_names_in_") or 0 in shape:
         return False
-    if not reset and shape[1] != estimator.n_features_in_:
+    if not reset and shape[1] != getattr(estimator, "n_features_in_", None):
         return False
     return math.isfinite(np.einsum("ij->", values))  # an overflow only means the general check
 
@@ -194,6 +195,12 @@ def check_weights(sample_weight: Any, n_rows: int, first_row: int = 0) -> Floats
     if not weights.any():
         raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
     return weights
+
+
+def as_sparse(matrix: Any) -> Any:
+    """In the class that scikit-learn is set to give."""
+    wants_arrays = get_config().get("sparse_interface") == "sparray"
+    return sp.csr_array(matrix) if wants_arrays else sp.csr_matrix(matrix)
 
 
 def on_host(values: Any) -> Any:

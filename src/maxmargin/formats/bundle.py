@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.formats.reference import Reference
+from maxmargin.formats.scalers import Scalers
 from maxmargin.kernels import Kernel
 from maxmargin.model.fitted import Model, Schema
 from maxmargin.tables.encode.encoding import TableEncoding
@@ -50,9 +51,11 @@ class Bundle:
     fitted: Model | Search | Waves | Projection
     encoding: TableEncoding | None = None
     reference: Reference | None = None
+    #: Of a pipeline. No model has both these and an encoding.
+    scalers: Scalers | None = None
 
     def best(self) -> Bundle:
         """The one that makes the predictions: of a search, its best model."""
         if not isinstance(self.fitted, Search):
             return self
-        return replace(self.fitted.best, encoding=self.encoding, reference=self.reference)
+        return replace(self, recipe=self.fitted.best.recipe, fitted=self.fitted.best.fitted)

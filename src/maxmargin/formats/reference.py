@@ -21,11 +21,12 @@ class Reference(NamedTuple):
     residuals: Floats | None = None
 
     @classmethod
-    def drawn_from(cls, X: Data, seed: int) -> Reference:
+    def drawn_from(cls, X: Data, weight: Floats | None, seed: int) -> Reference:
         if X.ndim != 2:
             return cls(None)
-        count = min(BACKGROUND_ROWS, X.shape[0])
-        return cls(X[np.random.default_rng(seed).choice(X.shape[0], count, replace=False)])
+        count = min(BACKGROUND_ROWS, X.shape[0] if weight is None else np.count_nonzero(weight))
+        chances = None if weight is None else weight / weight.sum()
+        return cls(X[np.random.default_rng(seed).choice(X.shape[0], count, False, chances)])
 
     def with_errors(self, errors: Floats) -> Reference:
         kept = np.random.default_rng(0).permutation(errors)[:_MOST_RESIDUALS]

@@ -26,7 +26,7 @@ _KERNEL_NAMES = {
 
 
 def without_table(bundle: Bundle, target: str) -> Bundle:
-    if bundle.encoding is not None:
+    if bundle.encoding is not None or bundle.scalers is not None:
         raise ValueError(
             f"{target} has no place for this model's scaling and encoding of columns, without "
             "which it would predict wrongly. Export it to ONNX."

@@ -100,10 +100,12 @@ class LinearClassification(LinearMachine):
 
     def task(self, data: Dataset) -> LinearTask:
         assert data.labels is not None
-        factors = class_weights(self.class_weight, data.labels, data.tally().totals)
         X, y, cost = _weighted_rows(data, self.C)
-        # A class without sample weight is a class without rows.
-        present = np.bincount(y, minlength=len(factors)) > 0
+        # A class without sample weight is a class without rows. But a bootstrap may leave only one,
+        # and since the intercept is penalised, the problem of all classes still has a solution.
+        totals = data.tally().totals
+        totals = totals if np.count_nonzero(totals) > 1 else np.ones(len(data.labels))
+        factors, present = class_weights(self.class_weight, data.labels, totals), totals > 0
         classes, factors, y = data.labels[present], factors[present], (present.cumsum() - 1)[y]
         if self.multi_class != "ovr":
             joint = CrammerSinger(y, cost * factors[y], len(classes))

@@ -16,6 +16,8 @@ MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", 
 MISSING_NUMBER = frozenset(
     {"-", "--", "–", "—", ".", "none", "na", "n/a", "n.a.", "nan", "null", "\\n"}
 )
+#: A whole number below this has the same spelling after it has been a float.
+EXACT_INTEGERS = 1e15
 #: A number as a program writes it, without backtracking.
 PLAIN_NUMBER = r"[+-]?+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][+-]?+[0-9]++)?+"
 
@@ -84,7 +86,8 @@ def as_cell(value: Any) -> Cell:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace").strip()
     # Integers become text, which keeps every digit of a long label.
-    return "" if value is None else str(value).strip()
+    is_gap = value is None or type(value).__name__ == "NAType"  # pandas's
+    return "" if is_gap else str(value).strip()
 
 
 def as_text(cell: Cell) -> str:

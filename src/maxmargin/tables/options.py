@@ -46,6 +46,18 @@ class EncodingOptions:
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    dates: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()
+    #: Columns that steer the fit, and are no features.
+    weight: str | None = None
+    group: str | None = None
     #: The one column that a string kernel is to read.
     text: str | None = None
     scale: bool = True
+
+    @property
+    def spelled(self) -> list[str]:
+        """The columns in which 1.5 and 1.50 are two things."""
+        labels = self.target if self.task == "classification" else None
+        named = (*self.categorical, *self.dates, *self.words, self.text, self.group, labels)
+        return [name for name in named if name is not None]

@@ -1,41 +1,48 @@
 """Rows read from a file, before anything has been decided about the columns' types."""
 
+from __future__ import annotations
+
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 
-from maxmargin._types import Data, Floats
+from maxmargin._arrays import concatenated
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.tables import cells
 from maxmargin.tables.cells import Cell, quote
-
-#: A position in the file, and the cells there.
-Row: TypeAlias = tuple[int, Sequence[Cell]]
+from maxmargin.tables.column import Coded, Column, Numbers
 
 _NOT_PLAIN = re.compile(r"[^0-9eE+.-]")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Origin:
-    """What all chunks of one file share, so that they are read alike."""
+    """What the reader has found out about a file, by the end of a chunk."""
 
     name: str
     #: What a position is called in messages: "line" or "row".
     unit: str = "line"
     missing: frozenset[str] = cells.MISSING
-    #: The decimal mark; None until a cell has shown it. Once set it never changes.
+    #: The decimal mark; None until a cell has shown it. Later chunks keep it.
     decimal: str | None = None
-    #: Whether "1.234" needs evidence to be read as a fraction, as in files with semicolons.
-    doubts_point: bool = False
+    #: Whether blanks separate the cells, so that an empty one leaves no trace.
+    is_aligned: bool = False
+    #: The columns that the file itself declares to be categories, or to name its rows.
+    nominal: frozenset[str] = frozenset()
+    index: frozenset[str] = frozenset()
     #: Sentences on what the reader skipped or assumed.
-    notes: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
 
     def at(self, position: int) -> str:
         return f"{self.name}, {self.unit} {position}"
+
+    def is_missing_number(self, cell: Cell) -> bool:
+        text = cells.as_text(cell)
+        return text in self.missing or text.lower() in cells.MISSING_NUMBER
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,30 @@ class Table:
 
     origin: Origin
     names: Sequence[str]
-    columns: Sequence[Sequence[Cell]]
+    columns: Sequence[Column]
     #: Each row's line in the file.
-    lines: Sequence[int]
+    lines: Indices
     sparse: Data = None
     #: Whether these are only some of the file's rows, drawn from all over it.
     is_sample: bool = False
+
+    @classmethod
+    def joined(cls, parts: Sequence[Table]) -> Table:
+        """Of named columns."""
+        columns = zip(*(part.columns for part in parts), strict=True)
+        merged = [Column([piece for each in own for piece in each.pieces]) for own in columns]
+        lines = np.concatenate([part.lines for part in parts])
+        return replace(parts[-1], columns=merged, lines=lines)
+
+    def take(self, rows: Indices) -> Table:
+        """In rising order."""
+        columns = [column.take(rows) for column in self.columns]
+        sparse = None if self.sparse is None else self.sparse[rows]
+        return replace(self, columns=columns, lines=self.lines[rows], sparse=sparse)
+
+    def with_missing(self, spellings: Iterable[str]) -> Table:
+        missing = self.origin.missing.union(spellings)
+        return replace(self, origin=replace(self.origin, missing=missing))
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -63,12 +88,12 @@ class Table:
         folded: dict[str, list[int]] = {}
         for position, name in enumerate(self.names):
             exact.setdefault(name, []).append(position)
-            folded.setdefault(cells.fold(name), []).append(position)
+            folded.setdefault(_loosely(name), []).append(position)
         return exact, folded
 
     def _matches(self, name: str) -> list[int]:
         exact, folded = self._positions
-        return exact.get(name) or folded.get(cells.fold(name), [])
+        return exact.get(name) or folded.get(_loosely(name), [])
 
     def __contains__(self, name: str) -> bool:
         return bool(self._matches(name))
@@ -89,26 +114,32 @@ class Table:
             )
         return matches[0]
 
-    def column(self, name: str) -> Sequence[Cell]:
+    def column(self, name: str) -> Column:
         return self.columns[self.position(name)]
+
+    def categories(self, name: str) -> tuple[Indices, list[str]]:
+        """Each row's place among the column's distinct texts, in which a missing value is ""."""
+        places: dict[str, int] = {}
+        codes = []
+        for piece in (each.coded() for each in self.column(name).pieces):
+            texts = ("" if t in self.origin.missing else t for t in map(cells.as_text, piece.cells))
+            own = np.array([places.setdefault(text, len(places)) for text in texts], dtype=np.intp)
+            codes.append(own[piece.codes])
+        return concatenated(codes), list(places)
 
     def texts(self, name: str) -> list[str]:
         """A column as text, with "" where it is missing."""
-        texts = map(cells.as_text, self.column(name))
-        return ["" if text in self.origin.missing else text for text in texts]
+        codes, texts = self.categories(name)
+        return [texts[code] for code in codes.tolist()]
 
     def numbers(self, name: str, cure: str = "") -> Floats:
         """A column as float64, with NaN where it is missing. `cure` extends the error's advice."""
-        column = self.column(name)
-        values = self._plain_numbers(column)
-        if values is None:
-            meanings = {}
-            for cell in dict.fromkeys(column):
-                try:
-                    meanings[cell] = self._number(cell, cure)
-                except ValueError as error:
-                    raise self.error(column.index(cell), name, str(error)) from None
-            values = np.array([meanings[cell] for cell in column], dtype=float)
+        values, start = np.empty(len(self)), 0
+        for piece in self.column(name).pieces:
+            own = (
+                piece.values if isinstance(piece, Numbers) else self._read(piece, name, start, cure)
+            )
+            values[start : (start := start + len(own))] = own
         for spelling in self.origin.missing - cells.MISSING:
             if (code := cells.parse_number(spelling, self.origin.decimal or ".")) is not None:
                 values[values == code] = math.nan  # --missing -999 also means -999.0.
@@ -122,24 +153,33 @@ class Table:
         place = f"{self.origin.at(self.lines[row])}, column {quote(name)}"
         return ValueError(f"{place}: {quote(self.column(name)[row])} {problem}")
 
-    def is_missing_number(self, cell: Cell) -> bool:
-        text = cells.as_text(cell)
-        return text in self.origin.missing or text.lower() in cells.MISSING_NUMBER
+    def _read(self, piece: Coded, name: str, start: int, cure: str) -> Floats:
+        if (plain := self._plain_numbers(piece.cells)) is not None:
+            return plain[piece.codes]
+        values, problems = np.empty(len(piece.cells)), {}
+        for code, cell in enumerate(piece.cells):
+            try:
+                values[code] = self._number(cell, cure)
+            except ValueError as error:
+                problems[code] = str(error)
+        if problems:
+            row = int(np.isin(piece.codes, list(problems)).argmax())
+            raise self.error(start + row, name, problems[piece.codes[row]])
+        return values[piece.codes]
 
-    def _plain_numbers(self, column: Sequence[Cell]) -> Floats | None:
-        """The fast path, for a column of nothing but numbers as programs write them."""
-        if not self.origin.missing.isdisjoint(column):
-            return None
-        text = "".join([cell for cell in column if isinstance(cell, str)])
+    def _plain_numbers(self, distinct: Sequence[Cell]) -> Floats | None:
+        """The fast path, for nothing but gaps and numbers as programs write them."""
+        known = [math.nan if cell in self.origin.missing else cell for cell in distinct]
+        text = "".join([cell for cell in known if isinstance(cell, str)])
         if _NOT_PLAIN.search(text) or ("." in text and self.origin.decimal != "."):
             return None
         try:
-            return np.array(column, dtype=float)
+            return np.array(known, dtype=float)
         except ValueError:
             return None
 
     def _number(self, cell: Cell, cure: str) -> float:
-        if self.is_missing_number(cell):
+        if self.origin.is_missing_number(cell):
             return math.nan
         mark = self.origin.decimal or "."
         value = cells.parse_number(cell, mark)
@@ -154,30 +194,12 @@ class Table:
                 f"the file, or name it with --decimal{cure}"
             )
         if other is not None and other != value:
-            if self.origin.doubts_point or "," in str(cell):
-                raise ValueError(
-                    f"is {value:g} with --decimal . and {other:g} with --decimal , so say which"
-                )
-            self.origin.decimal = "."
+            raise ValueError(
+                f"is {value:g} with --decimal . and {other:g} with --decimal , so say which"
+            )
         return value
 
-    def settle_decimal_mark(self) -> None:
-        """Take the file's decimal mark, if still open, from cells that only one mark can read."""
-        if self.origin.decimal:
-            return
-        votes = [self._decimal_mark_of(column) for column in self.columns]
-        if any(votes):
-            self.origin.decimal = max(".,", key=votes.count)
-            if self.origin.decimal == ",":
-                self.origin.notes.append("Read commas in numbers as decimal marks.")
 
-    def _decimal_mark_of(self, column: Sequence[Cell]) -> str | None:
-        texts = [cell for cell in dict.fromkeys(column) if isinstance(cell, str)]
-        for text in texts:
-            if "." in text or "," in text:
-                marks = [mark for mark in ".," if cells.parse_number(text, mark) is not None]
-                if len(marks) == 1:
-                    sample = [cell for cell in texts[:100] if not self.is_missing_number(cell)]
-                    is_numeric = 2 * sum(map(cells.looks_numeric, sample)) > len(sample)
-                    return marks[0] if is_numeric else None
-        return None
+def _loosely(name: str) -> str:
+    """NumPy puts a # before the first name."""
+    return cells.fold(name).removeprefix("#").lstrip()

@@ -16,7 +16,7 @@ import numpy as np
 from maxmargin._atomic import atomic_write
 from maxmargin._extras import import_extra
 from maxmargin.tables.cells import quote
-from maxmargin.tables.read.binary import MAX_SHEET_ROWS
+from maxmargin.tables.read.workbook import MAX_SHEET_ROWS
 
 #: One column for each name: an array of numbers, or a sequence of strings.
 Chunk: TypeAlias = Sequence[Any]

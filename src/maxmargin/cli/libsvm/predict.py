@@ -36,13 +36,14 @@ def run(arguments: Namespace) -> None:
     refuse_overwriting([arguments.data, arguments.model], [arguments.output])
     record = read_libsvm_model(arguments.model)
     is_regression, lines = record.svm_type.endswith("svr"), []
-    if arguments.b and not len(record.prob_a):
-        raise ValueError(
-            f"{arguments.model} gives no probabilities; train it with -b 1 (not for one-class)"
-        )
+    has_probabilities = len(
+        record.density_marks if record.svm_type == "one_class" else record.prob_a
+    )
+    if arguments.b and not has_probabilities:
+        raise ValueError(f"{arguments.model} gives no probabilities; train it with -b 1")
     if arguments.b and is_regression:
         lines = noise_lines(record)
-    elif len(record.prob_a) and not arguments.b:
+    elif has_probabilities and not arguments.b:
         lines = ["Model supports probability estimates, but disabled in prediction."]
     predictor = LibsvmPredictor(record, arguments)
     truth, predicted = _write_predictions(predictor, arguments)
@@ -64,15 +65,19 @@ def _write_predictions(predictor: LibsvmPredictor, arguments: Namespace) -> tupl
     from maxmargin.tables.read.libsvm_data import stream_libsvm
 
     labels, truth, predicted = predictor.record.labels, [], []
-    by_probability = arguments.b and predictor.record.is_classifier
+    detects = predictor.record.svm_type == "one_class"
+    by_probability = arguments.b and (predictor.record.is_classifier or detects)
     with atomic_write(arguments.output) as file:
         if by_probability:
-            file.write(f"labels {' '.join(map(str, labels))}\n".encode())
+            title = "label normal outlier" if detects else f"labels {' '.join(map(str, labels))}"
+            file.write(f"{title}\n".encode())
         for data in stream_libsvm(arguments.data):
             if by_probability:
                 probabilities = predictor.probabilities(data)
-                values = labels[probabilities.argmax(axis=1)]
-                layout = " ".join(["%d", *["%g"] * len(labels)])
+                values = (
+                    predictor.predict(data) if detects else labels[probabilities.argmax(axis=1)]
+                )
+                layout = " ".join(["%d", *["%g"] * probabilities.shape[1]])
                 np.savetxt(file, np.column_stack([values, probabilities]), layout)
             else:
                 values = predictor.predict(data)

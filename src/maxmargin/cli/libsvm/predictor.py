@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._types import Data, Floats
+from maxmargin.cli.libsvm.density import inlier_probability
 from maxmargin.cli.models import Predictor
 from maxmargin.formats.libsvm.conversion import imported
 from maxmargin.formats.libsvm.text import LibsvmModel
@@ -41,8 +42,15 @@ class LibsvmPredictor:
             return np.full(len(data.labels), self.record.labels[0])
         return self._predictor.predict(self._features(data))
 
+    def scores(self, data: LibsvmData) -> Floats:
+        assert self._predictor is not None
+        return self._predictor.decision(self._features(data))
+
     def probabilities(self, data: LibsvmData) -> Floats:
-        """Columns in the order of the record's labels. With -b 1, the likeliest is predicted."""
+        """Columns in the order of the record's labels, or of inliers and outliers."""
+        if self.record.svm_type == "one_class":
+            inside = inlier_probability(self.scores(data), self.record.density_marks)
+            return np.column_stack([inside, 1 - inside])
         if self._predictor is None:
             return np.ones((len(data.labels), 1))
         columns = np.searchsorted(np.sort(self.record.labels), self.record.labels)

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     for flag, default, n_choices, meaning in [
         ("-s", 0, 5, "0 C-SVC, 1 nu-SVC, 2 one-class, 3 epsilon-SVR, 4 nu-SVR"),
         ("-t", 2, 5, "the kernel: 0 linear, 1 polynomial, 2 RBF, 3 sigmoid, 4 precomputed"),
-        ("-b", 0, 2, "1 adds probability estimates, except to one-class"),
+        ("-b", 0, 2, "1 adds probability estimates"),
         ("-h", 1, 2, "0 turns shrinking off"),
     ]:
         choices, meaning = range(n_choices), f"{meaning} (default {default})"
@@ -58,8 +58,6 @@ def run(arguments: Namespace) -> None:
 
     if arguments.v is not None and (arguments.v < 2 or arguments.checkpoint):
         raise UsageError("-v needs at least 2 folds, and takes no --checkpoint")
-    if arguments.b and arguments.s == 2:
-        raise UsageError("a one-class SVM gives no probabilities; leave out -b 1")
     if arguments.v is None:
         if arguments.model is None and arguments.data == "-":
             raise UsageError("name the model file, as the data has no name")

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from maxmargin._types import Floats, Indices
 from maxmargin.cli.console import UsageError, shows_progress, tell
 from maxmargin.cli.folds import deal_folds
+from maxmargin.cli.libsvm.density import density_marks
 from maxmargin.cli.libsvm.predictor import LibsvmPredictor
 from maxmargin.cli.model_flags import given_parameters
 from maxmargin.cli.models import checked, fitted
@@ -66,8 +67,8 @@ class LibsvmTrainer:
     def _class_weights(self, labels: Floats) -> dict[int, float]:
         weights: dict[int, float] = {}
         for label, weight in self._flags.w:
-            if not 0 < weight < math.inf:
-                raise UsageError(f"the weight of -w{label:g} must be a finite number above 0")
+            if not 0 <= weight < math.inf:
+                raise UsageError(f"the weight of -w{label:g} must be a finite number of at least 0")
             if self._flags.s != 0:
                 tell("warning", f"-w{label:g} is ignored, as it applies only to -s 0")
             elif label not in labels:
@@ -79,7 +80,16 @@ class LibsvmTrainer:
     def train(self, data: LibsvmData) -> tuple[LibsvmModel, Model | None]:
         """The model in LIBSVM's terms, and in ours: None if the data have one class."""
         record, model = self._fit(data)
-        if self._flags.b and not self._classifies:
+        if self._flags.b and record.svm_type == "one_class":
+            predictor = LibsvmPredictor(record, Namespace(n_jobs=self._flags.n_jobs))
+            if (marks := density_marks(predictor.scores(data))) is None:
+                tell(
+                    "warning",
+                    "probabilities need five inliers and five outliers, so there are none",
+                )
+            else:
+                record = replace(record, density_marks=marks)
+        elif self._flags.b and not self._classifies:
             residuals = data.labels - self.cross_validate(data, _NOISE_FOLDS, by_probability=False)
             record = replace(record, prob_a=np.array([_laplace_scale(residuals)]))
         return record, model
@@ -96,16 +106,23 @@ class LibsvmTrainer:
         if self._classifies:
             y = y.astype(np.int64)
             order = _label_order(y)
+            # A class of weight 0 loses every vote, as if it were absent.
+            order = order[[self._weights.get(label, 1.0) > 0 for label in order.tolist()]]
+            if not len(order):
+                raise UsageError("-w gives every class the weight 0")
             if len(order) == 1:
                 return self._constant_model(order), None
-            weights = {label: weight for label, weight in self._weights.items() if label in order}
+            weights = {label: weight for label, weight in self._weights.items() if label in y}
             changes["class_weight"] = weights or None
         recipe = self._recipe.but(**changes)
         model = fitted(recipe, X, y)
         return libsvm_record(Bundle(recipe, model), label_order=order, indices=indices), model
 
     def _constant_model(self, labels: Indices) -> LibsvmModel:
-        tell("warning", f"the training data have one class, so the model always says {labels[0]}")
+        tell(
+            "warning",
+            f"the training data have one class with weight, so the model always says {labels[0]}",
+        )
         kernel = list(KERNEL_TYPES)[self._flags.t]
         return LibsvmModel(
             SVM_TYPES[self._flags.s],

@@ -64,7 +64,7 @@ def choose_recipe(arguments: Namespace, encoding: TableEncoding) -> Recipe:
     if "class_weight" in given and isinstance(encoding.target, ClassTarget):
         given["class_weight"] = _class_weights(given["class_weight"], encoding.target)
     if arguments.tune:
-        from maxmargin.cli.table.tuning import search_defaults
+        from maxmargin.cli.table.tuning import checked_scoring, search_defaults
 
         if name not in _TUNERS:
             raise UsageError(f"--tune searches for SVC and SVR, and not for {name}")
@@ -72,6 +72,7 @@ def choose_recipe(arguments: Namespace, encoding: TableEncoding) -> Recipe:
         if arguments.per_feature and given["kernel"] != "rbf":
             raise UsageError("--per-feature learns the scales of --kernel rbf; leave one out")
         given["per_feature"] = arguments.per_feature
+        given["scoring"] = arguments.scoring and checked_scoring(arguments.scoring)
         for parameter in _GRIDS.keys() & given.keys():
             if isinstance(given[parameter], str):
                 raise UsageError("with --tune, give --gamma a number or leave it out")

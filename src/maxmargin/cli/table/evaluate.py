@@ -23,17 +23,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from maxmargin.cli.table.evaluation import Evaluation, answers, examples
+    from maxmargin.cli.table.evaluation import Evaluation, answers
+    from maxmargin.cli.table.examples import ExampleMaker
     from maxmargin.cli.table.report import page
     from maxmargin.cli.table.report.summary import Summary
     from maxmargin.cli.table.saved import ModelOnTable
+    from maxmargin.tables.options import EncodingOptions
 
     refuse_overwriting([arguments.model, arguments.data], [arguments.report])
     page.check_possible(arguments.report)
     job, parts = ModelOnTable(arguments), []
     encoding = job.encoding
-    for table in job.tables():
-        X, y = examples(encoding, table, job.findings)
+    for X, y, *_ in map(ExampleMaker(encoding, EncodingOptions(), job.findings), job.tables()):
         if len(y):
             parts.append(
                 answers(job.predictor, encoding.target, X, y, in_detail=bool(arguments.report))

@@ -7,18 +7,13 @@ import numpy as np
 
 from maxmargin._streamed import Streamed, in_parts
 from maxmargin._types import Data, Indices
-from maxmargin.cli.folds import deal_folds
 from maxmargin.cli.models import Predictor, fitted
+from maxmargin.cli.table.examples import Examples, Target
 from maxmargin.formats.bundle import Bundle
-from maxmargin.tables.encode.columns import ClassTarget, Findings, NumericTarget
-from maxmargin.tables.encode.encoding import TableEncoding
-from maxmargin.tables.table import Table
+from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
 
-FOLDS = 5
 #: With more rows than this, one fold is a large enough sample.
 _MOST_ROWS_FOR_ALL_FOLDS = 5000
-
-Target = ClassTarget | NumericTarget | None
 
 
 @dataclass(frozen=True)
@@ -74,13 +69,6 @@ class Evaluation:
         return facts
 
 
-def examples(encoding: TableEncoding, table: Table, findings: Findings) -> tuple[Data, np.ndarray]:
-    """Features and targets. Novelty detection has no targets, and ignores these zeros."""
-    if encoding.target is None:
-        return encoding.features(table, findings), np.zeros(len(table))
-    return encoding.labelled(table, findings)
-
-
 def answers(
     predictor: Predictor, target: Target, X: Data, y: np.ndarray, *, in_detail: bool
 ) -> tuple[np.ndarray, ...]:
@@ -100,38 +88,28 @@ def answers(
     return y, predictor.predict(X), decisions, probabilities
 
 
-def example_lines(encoding: TableEncoding, table: Table) -> Indices:
-    """Where in the file each of the `examples` is."""
-    lines = np.array(table.lines)
-    return lines if encoding.target is None else lines[encoding.target.encode(table, Findings())[1]]
-
-
-def strata(y: np.ndarray, target: Target) -> np.ndarray:
-    return y if isinstance(target, ClassTarget) else np.zeros(len(y))
-
-
 def validate(
-    bundle: Bundle, X: Data, y: np.ndarray, seed: int, unscored: Indices | None, *, in_detail: bool
+    bundle: Bundle, examples: Examples, seed: int, unscored: Indices | None, *, in_detail: bool
 ) -> Evaluation:
     """Fit without some of the rows, and predict those. `unscored` rows are only ever fitted."""
     assert bundle.encoding is not None
     recipe, target = bundle.recipe.but(checkpoint=None), bundle.encoding.target
-    recipe, n_folds = recipe if in_detail else recipe.but(probability=False), min(FOLDS, len(y))
-    running = recipe.parameters
-    folds = deal_folds(strata(y, target), n_folds, seed)
+    recipe = recipe if in_detail else recipe.but(probability=False)
+    (X, y, _, weight, groups), folds = examples, examples.folds(target, seed)
+    n_folds, running = int(folds.max()) + 1, recipe.parameters
     if unscored is not None:
-        folds[unscored] = -1
+        folds[unscored if groups is None else np.isin(groups, groups[unscored])] = -1
     is_small, parts = len(y) <= _MOST_ROWS_FOR_ALL_FOLDS, []
-    for fold in range(n_folds if is_small else 1):
-        if not (held := folds == fold).any():
-            continue
+    for fold in np.unique(folds[folds >= 0])[: n_folds if is_small else 1]:
+        held = folds == fold
         if isinstance(X, Streamed):
-            model, batches = fitted(recipe, X, y, 1.0 * ~held), in_parts(X, np.flatnonzero(held))
+            model = fitted(recipe, X, y, ~held * (1.0 if weight is None else weight))
         else:
-            model, batches = fitted(recipe, X[~held], y[~held]), iter([(slice(None), X[held])])
+            model = fitted(recipe, X[~held], y[~held], None if weight is None else weight[~held])
         predictor = Predictor.on(model, running["n_jobs"], running.get("device", "cpu"))
-        truth = y[held]
-        for at, rows in batches:
-            parts.append(answers(predictor, target, rows, truth[at], in_detail=in_detail))
-    source = f"{n_folds}-fold cross-validation" if is_small else "a held-out fifth of the rows"
-    return Evaluation.join(source, target, parts)
+        truth, rows = y[held], np.flatnonzero(held)
+        for at, batch in in_parts(X, rows) if X.ndim == 2 else [(slice(None), X[rows])]:
+            parts.append(answers(predictor, target, batch, truth[at], in_detail=in_detail))
+    kind = "rows" if groups is None else "groups"
+    source = f"{n_folds}-fold cross-validation" if is_small else f"a held-out fifth of the {kind}"
+    return Evaluation.join(source + " by groups" * (is_small and kind == "groups"), target, parts)

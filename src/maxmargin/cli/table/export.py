@@ -7,6 +7,7 @@ For example:
 
 import os
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import Any
 
 from maxmargin.cli.console import UsageError, refuse_overwriting
@@ -19,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a saved model, or a LIBSVM model file")
     add("-o", "--output", metavar="FILE", required=True, help="where to write")
+    add("--float32", action="store_true", help="for ONNX: take numbers as float32")
     add("--to", choices=_FORMATS, help=f"default: by the suffix ({', '.join(_SUFFIXES)})")
 
 
@@ -32,5 +34,8 @@ def run(arguments: Namespace) -> None:
     if format is None:
         raise UsageError(f"name the format with --to: {', '.join(_FORMATS)}")
     refuse_overwriting([arguments.model], [arguments.output])
-    writers: Any = {"onnx": export_onnx, "libsvm": write_libsvm_bundle, "maxmargin": write_bundle}
+    if arguments.float32 and format != "onnx":
+        raise UsageError("--float32 applies to ONNX alone; leave it out")
+    to_onnx = partial(export_onnx, input_dtype="float32" if arguments.float32 else "float64")
+    writers: Any = {"onnx": to_onnx, "libsvm": write_libsvm_bundle, "maxmargin": write_bundle}
     writers[format](open_model(arguments.model), arguments.output)

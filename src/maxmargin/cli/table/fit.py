@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from maxmargin.cli.console import UsageError, refuse_overwriting
@@ -26,14 +27,13 @@ from maxmargin.tables.options import EncodingOptions, TableOptions
 
 if TYPE_CHECKING:
     from maxmargin.cli.table.intake import Intake
-    from maxmargin.tables.encode.encoding import TableEncoding
     from maxmargin.tables.table import Table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "maxmargin fit DATA --target COLUMN -o MODEL [options]"
     add = parser.add_argument
-    add("data", help="CSV, TSV, Parquet, xlsx or LIBSVM text, or - for standard input")
+    add("data", help="CSV, TSV, Parquet, xlsx, ARFF or LIBSVM text, or - for standard input")
     add("-o", "--output", metavar="MODEL", required=True, help="where to save the model")
     add("--report", metavar="PAGE", help="also write an HTML page with scores and plots")
     add("--json", action="store_true", help="print the result as JSON")
@@ -48,22 +48,17 @@ def run(arguments: Namespace) -> None:
     from maxmargin.cli.table.estimator_choice import is_on_centres
     from maxmargin.cli.table.intake import in_memory, on_disk
     from maxmargin.cli.table.report import page
-    from maxmargin.tables.encode.inference import learn_encoding
 
     _check_flags(arguments)
     refuse_overwriting([arguments.data], [arguments.output, arguments.report, arguments.checkpoint])
     page.check_possible(arguments.report)
 
-    def learn(table: Table) -> TableEncoding:
-        return learn_encoding(table, _encoding_options(arguments, table))
-
-    def target_in(table: Table) -> str | None:
-        return _encoding_options(arguments, table).target
-
-    source = arguments.data, options_from(arguments, TableOptions), learn
+    source = arguments.data, options_from(arguments, TableOptions)
+    spelled = options_from(arguments, EncodingOptions).spelled
+    settle = partial(_encoding_options, arguments)
     if not is_on_centres(arguments):
-        return _fit(arguments, in_memory(*source))
-    with on_disk(*source, target_in, beside=arguments.output) as intake:
+        return _fit(arguments, in_memory(*source, spelled, settle))
+    with on_disk(*source, spelled, settle, beside=arguments.output) as intake:
         _fit(arguments, intake)
 
 
@@ -79,15 +74,17 @@ def _fit(arguments: Namespace, intake: Intake) -> None:
     from maxmargin.formats.saved.files import write_bundle
     from maxmargin.tables.encode.columns import NumericTarget
 
-    encoding, X, y, origin, lines, notes = intake
+    encoding, examples, origin, notes = intake
+    if examples.weight is not None and not examples.weight.any():
+        raise ValueError(f"{origin.name}: every row has the weight 0")
     recipe, seed, taught = choose_recipe(arguments, encoding), arguments.seed, None
-    with in_terms_of_table(encoding, origin, lines):
+    with in_terms_of_table(encoding, origin, examples.lines):
         if arguments.tune:
             from maxmargin.cli.table.tuning import searched
 
-            bundle, taught = searched(recipe, X, y, encoding.target, seed)
+            bundle, taught = searched(recipe, examples, encoding.target, seed)
         else:
-            bundle = Bundle(recipe, fitted(recipe, X, y))
+            bundle = Bundle(recipe, fitted(recipe, examples.X, examples.y, examples.weight))
     if search := bundle.fitted if isinstance(bundle.fitted, Search) else None:
         notes.append(
             f"Tried {len(search.results['params']):,} settings. The best was chosen on "
@@ -97,14 +94,14 @@ def _fit(arguments: Namespace, intake: Intake) -> None:
         notes.append(f"The scales were learned on {len(taught):,} rows, which no score counts.")
     elif arguments.per_feature:
         notes.append("Kept one gamma, since a scale for each feature did not validate better.")
-    reference = Reference.drawn_from(X, seed)
+    reference = Reference.drawn_from(examples.X, examples.weight, seed)
     bundle = replace(bundle.best(), encoding=encoding, reference=reference)
     # Saved first, so that an interrupted validation loses nothing.
     write_bundle(bundle, arguments.output)
     evaluation = None
     if not arguments.no_validation:
         try:
-            evaluation = validate(bundle, X, y, seed, taught, in_detail=bool(arguments.report))
+            evaluation = validate(bundle, examples, seed, taught, in_detail=bool(arguments.report))
         except ValueError as error:
             notes.append(f"No validation, since a fit on part of the rows failed: {error}")
     if evaluation and isinstance(encoding.target, NumericTarget):
@@ -120,8 +117,13 @@ def _check_flags(arguments: Namespace) -> None:
     check_model_output(arguments)
     if arguments.per_feature and not arguments.tune:
         raise UsageError("--per-feature is part of a search; add --tune")
-    if arguments.text is not None and (arguments.numeric or arguments.categorical):
-        raise UsageError("--text learns from one column; leave out --numeric and --categorical")
+    if arguments.scoring and not arguments.tune:
+        raise UsageError("--scoring chooses among the settings of a search; add --tune")
+    others = arguments.numeric, arguments.categorical, arguments.dates, arguments.words
+    if arguments.text is not None and any(others):
+        raise UsageError(
+            "--text learns from one column; leave out --numeric, --categorical, --date and --words"
+        )
 
 
 def _encoding_options(arguments: Namespace, table: Table) -> EncodingOptions:

@@ -48,9 +48,14 @@ def add_encoding_flags(parser: ArgumentParser) -> None:
     for flag, effect in [
         ("--numeric", "use a column as numbers"),
         ("--categorical", "use a column as categories"),
+        ("--date", "use a column of dates, as a trend and seasons"),
+        ("--words", "use a column of free text, by TF-IDF"),
         ("--ignore", "leave a column out"),
     ]:
-        add(flag, metavar="COLUMN", action="append", help=f"{effect} (may be repeated)")
+        name, meaning = "dates" if flag == "--date" else flag[2:], f"{effect} (may be repeated)"
+        add(flag, dest=name, metavar="COLUMN", action="append", help=meaning)
+    add("--weight", metavar="COLUMN", help="how many times each row counts in the fit")
+    add("--group", metavar="COLUMN", help="rows with the same value stay in one fold")
     add("--text", metavar="COLUMN", help="learn from this column alone, with a string kernel")
     add("--no-scale", dest="scale", action="store_false", help="leave numbers as they are")
 

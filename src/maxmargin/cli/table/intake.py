@@ -11,87 +11,84 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maxmargin._arrays import dense
 from maxmargin._streamed import CELLS_AT_ONCE, Streamed
-from maxmargin._types import Data, Indices
-from maxmargin.cli.table.evaluation import example_lines, examples
+from maxmargin.cli.table.examples import ExampleMaker, Examples
 from maxmargin.cli.table.saved import counted
 from maxmargin.tables.encode.columns import ClassTarget, Findings
 from maxmargin.tables.encode.encoding import TableEncoding
-from maxmargin.tables.options import TableOptions
+from maxmargin.tables.encode.inference import learn_encoding
+from maxmargin.tables.options import EncodingOptions, TableOptions
 from maxmargin.tables.read.files import read_table, stream_table
 from maxmargin.tables.spool import MOST_LABELS, Spool
 from maxmargin.tables.table import Origin, Table
 
-Learn = Callable[[Table], TableEncoding]
+#: Gives the options once the table's columns are known. It raises for a mistake in the flags.
+Settle = Callable[[Table], EncodingOptions]
 
 
 class Intake(NamedTuple):
     encoding: TableEncoding
-    X: Data
-    y: np.ndarray
+    examples: Examples
     origin: Origin
-    #: Where in the file each row is, if a failure may have to name rows.
-    lines: Indices
     notes: list[str]
 
 
-def in_memory(source: str, options: TableOptions, learn: Learn) -> Intake:
-    return _encoded(read_table(source, options), learn)
+def in_memory(source: str, options: TableOptions, spelled: list[str], settle: Settle) -> Intake:
+    table = read_table(source, options, spelled)
+    return _encoded(table, settle(table))
 
 
-def _encoded(table: Table, learn: Learn) -> Intake:
-    encoding, findings = learn(table), Findings()
-    X, y = examples(encoding, table, findings)
-    notes = [*table.origin.notes, *findings.describe()]
-    return Intake(encoding, X, y, table.origin, example_lines(encoding, table), notes)
+def _encoded(table: Table, options: EncodingOptions) -> Intake:
+    notes, findings = list(table.origin.notes), Findings()
+    encoding = learn_encoding(table, options, notes)
+    examples = ExampleMaker(encoding, options, findings)(table)
+    return Intake(encoding, examples, table.origin, notes + findings.describe())
 
 
 @contextmanager
 def on_disk(
-    source: str,
-    options: TableOptions,
-    learn: Learn,
-    check: Callable[[Table], str | None],
-    beside: str,
+    source: str, options: TableOptions, spelled: list[str], settle: Settle, beside: str
 ) -> Iterator[Intake]:
-    """In nameless files in the folder of `beside`, since the system's own may lie in memory.
-
-    `check` gets the first rows, so that a mistake shows at once, and gives the target's name.
-    """
+    """In nameless files in the folder of `beside`, since the system's own may lie in memory."""
     folder = os.path.dirname(os.path.abspath(beside))
-    chunks = counted(stream_table(source, options, splits_libsvm=False))
-    target = check(first := next(chunks))
+    chunks = counted(stream_table(source, options, splits_libsvm=False, spelled=spelled))
+    settled = settle(first := next(chunks))
     if first.sparse is not None:
-        yield _encoded(first, learn)
+        yield _encoded(first, settled)
         return
     with tempfile.TemporaryFile(dir=folder) as features:
         with tempfile.TemporaryFile(dir=folder) as cells:
-            spool = Spool(chain([first], chunks), cells, target)
-            encoding, findings, targets = learn(sample := spool.sample()), Findings(), []
-            width = len(encoding.feature_names)
-            for table in counted(_in_pieces(spool, CELLS_AT_ONCE // width + 1)):
-                X, y = examples(encoding, table, findings)
-                features.write(X.data)
-                targets.append(y)
+            spool = Spool(chain([first], chunks), cells, settled.target)
+            origin, notes, findings = spool.origin, list(spool.origin.notes), Findings()
+            encoding = learn_encoding(sample := spool.sample(), settled, notes)
+            width, parts = len(encoding.feature_names), []
+            pieces = counted(_in_pieces(spool, CELLS_AT_ONCE // width + 1))
+            for part in map(ExampleMaker(encoding, settled, findings), pieces):
+                features.write(dense(part.X).data)
+                parts.append((part.y, part.weight, part.groups))
         features.flush()
-        y, notes = np.concatenate(targets), [*first.origin.notes, *findings.describe()]
+        y, weight, groups = (
+            None if each[0] is None else np.concatenate(each) for each in zip(*parts, strict=True)
+        )
+        assert y is not None
         if isinstance(encoding.target, ClassTarget) and y.min() < 0:
             raise ValueError(
-                f"{first.origin.name}: the target has over {MOST_LABELS:,} labels, the limit of a "
+                f"{origin.name}: the target has over {MOST_LABELS:,} labels, the limit of a "
                 "streamed table; merge the rare ones, or give --task regression"
             )
+        notes += findings.describe()
         if sample.is_sample:
             notes.append(
                 f"The columns' scales and categories come from {len(sample):,} of the rows."
             )
-        del spool, sample, targets
+        del spool, sample, parts
         X = Streamed(np.memmap(features, np.float64, "r", shape=(len(y), width)))
-        yield Intake(encoding, X, y, first.origin, np.empty(0, np.intp), notes)
+        yield Intake(encoding, Examples(X, y, np.empty(0, np.intp), weight, groups), origin, notes)
 
 
 def _in_pieces(spool: Spool, step: int) -> Iterator[Table]:
     """One-hot columns make a chunk many times larger."""
     for table in spool:
-        for start in range(0, len(table), step):
-            columns = [column[start : start + step] for column in table.columns]
-            yield Table(table.origin, table.names, columns, table.lines[start : start + step])
+        cuts = np.array_split(np.arange(len(table)), -(-len(table) // step))
+        yield from map(table.take, cuts) if len(cuts) > 1 else [table]

@@ -44,8 +44,8 @@ class ModelOnTable:
             )
         self.predictor = Predictor.as_flagged(self.bundle.recipe, model, arguments)
         self.encoding, self.findings = encoding, Findings()
-        self.n_rows = 0
-        self._reader_notes: list[str] = []
+        self.n_rows, self._spelled = 0, [*getattr(arguments, "keep", ()), *encoding.spelled]
+        self._reader_notes: tuple[str, ...] = ()
 
     def background(self) -> Data:
         """Raises unless the model's predictions can be explained."""
@@ -70,7 +70,9 @@ class ModelOnTable:
     def tables(self) -> Iterator[Table]:
         growth = len(self.encoding.feature_names) / max(len(self.encoding.columns), 1)
         chunk_cells = min(_READ_CELLS, int(_ENCODED_CELLS / growth) + 1)
-        for table in counted(stream_table(self._source, self._options, chunk_cells)):
+        chunk_cells = _READ_CELLS if self.encoding.is_sparse else chunk_cells
+        tables = stream_table(self._source, self._options, chunk_cells, spelled=self._spelled)
+        for table in counted(tables):
             self._reader_notes = table.origin.notes
             yield table
             self.n_rows += len(table)

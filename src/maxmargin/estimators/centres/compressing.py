@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from maxmargin._threads import thread_count
 from maxmargin.estimators.base import checked_samples
 from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.exchange.bundling import bundle_of, estimator_of, is_ours, kind_of
+from maxmargin.estimators.exchange.pipelines import with_last
 from maxmargin.estimators.exchange.scikit_learn import from_sklearn
 from maxmargin.estimators.exchange.table_model import TableModel, encoding_of, features_of
 from maxmargin.estimators.validation import checked_in_parts
@@ -63,8 +63,7 @@ def compress(
     (X,) = in_memory(X=X)
     if isinstance(model, Pipeline):
         features = model[:-1].transform(X) if len(model) > 1 else X
-        last = model.steps[-1][0], compress(model[-1], features, n_centers, **options)
-        return Pipeline([*deepcopy(model.steps[:-1]), last])
+        return with_last(model, compress(model[-1], features, n_centers, **options))
     if kind_of(model).startswith("sklearn.svm."):
         model = from_sklearn(model)
     if not is_ours(model):

@@ -4,12 +4,21 @@ import inspect
 from dataclasses import replace
 
 from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin.estimators.approximation import KERNEL_OR_NONE, Nystroem, RandomFourierFeatures
-from maxmargin.estimators.base import MachineEstimator, adopt, model_of, schema_of, set_schema
+from maxmargin.estimators.base import (
+    MachineEstimator,
+    adopt,
+    model_of,
+    recipe_of,
+    schema_of,
+    set_schema,
+)
 from maxmargin.estimators.centres.approximate import ApproximateSVC, ApproximateSVR
 from maxmargin.estimators.classification import SVC, NuSVC
+from maxmargin.estimators.exchange.pipelines import pipeline_of, scalers_of, steps_of
 from maxmargin.estimators.exchange.table_model import (
     TableModel,
     encoding_of,
@@ -46,7 +55,9 @@ def is_ours(model: object) -> bool:
 
 
 def bundle_of(model: BaseEstimator | TableModel) -> Bundle:
-    """Of a model that `is_ours`. A subclass counts as its base."""
+    """Of a model that `is_ours`, or a pipeline that ends in one. A subclass counts as its base."""
+    if isinstance(model, Pipeline):
+        return replace(bundle_of(steps_of(model)[1]), scalers=scalers_of(model))
     if isinstance(model, TableModel):
         inner = bundle_of(model.estimator)
         return replace(inner, encoding=encoding_of(model), reference=reference_of(model))
@@ -54,7 +65,7 @@ def bundle_of(model: BaseEstimator | TableModel) -> Bundle:
     name, kind = next(each for each in ESTIMATORS.items() if isinstance(model, each[1]))
     recipe = Recipe(name, {each: getattr(model, each) for each in sorted(_parameters(kind))})
     if isinstance(model, MachineEstimator):
-        return Bundle(recipe, model_of(model))
+        return Bundle(recipe.but(**recipe_of(model).parameters), model_of(model))
     if isinstance(model, SVCCV | SVRCV):
         found = (getattr(model, attribute) for attribute in _OF_SEARCH)
         return Bundle(recipe, Search(bundle_of(model.best_estimator_), *found))
@@ -64,7 +75,7 @@ def bundle_of(model: BaseEstimator | TableModel) -> Bundle:
 
 
 def estimator_of(bundle: Bundle) -> BaseEstimator | TableModel:
-    """The estimator, or a `TableModel` around it."""
+    """The estimator, or a pipeline or a `TableModel` around it."""
     kind, fitted = ESTIMATORS[bundle.recipe.name], bundle.fitted
     if not issubclass(kind, MachineEstimator):
         require_known(bundle.recipe.parameters, _parameters(kind))
@@ -81,6 +92,8 @@ def estimator_of(bundle: Bundle) -> BaseEstimator | TableModel:
         )
     else:
         adopt(estimator, fitted)
+    if bundle.scalers is not None:
+        return pipeline_of(bundle.scalers, estimator)
     return estimator if bundle.encoding is None else table_model_of(estimator, bundle)
 
 

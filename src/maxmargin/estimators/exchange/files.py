@@ -13,6 +13,8 @@ from maxmargin.estimators.exchange.bundling import (
     is_ours,
     kind_of,
 )
+from maxmargin.estimators.exchange.patching import SUBSTITUTES
+from maxmargin.estimators.exchange.pipelines import steps_of
 from maxmargin.estimators.exchange.table_model import TableModel
 from maxmargin.formats.libsvm.conversion import read_libsvm_bundle, write_libsvm_bundle
 from maxmargin.formats.onnx.export import export_onnx, not_a_predictor
@@ -28,6 +30,7 @@ def save(model: BaseEstimator | TableModel, file: File) -> None:
     ----------
     model : estimator
         Any fitted estimator or transformer of maxmargin whose kernel is not a Python function.
+        Or a pipeline of scikit-learn's four per-column scalers that ends in one.
     file : path or binary file
         A path is replaced atomically: after any failure the old file is still there.
 
@@ -40,12 +43,12 @@ def save(model: BaseEstimator | TableModel, file: File) -> None:
     >>> load(io.BytesIO(file.getvalue())).predict([[0.9]]).tolist()
     ['yes']
     """
-    estimator = model.estimator if isinstance(model, TableModel) else model
+    estimator = model.estimator if isinstance(model, TableModel) else steps_of(model)[1]
     # A subclass may predict by more than a file can hold.
-    if type(estimator) not in ESTIMATORS.values():
+    if type(estimator) not in (*ESTIMATORS.values(), *SUBSTITUTES):
         raise TypeError(
             f"A {kind_of(estimator)} cannot be saved, only maxmargin's own estimators. Convert a "
-            "scikit-learn SVM with from_sklearn, and save the steps of a pipeline one by one."
+            "scikit-learn SVM with from_sklearn."
         )
     write_bundle(bundle_of(model), file, estimator_of)
 
@@ -110,7 +113,9 @@ def from_libsvm(file: File, *, n_features: int | None = None) -> BaseEstimator:
 
 
 @public
-def to_onnx(model: BaseEstimator | TableModel, file: File | None = None) -> Any:
+def to_onnx(
+    model: BaseEstimator | TableModel, file: File | None = None, *, input_dtype: Any = "float64"
+) -> Any:
     """Export a fitted model as an ONNX graph that computes in float64.
 
     The input "X" has the shape (n_samples, n_features). A model from ``maxmargin fit`` has one
@@ -121,14 +126,17 @@ def to_onnx(model: BaseEstimator | TableModel, file: File | None = None) -> Any:
     Parameters
     ----------
     model : estimator
-        A classifier, regressor or novelty detector of maxmargin, with a kernel on numbers.
+        A classifier, regressor or novelty detector of maxmargin, with a kernel on numbers. Or a
+        pipeline of scikit-learn's four per-column scalers that ends in one.
     file : path or binary file, optional
         Where to write the graph as well. A path is replaced atomically.
+    input_dtype : float64 or float32, default="float64"
+        The type of the numbers that the graph takes.
 
     Returns
     -------
     onnx.ModelProto
     """
-    if not is_ours(model):
-        raise not_a_predictor(kind_of(model))
-    return export_onnx(bundle_of(model), file)
+    if not is_ours(last := steps_of(model)[1]):
+        raise not_a_predictor(kind_of(last))
+    return export_onnx(bundle_of(model), file, input_dtype)

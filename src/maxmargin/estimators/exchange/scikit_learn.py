@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._arrays import canonical_csr, check_structure, dense
 from maxmargin._public import public
 from maxmargin.estimators.base import adopt, schema_of
+from maxmargin.estimators.exchange import counterparts
 from maxmargin.estimators.exchange.bundling import ESTIMATORS, bundle_of, is_ours, kind_of
 from maxmargin.estimators.exchange.import_check import check_import
+from maxmargin.estimators.exchange.pipelines import with_last
 from maxmargin.estimators.linear.base import LinearEstimator
 from maxmargin.formats.standard import (
     STANDARD_MACHINES,
@@ -42,6 +45,7 @@ def from_sklearn(model: BaseEstimator) -> BaseEstimator:
     Parameters
     ----------
     model : SVC, NuSVC, OneClassSVM, SVR, NuSVR, LinearSVC or LinearSVR of ``sklearn.svm``
+        Or a pipeline that ends in one.
 
     Returns
     -------
@@ -54,12 +58,16 @@ def from_sklearn(model: BaseEstimator) -> BaseEstimator:
     Both models are tried on a few rows, since a subclass may predict by more than its attributes.
     Other scores or labels raise a ValueError. Other probabilities are left out, with a warning.
     """
+    if isinstance(model, Pipeline):
+        return with_last(model, from_sklearn(model[-1]))
+    if is_ours(model):
+        return deepcopy(model)
     name = next((name for name in _NAMES if isinstance(model, _their_class(name))), None)
     if name is None:
         raise TypeError(
             f"from_sklearn takes one of sklearn.svm's {', '.join(_NAMES)}, and not a "
-            f"{type(model).__module__}.{type(model).__name__}. Of a pipeline, pass the last step; "
-            "of a search, its best_estimator_."
+            f"{type(model).__module__}.{type(model).__name__}. Of a search, pass its "
+            "best_estimator_."
         )
     check_is_fitted(model)
     ours = _with_parameters_of(model, ESTIMATORS[name]())
@@ -106,10 +114,8 @@ def kernel_model_of(svm: BaseEstimator) -> FittedModel[Any]:
         )
     readout: Readout = Targets() if is_regressor(svm) else Region(holds_boundary=False)
     if is_classifier(svm):
-        parts = (
-            np.array(each)
-            for each in (svm.classes_, svm.class_weight_, counts, svm._probA, svm._probB)
-        )
+        sigmoids = (getattr(svm, name, ()) for name in ("_probA", "_probB"))
+        parts = map(np.array, (svm.classes_, svm.class_weight_, counts, *sigmoids))
         readout = replace(Vote(*parts), conventions=Conventions(tuple(range(k)), True))  # type: ignore[arg-type]
     support, gamma = np.array(svm.support_), float(svm._gamma)
     centres = canonical_csr(vectors.copy()) if sp.issparse(vectors) else np.array(vectors, float)
@@ -133,13 +139,17 @@ def to_sklearn(model: BaseEstimator) -> BaseEstimator:
     ----------
     model : SVC, NuSVC, OneClassSVM, SVR, NuSVR, LinearSVC or LinearSVR
         With one of scikit-learn's five kernels, and one target. A model on few centres becomes an
-        SVC or SVR.
+        SVC or SVR. Of a pipeline, the last step is converted and the others are copied.
 
     Returns
     -------
     estimator
         Of ``sklearn.svm``, with the same scores. It couples probabilities in its own way.
     """
+    if isinstance(model, Pipeline):
+        converted = with_last(model, to_sklearn(model[-1]))
+        _refuse_our_steps(converted)
+        return converted
     if not is_ours(model):
         raise no_counterpart(kind_of(model), "scikit-learn")
     bundle = without_table(bundle_of(model), "scikit-learn")
@@ -160,6 +170,15 @@ def to_sklearn(model: BaseEstimator) -> BaseEstimator:
     svm._gamma = parameters.get("gamma", 0.0)
     _export_machine(fitted, svm)
     return svm
+
+
+def _refuse_our_steps(pipeline: Pipeline) -> None:
+    for name, step in pipeline.get_params().items():
+        if is_ours(step):
+            raise TypeError(
+                f"The step {name!r} is maxmargin's {type(step).__name__}, of which scikit-learn "
+                "has no counterpart there. Only a pipeline's last step is converted."
+            )
 
 
 def _export_machine(model: FittedModel[Any], svm: BaseEstimator) -> None:
@@ -199,9 +218,7 @@ def _export_machine(model: FittedModel[Any], svm: BaseEstimator) -> None:
 
 
 def _their_class(name: str) -> type[BaseEstimator]:
-    from sklearn import svm  # Slow to import, and needed by nothing else.
-
-    return getattr(svm, name)
+    return getattr(counterparts.svm, name)
 
 
 def _with_parameters_of(source: BaseEstimator, target: BaseEstimator) -> BaseEstimator:

@@ -1,32 +1,32 @@
 """A model together with the encoding of the table that it was fitted on."""
 
-import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array
+from sklearn.metrics import r2_score
+from sklearn.utils import column_or_1d
 from sklearn.utils.metaestimators import available_if
 
-from maxmargin._arrays import canonical_csr, check_structure
 from maxmargin._public import public
 from maxmargin._require import require
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.estimators.exchange.frames import column_of, features_for, table_for
+from maxmargin.estimators.exchange.table_estimator import TableEstimator, adopt_table
 from maxmargin.formats.bundle import Bundle
 from maxmargin.formats.reference import Reference
-from maxmargin.tables.cells import as_cell
 from maxmargin.tables.encode.columns import ClassTarget, Findings
 from maxmargin.tables.encode.encoding import TableEncoding
-from maxmargin.tables.table import Origin, Table
 
 
 @public
 class TableModel:
     """What `load` gives for a model from ``maxmargin fit``: it predicts on the original columns.
 
-    X is a data frame, or a dict of columns, and is scaled, encoded and filled as in training. If
-    the model was fitted on LIBSVM text, X is a matrix as from `load_svmlight_file`.
+    X is a data frame, a dict of columns, a dict for one row or a list of those. It is scaled,
+    encoded and filled as in training. If the model was fitted on LIBSVM text, X is a matrix as from
+    `load_svmlight_file`.
 
     Attributes
     ----------
@@ -61,13 +61,35 @@ class TableModel:
         """The estimator's scores."""
         return self.estimator.decision_function(self._features(X))
 
+    @available_if(lambda self: self._encoding.target is not None)
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The accuracy, or R², on the rows that have a target. By default y is X's own column."""
+        target, predicted = self._encoding.target, self.estimator.predict(self._features(X))
+        table = table_for(self._encoding, X).with_missing(self._encoding.missing)
+        assert target is not None
+        if y is not None:
+            table = replace(table, names=[target.name], columns=[column_of(column_or_1d(y))])
+        require(target.name in table, f"X has no column {target.name!r}, so pass y.")
+        require(len(table.column(target.name)) == len(table), "y needs a value for each row of X.")
+        truth, rows = target.encode(table, Findings())
+        require(bool(rows.any()), "No row has a target.")
+        weight = None if sample_weight is None else np.asarray(sample_weight)[rows]
+        if isinstance(target, ClassTarget):
+            return float(np.average((truth == predicted)[rows], weights=weight))
+        return float(r2_score(truth[rows], predicted[rows], sample_weight=weight))
+
+    def as_estimator(self) -> BaseEstimator:
+        """The same model as an ordinary fitted scikit-learn estimator over the raw columns.
+
+        Its labels are numbers or booleans where the training file's all were, so scorers and
+        ``permutation_importance`` take it. It can be cloned, and fitted on other rows.
+        """
+        outer = TableEstimator(self.estimator, self._encoding)
+        adopt_table(outer, self.estimator, self._encoding)
+        return outer
+
     def _features(self, X: Any) -> Data:
-        indexed, findings = self._encoding.indexed, Findings()
-        table = _frame_table(X) if indexed is None else _matrix_table(X, indexed.indices[0] == 0)
-        features = self._encoding.features(table, findings)
-        for sentence in findings.describe():
-            warnings.warn(sentence, UserWarning, stacklevel=3)
-        return features
+        return features_for(self._encoding, X)
 
 
 def encoding_of(model: TableModel) -> TableEncoding:
@@ -89,35 +111,9 @@ def places_in(model: TableModel, X: Any) -> tuple[int, Indices]:
     """The number of X's columns, and where among them each of the model's is."""
     if (indexed := model._encoding.indexed) is not None:
         return np.shape(X)[1], np.array(indexed.indices) - (indexed.indices[0] != 0)
-    table = _frame_table(X)
+    table = table_for(model._encoding, X)
     return len(table.names), np.array(list(map(table.position, model._encoding.column_names)))
 
 
 def features_of(model: TableModel, X: Any) -> Data:
     return model._features(X)
-
-
-def _frame_table(X: Any) -> Table:
-    if not (isinstance(X, dict) or hasattr(X, "columns")):
-        raise TypeError(
-            "This model matches columns by name. Pass a data frame or a dict of columns, "
-            f"not {type(X).__name__}."
-        )
-    names = list(X if isinstance(X, dict) else getattr(X, "column_names", X.columns))
-    require(len(set(names)) == len(names), "X names a column twice. Rename one.")
-    arrays = [np.asarray(X[name], dtype=object) for name in names]
-    for name, array in zip(names, arrays, strict=True):
-        require(array.ndim == 1, f"X[{name!r}] must be a column. For one row, write [value].")
-    columns = [list(map(as_cell, array)) for array in arrays]
-    require(len(set(map(len, columns))) == 1, "X needs columns, all of one length.")
-    origin = Origin("X", unit="row", decimal=".")
-    return Table(origin, [str(name).strip() for name in names], columns, range(len(columns[0])))
-
-
-def _matrix_table(X: Any, zero_based: bool) -> Table:
-    if sp.issparse(X):
-        check_structure(X)
-    X = canonical_csr(check_array(X, accept_sparse="csr"))
-    if not zero_based:
-        X = sp.hstack([sp.csr_array((X.shape[0], 1)), X], format="csr")
-    return Table(Origin("X", unit="row"), [], [], range(X.shape[0]), X)

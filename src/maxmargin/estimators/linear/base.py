@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+import scipy.sparse as sp
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -54,7 +56,13 @@ class LinearEstimator(MachineEstimator[LinearModel]):
         return linear_model_of(self)
 
     def _at(self, X: Any) -> tuple[Data, int]:
-        return self._check_X(X, reset=False), thread_count(self.n_jobs)
+        X, width = self._check_X(X, reset=False), np.shape(self.coef_)[-1]
+        if X.shape[1] != width:  # weights that were assigned come without `n_features_in_`
+            raise ValueError(
+                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting {width} "
+                "features as input."
+            )
+        return X, thread_count(self.n_jobs)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -64,11 +72,13 @@ class LinearEstimator(MachineEstimator[LinearModel]):
 
 def linear_model_of(svm: BaseEstimator) -> LinearModel:
     """From the attributes of a linear SVM, ours or scikit-learn's."""
+    coef = svm.coef_ if sp.issparse(svm.coef_) else np.asarray(svm.coef_, dtype=np.float64)
+    classes, intercept = getattr(svm, "classes_", None), svm.intercept_
     return LinearModel(
-        coef=svm.coef_,
-        intercept=svm.intercept_,
-        classes=getattr(svm, "classes_", None),
-        schema=schema_of(svm),
+        coef=coef.reshape(1, -1) if classes is not None and coef.ndim == 1 else coef,
+        intercept=np.asarray(intercept, dtype=np.float64) if np.ndim(intercept) else intercept,
+        classes=None if classes is None else np.asarray(classes),
+        schema=schema_of(svm)._replace(width=coef.shape[-1]),
         iterations=getattr(svm, "n_iter_", 0),
         certificate=getattr(svm, "certificate_", None),
     )

@@ -15,14 +15,15 @@ from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.collections.gathering import in_memory
 from maxmargin.estimators.collections.scoring import Classifier
+from maxmargin.estimators.exchange.counterparts import svm
 from maxmargin.estimators.linear.base import LinearEstimator
-from maxmargin.estimators.validation import check_labels
+from maxmargin.estimators.validation import as_sparse, check_labels
 from maxmargin.machines.data import require_two
 from maxmargin.machines.parameters import BOOLEAN, POSITIVE, check_argument, one_of
 
 
 @public
-class LinearSVC(Classifier, LinearEstimator):
+class LinearSVC(Classifier, LinearEstimator, svm.LinearSVC):
     """Linear support vector classification, with a certificate of optimality.
 
     Minimises ½‖w‖² or ‖w‖₁, plus C times the sum of the losses.
@@ -155,7 +156,7 @@ class LinearSVC(Classifier, LinearEstimator):
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix, which saves memory after an L1 fit."""
         check_is_fitted(self, "coef_")
-        self.coef_ = sp.csr_matrix(self.coef_)
+        self.coef_ = as_sparse(self.coef_)
         return self
 
     def densify(self) -> Self:

@@ -7,12 +7,13 @@ from typing import Any, Self
 from maxmargin._public import public
 from maxmargin._types import Floats
 from maxmargin.estimators.collections.scoring import Regressor
+from maxmargin.estimators.exchange.counterparts import svm
 from maxmargin.estimators.linear.base import LinearEstimator
 from maxmargin.estimators.validation import check_targets
 
 
 @public
-class LinearSVR(Regressor, LinearEstimator):
+class LinearSVR(Regressor, LinearEstimator, svm.LinearSVR):
     """Linear support vector regression, with a certificate of optimality.
 
     Minimises ½‖w‖² plus C times the sum of the losses.

@@ -12,6 +12,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import get_tags
+from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
@@ -21,6 +22,7 @@ from maxmargin._types import Floats, Indices
 from maxmargin.estimators.base import all_or_nothing, model_of, parts_of
 from maxmargin.estimators.classification import SVC
 from maxmargin.estimators.collections.scoring import Classifier, Regressor
+from maxmargin.estimators.exchange.counterparts import Convertible
 from maxmargin.estimators.regression import SVR
 from maxmargin.estimators.search import grids, per_feature
 from maxmargin.estimators.search.folds import CrossValidation
@@ -80,7 +82,7 @@ _SECTIONS = """
     """
 
 
-class _Search(BaseEstimator):
+class _Search(Convertible, BaseEstimator):
     _base: ClassVar[type[SVC] | type[SVR]]
     kernel: Any
     cv: Any
@@ -272,6 +274,14 @@ class _Search(BaseEstimator):
     def __dir__(self) -> list[str]:
         borrowed = dir(self.best_estimator_) if "best_estimator_" in vars(self) else []
         return sorted({*super().__dir__(), *(name for name in borrowed if name[0] != "_")})
+
+    def get_metadata_routing(self) -> Any:
+        """As scikit-learn's, but ``fit`` asks for ``groups`` by default if the splitter does."""
+        routing = super().get_metadata_routing()
+        wanted = get_routing_for_object(self.cv).split.requests.get("groups")
+        if routing.fit.requests.get("groups") is None and wanted is not None:
+            routing.fit.add_request(param="groups", alias=wanted)
+        return routing
 
     def __sklearn_tags__(self) -> Any:
         tags, base = super().__sklearn_tags__(), get_tags(self._base(kernel=self.kernel))

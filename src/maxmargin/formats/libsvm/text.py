@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -30,6 +31,8 @@ _KEYS = (
 )
 _NUMBER = re.compile(PLAIN_NUMBER)
 _INT_END = 2**31
+#: What casts the same vote. A score of NaN is not positive.
+_UNBOUNDED = {"inf": "1e30", "-inf": "-1e30", "nan": "1e30", "-nan": "1e30"}
 
 
 def _none() -> np.ndarray:
@@ -142,6 +145,13 @@ class _Header:
                 raise self.error(key, f"holds {quote(word)}, which is not a finite number")
         return np.array(words, dtype=float)
 
+    def offsets(self, count: int) -> Floats:
+        """Under `-w1 0` a pair has no vector, and LIBSVM writes an infinite rho."""
+        line, words = self._entries.get("rho", (0, []))
+        if "rho" in self:
+            self._entries["rho"] = line, [_UNBOUNDED.get(word, word) for word in words]
+        return self.floats("rho", count)
+
     def optional_floats(self, key: str, count: int) -> Floats:
         return self.floats(key, count) if key in self else _none()
 
@@ -167,7 +177,7 @@ def read_libsvm_model(file: File) -> LibsvmModel:
         k = int(header.integers("nr_class", 1, least=1)[0])
         total = int(header.integers("total_sv", 1, least=0)[0])
         n_pairs = k * (k - 1) // 2
-        rho, labels, n_support = header.floats("rho", n_pairs), _none(), _none()
+        rho, labels, n_support = header.offsets(n_pairs), _none(), _none()
         prob_a, prob_b = (header.optional_floats(key, n_pairs) for key in ("probA", "probB"))
         if svm_type in SVM_TYPES[:2]:
             labels = header.integers("label", k, least=-_INT_END)
@@ -212,9 +222,13 @@ def _read_vectors(
             place = f"{header.name}, line {number}"
             if len(rows) == total:
                 raise ValueError(f"{place}: more support vectors than total_sv, which is {total:,}")
+            has_coefficients = len(words) >= width and all(map(_is_finite_number, words[:width]))
             if not line.endswith("\n"):
-                raise ValueError(f"{place}: the line has no end, so the file is truncated")
-            if len(words) < width or not all(map(_is_finite_number, words[:width])):
+                if len(rows) + 1 < total or not has_coefficients:
+                    raise ValueError(f"{place}: the line has no end, so the file is truncated")
+                message = "has no end. If the file is truncated, its last vector is incomplete."
+                warnings.warn(f"{place} {message}", stacklevel=2)
+            if not has_coefficients:
                 raise ValueError(f"{place}: must start with {width:,} finite coefficients")
             rows.append(list(map(float, words[:width])))
             yield " ".join(["0", *words[width:]])

@@ -23,21 +23,44 @@ from maxmargin.tables.encode.columns import (
     CategoricalColumn,
     NumericColumn,
     NumericTarget,
-    TextColumn,
 )
-from maxmargin.tables.encode.encoding import TableEncoding
+from maxmargin.tables.encode.encoding import AnyColumn, TableEncoding
+from maxmargin.tables.encode.times import DateColumn, TimeColumn
 from maxmargin.tiles.expression import Program
 
 
-def export_onnx(bundle: Bundle, file: File | None) -> Any:
+def export_onnx(bundle: Bundle, file: File | None, input_dtype: Any = "float64") -> Any:
     """An ``onnx.ModelProto``, which is also written to `file` if there is one."""
-    bundle = bundle.best()
-    model, encoding = bundle.fitted, bundle.encoding
-    if not isinstance(model, FittedModel | LinearModel):
+    if not any(input_dtype in (name, np.dtype(name)) for name in ("float32", "float64", float)):
+        raise ValueError(f"input_dtype must be float32 or float64, not {input_dtype!r}.")
+    width, encoding = _predictor(bundle := bundle.best()).schema.width or 0, bundle.encoding
+    names = [column.name for column in encoding.columns] if encoding else []
+    graph = Graph(names, input_dtype=np.dtype(input_dtype))
+    X = _encoded(graph, encoding) if encoding else graph.input("X", float, width)
+    for scaler in bundle.scalers.steps if bundle.scalers else ():
+        X = scaler.applied(graph, X)
+    add_predictor(bundle, X)
+    exported = graph.model(bundle.recipe.name)
+    if file is not None:
+        with atomic_write(file) as stream:
+            stream.write(exported.SerializeToString())
+    return exported
+
+
+def _predictor(bundle: Bundle) -> Model:
+    if not isinstance(bundle.fitted, FittedModel | LinearModel):
         raise not_a_predictor(f"maxmargin.{bundle.recipe.name}")
-    _check_kernel(model)
-    graph = Graph([column.name for column in encoding.columns] if encoding else [])
-    X = _encoded(graph, encoding) if encoding else graph.input("X", float, model.schema.width or 0)
+    _check_kernel(bundle.fitted)
+    return bundle.fitted
+
+
+def add_predictor(bundle: Bundle, X: Tensor) -> None:
+    """From the model's features to the graph's outputs."""
+    model, encoding, X = (
+        _predictor(bundle := bundle.best()),
+        bundle.encoding,
+        X.graph.never_empty(X),
+    )
     scores, readout = _scores(model, X), getattr(model, "readout", None)
     target = encoding and encoding.target
     if model.classes is not None:
@@ -54,11 +77,6 @@ def export_onnx(bundle: Bundle, file: File | None) -> Any:
         if isinstance(target, NumericTarget):
             scores = scores * target.scale + target.center
         _output("prediction", scores, len(model.tubes) if isinstance(model, FittedModel) else 1)
-    exported = graph.model(bundle.recipe.name)
-    if file is not None:
-        with atomic_write(file) as stream:
-            stream.write(exported.SerializeToString())
-    return exported
 
 
 def not_a_predictor(kind: str) -> TypeError:
@@ -143,7 +161,7 @@ def _output_probabilities(vote: Vote, scores: Tensor, chosen: Tensor) -> None:
         warnings.warn(
             "The ONNX graph has no probabilities: this imported model's come from an iteration "
             "of its first library, which is not exported.",
-            stacklevel=4,
+            stacklevel=5,
         )
         return
     p = voting.class_probabilities(scores, vote.slopes, vote.shifts, k)
@@ -171,14 +189,23 @@ def _encoded(graph: Graph, encoding: TableEncoding) -> Tensor:
         X = graph.input("X", float, int(columns[-1]) + 1)
         return X.take(columns, axis=1) / np.array(encoding.indexed.scales, dtype=float)
     missing = sorted(cells.MISSING.union(encoding.missing))
-    parts = [
-        _numbers(graph, column, missing)
-        if isinstance(column, NumericColumn)
-        else _categories(graph, column, missing)
-        for column in encoding.columns
-        if not isinstance(column, TextColumn)  # a kernel on text has been refused
-    ]
-    return graph.op("Concat", *parts, axis=1)
+    return graph.op("Concat", *(_column(graph, each, missing) for each in encoding.columns), axis=1)
+
+
+def _column(graph: Graph, column: AnyColumn, missing: list[str]) -> Tensor:
+    match column:
+        case NumericColumn():
+            return _numbers(graph, column, missing)
+        case CategoricalColumn():
+            return _categories(graph, column, missing)
+        case TimeColumn() | DateColumn():
+            values = graph.input(column.name, float).new_axis(1)
+            features = graph.op("Concat", *column.features(graph, values), axis=1)
+            return graph.where(values == values, features, 0.0)
+    raise ValueError(
+        f"ONNX cannot split {cells.quote(column.name)} into words as the model does. Fit without "
+        "--words, or predict with maxmargin."
+    )
 
 
 def _numbers(graph: Graph, column: NumericColumn, missing: list[str]) -> Tensor:

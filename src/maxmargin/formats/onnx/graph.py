@@ -13,7 +13,7 @@ import numpy as np
 from maxmargin._arrays import dense
 from maxmargin._extras import import_extra
 
-_OPSETS = {"": 17, "ai.onnx.ml": 3}
+OPSETS = {"": 17, "ai.onnx.ml": 3}
 _IR_VERSION = 8
 #: A protocol buffer ends at 2 GiB, and the nodes need some of that.
 MAX_BYTES = 2**31 - 2**24
@@ -74,13 +74,19 @@ class Tensor:
 class Graph:
     """Has the few functions of NumPy's namespace that a kernel's program calls."""
 
-    def __init__(self, reserved: Sequence[str] = ()) -> None:
+    def __init__(
+        self, reserved: Sequence[str] = (), prefix: str = "", input_dtype: Any = float
+    ) -> None:
+        """With a `prefix` on its names, it can be part of another graph."""
         self._onnx = import_extra("onnx", extra="onnx", purpose="Export to ONNX")
-        self._names = set(reserved)
+        self._names, self._prefix, self._input_dtype = set(reserved), prefix, input_dtype
+        #: The outputs, by the names that were asked for.
+        self.results: dict[str, Tensor] = {}
+        self._rows: Tensor | None = None
         self._numbers = count()
         self._size = 0
-        self._nodes: list[Any] = []
-        self._constants: list[Any] = []
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
 
@@ -88,7 +94,7 @@ class Graph:
         return int(self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def _new(self, name: str = "") -> Tensor:
-        name = name or f"t{next(self._numbers)}"
+        name = self._prefix + (name or f"t{next(self._numbers)}")
         while name in self._names:
             name += "_"
         self._names.add(name)
@@ -98,14 +104,23 @@ class Graph:
         return self._onnx.helper.make_tensor_value_info(name, self.element_type(dtype), shape)
 
     def input(self, name: str, dtype: Any, *width: int) -> Tensor:
+        """Numbers become float64."""
         self._names.add(name)
-        self._inputs.append(self._info(name, dtype, ["n_samples", *width]))
-        return Tensor(self, name)
+        given = self._input_dtype if dtype is float else dtype
+        self._inputs.append(self._info(name, given, ["n_samples", *width]))
+        return Tensor(self, name) if given == np.dtype(dtype) else Tensor(self, name).astype(float)
+
+    def never_empty(self, X: Tensor) -> Tensor:
+        """Some operators crash on an empty batch. So it gets a row, which the outputs drop."""
+        self._rows = self.op("Shape", X).take([0], axis=0)
+        pads = (self._rows == np.array([0])).astype(np.int64) * np.array([0, 0, 1, 0])
+        return self.op("Pad", X, pads)
 
     def output(self, name: str, value: Tensor, dtype: Any, *width: int) -> None:
-        name = self._new(name).name
-        self._nodes.append(self._onnx.helper.make_node("Identity", [value.name], [name]))
-        self._outputs.append(self._info(name, dtype, ["n_samples", *width]))
+        result = self.results[name] = self._new(name)
+        operands = [each.name for each in map(self.constant, (value, np.array([0]), self._rows))]
+        self.nodes.append(self._onnx.helper.make_node("Slice", operands, [result.name]))
+        self._outputs.append(self._info(result.name, dtype, ["n_samples", *width]))
 
     def check_room(self, shape: Sequence[int]) -> None:
         if self._size + 8 * math.prod(shape) > MAX_BYTES:
@@ -122,27 +137,31 @@ class Graph:
         self.check_room(value.shape)
         array, tensor = dense(value), self._new()
         self._size += array.nbytes
-        self._constants.append(self._onnx.numpy_helper.from_array(array, tensor.name))
+        self.constants.append(self._onnx.numpy_helper.from_array(array, tensor.name))
         return tensor
 
     def op(self, operator: str, *operands: Any, **attributes: Any) -> Tensor:
         names, result = [self.constant(operand).name for operand in operands], self._new()
-        self._nodes.append(
-            self._onnx.helper.make_node(operator, names, [result.name], **attributes)
-        )
+        self.nodes.append(self._onnx.helper.make_node(operator, names, [result.name], **attributes))
         return result
 
     def row_by_row(self, function: Callable[[Tensor], Tensor], X: Tensor) -> Tensor:
         """Stacks `function` of each row, so that its work arrays are held for one row only."""
-        outer, self._nodes, row = self._nodes, [], self._new()
+        outer, self.nodes, row = self.nodes, [], self._new()
         result = function(row)
         ends = ([self._info(end.name, float, [None])] for end in (row, result))
-        body = self._onnx.helper.make_graph(self._nodes, "row", *ends)
-        self._nodes = outer
+        body = self._onnx.helper.make_graph(self.nodes, "row", *ends)
+        self.nodes = outer
         return self.op("Scan", X, body=body, num_scan_inputs=1)
 
     def exp(self, x: Tensor) -> Tensor:
         return self.op("Exp", x)
+
+    def sin(self, x: Tensor) -> Tensor:
+        return self.op("Sin", x)
+
+    def cos(self, x: Tensor) -> Tensor:
+        return self.sin(x + math.pi / 2)  # older runtimes have no cosine in float64
 
     def tanh(self, x: Tensor) -> Tensor:
         return self.op("Tanh", x)
@@ -159,11 +178,11 @@ class Graph:
 
     def model(self, name: str) -> Any:
         helper = self._onnx.helper
-        used = {"", *(node.domain for node in self._nodes)}
+        used = {"", *(node.domain for node in self.nodes)}
         return helper.make_model(
-            helper.make_graph(self._nodes, name, self._inputs, self._outputs, self._constants),
+            helper.make_graph(self.nodes, name, self._inputs, self._outputs, self.constants),
             opset_imports=[
-                helper.make_opsetid(*pair) for pair in _OPSETS.items() if pair[0] in used
+                helper.make_opsetid(*pair) for pair in OPSETS.items() if pair[0] in used
             ],
             ir_version=_IR_VERSION,
             producer_name="maxmargin",

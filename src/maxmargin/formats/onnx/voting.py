@@ -73,6 +73,7 @@ def put_first(p: Tensor, chosen: Tensor, k: int) -> Tensor:
     as_likely = (p.new_axis(1) >= p.new_axis(2)).astype(float)
     sharing = graph.op("Max", as_likely, mark.new_axis(1))
     averages = (sharing * p.new_axis(1)).sum(2, keepdims=False) / sharing.sum(2, keepdims=False)
-    level = graph.op("ReduceMax", averages, axes=[1])
+    # ReduceMax takes its axes in one way up to opset 17, and in another from then on.
+    level = graph.op("GatherElements", averages, averages.argmax().new_axis(1), axis=1)
     moved = _normalised(graph.where(is_chosen, level + 1e-12, graph.op("Min", p, level)))
     return graph.where((p.argmax() == chosen).new_axis(1), p, moved)

@@ -11,10 +11,11 @@ import maxmargin
 from maxmargin._atomic import File
 from maxmargin._require import require
 from maxmargin._types import Data
-from maxmargin.formats.bundle import Bundle
+from maxmargin.formats.bundle import Bundle, Search
 from maxmargin.formats.reference import Reference
 from maxmargin.formats.saved import container, record, values
 from maxmargin.formats.saved.fields import Fields
+from maxmargin.formats.scalers import Scalers
 from maxmargin.model.fitted import FittedModel, LinearModel
 from maxmargin.model.readouts import Region
 from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
@@ -40,6 +41,8 @@ def write_bundle(bundle: Bundle, file: File, build: Callable[[Bundle], Any] = as
     }
     if bundle.reference is not None:
         manifest["reference"] = values.encode(list(bundle.reference), arrays)
+    if bundle.scalers is not None:
+        manifest["pipeline"] = values.encode(bundle.scalers, arrays)
     try:
         build(_rebuilt(manifest, arrays))  # Better refused now than found unreadable in a year.
     except _MISFITS as error:
@@ -62,10 +65,15 @@ def read_bundle(file: File, build: Callable[[Bundle], Built]) -> Built:
 def _rebuilt(manifest: Any, arrays: list[np.ndarray]) -> Bundle:
     fields = Fields(manifest)
     _, model, table = fields.take("writer", str), fields.take("model"), fields.take("table")
-    stored = fields.take("reference") if "reference" in manifest else None
+    optional = [fields.take(key) if key in manifest else None for key in ("reference", "pipeline")]
     fields.finish()
-    model, stored = values.decode([model, stored], arrays)
+    model, stored, pipeline = values.decode([model, *optional], arrays)
     bundle = record.restore(model)
+    if pipeline is not None:
+        require(table is None, "a table's model has no 'pipeline'")
+        fitted, (steps, last) = bundle.best().fitted, pipeline
+        assert not isinstance(fitted, Search)
+        bundle = replace(bundle, scalers=Scalers.checked(steps, last, fitted.schema.width))
     if table is None:
         require(stored is None, "only a table's model has a 'reference'")
         return bundle

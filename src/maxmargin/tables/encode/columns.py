@@ -1,11 +1,13 @@
 """How one column becomes numbers: the features, and the target."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from maxmargin._require import require
@@ -86,12 +88,12 @@ class NumericColumn:
     def feature_names(self) -> list[str]:
         return [self.name]
 
-    def encode(self, table: Table, out: Floats, findings: Findings) -> None:
+    def encode(self, table: Table, findings: Findings) -> Floats:
         values = table.numbers(self.name)
         gaps = np.isnan(values)
         values[gaps] = self.fill
         findings.add(f"Filled gaps in {quote(self.name)} with {self.fill:g}", int(gaps.sum()))
-        out[:, 0] = _standardise(table, self.name, values, self.center, self.scale)
+        return _standardise(table, self.name, values, self.center, self.scale)[:, None]
 
 
 @dataclass(frozen=True)
@@ -109,14 +111,15 @@ class CategoricalColumn:
     def feature_names(self) -> list[str]:
         return [f"{self.name}={category or '(missing)'}" for category in self.categories]
 
-    def encode(self, table: Table, out: Floats, findings: Findings) -> None:
-        texts = table.texts(self.name)
-        codes = _find(table, texts, self.categories)
-        rows = np.flatnonzero(codes >= 0)
-        out[rows, codes[rows]] = 1
-        unseen = [texts[row] or "(missing)" for row in np.flatnonzero(codes < 0)]
+    def encode(self, table: Table, findings: Findings) -> Data:
+        codes, texts = table.categories(self.name)
+        found = _find(table, texts, self.categories)
+        is_known = (places := found[codes]) >= 0
+        unseen = [texts[at] or "(missing)" for at in np.flatnonzero(found < 0)]
         finding = f"Unseen or rare categories in {quote(self.name)} count as none of the known ones"
-        findings.add(finding, len(unseen), unseen)
+        findings.add(finding, int((~is_known).sum()), unseen)
+        parts = np.ones(is_known.sum()), places[is_known], np.append(0, is_known.cumsum())
+        return sp.csr_array(parts, shape=(len(table), len(self.categories)))
 
 
 @dataclass(frozen=True)
@@ -171,14 +174,28 @@ class ClassTarget:
         require(1 < len(set(self.labels)) == len(self.labels), "needs two or more distinct labels")
 
     def encode(self, table: Table, findings: Findings) -> tuple[Indices, NDArray[np.bool_]]:
-        texts = table.texts(self.name)
-        codes = _find(table, texts, self.labels)
-        unseen = [texts[row] for row in np.flatnonzero(codes < 0) if texts[row]]
-        findings.add(f"Labels in {quote(self.name)} that training never saw", len(unseen), unseen)
-        return codes, np.array([bool(text) for text in texts])
+        codes, texts = table.categories(self.name)
+        found, is_filled = _find(table, texts, self.labels), np.array(list(map(bool, texts)))
+        is_unseen = is_filled & (found < 0)
+        unseen = [texts[at] for at in np.flatnonzero(is_unseen)]
+        finding = f"Labels in {quote(self.name)} that training never saw"
+        findings.add(finding, int(is_unseen[codes].sum()), unseen)
+        return found[codes], is_filled[codes]
 
     def decode(self, codes: Indices) -> NDArray[Any]:
         return np.array(self.labels, dtype=object)[codes]
+
+    def natural_labels(self) -> NDArray[Any]:
+        """As numbers or booleans, if all of them are."""
+        if {label.lower() for label in self.labels} == {"false", "true"} and len(self.labels) == 2:
+            return np.array([label.lower() == "true" for label in self.labels])
+        if all(re.fullmatch(r"[+-]?[0-9]{1,18}", label) for label in self.labels):
+            numbers: Any = [int(label) for label in self.labels]
+        else:
+            numbers = [cells.parse_number(label, ".") for label in self.labels]
+        if None in numbers or len(set(numbers)) < len(numbers):
+            return np.array(self.labels, dtype=object)
+        return np.array(numbers)
 
     def describe(self) -> str:
         labels = quote_some(list(self.labels), 10)

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from maxmargin._arrays import canonical_csr, dense
 from maxmargin._types import Data, Indices
 from maxmargin.tables.cells import quote, quote_some
 from maxmargin.tables.encode import records
@@ -18,7 +20,13 @@ from maxmargin.tables.encode.columns import (
     NumericTarget,
     TextColumn,
 )
+from maxmargin.tables.encode.times import DateColumn, TimeColumn
+from maxmargin.tables.encode.words import WordsColumn
 from maxmargin.tables.table import Table
+
+AnyColumn = NumericColumn | CategoricalColumn | TextColumn | TimeColumn | DateColumn | WordsColumn
+#: Features are sparse if there are so many, and so many for each column.
+_LEAST_SPARSE, _LEAST_SPARSE_PER_COLUMN = 256, 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class DroppedColumn:
 class TableEncoding:
     """Made by `learn_encoding`. Features are either named `columns` or `indexed`."""
 
-    columns: tuple[NumericColumn | CategoricalColumn | TextColumn, ...]
+    columns: tuple[AnyColumn, ...]
     indexed: IndexedFeatures | None
     target: ClassTarget | NumericTarget | None
     dropped: tuple[DroppedColumn, ...]
@@ -66,6 +74,16 @@ class TableEncoding:
         return [column.name for column in self.columns] or self.feature_names
 
     @property
+    def spelled(self) -> list[str]:
+        """The columns whose cells are read as text."""
+        return [column.name for column in self.columns if not isinstance(column, NumericColumn)]
+
+    @property
+    def is_sparse(self) -> bool:
+        least = max(_LEAST_SPARSE, _LEAST_SPARSE_PER_COLUMN * len(self.columns))
+        return self.indexed is not None or len(self.feature_names) >= least
+
+    @property
     def owners(self) -> Indices:
         """For each feature, its place in `column_names`."""
         widths = [len(column.feature_names) for column in self.columns] or 1
@@ -82,20 +100,25 @@ class TableEncoding:
         return None if self._names(TextColumn) else len(self.feature_names)
 
     def features(self, table: Table, findings: Findings) -> Data:
-        """The matrix of shape (rows, features): dense, or CSR for LIBSVM text. Or strings."""
+        """The matrix of shape (rows, features): dense, or CSR if mostly zero. Or strings."""
         if (self.indexed is None) != (table.sparse is None):
             expected = "a table with named columns" if self.columns else "LIBSVM text"
             raise ValueError(f"the model was fitted on {expected}, and {table.origin.name} is not")
         if self.indexed is not None:
             return self.indexed.encode(table, findings)
-        table.origin.missing |= set(self.missing)
-        self._check_columns(table)
-        edges = np.cumsum([0, *(len(column.feature_names) for column in self.columns)])
-        matrix = np.zeros((len(table), edges[-1]))
-        for column, start, stop in zip(self.columns, edges, edges[1:], strict=False):
-            if isinstance(column, TextColumn):
-                return column.strings(table)
-            column.encode(table, matrix[:, start:stop], findings)
+        self._check_columns(table := table.with_missing(self.missing))
+        if isinstance(self.columns[0], TextColumn):
+            return self.columns[0].strings(table)
+        parts = (
+            each.encode(table, findings)
+            for each in self.columns
+            if not isinstance(each, TextColumn)
+        )
+        if self.is_sparse:
+            return canonical_csr(sp.hstack(list(map(sp.csr_array, parts)), format="csr"))
+        matrix, start = np.empty((len(table), len(self.feature_names))), 0
+        for part in parts:
+            matrix[:, start : (start := start + part.shape[1])] = dense(part)
         return matrix
 
     def labelled(self, table: Table, findings: Findings) -> tuple[Data, NDArray[Any]]:
@@ -103,7 +126,7 @@ class TableEncoding:
         if self.target is None:
             raise ValueError("the model was fitted without a target")
         matrix = self.features(table, findings)
-        targets, present = self.target.encode(table, findings)
+        targets, present = self.target.encode(table.with_missing(self.missing), findings)
         findings.add(f"Left out for lack of {quote(self.target.name)}", int((~present).sum()))
         return (matrix, targets) if present.all() else (matrix[present], targets[present])
 
@@ -118,6 +141,12 @@ class TableEncoding:
             sentences.append(f"Numbers, {scaling}, with gaps filled by the median: {numeric}.")
         if categorical := self._names(CategoricalColumn):
             sentences.append(f"Categories, one feature each, gaps included: {categorical}.")
+        for kind, meaning in [
+            (DateColumn, "Dates, as a trend and seasons"),
+            (TimeColumn, "Times of day, as points on a circle"),
+            (WordsColumn, "Words, weighted by TF-IDF"),
+        ]:
+            sentences += [f"{meaning}: {names}."] if (names := self._names(kind)) else []
         if text := self._names(TextColumn):
             sentences.append(f"Strings from {text}, and no other column.")
         sentences += [f"Dropped {quote(column.name)}: {column.reason}." for column in self.dropped]

@@ -2,79 +2,98 @@
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import chain
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterator
 
 from maxmargin.tables import limits
-from maxmargin.tables.cells import looks_numeric
+from maxmargin.tables.read.dialect import BLANKS, find_delimiter, with_blanks
+from maxmargin.tables.read.rows import Item
+from maxmargin.tables.read.streams import lines_of
 from maxmargin.tables.table import Origin
 
-# In order of preference: commas also turn up inside the numbers and words of the other kinds.
-_DELIMITERS = "\t;|,"
-#: A longer line is too costly to split in every way, and in it nothing rivals the delimiter.
-_LONG_LINE = 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
 _SPACE_AFTER_QUOTE = re.compile(r'" +')
+_TAB_CELL = r' *+(?:"(?:[^"\n]|"")*+" *+|(?!")[^\t\n]*+)'
+#: Lines in which each cell that opens with a quotation mark ends with one.
+WELL_QUOTED_TABS = re.compile(rf"{_TAB_CELL}(?:[\t\n]{_TAB_CELL})*+")
 
 
-def delimited_rows(
-    head: list[str], rest: Iterable[str], origin: Origin, delimiter: str | None
-) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row's first line number and cells. The lines in `head` show the delimiter."""
-    if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
-        delimiter, head = delimiter or hint[1], ["\n", *head[1:]]
-    delimiter = delimiter or _find_delimiter(head)
-    origin.doubts_point = delimiter == ";"
-    record: list[str] = []
+class DelimitedText:
+    """Yields each row's first line number and cells."""
 
-    def recorded_lines() -> Iterator[str]:
-        for line in chain(head, rest):
+    def __init__(
+        self,
+        head: list[str],
+        start: list[str],
+        blocks: Iterator[str],
+        origin: Origin,
+        delimiter: str | None,
+    ) -> None:
+        """`start` has the lines before `blocks`, of which those in `head` show the delimiter."""
+        self._lines, self._blocks, self._origin = deque(start), blocks, origin
+        if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
+            delimiter, head, self._lines[0] = delimiter or hint[1], head[1:], "\n"
+        self.delimiter = delimiter or find_delimiter(head)
+        #: Whether a further first cell in each row is likely to be its name, as R writes it.
+        self.may_name_rows = self.delimiter == "\t" or all(line[0] == '"' for line in head)
+        #: If set, it is offered each block of text with its first line's number. It may decline.
+        self.shortcut: Callable[[str, int], tuple[list[Item], int] | None] | None = None
+        self._tabs = statistics.mode([line.count("\t") for line in head if "\t" in line] or [0])
+        self._record: list[str] = []
+        self._number = 1
+
+    def __iter__(self) -> Iterator[Item]:
+        dialect = csv.reader((), delimiter=self.delimiter, skipinitialspace=True).dialect
+        reader = csv.reader(self._recorded_lines(), dialect)
+        try:
+            while self._lines or (block := next(self._blocks, "")):
+                if not self._lines:
+                    if self.shortcut and (found := self.shortcut(block, self._number)):
+                        yield from found[0]
+                        self._number += found[1]
+                    else:
+                        self._lines.extend(lines_of(block))
+                    continue
+                if self.delimiter == "\t" and self._has_literal_quotes():
+                    row, self._record = self._lines.popleft().split("\t"), [""]
+                else:
+                    row = next(reader)
+                if len(self._record) > 1:
+                    # Strict parsing tells a cell with line breaks from a stray quote that ate rows.
+                    tidy = (_SPACE_AFTER_QUOTE.sub('"', line) for line in self._record)
+                    list(csv.reader(tidy, dialect, strict=True))
+                yield self._number, [cell.strip() for cell in row]
+                self._number += len(self._record)
+                self._record.clear()
+        except csv.Error as error:
+            raise ValueError(
+                f"{self._origin.at(self._number)}: a quotation mark is not closed or a cell is too "
+                f"long ({error})"
+            ) from None
+
+    def _has(self, count: int) -> bool:
+        while len(self._lines) < count and (block := next(self._blocks, None)) is not None:
+            self._lines.extend(lines_of(block))
+        return len(self._lines) >= count
+
+    def _recorded_lines(self) -> Iterator[str]:
+        while self._lines or self._has(1):
+            line = self._lines.popleft()
+            line = with_blanks(line) if self.delimiter == BLANKS else line
             if len(line) > limits.MAX_COLUMNS:
-                limits.check_width(origin.at(number), line.count(delimiter) + 1)
-            record.append(line.strip(" ") if delimiter == " " else line)
-            yield record[-1]
-        record.append("")  # A quote that is open on the last line then spans two.
+                limits.check_width(self._origin.at(self._number), line.count(self.delimiter) + 1)
+            self._record.append(line)
+            yield line
+        self._record.append("")  # A quote that is open on the last line then spans two.
 
-    number = 1
-    try:
-        for row in csv.reader(recorded_lines(), delimiter=delimiter, skipinitialspace=True):
-            if len(record) > 1:
-                # Strict parsing tells a cell with line breaks from a stray quote that ate rows.
-                tidy = (_SPACE_AFTER_QUOTE.sub('"', line) for line in record)
-                list(csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True))
-            yield number, [cell.strip() for cell in row]
-            number += len(record)
-            record.clear()
-    except csv.Error as error:
-        raise ValueError(
-            f"{origin.at(number)}: a quotation mark is not closed or a cell is too long ({error})"
-        ) from None
-
-
-def _find_delimiter(lines: list[str]) -> str:
-    """The delimiter that splits the most lines into the same number of cells."""
-    lines = [line for line in lines if line.strip()]
-    if any(len(line) > _LONG_LINE for line in lines):
-        header = next(line for line in lines if len(line) > 1000)
-        return next((mark for mark in _DELIMITERS if header.count(mark) > 100), " ")
-    scores = {delimiter: _regularity(lines, delimiter) for delimiter in _DELIMITERS}
-    best = max(scores, key=scores.__getitem__)
-    if 2 * scores[best] > 1:
-        return best
-    # Words have spaces too, so spaces only separate the columns of a table with numbers in it.
-    if lines and any(map(looks_numeric, lines[-1].split()[:100])):
-        stripped = [line.strip() for line in lines]
-        if _regularity(stripped, " ") > max(scores[best], 0.5):
-            return " "
-    return best if scores[best] else ","
-
-
-def _regularity(lines: list[str], delimiter: str) -> float:
-    widths: Counter[int] = Counter()
-    with suppress(csv.Error):
-        for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
-            widths[len(row)] += 1
-    alike = max((count for width, count in widths.items() if width > 1), default=0)
-    return alike / max(widths.total(), 1)
+    def _has_literal_quotes(self) -> bool:
+        """Most tab-separated text is not quoted. A cell goes on only if its lines are not rows."""
+        line = self._lines[0]
+        if '"' not in line or line.count("\t") != self._tabs or WELL_QUOTED_TABS.fullmatch(line):
+            return False
+        for at in range(1, limits.MAX_COLUMNS):
+            if not self._has(at + 1) or self._lines[at].strip():
+                break
+        is_open = bool(WELL_QUOTED_TABS.fullmatch(line.rstrip("\n") + '"'))
+        return not (is_open and self._has(at + 1) and self._lines[at].count("\t") != self._tabs)

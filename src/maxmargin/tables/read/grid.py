@@ -1,30 +1,59 @@
 """Finding the table in a grid of cells: title, header and body."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
+from typing import Any
 
 from maxmargin.tables import cells
 from maxmargin.tables.cells import Cell, quote
 from maxmargin.tables.options import TableOptions
+from maxmargin.tables.read.rows import Block, Item, Row
 from maxmargin.tables.read.totals import without_footer
-from maxmargin.tables.table import Origin, Row
+from maxmargin.tables.table import Origin
 
 #: The rows in which the header is sought: a title may take up to half of them.
 _SAMPLE_ROWS = 50
 
 
+@dataclass(frozen=True)
+class Grid:
+    names: list[str]
+    #: The header's own cells, and the first rows below it.
+    header: Sequence[Cell] | None
+    sample: list[Row]
+    #: Each row has one cell for each name.
+    body: Iterator[Item]
+
+    @property
+    def index(self) -> frozenset[str]:
+        """The nameless columns at the left, where pandas and R put the names of the rows."""
+        count = next((at for at, cell in enumerate(self.header or ()) if cell != ""), 0)
+        return frozenset(self.names[:count])
+
+
 def split_header(
-    rows: Iterable[Row], origin: Origin, options: TableOptions
-) -> tuple[list[str], Iterator[Row]]:
-    """Return the columns' names, and the rows of data with one cell for each name."""
-    filled = (row for row in rows if row[1].count("") < len(row[1]))
+    items: Iterable[Item],
+    origin: Origin,
+    options: TableOptions,
+    notes: list[str],
+    *,
+    may_omit_name: bool = False,
+) -> Grid:
+    """`may_omit_name` says that words in a further first column would be the names of the rows."""
+    filled: Any = (
+        item for item in items if isinstance(item, Block) or item[1].count("") < len(item[1])
+    )
     start = options.header_line or 0
-    remaining: Iterator[Row] = dropwhile(lambda row: row[0] < start, filled)
-    sample = list(islice(remaining, _SAMPLE_ROWS))
+    remaining: Iterator[Any] = dropwhile(lambda row: row[0] < start, filled)
+    sample: list[Row] = list(islice(remaining, _SAMPLE_ROWS))
     if not sample or (start and sample[0][0] != start):
         raise ValueError(f"{origin.at(start) if start else origin.name} is empty")
+    if origin.unit == "line":
+        sample = _uncommented(sample, has_header=options.header_line != 0)
+        sample = _with_row_names(sample, origin, options, may_omit_name)
     if options.header_line is None:
-        sample = _without_title(sample, origin)
+        sample = _without_title(sample, origin, notes)
         _check_is_header(sample, origin)
     if options.header_line == 0:
         header = None
@@ -34,19 +63,60 @@ def split_header(
         names = [" ".join(cells.as_text(cell).split()) for cell in header]
         # Nameless columns at the right are padding, unless they hold something.
         extent = max((_extent(row) for _, row in sample), default=0)
+        names += [""] * (extent - len(names)) * (origin.unit == "row")
         names = names[: max(_extent(header), extent)]
         names = [name or f"(column {position + 1})" for position, name in enumerate(names)]
     body = without_footer(chain(sample, remaining), origin, options.footer_rows)
-    # A workbook does not store the empty cells at the end of a row.
-    may_pad = options.pad_short_rows or origin.unit == "row"
-    return names, _rectangular(body, header, len(names), origin, may_pad)
+    return Grid(
+        names, header, sample, _rectangular(body, header, len(names), origin, options, notes)
+    )
+
+
+def _uncommented(sample: list[Row], *, has_header: bool) -> list[Row]:
+    """NumPy writes its header as a comment, of which the last line may name the columns."""
+    count = next((at for at, (_, row) in enumerate(sample) if not str(row[0]).startswith("#")), 0)
+    if not count or not all(cell == "" or _is_number(cell) for cell in sample[count][1]):
+        return sample
+    (line, (first, *others)), width = sample[count - 1], len(sample[count][1])
+    name = str(first).lstrip("# ")
+    header = [name, *others] if name else others
+    if not has_header:
+        return sample[count:]
+    is_named = len(header) == width and not name.startswith("of ")
+    return [(line, header), *sample[count:]] if is_named else sample
+
+
+def _is_number(cell: Cell) -> bool:
+    return cells.looks_numeric(cell) or cell in cells.MISSING
+
+
+def _with_row_names(
+    sample: list[Row], origin: Origin, options: TableOptions, may_omit_name: bool
+) -> list[Row]:
+    """R's header has no cell above the names of the rows. Gives it an empty one."""
+    (line, header), body = sample[0], [row for _, row in sample[1:]]
+    if options.header_line == 0 or not body or {len(row) for row in body} != {len(header) + 1}:
+        return sample
+    names = [str(row[0]) for row in body]
+    if "" in names or len(set(names)) < len(names) or all(row[-1] == "" for row in body):
+        return sample
+    is_titled = any(
+        cells.looks_numeric(below)
+        and not (cells.looks_numeric(cell) or origin.is_missing_number(cell))
+        for cell, below in zip(body[0], body[-1], strict=True)
+    )
+    # Or else a decimal comma may have split the last number of each row.
+    counts_rows = all(map(str.isdecimal, names)) and not all(str(r[-1]).isdecimal() for r in body)
+    if is_titled or all(map(cells.looks_numeric, header)) or not (may_omit_name or counts_rows):
+        return sample
+    return [(line, ["", *header]), *sample[1:]]
 
 
 def _extent(row: Sequence[Cell]) -> int:
     return next((end for end in range(len(row), 0, -1) if row[end - 1] != ""), 0)
 
 
-def _without_title(sample: list[Row], origin: Origin) -> list[Row]:
+def _without_title(sample: list[Row], origin: Origin, notes: list[str]) -> list[Row]:
     counts = [len(row) - row.count("") for _, row in sample]
     lower_half = slice(len(sample) // 2, None)
     usual_count = sorted(counts[lower_half])[len(counts[lower_half]) // 2]
@@ -59,24 +129,31 @@ def _without_title(sample: list[Row], origin: Origin) -> list[Row]:
         return is_comment or is_short or 2 * count < usual_count
 
     first = next((position for position in range(len(sample)) if not is_title(position)), 0)
+    above = sample[first - 1][1]
+    if first and counts[first - 1] > 1 and str(above[0])[:1] != "#" and _as_data(sample[first:]):
+        first -= 1  # It is a header that lacks a name, and taking it for a title would hide that.
     if first:
-        origin.notes.append(
+        notes.append(
             f"Took {origin.unit} {sample[first][0]} as the header, and skipped what is above it."
         )
     return sample[first:]
 
 
-def _check_is_header(sample: list[Row], origin: Origin) -> None:
-    """Refuse a first row that is numeric in most of the columns where the next row is."""
-    (line, header), below = sample[0], sample[min(1, len(sample) - 1)][1]
+def _as_data(sample: list[Row]) -> tuple[int, Cell] | None:
+    """A number in the first row, if it is numeric in most of the columns where the next row is."""
+    header, below = sample[0][1], sample[min(1, len(sample) - 1)][1]
     above_numbers = [
         (position, name)
         for position, (name, cell) in enumerate(zip(header, below, strict=False), 1)
-        if cells.looks_numeric(cell) and name not in origin.missing
+        if cells.looks_numeric(cell) and name not in cells.MISSING
     ]
     numeric = [(position, name) for position, name in above_numbers if cells.looks_numeric(name)]
-    if 2 * len(numeric) > len(above_numbers):
-        position, name = numeric[0]
+    return numeric[0] if 2 * len(numeric) > len(above_numbers) else None
+
+
+def _check_is_header(sample: list[Row], origin: Origin) -> None:
+    if found := _as_data(sample):
+        (position, name), line = found, sample[0][0]
         raise ValueError(
             f"{origin.at(line)}, column {position}: {quote(name)} looks like data, not a name; "
             f"give --no-header, or --header-line {line} if this is the header"
@@ -84,28 +161,51 @@ def _check_is_header(sample: list[Row], origin: Origin) -> None:
 
 
 def _rectangular(
-    rows: Iterable[Row], header: Sequence[Cell] | None, width: int, origin: Origin, may_pad: bool
-) -> Iterator[Row]:
-    repeat_note = "Skipped repeats of the header."
-    for line, row in rows:
-        if row == header and width > 1:
-            if repeat_note not in origin.notes:
-                origin.notes.append(repeat_note)
+    items: Iterable[Item],
+    header: Sequence[Cell] | None,
+    width: int,
+    origin: Origin,
+    options: TableOptions,
+    notes: list[str],
+) -> Iterator[Item]:
+    def note(sentence: str) -> None:
+        notes.extend([] if sentence in notes else [sentence])
+
+    # A workbook does not store the empty cells at the end of a row.
+    is_sheet = origin.unit == "row"
+    for item in items:
+        if isinstance(item, Block):
+            yield item
+            continue
+        line, row = item
+        if header is not None and width > 1 and row in (header, header[header[0] == "" :]):
+            note("Skipped repeats of the header.")
             continue
         if len(row) > width:
-            if (extent := _extent(row)) > width:
+            if (extent := _extent(row)) > max(width, len(header or ())) and not is_sheet:
                 raise ValueError(
                     f"{origin.at(line)}, column {extent}: {quote(row[extent - 1])} lies beyond "
                     f"the header's {width} columns; quote cells that contain the delimiter, "
-                    "or give --delimiter or --header-line"
+                    "name every column in the header, or give --delimiter"
                 )
+            if extent > width:
+                note(f"Skipped column {extent}, which has no name and is empty at the top.")
             row = row[:width]
         elif len(row) < width:
-            if not may_pad:
-                raise ValueError(
-                    f"{origin.at(line)}, column {len(row) + 1}: the row ends before the header's "
-                    f"{width} columns do; give --pad-short-rows if the rest is missing, or "
-                    "--footer-rows if the table has ended"
-                )
+            if not (is_sheet or options.pad_short_rows):
+                raise _too_short(origin, line, len(row), width, is_first=line == 1)
             row = [*row, *[""] * (width - len(row))]
         yield line, row
+
+
+def _too_short(origin: Origin, line: int, count: int, width: int, *, is_first: bool) -> ValueError:
+    start = f"{origin.at(line)}, column {count + 1}: the row ends before the {width} columns do"
+    if origin.is_aligned or is_first:  # Padding would put its cells under other names.
+        return ValueError(
+            f"{start}; give every row all its cells, with NA for a gap and quotes around a cell "
+            "with blanks, or give --footer-rows if the table has ended"
+        )
+    return ValueError(
+        f"{start}; give --pad-short-rows if the rest is missing, or --footer-rows if the table "
+        "has ended"
+    )

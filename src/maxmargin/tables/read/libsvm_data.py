@@ -18,6 +18,10 @@ _CHUNK_CHARACTERS = 1 << 20
 _NUMBER = re.compile(PLAIN_NUMBER)
 _PAIR = re.compile(rf"\+?+[0-9]++:{PLAIN_NUMBER}")
 _LINE = re.compile(rf"{PLAIN_NUMBER}(?:[ \t]++{_PAIR.pattern})*+")
+#: With a list of labels, or an empty one.
+_SEVERAL_LABELS = re.compile(
+    rf"(?:-?[0-9]++(?:,-?[0-9]++)++|{_PAIR.pattern})(?:[ \t]++{_PAIR.pattern})++"
+)
 _UNKNOWN_SERIAL = re.compile(r"(?<=[ \t]0:)\?")
 
 
@@ -50,7 +54,7 @@ def is_libsvm(lines: Iterable[str]) -> bool:
     """Whether the first lines of a file begin with a label and a pair."""
     for line in lines:
         words = line.partition("#")[0].split(maxsplit=2)
-        if words and not _NUMBER.fullmatch(words[0]):
+        if words and not (_NUMBER.fullmatch(words[0]) or _SEVERAL_LABELS.fullmatch(line.strip())):
             return False
         if len(words) > 1:
             return bool(re.fullmatch(r"\w+:[^,;]*", words[1]))
@@ -68,7 +72,7 @@ def parse_libsvm(lines: Iterable[str], name: str) -> Iterator[LibsvmData]:
             continue
         if not _LINE.fullmatch(text):
             # The test file of a precomputed kernel may leave the serial number open.
-            text = _UNKNOWN_SERIAL.sub("0", " ".join(text.split()))
+            text = _UNKNOWN_SERIAL.sub("0", " ".join(text.split()).replace(": ", ":"))
             _check_words(text, f"{name}, line {number}")
         if size > _CHUNK_CHARACTERS:
             yield _convert(texts, numbers, name)
@@ -83,6 +87,13 @@ def parse_libsvm(lines: Iterable[str], name: str) -> Iterator[LibsvmData]:
 
 def _check_words(text: str, place: str) -> None:
     label, *pairs = text.split()
+    if _SEVERAL_LABELS.fullmatch(text):
+        raise ValueError(
+            f"{place}: this is multi-label LIBSVM text, which is not read; write a file for each "
+            "label, in which a line starts with 1 or -1"
+        )
+    if pairs and pairs[0].startswith("qid:"):
+        raise ValueError(f"{place}: this is SVMlight's ranking format; delete the qid: fields")
     if not _NUMBER.fullmatch(label):
         raise ValueError(f"{place}: the label {quote(label)} is not a number")
     for pair in pairs:

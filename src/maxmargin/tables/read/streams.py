@@ -18,16 +18,15 @@ from typing import Any, BinaryIO
 
 from maxmargin._atomic import File
 from maxmargin.tables import limits
+from maxmargin.tables.read.foreign import refuse_foreign
 
 #: Enough of a file's start to tell its format and its encoding.
 _HEAD_BYTES = 4096
 #: A table may be compressed twice over. The limit stops an archive that contains itself.
 _MAX_LAYERS = 3
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_REFUSED = {
-    b"\x28\xb5\x2f\xfd": "is compressed with Zstandard; pipe it in through zstdcat",
-    b"\xd0\xcf\x11\xe0": "is an old (.xls) or encrypted workbook; save it as xlsx or CSV",
-}
+#: Characters in a block of text.
+_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 14, 1 << 22
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -106,8 +105,7 @@ def open_input(source: File) -> Iterator[Input]:
 
         for _ in range(_MAX_LAYERS):
             head = layer.head
-            if head[:4] in _REFUSED:
-                raise ValueError(f"{name} {_REFUSED[head[:4]]}")
+            refuse_foreign(name, head)
             if head.startswith(b"PAR1\x15"):
                 yield Input(name, "parquet", head, seekable())
                 return
@@ -159,38 +157,52 @@ def _only_member(name: str, file: BinaryIO) -> Any:
 def text_lines(
     source: Input, encoding: str | None = None, notes: list[str] | None = None
 ) -> Iterator[str]:
-    """Yield the lines of `source`, each line break as "\\n".
+    """Yield the lines of `source`, each line break as "\\n"."""
+    for block in text_blocks(source, encoding, notes):
+        yield from lines_of(block)
+
+
+def lines_of(block: str) -> list[str]:
+    return io.StringIO(block, newline="\n").readlines()
+
+
+def text_blocks(source: Input, encoding: str | None, notes: list[str] | None) -> Iterator[str]:
+    """Yield runs of whole lines, which start short and grow.
 
     With no `encoding` and no sign of UTF-16 or UTF-32, the first line that is not ASCII decides
-    between UTF-8 and Windows-1252 (the printable superset of Latin-1) for the whole file.
+    between UTF-8 and Windows-1252 (the printable superset of Latin-1) for the whole file. No
+    detector of encodings can wait for that line, however far down a stream it is.
     """
     if source.kind != "text":
         raise ValueError(f"{source.name} is in {source.kind} format, where text was expected")
     declared = encoding or _wide_encoding(source.head)
-    # Latin-1 keeps every byte, so a line can still be decoded once the encoding is known.
+    # Latin-1 keeps every byte, so the text can still be decoded once the encoding is known.
     text = io.TextIOWrapper(source.stream, declared or "latin-1", errors="surrogateescape")
-    detected = None
-    number = 1
+    detected, number, size, block = None, 1, _FIRST_BLOCK, ""
     try:
-        while line := text.readline(limits.MAX_LINE_LENGTH + 1):
-            if len(line) > limits.MAX_LINE_LENGTH:
+        while block := text.read(min(size, limits.MAX_LINE_LENGTH)):
+            block += text.readline(limits.MAX_LINE_LENGTH + 1)
+            if len(block) - block.rfind("\n", 0, -1) > limits.MAX_LINE_LENGTH + 1:
+                last = number + block.count("\n", 0, -1)
                 raise ValueError(
-                    f"{source.name}, line {number}: longer than the limit of "
+                    f"{source.name}, line {last}: longer than the limit of "
                     f"{limits.MAX_LINE_LENGTH:,} characters"
                 )
-            if "\0" in line:
-                raise UnicodeError
-            if not line.isascii():
+            if (null := block.find("\0")) >= 0:
+                raise UnicodeEncodeError("", block, null, null, "")
+            if not block.isascii():
                 if declared:
-                    line.encode()  # Fails on the bytes that could not be decoded.
+                    block.encode()  # Fails on the bytes that could not be decoded.
                 else:
-                    raw = line.encode("latin-1")
-                    detected = detected or _narrow_encoding(raw, notes)
-                    line = raw.decode(detected)
-                line = line.lstrip("\ufeff")
-            yield line
-            number += 1
-    except UnicodeError:
+                    raw = block.encode("latin-1")
+                    first = next(line for line in io.BytesIO(raw) if not line.isascii())
+                    detected = detected or _narrow_encoding(first, notes)
+                    block = raw.decode(detected)
+                block = block.lstrip("\ufeff").replace("\n\ufeff", "\n")
+            yield block
+            number, size = number + block.count("\n"), min(2 * size, _LARGEST_BLOCK)
+    except UnicodeError as error:
+        number += block.count("\n", 0, getattr(error, "start", 0))
         raise ValueError(
             f"{source.name}, line {number}: not {declared or detected or 'utf-8'} text; "
             "if the file is text at all, name its encoding with --encoding"

@@ -1,0 +1,77 @@
+"""Gathers a reader's rows and blocks into tables."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from maxmargin.tables.column import Column
+from maxmargin.tables.read import decimals
+from maxmargin.tables.read.rows import LEAST_ROWS, Block, Item, Row
+from maxmargin.tables.read.totals import refuse_sums
+from maxmargin.tables.table import Origin, Table
+
+#: Cells that are Python objects at a time, before they are packed into columns.
+_LOOSE_CELLS = 1 << 17
+
+
+class Chunker:
+    """It alone changes what is known of the file. Each table gets that as it then stands."""
+
+    def __init__(self, origin: Origin, notes: list[str], *, doubts_point: bool = False) -> None:
+        """`doubts_point` says that "1.234" needs evidence to be a fraction, as with semicolons."""
+        self.origin, self._notes, self._doubts_point = origin, notes, doubts_point
+
+    def tables(
+        self, names: list[str], items: Iterable[Item], chunk_cells: int | None, footer: int | None
+    ) -> Iterator[Table]:
+        """Of about `chunk_cells` cells each, or else one."""
+        rows = max(-(-(chunk_cells or _LOOSE_CELLS) // max(len(names), 1)), 1)
+        rows = rows if chunk_cells else max(rows, LEAST_ROWS)
+        held: list[Table] = []
+        is_first = True
+
+        def finished(*, is_last: bool) -> Table:
+            table = Table.joined(held)
+            if not (self.origin.decimal or self._doubts_point) and decimals.has_points(table):
+                self.origin = replace(self.origin, decimal=".")
+            table = replace(table, origin=replace(self.origin, notes=tuple(self._notes)))
+            if is_first:
+                refuse_sums(table, footer, is_whole=is_last)
+            held.clear()
+            return table
+
+        for part in self._parts(names, items, rows, splits=chunk_cells is not None):
+            if chunk_cells is not None and sum(map(len, held)) >= rows:
+                yield finished(is_last=False)
+                is_first = False
+            if not self.origin.decimal and (mark := decimals.shown_mark(part)):
+                self.origin = replace(self.origin, decimal=mark)
+                self._notes += ["Read commas in numbers as decimal marks."] * (mark == ",")
+            held.append(part)
+        if not held:
+            raise ValueError(f"{self.origin.name} has a header but no rows of data")
+        yield finished(is_last=True)
+
+    def _parts(
+        self, names: list[str], items: Iterable[Item], size: int, *, splits: bool
+    ) -> Iterator[Table]:
+        def packed(rows: list[Row]) -> Table:
+            lines, records = zip(*rows, strict=True)
+            columns = list(map(Column.of, zip(*records, strict=True)))
+            return Table(self.origin, names, columns, np.array(lines))
+
+        rows: list[Row] = []
+        for item in items:
+            if rows and (isinstance(item, Block) or len(rows) == size):
+                yield packed(rows)
+                rows = []
+            if not isinstance(item, Block):
+                rows.append(item)
+                continue
+            lines = item.first + np.arange(len(item.pieces[0]))
+            table = Table(self.origin, names, [Column([piece]) for piece in item.pieces], lines)
+            cuts = np.array_split(np.arange(len(table)), -(-len(table) // size) if splits else 1)
+            yield from map(table.take, cuts) if len(cuts) > 1 else [table]
+        if rows:
+            yield packed(rows)
