@@ -115,7 +115,7 @@ struct Bunch {
   void gather(Span own, double* __restrict to, Index stride) const {
     const auto& [gram, places] = *known;
     std::vector<Index> columns(own.size());
-    std::transform(own.begin(), own.end(), columns.begin(), [&](Index row) { return places(row); });
+    for (std::size_t j = 0; j < own.size(); ++j) columns[j] = places(own[j]);
     for (Index row : columns) {
       const double* __restrict from = &gram(row, 0);
       for (std::size_t j = 0; j < columns.size(); ++j) to[j] = from[columns[j]];

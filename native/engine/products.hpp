@@ -158,7 +158,10 @@ inline void accumulate_swapped(const Sources<double>& few, const Targets<double>
                                const Columns& coefficients, double* sums, int threads) {
   Buffer<double> kernel(few.size() * many.size);
   store_rows(few, many, threads, [&](Index t) { return &kernel[t * many.size]; });
-  const auto& [starts, sources, values] = coefficients;
+  // Clang 15 lets no lambda capture a structured binding.
+  const auto starts = coefficients.starts;
+  const std::int32_t* sources = coefficients.sources;
+  const double* values = coefficients.values;
   const Index columns = starts.size() - 1, parts = ceil_div(starts.back() + 1, kParallelWork / 16);
   parallel_for(parts, threads, [&](Index part) {
     for (Index column = columns * part / parts; column < columns * (part + 1) / parts; ++column)

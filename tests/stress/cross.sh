@@ -28,9 +28,11 @@ for platform in ${@:-win-64 osx-64 osx-arm64}; do
     for tool in ar ranlib; do
         printf '#!/bin/sh\nexec "%s" %s "$@"\n' "$zig" "$tool" > "$folder/$tool"
     done
-    # Zig's linker takes no list of Python's symbols, so they are looked up when a module loads.
+    # Zig's linker makes no bundles and takes no list of Python's symbols. So on a Mac a module is
+    # a shared library, which looks them up when it loads.
     cat > "$folder/c++" << END
 #!/usr/bin/env bash
+set -- "\${@/#-bundle/-shared}"
 exec '$zig' c++ -target $target "\${@/-Wl,@*/-Wl,-undefined,dynamic_lookup}"
 END
     chmod +x "$folder"/{ar,ranlib,c++}
