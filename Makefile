@@ -1,4 +1,4 @@
-# Every target works from a fresh clone, in an environment of its own under build/.
+# Every target works from a fresh clone. All but gpu use an environment of their own under build/.
 
 PYTHON ?= python3
 # The PyTorch to test with, such as TORCH=torch. Without it those tests skip: it can be gigabytes.
@@ -10,6 +10,7 @@ SECTIONS ?= suite
 DATA ?=
 
 VENV := build/venv
+OWN_PATH := $(PATH)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 PY := $(VENV)/bin/python
 INSTALL := $(PY) -m pip install --quiet
@@ -51,12 +52,9 @@ benchmark: $(VENV)/product $(VENV)/extras $(VENV)/group-benchmark ## Measure, wi
 	$(need_data)
 	$(PY) -m benchmarks $(SECTIONS) --data '$(DATA)' --write
 
-gpu: $(VENV)/product $(VENV)/extras ## Install PyTorch, then test and measure on a GPU, with DATA=FOLDER
+gpu: ## Build offline with PYTHON's own packages, then test and measure on a GPU, with DATA=FOLDER
 	$(need_data)
-	$(COMPILE) '.[gpu]' $(if $(TORCH),'$(TORCH)')
-	$(PY) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
-	$(PYTEST) -k cuda $(ARGS)
-	$(PY) -m benchmarks gpu --data '$(DATA)'
+	PATH='$(OWN_PATH)' PYTHON='$(PYTHON)' bash benchmarks/gpu.sh '$(DATA)' $(ARGS)
 
 # This wheel needs a C library as new as this machine's. cibuildwheel builds those to publish.
 dist: $(VENV)/group-release ## Build the sdist, and from it the wheel, into dist/

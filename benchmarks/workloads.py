@@ -160,7 +160,8 @@ def load(name: str, data_folder: str | Path, rows: int | None = None) -> Data:
 
 def read(source: str, folder: Path) -> Data:
     if source == "fashion":
-        return Data(*_read_fashion("train"), *_read_fashion("t10k"))
+        folder = own if (own := folder / FASHION_FOLDER.name).is_dir() else FASHION_FOLDER
+        return Data(*_read_fashion(folder, "train"), *_read_fashion(folder, "t10k"))
     with np.load(folder / f"{source}.npz") as stored:
         return Data(*(_array(stored, name) for name in Data._fields))
 
@@ -172,12 +173,12 @@ def _array(stored: Any, name: str) -> Any:
     return sparse.csr_matrix(parts, shape=tuple(stored[f"{name}_shape"]))
 
 
-def _read_fashion(split: str) -> tuple[np.ndarray, np.ndarray]:
-    if not FASHION_FOLDER.is_dir():
-        raise FileNotFoundError(f"No {FASHION_FOLDER}. Install Debian's dataset-fashion-mnist.")
+def _read_fashion(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"No {folder}. Install Debian's dataset-fashion-mnist.")
 
     def content(name: str, header_bytes: int) -> np.ndarray:
-        raw = gzip.decompress((FASHION_FOLDER / f"{split}-{name}-ubyte.gz").read_bytes())
+        raw = gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes())
         return np.frombuffer(raw, np.uint8, offset=header_bytes)
 
     return content("images-idx3", 16).reshape(-1, 28 * 28), content("labels-idx1", 8).copy()

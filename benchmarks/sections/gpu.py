@@ -12,12 +12,12 @@ from benchmarks.bench import Bench, geometric_mean, speed_up
 from benchmarks.contenders import OURS
 from benchmarks.job import Job, median_seconds, seconds
 from benchmarks.report import Report, duration, number, times
-from benchmarks.workloads import SUITE, WORKLOADS
+from benchmarks.workloads import SUITE
 
 _TABLE = "On a GPU, in seconds"
 _CACHE_MEGABYTES = 2000
 _WARM_UP_ROWS = 1000
-_COVTYPE_SECONDS = 15
+_COVTYPE_SECONDS = 8
 
 
 def run(bench: Bench, report: Report, device: str = "cuda") -> None:
@@ -28,7 +28,7 @@ def run(bench: Bench, report: Report, device: str = "cuda") -> None:
     has_cuml = find_spec("cuml") is not None
     rival = "cuML" if has_cuml else "CPU path"
     leads = []
-    for name in bench.chosen(WORKLOADS):
+    for name in bench.workloads or [*SUITE, "covtype", "fashion"]:
         job = bench.job(OURS, name, cache_size=_CACHE_MEGABYTES)
         on_device = partial(_measure, job, "maxmargin", "float64", bench.verify_all, device=device)
         library = ("cuml.svm", "float32") if has_cuml else ("maxmargin", "float64")
