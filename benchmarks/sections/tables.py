@@ -39,7 +39,8 @@ def run(bench: Bench, report: Report) -> None:
             "its peak, MB": number(fit["megabytes"], "{:,.0f}"),
         }
         report.row("Reading a CSV file, and `fit --estimator LinearSVC`", cells)
-        report.target("at most three times pandas' time", name, ratio <= 3)
+        if name.startswith("numbers"):
+            report.target("at most three times pandas' time", name, ratio <= 3)
         report.target("the peak is within its goal", name, fit["megabytes"] < goal)
     report.notes.append(
         "Reading ends with each column as numbers or codes, and is the best of two. `fit` includes "

@@ -40,6 +40,8 @@ def fit_linear(machine: LinearMachine, data: Dataset, settings: LinearSettings) 
     task, threads, width = machine.task(data), settings.threads, data.X.shape[1]
     with controlled(settings) as control:
         design = Design.with_constant(task.X, machine.constant, threads)
+        # Where rows were left out, the task's are a copy that is no longer needed.
+        is_sparse, task = sp.issparse(task.X), task._replace(X=design.matrix)
         columns: Any = slice(None)
         if design.sparse and design.n_features > design.n_rows and design.matrix.nnz:
             design, columns = design.compact(np.arange(design.n_rows))
@@ -55,11 +57,9 @@ def fit_linear(machine: LinearMachine, data: Dataset, settings: LinearSettings) 
     if not np.isfinite(certificate.primal_objective):
         raise ValueError("The objective overflows float64. Lower C, or scale the data.")
     # By feature, as products with sparse rows read them.
-    weights = np.zeros(
-        (len(w), width + bool(machine.constant)), order="F" if sp.issparse(task.X) else "C"
-    )
+    weights = np.zeros((len(w), width + bool(machine.constant)), order="F" if is_sparse else "C")
     weights[:, columns] = w
-    coef = weights[:, :width] if sp.issparse(task.X) else weights[:, :width].copy()
+    coef = weights[:, :width] if is_sparse else weights[:, :width].copy()
     coef, intercept = machine.read(
         coef, machine.constant * weights[:, -1] if machine.constant else 0.0
     )

@@ -102,7 +102,7 @@ def validate(
     is_small, parts = len(y) <= _MOST_ROWS_FOR_ALL_FOLDS, []
     for fold in np.unique(folds[folds >= 0])[: n_folds if is_small else 1]:
         held = folds == fold
-        if isinstance(X, Streamed):
+        if isinstance(X, Streamed) or recipe.is_linear:  # weights of zero save a copy of the rows
             model = fitted(recipe, X, y, ~held * (1.0 if weight is None else weight))
         else:
             model = fitted(recipe, X[~held], y[~held], None if weight is None else weight[~held])

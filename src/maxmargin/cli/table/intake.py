@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,7 +37,11 @@ class Intake(NamedTuple):
 
 def in_memory(source: str, options: TableOptions, spelled: list[str], settle: Settle) -> Intake:
     table = read_table(source, options, spelled)
-    return _encoded(table, settle(table))
+    intake = _encoded(table, settle(table))
+    del table
+    if arrow := sys.modules.get("pyarrow"):  # it would keep the table's memory through the fit
+        arrow.default_memory_pool().release_unused()
+    return intake
 
 
 def _encoded(table: Table, options: EncodingOptions) -> Intake:

@@ -23,7 +23,12 @@ def loss_growth(
     respond: Callable[[Floats], Floats], scores: Floats, beta: Floats, change: Floats
 ) -> Growth:
     """The `Growth` of a loss whose gradient is −respond(scores), and −β at the start."""
-    return lambda length: inner(beta - respond(scores + length * change), change)
+
+    def growth(length: float) -> float:
+        response = respond(length * change + scores)
+        return inner(np.subtract(beta, response, out=response), change)
+
+    return growth
 
 
 def line_search(first_slope: float, *growths: Growth) -> float:

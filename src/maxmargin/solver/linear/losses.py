@@ -79,11 +79,14 @@ class Box:
     def violation(self, scores: Floats, beta: Floats, error: Floats | float = 0.0) -> float:
         """The KKT violation, at its worst for any scores within `error` of `scores`."""
         slope = self.target - scores - self.ridge * beta
-        up, down = error + slope, error - slope
-        if self.epsilon:
-            up = up - np.where(beta >= 0, self.epsilon, -self.epsilon)
-            down = down - np.where(beta <= 0, self.epsilon, -self.epsilon)
-        return float(np.maximum(up * (beta < self.upper), down * (beta > self.lower)).max())
+
+        def worst(gain: Floats, is_outward: np.ndarray, has_room: np.ndarray) -> float:
+            if self.epsilon:
+                gain -= np.where(is_outward, self.epsilon, -self.epsilon)
+            return np.multiply(gain, has_room, out=gain).max()
+
+        up = worst(error + slope, beta >= 0, beta < self.upper)
+        return float(np.maximum(up, worst(error - slope, beta <= 0, beta > self.lower)))
 
     def respond(self, scores: Floats, centre: Floats | float, rate: Floats) -> Floats:
         """The feasible β that maximises (target − scores)ᵀβ − ε‖β‖₁ − Σ (β − centre)² / 2 rate."""

@@ -102,6 +102,7 @@ class Newton:
             # The response to the scores carries their rounding, which large features magnify in
             # Xᵀβ. Its linear prediction does not, and is the better β once the step is whole.
             dual = loss.repair(before - curvature.times(change)) if length == 1 else beta
+            del before, change, curvature  # on tall data, such vectors outweigh X
             if length == 1 and self.direct:
                 error = min(error, largest((beta - dual).T / np.maximum(rate, 1e-300)))
             yield Iterate(self.w, dual, loss.violation(scores, dual), length), error
