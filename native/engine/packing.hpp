@@ -109,7 +109,7 @@ struct Sources {
     const Index begin = part * kPart, end = end_of(part), width = table.width;
     for (Index s = begin; s < end; ++s) {
       if (table.in_bytes)
-        write_bytes(table, chosen[s], kByteShift, &term.bytes[s * 4 * table.words()]);
+        write_bytes(table, chosen[s], kByteShift, term.bytes.data() + s * 4 * table.words());
       if (term.bases.empty()) continue;
       table.prefetch(chosen, s);
       table.read(chosen[s], term.dense.data() + s * width);
@@ -129,7 +129,8 @@ struct Sources {
             *next++ = {std::int32_t(column), T(row[column])};
           }
       };
-      table.is_binary() ? collect(table.levels_of(chosen[s])) : collect(&term.dense[s * width]);
+      table.is_binary() ? collect(table.levels_of(chosen[s]))
+                        : collect(term.dense.data() + s * width);
       term.nonzeros[s] = {first, next};
     }
   }
