@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from tests.backends.device.places import device_for
 from tests.problems import force_general
 
 
@@ -15,3 +16,9 @@ def interruptible():
 def either_linear_path(request, monkeypatch):
     if request.param == "general":
         force_general(monkeypatch)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """See `tests.backends.device.devices`."""
+    return device_for(request.param, monkeypatch)

@@ -17,6 +17,7 @@ from maxmargin.solver.control import Control
 from maxmargin.solver.decomposition import solve_by
 from maxmargin.solver.descent import Descent
 from maxmargin.solver.sparse_beta import SparseBeta, variable_names
+from tests.backends.device.places import device_for
 from tests.clusters import client, in_chunks  # noqa: F401
 
 ROWS, GAMMA = 2600, 0.4
@@ -106,29 +107,26 @@ class Case:
         self.descent().run(self.backend, violation)
 
 
-@pytest.fixture(params=["native", "cluster", "torch"])
+@pytest.fixture(params=["native", "cluster", "plain", "interpreted", "cuda"])
 def where(request):
     return request.param
 
 
 @pytest.fixture(params=["classification", "regression", "nu"])
-def case(request, where, gram):
+def case(request, where, gram, monkeypatch):
     problem = formulate(request.param)
     with ExitStack() as stack:
         if where == "cluster":
             backend = on_cluster(problem, request.getfixturevalue("client"), stack)
         else:
-            if where == "torch":
-                pytest.importorskip("torch")
-            site = site_for(
-                RBF(GAMMA), X, "torch-cpu" if where == "torch" else "cpu", 200 * 2**20, 1
-            )
+            site = site_for(RBF(GAMMA), X, device_for(where, monkeypatch), 200 * 2**20, 1)
             backend = site.load(problem, Control(1e-3), 1)
+            assert backend.precise == (where == "plain")
         yield Case(backend, problem, gram, where == "cluster")
 
 
 #: A cluster's blocks never come to this process.
-with_blocks = pytest.mark.parametrize("where", ["native", "torch"])
+with_blocks = pytest.mark.parametrize("where", ["native", "plain", "interpreted", "cuda"])
 
 
 def test_it_starts_where_the_problem_does(case):

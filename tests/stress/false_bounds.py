@@ -1,6 +1,6 @@
 """Hunts for a false bound on a model on few centres, on the hostile data of `false_certificates`.
 
-python -m tests.stress.false_bounds [COUNT] [FIRST_SEED]
+python -m tests.stress.false_bounds [COUNT] [FIRST_SEED] [interpreted|cuda]
 """
 
 import sys
@@ -15,9 +15,10 @@ from maxmargin.backends.cpu import shards
 from maxmargin.solver.centres import newton
 from maxmargin.training.centres import problems
 from tests import oracle
+from tests.backends.device.places import device_for
 from tests.extended import Extended
 from tests.stress import false_certificates
-from tests.stress.hunt import hunt
+from tests.stress.hunt import hunt_as_asked
 
 METHODS = ("exactly", "by sets", "by Newton")
 
@@ -44,12 +45,15 @@ def objective(model, case):
     return squared_norm / 2 + model.C * (case.weight * np.maximum(losses, 0)).sum()
 
 
-def judge(seed):
+def judge(seed, fused=None):
     case, count, method = draw(seed)
     X, make = false_certificates.given(case, case.X), getattr(maxmargin, f"Approximate{case.name}")
     model = make(n_centers=count, random_state=0, n_jobs=1, **case.params)
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("error", ".*fused kernels cannot be used")
+        if fused and case.family not in false_certificates.IN_PYTHON:
+            model.set_params(device=device_for(fused, patch))
         if method != "exactly":
             patch.setattr(problems, "MOST_ROWS", 4)
             patch.setattr(shards, "_MOST_ROWS", 64)
@@ -58,6 +62,7 @@ def judge(seed):
         try:
             found = model.fit(X, case.y, case.weight).certificate_
             patch.undo()
+            model.set_params(device="cpu")
             rival = clone(model).set_params(tol=1e-6).fit(X, case.y, case.weight)
             bounds = maxmargin.certify(model.set_params(max_time=0.5), X, case.y, case.weight)
         except ValueError as error:
@@ -74,9 +79,9 @@ def judge(seed):
     return found.status, None
 
 
-def describe(seed):
+def describe(seed, fused=None):
     return "{} with {} centres, {}".format(*draw(seed))
 
 
 if __name__ == "__main__":
-    sys.exit(hunt(judge, describe, 3000, *map(int, sys.argv[1:])))
+    sys.exit(hunt_as_asked(judge, describe, 3000))

@@ -1,6 +1,8 @@
 """Hunts for a false certificate or a wrong score, on hostile data, judged in extended precision.
 
-python -m tests.stress.false_certificates [COUNT] [FIRST_SEED]
+python -m tests.stress.false_certificates [COUNT] [FIRST_SEED] [interpreted|cuda]
+
+With the last argument, every problem that a device can take goes to the fused kernels.
 """
 
 import sys
@@ -17,9 +19,10 @@ import maxmargin
 from maxmargin.model import expansion
 from maxmargin.tiles import native as native_tiles
 from tests import clusters, extended, oracle
+from tests.backends.device.places import device_for, force_device_blocks
 from tests.problems import KERNEL_ESTIMATORS, force_blocks, force_general, scores
 from tests.stress import hostile_data
-from tests.stress.hunt import hunt
+from tests.stress.hunt import hunt_as_asked
 
 TOL = 1e-3
 #: A score may be off by this share of the sizes of its terms.
@@ -35,6 +38,8 @@ PATHS = {
     "large": 0.003,
 }
 NEEDS = {"device": "torch", "cluster": "distributed"}
+FUSED = ("interpreted", "cuda")
+DEVICES = {"device": "plain"} | {name: name for name in FUSED}
 #: Kernels with a part in Python, which neither a device nor ONNX takes.
 IN_PYTHON = ("matern 1.2", "function")
 #: Sparse rows get this many columns, so that rare ones are not made dense.
@@ -60,7 +65,7 @@ class Case(NamedTuple):
         return f"{self.name}({self.params}) on {form} {self.data} {self.X.shape}, {self.path}"
 
 
-def draw(seed):
+def draw(seed, fused=None):
     random = np.random.default_rng(seed)
     name, path = (
         random.choice(KERNEL_ESTIMATORS),
@@ -93,6 +98,9 @@ def draw(seed):
     X = X if truth.takes_negatives else np.abs(X)
     if (path in NEEDS and not find_spec(NEEDS[path])) or (path != "blocks" and family in IN_PYTHON):
         path = "large" if path == "large" else "one block"
+
+    if fused and family not in IN_PYTHON:
+        path = fused
 
     params = {"kernel": truth.kernel}
     if name in ("SVC", "SVR", "NuSVR"):
@@ -136,9 +144,11 @@ def fit(case, stack):
         force_blocks(patch, cache=case.path == "cached")
     if case.path == "one block" and len(case.y) % 3 == 0:
         force_general(patch)
-    device = "torch-cpu" if case.path == "device" else "cpu"
+    device = device_for(DEVICES.get(case.path, "native"), patch)
+    if case.path in FUSED and len(case.y) % 5:
+        force_device_blocks(patch)
     # An honest stop is as good a test of the certificate, and keeps the hunt quick.
-    limit = 200 * len(case.y)
+    limit = (10 if case.path == "interpreted" else 200) * len(case.y)
     model = getattr(maxmargin, case.name)(**case.params, device=device, max_iter=limit, n_jobs=1)
     arrays = given(case, case.X), case.y, case.weight
     if case.path == "cluster":
@@ -251,7 +261,7 @@ def certificate_faults(case, model, truth):
             yield f"{source} reports a gap of {proof.duality_gap:.3g}, not {gap:.3g}"
     is_easy = case.truth.bounded and case.params.get("C", 1) <= 100 and abs(case.y).max() < 1e10
     # A device has no exact dot product, and a ν-classifier may have no margin.
-    if is_easy and case.name != "NuSVC" and (case.family, case.path) != ("sigmoid", "device"):
+    if is_easy and case.name != "NuSVC" and not (case.family == "sigmoid" and case.path in DEVICES):
         for source, proof in claims.items():
             if proof.status in ("stalled", "suboptimal"):
                 yield f"{source} is {proof.status} at {proof.kkt_violation:.3g} on an easy problem"
@@ -288,10 +298,11 @@ def faults_of(case, model):
     return [*certificate_faults(case, model, truth), *score_faults(case, model, truth)]
 
 
-def judge(seed):
+def judge(seed, fused=None):
     """The fit's status, and what is wrong with it, if anything."""
-    case = draw(seed)
+    case = draw(seed, fused)
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", ".*fused kernels cannot be used")
         try:
             model = fit(case, stack)
             faults = faults_of(case, model)
@@ -312,4 +323,4 @@ def judge(seed):
 
 
 if __name__ == "__main__":
-    sys.exit(hunt(judge, draw, 20_000, *map(int, sys.argv[1:])))
+    sys.exit(hunt_as_asked(judge, draw, 20_000))

@@ -1,9 +1,19 @@
 """Judges seeded problems one after another, and reports those that show a fault."""
 
 import faulthandler
+import sys
 from collections import Counter
+from functools import partial
 
 SECONDS_FOR_ONE = 120
+
+
+def hunt_as_asked(judge, describe, usual_count):
+    """By the command line: a count, the first seed, and where the fused kernels run."""
+    judge, describe = (
+        partial(each, fused=next(iter(sys.argv[3:]), None)) for each in (judge, describe)
+    )
+    return hunt(judge, describe, usual_count, *map(int, sys.argv[1:3]))
 
 
 def hunt(judge, describe, usual_count, count=None, first=0):

@@ -17,6 +17,7 @@ from benchmarks.workloads import WORKLOADS, load
 from maxmargin import SVC, SVDD, SVR, NotSeparableError, NuSVC, NuSVR, OneClassSVM, kernels
 from tests.backends.device.devices import (
     assert_same_optimum,
+    at_full_speed,
     needs_cuda,
     on_each_device,
     torch,
@@ -79,7 +80,11 @@ def test_hard_margin(device):
 
 @on_each_device
 @pytest.mark.parametrize("setting", [True, "calibrated"])
-def test_probabilities_of_several_classes_from_sparse_rows(device, setting):
+@pytest.mark.parametrize("least_work", [0, 1e9], ids=["on the device", "in a bunch"])
+def test_probabilities_of_several_classes_from_sparse_rows(
+    device, setting, least_work, monkeypatch
+):
+    monkeypatch.setattr("maxmargin.backends.device.site._LEAST_WORK", least_work)
     X, y = two_classes(300)
     X, y = sp.csr_array(X * (np.abs(X) > 0.3)), y + (X[:, 2] > 0)
     ours, native = fit_both(SVC(probability=setting, random_state=0), device, X, y)
@@ -129,8 +134,8 @@ def test_a_checkpoint_resumes(device, tmp_path):
 
 @on_each_device
 def test_a_start_that_time_cuts_short_claims_no_more_than_is_true(device, monkeypatch):
-    monkeypatch.setattr("maxmargin.backends.device.backend._WORK_AT_ONCE", {"cpu": 1, "cuda": 1})
-    monkeypatch.setattr("maxmargin.backends.device.backend._GRACE", -1)
+    monkeypatch.setattr("maxmargin.backends.device.products._WORK_AT_ONCE", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr("maxmargin.backends.device.verification._GRACE", -1)
     X, _ = two_classes(2400)
     with pytest.warns(ConvergenceWarning, match="max_time"):
         cut = OneClassSVM(max_time=1e-9, device=device).fit(X).certificate_
@@ -237,7 +242,7 @@ def test_overflow_is_an_error(device):
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs the data sets in ../shared/data")
-@on_each_device
+@at_full_speed
 @pytest.mark.parametrize("name", ["a9a", "ijcnn1", "california"])
 def test_real_data_reaches_the_native_optimum(name, device):
     workload, data = WORKLOADS[name], load(name, DATA)

@@ -44,13 +44,15 @@ def distant_origin(random, X):
     return X + 1.7e9
 
 
-@pytest.mark.parametrize("path", ["one block", "blocks", "cached", "device", "cluster"])
+@pytest.mark.parametrize(
+    "path", ["one block", "blocks", "cached", "device", "cluster", *hunt.FUSED]
+)
 @pytest.mark.parametrize("kind", [one_fill, hostile_data.many_fills, hostile_data.far_clusters])
 def test_huge_cells_leave_the_other_rows_alone(kind, path):
     assert_optimal(case(kind, "rbf", path))
 
 
-@pytest.mark.parametrize("path", ["one block", "blocks", "device"])
+@pytest.mark.parametrize("path", ["one block", "blocks", "device", *hunt.FUSED])
 @pytest.mark.parametrize("family", ["rbf", "scaled", "shifted", "matern 0.5", "rational"])
 def test_large_values_in_rare_columns(family, path):
     assert_optimal(case(hostile_data.rare_large_values, family, path, sparse=True))
@@ -91,3 +93,11 @@ def test_a_slice_of_the_hunt(first):
     for seed in range(first, first + 25):
         status, fault = hunt.judge(seed)
         assert fault is None, f"seed {seed}: {hunt.draw(seed)} is {status}"
+
+
+@pytest.mark.parametrize("fused", hunt.FUSED)
+@pytest.mark.parametrize("first", range(0, 60, 10))
+def test_a_slice_of_the_hunt_on_the_fused_kernels(first, fused):
+    for seed in range(first, first + 10):
+        status, fault = hunt.judge(seed, fused)
+        assert fault is None, f"seed {seed}: {hunt.draw(seed, fused)} is {status}"

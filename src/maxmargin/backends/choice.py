@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from maxmargin._extras import import_extra
@@ -15,6 +16,7 @@ from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.tiles.expression import Program
 from maxmargin.tiles.linear import LinearRows
 from maxmargin.tiles.remembered import remembered
+from maxmargin.tiles.span import Span
 
 if TYPE_CHECKING:
     from maxmargin.backends.device import Device
@@ -27,11 +29,31 @@ def site_for(kernel: Kernel, X: Data, device: str, cache_bytes: float, threads: 
         return CpuSite(kept, Policy(cache_bytes))
     opened = open_device(device)
     from maxmargin.backends.device import DeviceRows
+    from maxmargin.backends.device.convoy import Convoy
     from maxmargin.backends.device.site import DeviceSite
 
     program, host = program_on(opened, kernel), site_for(kernel, X, "cpu", cache_bytes, threads)
     samples = X if host.rows.explicit is None else host.rows.explicit
-    return DeviceSite(host.rows, host.policy, DeviceRows(program, samples, opened))
+    on_device = DeviceRows(program, samples, opened)
+    opened.wait()  # other threads have other streams
+    return DeviceSite(host.rows, host.policy, on_device, Convoy(threads))
+
+
+def placing(kernel: Kernel, device: str) -> Callable[[Data, Span], tuple[Data, Span]]:
+    """What gives rows and their span in the form that the device's passes take.
+
+    A device that is missing, or cannot run the kernel, is refused now.
+    """
+    if device == "cpu":
+        return lambda X, span: (X, span)
+    program_on(opened := open_device(device), kernel)
+    from maxmargin.backends.device.span import DeviceSpan
+
+    def place(X: Data, span: Span) -> tuple[Data, Span]:
+        placed = DeviceSpan(span, X, opened)
+        return placed.names, placed
+
+    return place
 
 
 def open_device(name: str) -> Device:

@@ -1,4 +1,4 @@
-"""The CPU back end's choices. They follow from the problem alone, never from the thread count."""
+"""The back ends' choices. They follow from the problem alone, never from the thread count."""
 
 from __future__ import annotations
 
@@ -53,13 +53,16 @@ class Policy:
 
     def tiles(self, problem: DualProblem, kernel: KernelRows, largest_diagonal: float) -> Tiles:
         """The precision in which to start."""
-        if self.is_one_block(problem.size, kernel) or not self.float32_allowed:
-            return kernel.float64()
+        is_large = not self.is_one_block(problem.size, kernel)
+        single = is_large and self.suits_float32(problem, largest_diagonal) and kernel.float32()
+        return single or kernel.float64()
+
+    def suits_float32(self, problem: DualProblem, largest_diagonal: float) -> bool:
         bound = _largest_bound(problem)
         target = np.abs(problem.target).max(initial=0.0) + problem.epsilon
         # Within nine powers of ten of 1, products and squares stay in float32's range.
         moderate = 1e-9 < bound * largest_diagonal < _FLOAT32_REACH and 1e-9 < bound < 1e9 > target
-        return (moderate and kernel.float32()) or kernel.float64()
+        return self.float32_allowed and bool(moderate)
 
     def is_stiff(self, problem: DualProblem, largest_diagonal: float) -> bool:
         return _largest_bound(problem) * largest_diagonal > _STIFF

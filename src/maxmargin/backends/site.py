@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,12 +28,21 @@ class Site(ABC):
     rows: KernelRows
     policy: Policy
 
+    @property
+    def shares_passes(self) -> bool:
+        """Whether problems cost less side by side than one after another, even with one thread."""
+        return False
+
     @abstractmethod
     def load(self, problem: DualProblem, control: Control, threads: int) -> LocalBackend: ...
 
     def lanes(self, sizes: Sequence[int], threads: int) -> int:
         """How many problems of these sizes to solve at once."""
         return 1
+
+    def lane(self) -> AbstractContextManager[None]:
+        """Surrounds the work on each problem that may run beside others."""
+        return nullcontext()
 
     def bunch_solver(
         self, sizes: Indices, groups: Sequence[Indices], threads: int

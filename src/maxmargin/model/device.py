@@ -11,14 +11,19 @@ import numpy as np
 from maxmargin._types import Data, Floats
 from maxmargin.backends.choice import open_device, program_on
 from maxmargin.kernels import Linear
-from maxmargin.model.expansion import Expansion
+from maxmargin.model.expansion import UNDERFLOW, Expansion
 from maxmargin.tiles.interface import overflow
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from maxmargin.backends.device import Device
+    from maxmargin.backends.device.kernel.tiles import Precision, Table
 
 #: Numbers that the host holds for a batch of new samples.
 _CELLS_PER_BATCH = 1 << 24
+#: Below this many multiply-adds, a first pass in float32 saves less than its launches cost.
+_WORTH_FLOAT32 = 1e9
 
 
 def on_device(expansion: Expansion, device: str) -> Expansion:
@@ -48,26 +53,37 @@ class _DeviceExpansion(Expansion):
 
         super().__init__(model.kernel, model.centres, model.coefficients, model.offsets)
         program, (size, outputs) = program_on(device, model.kernel), model.coefficients.shape
-        device.spare_bytes(8 * size * outputs, f"{size:,} × {outputs:,} coefficients")
+        # A pass takes a copy of them, with the sign and the precision that it needs.
+        device.spare_bytes(3 * 8 * size * outputs, f"{size:,} × {outputs:,} coefficients")
         self._weights = device.put(model.coefficients.toarray())
-        self._vectors = DeviceRows(program, model.centres, device)
+        self._vectors = DeviceRows(program, model.centres, device, outputs)
         device.wait()  # a later call may come from another stream
 
     def batches(self, X: Data, outputs: int = 0) -> Iterator[tuple[slice, Data]]:
-        width = max(self._vectors.width, X[:1].size) + max(outputs, len(self.offsets))
-        step = max(min(_CELLS_PER_BATCH, self._vectors.cells) // width, 1)
+        width = max(self._vectors.width, X[:1].size) + 2 * max(outputs, len(self.offsets))
+        step = max(min(_CELLS_PER_BATCH, self._vectors.plain.cells) // width, 1)
         for start in range(0, X.shape[0], step):
             yield slice(start, start + step), X[start : start + step]
 
     def scores(self, X: Data, threads: int) -> Floats:
         """As on the CPU, except that the last digits may depend on the batch."""
-        scores = np.empty((X.shape[0], len(self.offsets)))
+        scores, vectors = np.empty((X.shape[0], len(self.offsets))), self._vectors
         for part, batch in self.batches(X):
-            scores[part] = self._vectors.device.get(self._vectors.sums_at(batch, self._weights))
+            sums, _ = self._product(vectors.float64, vectors.alongside(batch).float64)
+            scores[part] = vectors.device.get(sums)
         scores += self.offsets
         if not np.isfinite(scores).all():
             raise overflow()
         return scores
 
-    def rough_scores(self, batch: Data, threads: int) -> None:
-        """The device has no reduced precision."""
+    def rough_scores(self, batch: Data, threads: int) -> tuple[Floats, Floats] | None:
+        vectors = self._vectors
+        if batch.shape[0] * vectors.size * (vectors.width + 32) < _WORTH_FLOAT32:
+            return None
+        if vectors.float32 is None or (table := vectors.alongside(batch).float32) is None:
+            return None
+        sums, error = map(vectors.device.get, self._product(vectors.float32, table))
+        return (sums + self.offsets).T, error.T + UNDERFLOW * vectors.size
+
+    def _product(self, centres: Precision, samples: Table) -> tuple[Tensor, Tensor]:
+        return centres.tiles.product(samples.whole(), centres.table.whole(), self._weights)

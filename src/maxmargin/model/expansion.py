@@ -40,7 +40,7 @@ _QUANTILES = (np.arange(15) + 0.5) / 15
 #: w is summed in extended precision if its terms are longer than it by over this factor.
 _MOST_CANCELLATION = 1e4
 #: What a term may lose when its coefficient underflows float32, whose kernels stay under 1e25.
-_UNDERFLOW = 1e25 * 2.0**-149
+UNDERFLOW = 1e25 * 2.0**-149
 
 
 @dataclass
@@ -147,7 +147,7 @@ class Expansion:
         values += self.offsets[:, None]
         error *= other.rounding.scale
         error += other.rounding.floor * abs(self.coefficients).sum(axis=0)[:, None]
-        error += _UNDERFLOW * self.centres.shape[0]
+        error += UNDERFLOW * self.centres.shape[0]
         return values, error
 
     def _blurs_the_margin(self, own: Tiles, threads: int) -> bool:

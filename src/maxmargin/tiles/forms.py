@@ -35,9 +35,7 @@ def form_of(program: Program, term: Term, sources: Features, dtype: Any, *, exac
     if term.primitive != "squared_distance":
         return Form(str(term.primitive), exact)
     if single:
-        # A square root would magnify the cancellation near zero.
-        expand = all(step.operation != "sqrt" for step in program.steps)
-        return Form("expanded_distance" if expand else "squared_distance", exact, centred=True)
+        return Form(float32_primitive(program, term), exact, centred=True)
     if exact:
         blur = noise.blur_of(sources.longest_row)
         exact = blur * noise.steepness(program, term) <= _QUANTISATION
@@ -48,11 +46,16 @@ def form_of(program: Program, term: Term, sources: Features, dtype: Any, *, exac
     return Form("squared_distance", exact)
 
 
-def is_blurred(program: Program, term: Term, sources: Features) -> bool:
+def float32_primitive(program: Program, term: Term) -> str:
+    # A square root would magnify the expanded distance's cancellation near zero.
+    expand = all(step.operation != "sqrt" for step in program.steps)
+    is_distance = term.primitive == "squared_distance"
+    return "expanded_distance" if is_distance and expand else str(term.primitive)
+
+
+def is_blurred(program: Program, term: Term, longest_row: float) -> bool:
     """Whether its maps round distant rows by more than the bounds of float32 have to spare."""
-    if not term.rounded:
-        return False
-    return noise.blur_of(sources.longest_row) * noise.steepness(program, term) > _SPARE_IN_FLOAT32
+    return noise.blur_of(longest_row) * noise.steepness(program, term) > _SPARE_IN_FLOAT32
 
 
 def crowded_length(program: Program, term: Term, X: Data, features: Features) -> float:

@@ -21,6 +21,7 @@ Coefficients = Any
 
 #: Multiply-adds in one native call: few enough that Ctrl-C and `max_time` are seen promptly.
 WORK_PER_CALL = 6e9
+_ROW_PADDING = engine.float64.padded_rows(0, 1).shape[1]
 
 
 class KernelRows(ABC):
@@ -130,6 +131,11 @@ def padded_rows(count: int, length: int, dtype: Any) -> Floats:
     """Uninitialised. The engine's memory is aligned, and is used again without page faults."""
     rows: Floats = native_types(dtype).padded_rows(count, length)
     return rows
+
+
+def padded_length(length: int) -> int:
+    """Of those rows, in either precision."""
+    return length + -length % _ROW_PADDING
 
 
 def native_types(dtype: Any) -> Any:

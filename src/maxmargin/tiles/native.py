@@ -26,8 +26,6 @@ from maxmargin.tiles.rounding import Rounding
 _NEGLIGIBLE = {np.float32: 2.0**-27, np.float64: 2.0**-53}
 #: Among fewer rows, too few tiles could be skipped to repay putting the rows in order.
 _LEAST_ORDERED = 4096
-#: float32 is of no use where its error may exceed this share of a typical K(x, x).
-_MOST_FLOAT32_ERROR = 0.02
 #: Among fewer rows, symmetry saves less than its extra calls cost.
 _LEAST_SYMMETRIC = 1024
 #: The cache computes this many rows at a time: a tile has as many sources in its registers.
@@ -59,8 +57,7 @@ class NativeRows(tiles.KernelRows):
     @lazy
     def _float32(self) -> NativeTiles | None:
         single = self._tiles(np.float32)
-        typical = float(np.median(np.abs(sample_of(self._diagonal, 256))))
-        return single if single.rounding.floor <= _MOST_FLOAT32_ERROR * typical else None
+        return single if bounds.is_of_use(single.rounding, sample_of(self._diagonal, 256)) else None
 
     @lazy
     def _diagonal(self) -> Floats:
@@ -137,15 +134,16 @@ class NativeTiles(tiles.Tiles):
             )
             terms = map(noise_of, program.terms, self._forms, self.features, self.reference)
             return float64_rounding(program, list(terms), size)
-        if any(map(partial(forms.is_blurred, program), program.terms, self.reference)):
-            return Rounding(np.zeros(size), math.inf)
-        if (rate := program.gaussian_rate) is not None:
-            sharp = bounds.gaussian_rounding(
-                rate, self.features[0], self.reference[0], exact=self._forms[0].exact
-            )
-            return sharp or Rounding(np.zeros(size), math.inf)
-        sides = list(zip(self.features, self.reference, strict=True))
-        return Rounding(np.zeros(size), bounds.float32_error(program, sides))
+        unbounded = Rounding(np.zeros(size), math.inf)
+        for term, sources in zip(program.terms, self.reference, strict=True):
+            if term.rounded and forms.is_blurred(program, term, sources.longest_row):
+                return unbounded
+        exact = program.gaussian_rate is not None and self._forms[0].exact
+        own, reference = (
+            [bounds.Extent.of(features, exact=exact) for features in side]
+            for side in (self.features, self.reference)
+        )
+        return bounds.float32_rounding(program, own, reference, engine.BATCH) or unbounded
 
     def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.Targets:
         return _Targets(self, rows, threads, skip)

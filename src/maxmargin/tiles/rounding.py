@@ -17,11 +17,13 @@ from maxmargin.tiles.features import Features
 #: Unit roundoffs.
 FLOAT32, FLOAT64 = 2.0**-24, 2.0**-53
 #: Sizes in this range stay clear of float32's overflow and of its subnormal numbers.
-_TINY, _HUGE = 1e-25, 1e25
-#: Bounds the error of the native float32 exponential where it stops falling, at 2⁻⁸⁰.
+_TINY, HUGE = 1e-25, 1e25
+#: Bounds the error of a float32 exponential that stops falling: the native one does at 2⁻⁸⁰.
 _EXP_FLOOR = 2.0**-78
 #: The largest error of an exponent for which e^δ − 1 is within 1.1 δ, with room to spare.
 _MOST_GROWTH = 0.025
+#: float32 is of no use where its error may exceed this share of a typical K(x, x).
+_MOST_ERROR = 0.02
 
 
 @dataclass(frozen=True)
@@ -54,33 +56,61 @@ def float64_noise(size: int) -> Rounding:
     return Rounding(np.full(size, math.sqrt(2 * FLOAT64)))
 
 
-def _roundings(features: Features, exact: bool = False) -> int:
-    """The longest chain of float operations behind one value of a term."""
-    if exact:
-        return 3
-    width = features.dense.shape[1]
-    runs = -(-width // engine.FEATURE_RUN)
-    in_turn = width if features.layout.skip_zeros else min(width, engine.FEATURE_RUN) + 2 * runs
-    return int(in_turn + features.longest_rare_row + 8)
+class Extent(NamedTuple):
+    """What the bounds of float32 need to know of one term's features, wherever they are."""
+
+    #: Each row's squared length, from the centre if the term is a distance.
+    norms: Floats
+    largest_norm: float
+    mean_norm: float
+    #: The longest chain of float operations behind one value of the term.
+    chain: int
+    #: The most features of a row that are not zero.
+    filled: int
+    #: Whether a distance that is not expanded is summed from differences alone.
+    is_plain: bool = True
+
+    @classmethod
+    def of(cls, features: Features, *, exact: bool) -> Extent:
+        """In the native tiles. With `exact`, the products are taken in integers."""
+        width, rare = features.dense.shape[1], features.longest_rare_row
+        runs = -(-width // engine.FEATURE_RUN)
+        is_one_run = features.layout.skip_zeros
+        in_turn = width if is_one_run else min(width, engine.FEATURE_RUN) + 2 * runs
+        chain = 3 if exact else int(in_turn + rare + 8)
+        norms = features.norms, features.largest_norm, features.mean_norm
+        return cls(*norms, chain, width + rare, features.rare is None)
 
 
-def gaussian_rounding(
-    rate: float, features: Features, reference: Features, *, exact: bool
+def float32_rounding(
+    program: Program, own: Sequence[Extent], reference: Sequence[Extent], batch: int
 ) -> Rounding | None:
+    """Of rows that meet the `reference` rows, if sums move to float64 after `batch` terms."""
+    if (rate := program.gaussian_rate) is not None:
+        return _gaussian_rounding(rate, own[0], reference[0], batch)
+    error = _float32_error(program, list(zip(own, reference, strict=True)), batch)
+    return Rounding(np.zeros(len(own[0].norms)), error) if error < math.inf else None
+
+
+def is_of_use(rounding: Rounding, diagonal: Floats) -> bool:
+    """Whether float32 errs by little beside a typical one of these values of K(x, x)."""
+    return bool(rounding.floor <= _MOST_ERROR * np.median(np.abs(diagonal)))
+
+
+def _gaussian_rounding(rate: float, own: Extent, reference: Extent, batch: int) -> Rounding | None:
     """For exp(−rate × (‖x‖² + ‖y‖² − 2⟨x, y⟩)) in float32. None if that is not good enough.
 
     The exponent is off by δ ≤ growth × (‖x‖² + ‖y‖²), so the value by the factor e^δ. Any
     a > 0 splits that sum into a product: it is at most (a + ‖x‖²)(a + ‖y‖²) / a.
     """
-    if not _TINY < reference.largest_norm < _HUGE or rate > _HUGE:
+    if not _TINY < reference.largest_norm < HUGE or rate > HUGE:
         return None
-    chain = max(_roundings(features, exact), _roundings(reference, exact))
-    growth = 1.1 * rate * FLOAT32 * (chain + 4)
+    growth = 1.1 * rate * FLOAT32 * (max(own.chain, reference.chain) + 4)
     if growth * reference.largest_norm > _MOST_GROWTH:
         return None
     # The exponential, the coefficient, and the sum over a batch of sources.
-    a = FLOAT32 * (engine.BATCH + 8) + growth * reference.mean_norm
-    return Rounding((a + growth * features.norms) / math.sqrt(a), _EXP_FLOOR)
+    a = FLOAT32 * (batch + 8) + growth * reference.mean_norm
+    return Rounding((a + growth * own.norms) / math.sqrt(a), _EXP_FLOOR)
 
 
 class _Interval(NamedTuple):
@@ -95,20 +125,20 @@ class _Interval(NamedTuple):
         return max(abs(self.low), abs(self.high)) + self.error
 
 
-def float32_error(program: Program, sides: Sequence[Sequence[Features]]) -> float:
-    """A bound for any kernel, by interval arithmetic. `sides` holds each term's features."""
+def _float32_error(program: Program, sides: Sequence[Sequence[Extent]], batch: int) -> float:
+    """A bound for any kernel, by interval arithmetic. `sides` holds each term's extents."""
     registers = []
     for term, both in zip(program.terms, sides, strict=True):
-        chain = max(_roundings(features) for features in both)
-        norm = max(features.largest_norm for features in both)
-        if not _TINY < norm < _HUGE:
+        chain = max(side.chain for side in both)
+        norm = max(side.largest_norm for side in both)
+        if not _TINY < norm < HUGE:
             return math.inf
         if term.primitive == "dot":
             registers.append(_Interval(-norm, norm, chain * FLOAT32 * norm))
         elif term.primitive == "squared_distance":
             registers.append(_Interval(0, 4 * norm, 4 * chain * FLOAT32 * norm))
         else:
-            filled = max(side.dense.shape[1] + side.longest_rare_row for side in both)
+            filled = max(side.filled for side in both)
             most = 2 * math.sqrt(filled * norm)
             registers.append(_Interval(0, most, 2 * chain * FLOAT32 * most))
     for step in program.steps:
@@ -122,15 +152,15 @@ def float32_error(program: Program, sides: Sequence[Sequence[Features]]) -> floa
         if step.operation == "sqrt" and _is_plain_distance(program, first, sides):
             # Summed from differences, a distance is as accurate near zero as anywhere.
             result = result._replace(error=registers[first].error / result.high)
-        if not _TINY < result.size < _HUGE:
+        if not _TINY < result.size < HUGE:
             return math.inf
         registers.append(result)
-    return float(registers[-1].error + FLOAT32 * (engine.BATCH + 2) * registers[-1].size)
+    return float(registers[-1].error + FLOAT32 * (batch + 2) * registers[-1].size)
 
 
-def _is_plain_distance(program: Program, at: int, sides: Sequence[Sequence[Features]]) -> bool:
+def _is_plain_distance(program: Program, at: int, sides: Sequence[Sequence[Extent]]) -> bool:
     is_distance = at < len(program.terms) and program.terms[at].primitive == "squared_distance"
-    return is_distance and all(side.rare is None for side in sides[at])
+    return is_distance and all(side.is_plain for side in sides[at])
 
 
 def _propagate(step: Step, x: _Interval, y: _Interval) -> _Interval:

@@ -41,6 +41,9 @@ class Product(NamedTuple):
 class Centres:
     """What a batch of rows needs of a span."""
 
+    #: The size of a batch, where it is not the processor's caches that decide it.
+    rows_at_once: int | None = None
+
     def __init__(
         self, expression: Expression, centres: Data, is_crowded: bool, density: float
     ) -> None:

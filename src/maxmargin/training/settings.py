@@ -52,7 +52,6 @@ class CentreSettings(Settings):
     random_state: Any = None
     shrinking: bool = field(default=True, init=False)
     cache_size: float = field(default=200, init=False)
-    device: str = field(default="cpu", init=False)
 
 
 @dataclass(frozen=True, kw_only=True)

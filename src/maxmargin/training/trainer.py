@@ -165,7 +165,8 @@ class Trainer:
             )
             progress, fit = _Progress(), None
             control = self._observed(at, progress)
-            with limited_by(lambda: self._cutoff - time.monotonic()), suppress(TimeIsUp):
+            limit = limited_by(lambda: self._cutoff - time.monotonic())
+            with site.lane(), limit, suppress(TimeIsUp):
                 backend = site.load(problem, self.control, max(self.threads // lanes, 1))
                 fit = self.solve(
                     backend, replace(control, max_iter=control.max_iter - steps)

@@ -3,12 +3,22 @@
 import numpy as np
 import pytest
 
+from tests.backends.device.places import can_interpret
+
 torch = pytest.importorskip("torch", reason="the device back end needs maxmargin[gpu]")
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
-on_each_device = pytest.mark.parametrize(
-    "device", ["torch-cpu", pytest.param("cuda", marks=needs_cuda)]
-)
+can_interpret()  # before PyTorch has a reason to import Triton
+
+
+def _on(*names):
+    """The `device` fixture turns each into a value of that parameter."""
+    return pytest.mark.parametrize("device", [*names, "cuda"], indirect=True)
+
+
+on_each_device, when_fused = _on("plain", "interpreted"), _on("interpreted")
+#: For problems that would take the interpreter minutes.
+at_full_speed = _on("plain")
 
 
 def two_classes(count, width=4, seed=0):

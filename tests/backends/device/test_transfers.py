@@ -1,5 +1,7 @@
 """What crosses between host and device in a round."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -74,15 +76,18 @@ def test_a_round_moves_a_block_whatever_the_number_of_rows(estimator, params, de
     block, heaviest = backend.BLOCK_SIZES[1], []
     # Growing blocks would stand at different sizes when `max_iter` ends the two fits.
     monkeypatch.setattr(backend, "BLOCK_SIZES", (block, block))
+    is_fused = device == "cuda" or "TRITON_INTERPRET" in os.environ
+    # A fused round gets 12 numbers for each of the block's variables, and chooses among them.
+    most = 8 * (17 * block if is_fused else 5 * block + 1)
+    sends = 2 + (is_fused and params.get("kernel") == "linear")
     for count in (6000, 24_000):
         rounds = rounds_of(estimator(device=device, **params), count, monkeypatch)
         assert len(rounds) >= 3
         for crossed in rounds:
             assert crossed["hidden"] == []
-            assert (len(crossed["sent"]), len(crossed["received"])) == (2, 2)
-            # Less than one number for each row, apart from the block's own matrix.
+            assert (len(crossed["sent"]), len(crossed["received"])) == (sends, 2)
             gram, violators = crossed["received"]
-            assert sum(crossed["sent"]) + violators <= 8 * (5 * block + 1) < 8 * count
+            assert sum(crossed["sent"]) + violators <= most < 8 * 24_000
             assert gram <= 8 * block * (block + 4)
         heaviest.append(max(sum(each["sent"] + each["received"]) for each in rounds))
     assert heaviest[1] <= 1.2 * heaviest[0]
@@ -107,8 +112,7 @@ def test_cuda_waits_only_at_the_transfers(monkeypatch):
 
         return call
 
-    for name in ("get", "put"):
-        monkeypatch.setattr(Device, name, allowed(getattr(Device, name)))
+    monkeypatch.setattr(Device, "get", allowed(Device.get))
     strict = Strict()
     try:
         fit_estimator(SVC(device="cuda", shrinking=False), *two_classes(20_000), None, strict)

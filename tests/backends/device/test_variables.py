@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from maxmargin._native import engine
-from tests.backends.device.devices import on_each_device
+from tests.backends.device.devices import at_full_speed
 
 # isort: split
 from maxmargin.backends.device import Device
@@ -12,7 +12,7 @@ from maxmargin.backends.device.backend import _in_turns
 from maxmargin.backends.device.variables import Variables
 
 
-@on_each_device
+@at_full_speed
 @pytest.mark.parametrize("bound", [1.0, np.inf])
 @pytest.mark.parametrize(("epsilon", "split"), [(0.0, False), (0.25, False), (0.0, True)])
 def test_selection_and_sums_are_the_native_ones(epsilon, split, bound, device):
@@ -33,9 +33,9 @@ def test_selection_and_sums_are_the_native_ones(epsilon, split, bound, device):
 
     kept, sides = np.array([3, 141, 59]), 2 + 2 * split
     block, rise, fall = native.select(64, kept, 1)
-    found = link.get(ours.leaders(64 // sides))
-    assert found[-1] == len(native.contenders(fall, rise))
-    ranked = _in_turns(*found[:-1].reshape(2, sides, -1), 64, kept)
+    found = ours.leaders(64 // sides, link)
+    assert found.contenders == len(native.contenders(fall, rise))
+    ranked = _in_turns(found, 64, kept)
     # The native loop finishes its last turn, which may add a variable for each other side.
     assert set(kept) <= set(ranked) <= set(block)
     assert len(ranked) == min(len(block), 64)

@@ -8,69 +8,76 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from maxmargin._types import Floats, Indices
+from maxmargin.backends.device import verification
 from maxmargin.backends.device.cache import RowCache
-from maxmargin.backends.device.rows import LARGEST_BLOCK, DeviceRows
-from maxmargin.backends.device.variables import Variables
+from maxmargin.backends.device.convoy import Convoy
+from maxmargin.backends.device.kernel.rows import LARGEST_BLOCK
+from maxmargin.backends.device.kernel.tiles import Precision
+from maxmargin.backends.device.plain_rounds import PlainRounds
+from maxmargin.backends.device.products import Products, Terms
+from maxmargin.backends.device.rounds import Rounds
+from maxmargin.backends.device.variables import Leaders, Variables, marked
+from maxmargin.backends.policy import LARGEST_NEWTON_BLOCK, Policy
 from maxmargin.solver.backend import Block, Extremes, Survey, Totals
-from maxmargin.solver.control import Control
 from maxmargin.solver.problem import DualProblem
-from maxmargin.solver.profile import Profile
-from maxmargin.tiles.interface import overflow, padded_rows
+from maxmargin.tiles.interface import overflow
 
 #: Larger than the CPU's: a round's launches and waits cost the same whatever its size.
 BLOCK_SIZES = (512, 1024)
-#: Multiply-adds between two looks at the clock, outside the rounds.
-_WORK_AT_ONCE = {"cuda": 1e12, "cpu": 6e9}
-#: How long a check may go on once the time is up, in seconds.
-_GRACE = 0.1
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a problem has in common with its parts and its variants."""
+
+    products: Products
+    policy: Policy
+    convoy: Convoy
+    #: For the block solver.
+    threads: int
+    largest_diagonal: float
+
+    def rounds(self, state: Variables, precision: Precision) -> Rounds:
+        if not (kernel := self.products.kernel).is_fused:
+            return PlainRounds(state, kernel, RowCache(kernel, state.rows, self.policy.cache_bytes))
+        from maxmargin.backends.device.fused.rounds import FusedRounds
+
+        return FusedRounds(state, precision, self.convoy)
 
 
 class DeviceBackend:
     """Implements `solver.backend.LocalBackend`. Make one with `DeviceBackend.load`."""
 
-    precise = True
-
     def __init__(
-        self,
-        problem: DualProblem,
-        state: Variables,
-        kernel: DeviceRows,
-        cache_bytes: float,
-        control: Control,
-        largest_diagonal: float,
+        self, problem: DualProblem, rounds: Rounds, precision: Precision, context: Context
     ) -> None:
-        """`state` holds the variables of `problem`, or some of them."""
+        """`rounds` holds the variables of `problem`, or some of them."""
         self.given_problem, self.kind, self.epsilon = problem, problem.kind, problem.epsilon
-        self.size = len(state.rows)
+        self.size = len(rounds.state.rows)
         self.block_sizes = (self.size, self.size) if self.size <= LARGEST_BLOCK else BLOCK_SIZES
-        self.largest_diagonal = largest_diagonal
+        self.largest_diagonal, self.profile = context.largest_diagonal, context.products.profile
         self.largest_target = float(np.abs(problem.target).max())
-        self.profile = Profile()
-        self._state, self._kernel, self._device = state, kernel, kernel.device
-        self._cache_bytes, self._control = cache_bytes, control
-        self._cache = RowCache(kernel, state.rows, cache_bytes)
+        self._rounds, self._precision, self._context = rounds, precision, context
+        self._products, self._kernel = context.products, context.products.kernel
+        self._device, self.precise = self._kernel.device, precision is self._kernel.float64
+        self._is_stiff = context.policy.is_stiff(problem, self.largest_diagonal)
         #: The back end that this one was restricted from, and where its variables stand there.
         self._origin: tuple[DeviceBackend, Tensor] | None = None
         #: The kernel matrix of a problem that is one block, which crosses to the host only once.
         self._whole_gram: Floats | None = None
+        self._findings: verification.Findings | None = None
         self._contenders = self.size
 
     @classmethod
-    def load(
-        cls,
-        problem: DualProblem,
-        kernel: DeviceRows,
-        cache_bytes: float,
-        control: Control,
-        largest_diagonal: float,
-    ) -> DeviceBackend:
+    def load(cls, problem: DualProblem, context: Context) -> DeviceBackend:
+        kernel = context.products.kernel
         kernel.plan_memory()  # a search keeps other kernels and problems on the same device
         device = kernel.device
         target, lower, upper, beta = device.put(_columns(problem))
@@ -82,17 +89,17 @@ class DeviceBackend:
             residual=target.clone(),
             error=device.zeros(problem.size),
         )
-        backend = cls(problem, state, kernel, cache_bytes, control, largest_diagonal)
+        is_moderate = context.policy.suits_float32(problem, context.largest_diagonal)
+        single = kernel.float32 if is_moderate and problem.size > LARGEST_BLOCK else None
+        precision = single or kernel.float64
+        backend = cls(problem, context.rounds(state, precision), precision, context)
         if problem.start.any():
             backend._apply(beta)
         return backend
 
-    def _sibling(self, problem: DualProblem, state: Variables) -> DeviceBackend:
-        other = DeviceBackend(
-            problem, state, self._kernel, self._cache_bytes, self._control, self.largest_diagonal
-        )
-        other.profile = self.profile
-        return other
+    @property
+    def _state(self) -> Variables:
+        return self._rounds.state
 
     def variant(self, problem: DualProblem) -> DeviceBackend:
         old = self._state
@@ -100,14 +107,14 @@ class DeviceBackend:
         state = replace(old, target=target, lower=lower, upper=upper, beta=beta)
         state.epsilon, state.split = float(problem.epsilon), problem.split
         state.residual, state.error = old.residual + (target - old.target), old.error.clone()
-        other = self._sibling(problem, state)
-        other._cache, other._whole_gram = self._cache, self._whole_gram
+        other = DeviceBackend(problem, self._rounds.on(state), self._precision, self._context)
+        other._whole_gram, other._findings = self._whole_gram, self._findings
         other._apply(beta - old.beta)
         return other
 
     def move_to(self, beta: Floats) -> None:
-        change = self._device.put(beta) - self._state.beta
-        self._state.beta.copy_(self._device.put(beta))
+        state, new = self._state, self._device.put(beta)
+        change, state.beta = new - state.beta, new
         self._apply(change)
 
     def _apply(self, change: Tensor) -> None:
@@ -116,40 +123,23 @@ class DeviceBackend:
         The passes are interleaved, so that what is done when time runs out is a fair sample.
         """
         started, state = time.perf_counter(), self._state
-        sources, amounts = self._net(state, change)
-        passes, before = -(-len(sources) // self._at_once(self.size)), state.residual.clone()
+        sources, amounts = self._products.terms(state, change)
+        passes = -(-len(sources) // self._products.at_once(self.size))
+        before = state.residual.clone()
         for done in range(1, passes + 1):
             part = slice(done - 1, None, passes)
-            self._subtract(slice(None), sources[part], amounts[part])
-            if done < passes and self._out_of_time():
+            self._subtract(slice(None), Terms(sources[part].contiguous(), amounts[part]))
+            if done < passes and self._products.out_of_time():
                 state.residual = before + passes / done * (state.residual - before)
                 state.error += passes / done * self.largest_diagonal * amounts.abs().sum()
                 break
         self.profile.charge("kernel", started)
 
-    def _net(self, state: Variables, change: Tensor) -> tuple[Tensor, Tensor]:
-        net = state.net_by_row(change, self._kernel.size)
-        sources = _marked(net)
-        return sources, net[sources]
-
-    def _at_once(self, count: int) -> int:
-        """How many rows to pair with `count` others between two looks at the clock."""
-        if self._kernel.is_linear:
-            return 2 * self._kernel.size
-        work = max(count, 1) * (self._kernel.width + 32)
-        return max(int(_WORK_AT_ONCE[self._device.place.type] / work), 64)
-
-    def _out_of_time(self) -> bool:
-        self._device.wait()
-        return self._control.out_of_time()
-
-    def _subtract(self, variables: Tensor | slice, sources: Tensor, amounts: Tensor) -> None:
+    def _subtract(self, variables: Tensor | slice, terms: Terms) -> None:
         state = self._state
-        targets = state.rows[variables]
-        values, error = self._kernel.product(sources, amounts, targets)
+        values, error = self._products.at(self._precision, state.rows[variables], terms)
         state.residual[variables] -= values
         state.error[variables] += error
-        self.profile.kernel_values += len(targets) * (self._kernel.is_linear or len(sources))
 
     def coefficients(self) -> Floats:
         backend, beta = self, self._state.beta
@@ -163,66 +153,60 @@ class DeviceBackend:
 
     def survey(self, size: int, kept: Indices) -> Survey:
         started = time.perf_counter()
-        whole, sides = size >= self.size, 4 if self._state.split else 2
-        found = self._device.get(self._state.leaders(1 if whole else -(-size // sides)))
-        scores, leaders = found[:-1].reshape(2, sides, -1)
-        if not (scores < np.inf).all():
+        whole, sides = size >= self.size, 4 if self.given_problem.split else 2
+        leaders = self._rounds.leaders(1 if whole else -(-size // sides))
+        if not (leaders.scores < np.inf).all():
             raise overflow()
-        self._contenders = int(found[-1])
-        best = np.append(scores[:, 0], [-np.inf] * (4 - sides))
-        variables = np.arange(self.size) if whole else _in_turns(scores, leaders, size, kept)
+        self._contenders = leaders.contenders
+        best = np.append(leaders.scores[:, 0], [-np.inf] * (4 - sides))
+        variables = np.arange(self.size) if whole else _in_turns(leaders, size, kept)
         self.profile.charge("selection", started)
         return Survey(variables, best[::2].tolist(), (-best[1::2]).tolist())
 
     def block(self, variables: Indices) -> Block:
-        started, state, count = time.perf_counter(), self._state, len(variables)
+        started, count = time.perf_counter(), len(variables)
         whole = count == self.size and bool((np.diff(variables) > 0).all())
-        gram = self._whole_gram if whole else None
-        chosen = self._device.put(variables, np.int64)
-        # One parcel: the four columns, then the matrix in the padded rows that the solver reads.
-        padded = padded_rows(0, count, np.float64).shape[1]
-        parcel = self._device.zeros(4 + count * (gram is None), padded)
-        columns = (state.residual, state.beta, state.lower, state.upper)
-        parcel[:4, :count] = torch.stack([column[chosen] for column in columns])
-        if gram is None:
-            self._kernel.store(state.rows[chosen], parcel[4:, :count])
+        if whole and self._whole_gram is not None:
+            columns, gram = self._rounds.block(variables, None)[0], self._whole_gram
+        else:
+            precision = self._for_newton if count <= LARGEST_NEWTON_BLOCK else self._precision
+            columns, gram = self._rounds.block(variables, precision)
             self.profile.kernel_values += count**2
-        arrived = self._device.get(parcel)
-        gram = arrived[4:] if gram is None else gram
-        if whole:
-            self._whole_gram = gram
+            self._whole_gram = gram if whole else self._whole_gram
         self.profile.charge("kernel", started)
-        return Block(gram, *arrived[:4, :count])
+        residual, beta, lower, upper = columns
+        return Block(gram, residual, beta, lower, upper, self._context.threads)
+
+    @property
+    def _for_newton(self) -> Precision:
+        return self._kernel.float64 if self._is_stiff else self._precision
 
     def update(self, variables: Indices, beta: Floats) -> None:
         if not len(variables):
             return
-        started, state = time.perf_counter(), self._state
-        numbers, new = self._device.put([variables, beta])
-        moved = numbers.long()
-        sources, change = state.rows[moved], new - state.beta[moved]
-        state.beta[moved] = new
-        if len(variables) <= self._cache.capacity:
-            tiles, computed = self._cache.fetch(variables)
-            values, error = self._kernel.product(sources, change, state.rows, tiles)
-            state.residual -= values
-            state.error += error
-            self.profile.kernel_values += computed * self.size
+        started = time.perf_counter()
+        if self._rounds.takes(len(variables)):
+            self.profile.kernel_values += self._rounds.move(variables, beta)
         else:
-            self._subtract(slice(None), sources, change)
+            terms = Terms(*self._state.assign(*self._device.put([variables, beta])))
+            self._subtract(slice(None), terms)
         self.profile.charge("kernel", started)
 
     def restrict(self, survey: Survey) -> DeviceBackend | None:
-        """`survey` must be the latest, which has also counted the contenders."""
+        """`survey` must be the latest, which has also estimated the contenders."""
         # Shrinking empties the cache, so it is no gain while the active rows fit there.
-        few = self._cache.capacity < self._contenders < self.size / 2
+        few = self._rounds.cached_rows < self._contenders < self.size / 2
         if self.size <= LARGEST_BLOCK or not few:
             return None
-        started = time.perf_counter()
-        self._cache.clear()
-        active = _marked(Variables.contenders(self._state.sides()))
-        part = self._sibling(self.given_problem, self._state.take(active))
-        part._origin = self, active
+        started, state = time.perf_counter(), self._state
+        active, part = marked(Variables.contenders(state.sides())), None
+        # An estimate may be wrong, and a part must be smaller than its whole.
+        if 0 < len(active) < 0.75 * self.size:
+            self._rounds.empty_cache()
+            precision = self._for_newton if len(active) <= LARGEST_BLOCK else self._precision
+            rounds = self._context.rounds(state.take(active), precision)
+            part = DeviceBackend(self.given_problem, rounds, precision, self._context)
+            part._origin = self, active
         self.profile.charge("selection", started)
         return part
 
@@ -230,29 +214,26 @@ class DeviceBackend:
         assert part._origin is not None
         started, state, solved = time.perf_counter(), self._state, part._state
         active = part._origin[1]
-        part._cache.clear()
-        rest = _marked(torch.ones_like(state.beta).index_fill_(0, active, 0.0))
-        self._subtract(rest, *self._net(solved, solved.beta - state.beta[active]))
+        part._rounds.empty_cache()
+        rest = marked(torch.ones_like(state.beta).index_fill_(0, active, 0.0))
+        self._subtract(rest, self._products.terms(solved, solved.beta - state.beta[active]))
         state.beta[active], state.residual[active] = solved.beta, solved.residual
         state.error[active] = solved.error
         self.profile.charge("kernel", started)
 
-    def verify(self) -> None:
-        """Sums afresh, which sheds the noise that the updates have gathered."""
-        started, state = time.perf_counter(), self._state
-        sources, amounts = self._net(state, state.beta)
-        # The objective needs every support vector.
-        needed = _marked((state.beta != 0) | state.doubtful())
-        for variables in needed.split(self._at_once(len(sources))):
-            if self._out_of_time() and time.perf_counter() > started + _GRACE:
-                break
-            state.residual[variables] = state.target[variables]
-            state.error.index_fill_(0, variables, 0.0)
-            self._subtract(variables, sources, amounts)
+    def verify(self, *, everything: bool = False) -> None:
+        """In float64 it sums afresh, which sheds the noise that the updates have gathered."""
+        started, last = time.perf_counter(), None if self.precise else self._findings
+        self._findings = verification.verify(
+            self._state, self._products, last, everything=everything
+        )
         self.profile.charge("check", started)
 
     def use_float64(self) -> None:
-        """A device computes in float64 from the start."""
+        if not self.precise:
+            self._precision, self.precise, self._whole_gram = self._kernel.float64, True, None
+            self._rounds = self._context.rounds(self._state, self._precision)
+            self.verify(everything=True)
 
     def inflate(self, factor: float) -> bool:
         state, factor = self._state, float(factor)
@@ -276,15 +257,10 @@ def _columns(problem: DualProblem) -> list[Floats]:
     return [problem.target, problem.lower, problem.upper, problem.start]
 
 
-def _marked(marks: Tensor) -> Tensor:
-    """The positions of the non-zeros. The host waits for their count, so no round calls this."""
-    return marks.nonzero().flatten()
-
-
-def _in_turns(scores: Floats, leaders: Floats, size: int, kept: Indices) -> Indices:
+def _in_turns(leaders: Leaders, size: int, kept: Indices) -> Indices:
     """Fills a block that starts as `kept` from each side in turn, and always with its first."""
-    exists = scores > -np.inf
-    firsts = np.union1d(kept, leaders[exists[:, 0], 0])
-    queue = np.r_[firsts, leaders.T[exists.T]]
+    exists, variables = leaders.scores > -np.inf, leaders.variables
+    firsts = np.union1d(kept, variables[exists[:, 0], 0])
+    queue = np.concatenate([firsts, variables.T[exists.T]])
     arrivals = np.sort(np.unique(queue, return_index=True)[1])
     return np.sort(queue[arrivals[: max(size, len(firsts))]]).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Recent rows of a problem's kernel matrix, kept on the device."""
+"""Recent rows of a problem's kernel matrix, kept on the device for the plain form."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from maxmargin._types import Indices
-from maxmargin.backends.device.rows import DeviceRows, Tile
+from maxmargin.backends.device.kernel.plain import Tile
+from maxmargin.backends.device.kernel.rows import DeviceRows
 
 #: From this many columns, a matrix product costs more than reading its result from memory.
 _WORTH_CACHING = 200
@@ -24,7 +25,9 @@ class RowCache:
         """`budget` is in bytes. None of it is taken before the first use."""
         self._kernel, self._rows = kernel, rows
         self.capacity = 0
-        if not kernel.is_linear and (kernel.width >= _WORTH_CACHING or not kernel.by_products):
+        if not kernel.is_linear and (
+            kernel.width >= _WORTH_CACHING or not kernel.plain.formula.by_products
+        ):
             budget = min(budget, kernel.spare_bytes / 4)
             fitting = min(int(budget / (8 * len(rows))), len(rows))
             self.capacity = fitting if fitting >= _FEWEST_ROWS else 0
@@ -49,9 +52,10 @@ class RowCache:
         slots, new_slots, new = kernel.device.put(places + missing, np.int64).split(
             [len(wanted), len(missing), len(missing)]
         )
-        for down, across, tile in kernel.tiles(self._rows[new], self._rows):
+        pick = kernel.float64.pick
+        for down, across, tile in kernel.plain.tiles(pick(self._rows[new]), pick(self._rows)):
             storage[new_slots[down], across] = tile
-        strips = kernel.strips(len(self._rows), len(wanted))
+        strips = kernel.plain.strips(len(self._rows), len(wanted))
         return ((slice(None), across, storage[slots, across]) for across in strips), len(missing)
 
     def _make_room(self, wanted: list[int]) -> list[int]:

@@ -14,6 +14,8 @@ _LARGEST_TILE = {"cuda": 1 << 26, "cpu": 1 << 19}
 SMALLEST_TILE = 1 << 16
 #: The share of a GPU's free memory that is planned with. The allocator wastes some.
 _USABLE = 0.9
+#: PyTorch keeps pinned memory for good, so a larger result does without. In bytes.
+_MOST_PINNED = 1 << 27
 
 
 class Device:
@@ -21,28 +23,40 @@ class Device:
         """`name` is "torch-cpu", "cuda" or "cuda:N"."""
         self.name = name
         self.place = torch.device("cpu") if name == "torch-cpu" else _gpu(name)
+        self.is_gpu = self.place.type == "cuda"
 
     def put(self, values: Any, dtype: type = np.float64) -> Tensor:
-        """A copy on the device. A round sends only just after a `get`, with no work to wait for."""
-        return torch.from_numpy(np.array(values, dtype, order="C")).to(self.place)
+        """A copy on the device. The host does not wait for the work that is queued there."""
+        return torch.from_numpy(np.array(values, dtype, order="C")).to(
+            self.place, non_blocking=True
+        )
+
+    def put_into(self, tensor: Tensor, values: np.ndarray) -> None:
+        tensor.copy_(torch.from_numpy(values), non_blocking=True)
 
     def get(self, tensor: Tensor) -> np.ndarray:
         """A copy on the host. Waits for the work that it depends on."""
-        return tensor.to("cpu", copy=True).numpy()
+        # A copy that does not block lands in pinned memory, which a GPU fills much faster.
+        copy = tensor.to("cpu", copy=True, non_blocking=tensor.nbytes <= _MOST_PINNED)
+        self.wait()
+        return copy.numpy()
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self.place)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
 
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, dtype=torch.int64, device=self.place)
 
     def wait(self) -> None:
         """Lets the queued work finish, so that the clock tells how long it took."""
-        if self.place.type == "cuda":
+        if self.is_gpu:
             torch.cuda.current_stream(self.place).synchronize()
 
     def free_bytes(self) -> float:
-        if self.place.type == "cpu":
+        if not self.is_gpu:
             known = hasattr(os, "sysconf")
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 if known else 2**32
         # PyTorch keeps what it has freed, and the driver counts that as taken.

@@ -2,25 +2,73 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 
-from maxmargin.backends.device.backend import DeviceBackend
-from maxmargin.backends.device.rows import DeviceRows
+from maxmargin._types import Indices
+from maxmargin.backends.cpu.bunch import BunchSolver
+from maxmargin.backends.cpu.site import CpuSite
+from maxmargin.backends.device.backend import BLOCK_SIZES, Context, DeviceBackend
+from maxmargin.backends.device.convoy import Convoy
+from maxmargin.backends.device.kernel.rows import CELLS_PER_ROW, LARGEST_BLOCK, DeviceRows
+from maxmargin.backends.device.products import Products
 from maxmargin.backends.site import Site
 from maxmargin.solver.control import Control
 from maxmargin.solver.problem import DualProblem
 
+#: The most problems that share their launches.
+_MOST_LANES = 16
+#: Under this many multiply-adds for its whole matrix, the host has solved a problem before a device
+#: could launch the few hundred operations of its certificate.
+_LEAST_WORK = 3e8
+
 
 @dataclass(frozen=True)
 class DeviceSite(Site):
-    """The host keeps its own `rows`, for the diagonal and a linear kernel's first guess."""
+    """The host keeps its own `rows`: for the diagonal, a linear kernel's start, and bunches."""
 
     on_device: DeviceRows
+    convoy: Convoy
+
+    @property
+    def shares_passes(self) -> bool:
+        return self.on_device.is_fused
 
     def load(self, problem: DualProblem, control: Control, threads: int) -> DeviceBackend:
         largest = float(np.abs(self.rows.diagonal()[problem.rows]).max())
+        products = Products(self.on_device, control)
         return DeviceBackend.load(
-            problem, self.on_device, self.policy.cache_bytes, control, largest
+            problem, Context(products, self.policy, self.convoy, threads, largest)
         )
+
+    def lanes(self, sizes: Sequence[int], threads: int) -> int:
+        """More than the threads, since about half of them are waiting for the device."""
+        if not self.shares_passes:
+            return 1
+        size = max(sizes)
+        matrix = 8 * (size if size <= LARGEST_BLOCK else BLOCK_SIZES[1]) ** 2
+        on_device = self.on_device.spare_bytes / 2 / (8 * CELLS_PER_ROW * size + matrix)
+        return max(
+            int(min(_MOST_LANES, len(sizes), on_device, self.policy.cache_bytes / matrix)), 1
+        )
+
+    def lane(self) -> AbstractContextManager[None]:
+        return self.convoy.joined()
+
+    def bunch_solver(
+        self, sizes: Indices, groups: Sequence[Indices], threads: int
+    ) -> BunchSolver | None:
+        """The host's, for small problems that come in numbers."""
+        largest = int(math.sqrt(_LEAST_WORK / self.rows.cost))
+        if np.count_nonzero(sizes <= largest) < 2:
+            return None
+        solver = CpuSite(self.rows, self.policy).bunch_solver(
+            sizes[sizes <= largest], groups, threads
+        )
+        if solver is not None:
+            solver.largest = min(solver.largest, largest)
+        return solver

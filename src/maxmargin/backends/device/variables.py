@@ -1,7 +1,6 @@
 """The variables on the device, and the optimality conditions on them.
 
 The definitions are those of native/engine/{variables,selection,evidence}.hpp, on whole tensors.
-Nothing here waits for the device: every result has a shape that is known beforehand.
 """
 
 from __future__ import annotations
@@ -9,9 +8,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from maxmargin._types import Floats, Indices
+from maxmargin.backends.device.link import Device
+
+
+class Leaders(NamedTuple):
+    """A row for each side of each group, with its worst violator first."""
+
+    #: As `Variables.sides` gives them.
+    scores: Floats
+    variables: Indices
+    #: About how many variables can form a violating pair.
+    contenders: int
 
 
 @dataclass
@@ -46,15 +60,23 @@ class Variables:
         fall = torch.where(self.beta > 0, above, below).masked_fill_(self.beta <= self.lower, inf)
         return self._by_group(torch.stack([rise, -fall]), -inf)
 
-    def leaders(self, count: int) -> Tensor:
-        """In a row: the best `count` scores of each side, their variables, and the number of
-        `contenders`."""
+    def assign(self, variables: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+        """Sets them, and returns their rows and their changes. The residuals are left stale."""
+        moved = variables.long()
+        change = beta - self.beta[moved]
+        self.beta[moved] = beta
+        return self.rows[moved], change
+
+    def leaders(self, count: int, device: Device) -> Leaders:
+        """Exactly the best `count` of each side."""
         sides = self.sides()
         # Ties go to the lower index. With topk they would be left to the device.
         ranked = [side.sort(descending=True, stable=True) for side in sides.flatten(0, 1)]
         scores = [values[:count] for values, _ in ranked]
         variables = [order[:count].double() for _, order in ranked]
-        return torch.cat([*scores, *variables, self.contenders(sides).sum().double()[None]])
+        found = device.get(torch.cat([*scores, *variables, self.contenders(sides).sum()[None]]))
+        best, names = found[:-1].reshape(2, len(ranked), -1)
+        return Leaders(best, names.astype(np.int64), int(found[-1]))
 
     @staticmethod
     def contenders(sides: Tensor) -> Tensor:
@@ -113,6 +135,11 @@ class Variables:
         A row has at most two variables, so the order of the device's additions cannot matter.
         """
         return amounts.new_zeros(row_count).index_add_(0, self.rows, amounts)
+
+
+def marked(marks: Tensor) -> Tensor:
+    """The positions of the non-zeros. The host waits for their count, so no round calls this."""
+    return marks.nonzero().flatten()
 
 
 def _reaching(sides: Tensor, thresholds: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from maxmargin.estimators.validation import check_features, checked_in_parts
 
 
 class OnCentres(KernelEstimator):
+    #: For a pickle from before this was a parameter.
     device = "cpu"
 
     def _check_X(self, X: Any, *, reset: bool) -> Data:
@@ -63,6 +64,7 @@ class ApproximateSVC(OnCentres, KernelClassifier):
         warm_start: bool = False,
         checkpoint: Any = None,
         checkpoint_interval: float = 60.0,
+        device: str = "cpu",
     ) -> None:
         self.n_centers = n_centers
         self.C = C
@@ -83,6 +85,7 @@ class ApproximateSVC(OnCentres, KernelClassifier):
         self.warm_start = warm_start
         self.checkpoint = checkpoint
         self.checkpoint_interval = checkpoint_interval
+        self.device = device
 
 
 @public
@@ -115,6 +118,7 @@ class ApproximateSVR(OnCentres, KernelRegressor):
         warm_start: bool = False,
         checkpoint: Any = None,
         checkpoint_interval: float = 60.0,
+        device: str = "cpu",
     ) -> None:
         self.n_centers = n_centers
         self.kernel = kernel
@@ -132,3 +136,4 @@ class ApproximateSVR(OnCentres, KernelRegressor):
         self.warm_start = warm_start
         self.checkpoint = checkpoint
         self.checkpoint_interval = checkpoint_interval
+        self.device = device

@@ -168,6 +168,8 @@ class CrossValidation:
 
     def lanes(self, tasks: int) -> int:
         """How many calls of `evaluate` may run at once, sharing `cache_size`."""
+        if not self.trainer.site.holds_several:
+            return 1
         sizes = [len(rows) for rows in self.members]
         kept = sum(bytes_kept(self.trainer.site, size, len(self.folds)) for size in sizes)
         room = int(self.trainer.site.policy.cache_bytes // kept)

@@ -16,6 +16,7 @@ import scipy.sparse as sp
 from maxmargin._random import random_state_of
 from maxmargin._streamed import Streamed, in_parts
 from maxmargin._types import Data, Floats
+from maxmargin.backends.choice import placing
 from maxmargin.kernels import Kernel
 from maxmargin.kernels.base import lowered
 from maxmargin.machines.base import Machine, Population
@@ -68,15 +69,17 @@ def fit_on_centres(
         task = machine.task(data)
         check_bounds(machine.price, task.weight)
         X = data.only(task.weight > 0).X if sp.issparse(data.X) else Streamed.of(data.X)
+        gamma = resolve_gamma(settings, X, data.weight * (task.weight > 0), threads)
+        place = placing(resolve_kernel(settings, gamma), str(settings.device))
         source = Source(
             task,
             X,
             data.schema,
-            resolve_gamma(settings, X, data.weight * (task.weight > 0), threads),
+            gamma,
             lambda: fingerprint(
                 [fingerprint(rows) for _, rows in in_parts(X)], task.y, task.weight
             ),
-            lambda span: Problems(task, X, span, control, threads),
+            lambda span: Problems(task, *place(X, span), control, threads),
         )
         return fit_source(source, settings, control, progress, previous)
 
@@ -117,7 +120,9 @@ def fit_source(
         else:
             outcomes = _solve_all(problems, points, saved, progress)
             calibrator = calibrator_of(problems, outcomes)
-        model = _assembled(problems, outcomes, kernel, gamma=source.gamma, schema=source.schema)
+        model = _assembled(
+            problems, outcomes, kernel, shape=X.shape, gamma=source.gamma, schema=source.schema
+        )
         return model if calibrator is None else calibrator.applied_to(model)
 
 
@@ -197,7 +202,6 @@ def _assembled(
     return FittedModel.spanned(
         Expansion(kernel, problems.span.centres, sp.csc_array(points[:-1]), offsets),
         task.machine.readout(task.census, None),
-        shape=problems.X.shape,
         prices=np.full(len(parts), task.machine.price),
         tubes=np.full(len(parts), float(getattr(task.machine, "epsilon", 0.0))),
         iterations=np.array([outcome.estimate.iterations for outcome in outcomes]),

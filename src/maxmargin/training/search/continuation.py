@@ -19,11 +19,19 @@ from maxmargin.solver.profile import Profile
 from maxmargin.training.calibration.calibrator import Calibrator
 from maxmargin.training.fit import train
 from maxmargin.training.running import side_by_side
-from maxmargin.training.search.series import ChainedSeries, Result, StackedSeries, Stage
+from maxmargin.training.search.series import (
+    AbreastSeries,
+    ChainedSeries,
+    Result,
+    StackedSeries,
+    Stage,
+)
 from maxmargin.training.trainer import Afterwards, Trainer
 
 #: What a back end holds for each variable beside its packed row, in bytes.
 _VARIABLE_BYTES = 128
+
+Series = AbreastSeries | ChainedSeries | StackedSeries
 
 
 def members_of(task: Task) -> list[Indices]:
@@ -52,22 +60,31 @@ class Continuation:
         task = next(iter(tasks.values()))
         first = task.problem(0, trainer.diagonal)
         self._unproven = Solution.unproven(tube=first.epsilon)
-        # Calibration needs each fold's own back end, and a split problem has two variables a row.
-        self._series = self._plan(budget, may_stack=not (first.split or Calibrator.serves(task)))
+        # Calibration needs each fold's own back end, in its turn.
+        together, site = not Calibrator.serves(task), trainer.site
+        sizes = [len(rows) for rows in members]
+        abreast = together and site.shares_passes
+        self._fold_lanes = site.lanes([max(sizes)] * len(tasks), trainer.threads) if abreast else 1
+        # A split problem has two variables a row.
+        self._series = self._plan(budget, may_stack=together and not first.split)
         self._fold = 0
         self._results: list[Result] = []
 
-    def _plan(self, budget: float, *, may_stack: bool) -> list[ChainedSeries | StackedSeries]:
+    def _plan(self, budget: float, *, may_stack: bool) -> list[Series]:
         trainer, site = self._trainer, self._trainer.site
         spent = np.cumsum([bytes_kept(site, len(rows), len(self._tasks)) for rows in self._members])
         if not site.holds_several:
             spent[1:] = np.inf
         stacks = may_stack and site.holds_several and site.rows.is_native
-        series: list[ChainedSeries | StackedSeries] = []
+        series: list[Series] = []
         for rows, total in zip(self._members, spent, strict=True):
             keep, holds = bool(total <= budget), _holds_matrix(site, len(rows))
+            if site.shares_passes:  # which cache no rows
+                holds = site.policy.is_one_block(len(rows), site.rows)
             if stacks and not (keep and holds):
                 series.append(StackedSeries(trainer, rows))
+            elif self._fold_lanes > 1 and not (keep and holds):
+                series.append(AbreastSeries(trainer, rows, self._fold_lanes, keep=keep))
             else:
                 series.append(ChainedSeries(trainer, rows, keep=keep, precise=holds))
         return series
@@ -83,7 +100,8 @@ class Continuation:
 
     def _solve_all(self, afterwards: Afterwards | None) -> Fits:
         trainer, task = self._trainer, self._tasks[self._fold]
-        lanes = trainer.site.lanes(task.sizes.tolist(), trainer.threads)
+        sizes = task.sizes.tolist() * self._fold_lanes
+        lanes = max(trainer.site.lanes(sizes, trainer.threads) // self._fold_lanes, 1)
 
         def work(at: int) -> Result:
             if at and trainer.control.out_of_time():

@@ -6,8 +6,10 @@ and kernel values, and the row's score is in its residual.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from maxmargin.solver.problem import DualProblem, stacked
 from maxmargin.solver.solved import Solved
 from maxmargin.solver.starts import bounds_of, carried, mostly_bounded, starting_near
 from maxmargin.tiles.rounding import FLOAT64
+from maxmargin.training.running import side_by_side
 from maxmargin.training.trainer import Afterwards, Trainer
 
 
@@ -135,6 +138,10 @@ class ChainedSeries:
         self._neighbour: LocalBackend | None = None
 
     def solve(self, stage: Stage, fold: int) -> Result:
+        with self._trainer.site.lane():
+            return self._solve(stage, fold)
+
+    def _solve(self, stage: Stage, fold: int) -> Result:
         problem = stage.problems[fold]()
         if not problem.split:
             problem = problem.take(np.argsort(problem.rows, kind="stable"))
@@ -179,6 +186,28 @@ class ChainedSeries:
         else:
             self._neighbour = before.variant(starting_near(problem, before.coefficients()))
         return self._neighbour
+
+
+class AbreastSeries:
+    """The folds are solved side by side, where they then share their passes. Each has its chain."""
+
+    def __init__(self, trainer: Trainer, rows: Indices, lanes: int, *, keep: bool) -> None:
+        self._control, self._lanes, self._C = trainer.control, lanes, 0.0
+        chain = partial(ChainedSeries, trainer, rows, keep=keep, precise=False)
+        self._chains: dict[int, ChainedSeries] = defaultdict(chain)
+        self._results: dict[int, Result] = {}
+
+    def solve(self, stage: Stage, fold: int) -> Result:
+        if stage.C != self._C:
+            folds = list(stage.problems)
+            own = stage._replace(threads=max(stage.threads // self._lanes, 1))
+
+            def work(each: int) -> Result:
+                return self._chains[each].solve(own, each)
+
+            results = side_by_side(work, folds, self._lanes, self._control)
+            self._C, self._results = stage.C, dict(zip(folds, results, strict=True))
+        return self._results[fold]
 
 
 def _sums(backend: LocalBackend) -> Floats | None:

@@ -1,0 +1,1 @@
+"""The device's kernels in Triton. Importing any module here imports Triton."""
