@@ -3,6 +3,8 @@
 PYTHON ?= python3
 # The PyTorch to test with, such as TORCH=torch. Without it those tests skip: it can be gigabytes.
 TORCH ?=
+# The Triton whose interpreter and compiler test the fused kernels, where PyTorch brings none.
+TRITON ?=
 # More arguments for pytest.
 ARGS ?=
 # The benchmark's sections, and the folder that holds its data sets.
@@ -36,6 +38,7 @@ demo: $(VENV)/product ## Train beside scikit-learn
 
 test: $(VENV)/product $(VENV)/extras ## Run the tests
 	$(if $(TORCH),$(INSTALL) '$(TORCH)')
+	$(if $(TRITON),$(INSTALL) '$(TRITON)')
 	$(PYTEST) -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(VENV)/group-lint $(VENV)/extras ## Check style, types and layers

@@ -17,8 +17,16 @@ in_time "$python" -m pip install --quiet --no-index --no-deps --no-build-isolati
     --upgrade --target "$site" .
 export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
-# The times are worth having even if a test fails.
-status=0
-in_time "$python" -m pytest -q -k cuda tests/backends/device tests/training/test_device.py || status=$?
+# Side by side, since most of their time goes to compiling. The times are worth having even if a
+# test fails.
+status=0 running=()
+for tests in tests/backends/test_contract.py tests/backends/device/test_{rows,fused,fusion}.py \
+    'tests/backends/device/test_transfers.py tests/backends/device/test_variables.py' \
+    tests/training/{test_device,test_device_sharing,test_hostile_data,centres/test_device}.py; do
+    # shellcheck disable=SC2086
+    OMP_NUM_THREADS=1 in_time "$python" -m pytest -q -k cuda $tests &
+    running+=($!)
+done
+for each in "${running[@]}"; do wait "$each" || status=$?; done
 in_time "$python" -m benchmarks gpu --data "$data" --timeout 60 "$@" || status=$?
 exit $status

@@ -5,7 +5,6 @@ Nothing here imports the library. The duals are in the usual α, not in the solv
 
 from typing import NamedTuple
 
-import clarabel
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -70,6 +69,8 @@ class Optimum(NamedTuple):
 
 
 def solve(dual, K):
+    import clarabel  # which a machine that only runs the hunts may lack
+
     # A variable pinned to zero would leave the interior-point method no interior.
     kept = dual.bound > 0
     dual = Dual(*(field[..., kept] for field in dual[:-1]), dual.b)

@@ -20,5 +20,6 @@ SECTIONS = {
     "tables": "reading a large CSV beside pandas, and the memory of the command's fit",
     "cli": "the command's start-up, and svm-train against LIBSVM",
     "cluster": "Dask workers against two threads, and the cost of a round",
-    "gpu": "the suite, covtype and fashion on a GPU, beside cuML or our CPU path",
+    "launches": "the launches, waits and memory traffic of a round on a GPU, counted with no card",
+    "gpu": "covtype, events, fashion and the suite on a GPU, beside cuML or our CPU path",
 }

@@ -165,8 +165,7 @@ class Trainer:
             )
             progress, fit = _Progress(), None
             control = self._observed(at, progress)
-            limit = limited_by(lambda: self._cutoff - time.monotonic())
-            with site.lane(), limit, suppress(TimeIsUp):
+            with limited_by(lambda: self._cutoff - time.monotonic()), suppress(TimeIsUp):
                 backend = site.load(problem, self.control, max(self.threads // lanes, 1))
                 fit = self.solve(
                     backend, replace(control, max_iter=control.max_iter - steps)
@@ -176,7 +175,11 @@ class Trainer:
                     afterwards(Solved.of(given, backend, fit, self.control))
             return fit or progress.salvaged(problem)
 
-        fits = dict(zip(order, side_by_side(work, order, lanes, self.control), strict=True))
+        def in_lane(at: int) -> Fit:
+            with site.lane():
+                return work(at)
+
+        fits = dict(zip(order, side_by_side(in_lane, order, lanes, self.control), strict=True))
         return Fits.of([fits[at] for at in outputs])
 
     def _has_guess(self, number: int) -> bool:

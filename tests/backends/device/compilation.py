@@ -9,12 +9,13 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime import JITFunction
 
 from maxmargin.backends.device import Device
 from maxmargin.backends.device.convoy import Convoy
@@ -22,42 +23,45 @@ from maxmargin.backends.device.fused import rounds, tiles
 from maxmargin.backends.device.kernel.rows import DeviceRows
 from maxmargin.backends.device.kernel.tiles import Formula, Precision, Table
 from maxmargin.backends.device.variables import Variables
+from maxmargin.kernels import RBF
 from maxmargin.kernels.base import lowered
 from maxmargin.tiles.expression import Program
 from maxmargin.tiles.forms import float32_primitive
 from tests.backends.device.families import KERNELS, STRING_KERNELS, samples, texts
 
-POINTERS = {
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-}
-
 
 class Compiler:
-    """Stands in for `launch`."""
+    """Stands in for the driver. A launch then takes its usual course, as far as the binary."""
 
     def __init__(self, capability):
         self.target, self.family, self.seen = GPUTarget("cuda", capability, 32), "", set()
 
-    def __call__(self, kernel, device, jobs, grid, *arrays, **fixed):
-        options = {name: fixed.pop(name) for name in list(fixed) if name.startswith("num_")}
-        types = [POINTERS[each.dtype] for each in (jobs, *arrays)]
-        if (
-            key := (kernel, *types, *map(str, fixed.values()), id(fixed.get("VALUES")))
-        ) in self.seen:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+    def install(self):
+        run = JITFunction.run
+
+        def compile_only(kernel, *arguments, **options):
+            self.report(run(kernel, *arguments, **options | {"warmup": True}), options)
+
+        triton.runtime.driver.set_active(self)
+        JITFunction.run, torch.cuda.device = compile_only, nullcontext
+
+    def report(self, built, options):
+        if built.hash in self.seen:
             return
-        self.seen.add(key)
-        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(fixed), strict=True))
-        aligned = {(at,): [["tt.divisibility", 16]] for at in range(len(types))}
-        source = ASTSource(kernel, signature, fixed, aligned)
-        built = triton.compile(source, self.target, {**options, "enable_fp_fusion": True})
+        self.seen.add(built.hash)
         found = {
             "family": self.family,
-            "kernel": kernel.__name__,
-            "type": types[1:2],
-            "columns": fixed.get("COLUMNS"),
+            "kernel": built.name,
+            "columns": options.get("COLUMNS"),
             "shared": built.metadata.shared,
             "spilled": spilled_bytes(built.asm["cubin"]),
             "tf32": ".tf32" in built.asm["ptx"],
@@ -79,8 +83,8 @@ class AsIfGpu(Device):
         super().__init__("torch-cpu")
         self.is_gpu = True
 
-    def wait(self):
-        pass
+    def get(self, tensor):
+        return np.zeros(tensor.shape)
 
 
 def launch_all(formula, table):
@@ -93,18 +97,21 @@ def launch_all(formula, table):
     steps = rounds.FusedRounds(state, precision := Precision(fused, table), Convoy())
     steps.move(np.arange(2), np.ones(2))
     steps.block(np.arange(2), precision)
+    steps.leaders(1)
 
 
 def main(capability):
-    tiles.launch = rounds.launch = compiler = Compiler(capability)
-    families = [(each, samples(40, 0)) for each in KERNELS]
-    for kernel, X in families + [(each, texts(each)) for each in STRING_KERNELS]:
-        program, compiler.family = Program(lowered(kernel)), repr(kernel)
-        double, table = (
-            (rows := DeviceRows(program, X, Device("torch-cpu"))).plain.formula,
-            rows.float64.table,
-        )
+    (compiler := Compiler(capability)).install()
+    families = [(repr(each), each, samples(40, 0)) for each in KERNELS]
+    families += [(repr(each), each, texts(each)) for each in STRING_KERNELS]
+    families += [("known code", RBF(0.01), samples(1024, 0, width=64))]
+    for compiler.family, kernel, X in families:
+        program = Program(lowered(kernel))
+        rows = DeviceRows(program, X, Device("torch-cpu"))
+        double, table = rows.plain.formula, rows.float64.table
         launch_all(double, table)
+        if rows.is_linear:  # which has no float32
+            continue
         forms = [float32_primitive(program, term) for term in program.terms]
         launch_all(Formula(program, forms, double.widths), Table(*(each.float() for each in table)))
 

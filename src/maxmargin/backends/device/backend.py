@@ -259,8 +259,8 @@ def _columns(problem: DualProblem) -> list[Floats]:
 
 def _in_turns(leaders: Leaders, size: int, kept: Indices) -> Indices:
     """Fills a block that starts as `kept` from each side in turn, and always with its first."""
-    exists, variables = leaders.scores > -np.inf, leaders.variables
-    firsts = np.union1d(kept, variables[exists[:, 0], 0])
-    queue = np.concatenate([firsts, variables.T[exists.T]])
-    arrivals = np.sort(np.unique(queue, return_index=True)[1])
-    return np.sort(queue[arrivals[: max(size, len(firsts))]]).astype(np.int64)
+    queue = np.concatenate([kept, leaders.variables.T[-np.inf < leaders.scores.T]])
+    # Each variable's first place in the queue. This is several times faster than `np.unique`.
+    variables, places = np.divmod(np.sort(queue * len(queue) + np.arange(len(queue))), len(queue))
+    arrivals = np.sort(places[np.diff(variables, prepend=-1) > 0])
+    return np.sort(queue[arrivals[: max(size, len(kept) + len(leaders.scores))]])

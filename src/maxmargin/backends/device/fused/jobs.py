@@ -73,6 +73,11 @@ class Parcel:
         return [self._there[start:end] for start, end in pairwise(edges)]
 
 
+def cdiv(count: int, step: int) -> int:
+    """As Triton's, which takes microseconds on the host."""
+    return -(-count // step)
+
+
 def launch(
     kernel: Any, device: Device, jobs: Tensor, grid: tuple[int, int], *arrays: Any, **fixed: Any
 ) -> None:

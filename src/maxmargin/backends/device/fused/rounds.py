@@ -12,12 +12,11 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 import triton.language as tl
-from triton import cdiv
 
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.device.convoy import Convoy
 from maxmargin.backends.device.fused import steps
-from maxmargin.backends.device.fused.jobs import Parcel, launch
+from maxmargin.backends.device.fused.jobs import Parcel, cdiv, launch
 from maxmargin.backends.device.fused.passes import StoreJob, SumJob
 from maxmargin.backends.device.fused.steps import GatherJob, MoveJob, ScanJob
 from maxmargin.backends.device.fused.tiles import FusedTiles
@@ -89,8 +88,8 @@ class FusedRounds:
         hands = min(max(_HANDS_EACH * count, _FEWEST_HANDS) | 1, size)
         found = self._convoy.ask(_advance_all, self._precision, self._request(hands))
         scores, variables, sample = found.reshape(-1, 3, hands).swapaxes(0, 1)
-        order = np.argsort(-scores, axis=1, kind="stable")[:, :count]
-        scores, variables = (np.take_along_axis(each, order, 1) for each in (scores, variables))
+        best = np.arange(len(scores))[:, None], _ranked(scores)[:, :count]
+        scores, variables = scores[best], variables[best]
         needed = -scores[:, 0].reshape(-1, 2)[:, ::-1].reshape(-1, 1)
         share = ((sample > -np.inf) & (sample >= needed)).any(axis=0).mean()
         return Leaders(scores, variables.astype(np.int64), max(round(share * size), 1))
@@ -102,6 +101,17 @@ class FusedRounds:
     def block(self, variables: Indices, precision: Precision | None) -> tuple[Floats, Floats]:
         request = _Cut(self.state, np.array(variables, np.int64), precision is not None)
         return self._convoy.ask(_cut_all, precision or self._precision, request)
+
+
+def _ranked(scores: Floats) -> Indices:
+    """The places in each row, from the highest score down. Ties go to the first.
+
+    A stable `argsort` would be a third of the host's time in a round. So the places overwrite the
+    last bits of the distances from the top, whose bits sort as the distances do.
+    """
+    top, places = scores.max(axis=1, keepdims=True), (1 << scores.shape[1].bit_length()) - 1
+    distances = np.subtract(top, scores, out=np.zeros(scores.shape), where=scores < top)
+    return np.sort(distances.view(np.int64) & ~places | np.arange(scores.shape[1])) & places
 
 
 def _advance_all(precision: Precision, requests: Sequence[_Advance]) -> list[Floats]:

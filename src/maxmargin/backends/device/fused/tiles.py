@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from maxmargin.backends.device.fused import passes
-from maxmargin.backends.device.fused.jobs import Parcel, launch
+from maxmargin.backends.device.fused.jobs import Parcel, cdiv, launch
 from maxmargin.backends.device.fused.passes import StoreJob, SumJob
 from maxmargin.backends.device.fused.source import constants_of, function_of, source_of
 from maxmargin.backends.device.kernel.tiles import (
@@ -52,7 +51,9 @@ def gpu_shape(formula: Formula, dtype: torch.dtype, columns: int) -> Shape:
 
 def interpreter_shape(formula: Formula, dtype: torch.dtype, columns: int) -> Shape:
     """There, an operation costs about the same whatever its size."""
-    return Shape(2048 if formula.by_products else 512, 128 if columns == 1 else FLOAT32_BATCH, programs=2)
+    return Shape(
+        2048 if formula.by_products else 512, 128 if columns == 1 else FLOAT32_BATCH, programs=2
+    )
 
 
 class FusedTiles(Tiles):

@@ -95,8 +95,11 @@ class DeviceRows:
 
     @lazy
     def float32(self) -> Precision | None:
-        """Only the fused kernels have it, and only where a bound vouches for it."""
-        rounding = self._own.float32_rounding if self.is_fused and not self.is_linear else None
+        """Only the fused kernels have it, where a bound vouches for it and its table fits."""
+        has_room = self.float64.table.features.nbytes <= self.spare_bytes
+        if not (self.is_fused and has_room) or self.is_linear:
+            return None
+        rounding = self._own.float32_rounding
         if rounding is None or not is_of_use(rounding, self._some_of_the_diagonal()):
             return None
         table = self._own.float32
