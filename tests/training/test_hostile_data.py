@@ -58,6 +58,11 @@ def test_large_values_in_rare_columns(family, path):
     assert_optimal(case(hostile_data.rare_large_values, family, path, sparse=True))
 
 
+@pytest.mark.parametrize("path", ["blocks", "device", *hunt.FUSED])
+def test_a_huge_cell_does_not_blur_features_that_are_scaled(path):
+    assert_optimal(case(one_fill, "Laplacian per feature", path))
+
+
 @pytest.mark.parametrize("name", ["SVC", "SVR", "SVDD"])
 def test_a_linear_kernel_far_from_the_origin(name):
     assert_optimal(case(distant_origin, "linear", name=name))

@@ -58,11 +58,11 @@ def is_blurred(program: Program, term: Term, longest_row: float) -> bool:
     return noise.blur_of(longest_row) * noise.steepness(program, term) > _SPARE_IN_FLOAT32
 
 
-def crowded_length(program: Program, term: Term, X: Data, features: Features) -> float:
+def crowded_length(program: Program, term: Term, X: Data, longest_row: float) -> float:
     """So that one huge cell, such as a fill value, does not blur every row."""
     if not (term.rounded and isinstance(last := term.maps[-1], ColumnwiseMap)):
         return math.inf
-    if features.longest_row * (steepness := noise.steepness(program, term)) < _HARMLESS_LENGTH:
+    if longest_row * (steepness := noise.steepness(program, term)) < _HARMLESS_LENGTH:
         return math.inf
     return last.crowded_length(mapped(X, term.maps[:-1]), steepness)
 

@@ -42,7 +42,9 @@ class NativeRows(tiles.KernelRows):
             arrange(mapped(X, term.maps), str(term.primitive), threads) for term in program.terms
         ]
         for term, features in zip(program.terms, self.features, strict=True):
-            features.crowded_length = forms.crowded_length(program, term, X, features)
+            if term.rounded:
+                longest = features.longest_row
+                features.crowded_length = forms.crowded_length(program, term, X, longest)
         self.size = len(self.features[0].norms)
         self.cost = sum(features.cost for features in self.features) + 8 + 8 * len(program.steps)
         self._exact = exact

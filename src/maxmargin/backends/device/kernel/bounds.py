@@ -40,7 +40,8 @@ def float64_rounding(
 ) -> Rounding:
     program, terms = formula.program, []
     for at, (term, form) in enumerate(zip(program.terms, formula.forms, strict=True)):
-        norms, blur = own[at].norms, noise.blur_of(reference[at].longest_row) * term.rounded
+        length = min(reference[at].longest_row, reference[at].crowded_length)
+        norms, blur = own[at].norms, noise.blur_of(length) if term.rounded else 0.0
         if form == "dot":
             terms.append(noise.dot_noise(norms, signed=reference[at].signed))
         elif form == "minimum":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class Measures(NamedTuple):
     filled: int
     longest_row: float
     signed: bool
+    #: If known, it replaces `longest_row` where only the rounding of a map is at stake.
+    crowded_length: float = math.inf
 
 
 class Layout:

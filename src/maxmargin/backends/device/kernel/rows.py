@@ -18,7 +18,7 @@ from maxmargin.backends.device.kernel.samples import Samples, Scheme, upload
 from maxmargin.backends.device.kernel.tiles import Formula, Precision, edges_of
 from maxmargin.backends.device.link import SMALLEST_TILE, Device
 from maxmargin.tiles.expression import Program, mapped
-from maxmargin.tiles.forms import float32_primitive
+from maxmargin.tiles.forms import crowded_length, float32_primitive
 from maxmargin.tiles.rounding import FLOAT64, is_of_use
 
 #: The most variables of a problem that is one block.
@@ -53,8 +53,13 @@ class DeviceRows:
         cells = self._plan(self.width)
 
         sent = upload([(slice(None), features)], self.size, layouts, device)
-        # Other samples may have negative features.
-        reference = [each._replace(signed=each.signed or outputs > 0) for each in sent.measures]
+        reference = [
+            each._replace(
+                signed=each.signed or outputs > 0,  # as other samples may be
+                crowded_length=crowded_length(program, term, X, each.longest_row),
+            )
+            for term, each in zip(program.terms, sent.measures, strict=True)
+        ]
         terms = list(zip(program.terms, reference, strict=True))
         double = Formula(
             program, [bounds.float64_form(program, *each) for each in terms], self._widths
