@@ -29,7 +29,8 @@ from maxmargin.solver.backend import Block, Extremes, Survey, Totals
 from maxmargin.solver.problem import DualProblem
 from maxmargin.tiles.interface import overflow
 
-#: Larger than the CPU's: a round's launches and waits cost the same whatever its size.
+#: They start larger than the CPU's, since a round's launches and waits cost the same whatever its
+#: size. A still larger matrix would take longer to copy and to solve than the rounds that it saves.
 BLOCK_SIZES = (512, 1024)
 
 

@@ -42,7 +42,7 @@ def _is_interpreted() -> bool:
 
 
 def _require_support(device: Device) -> None:
-    cure = "Install a Linux build of torch 2.10 or newer, which brings Triton."
+    cure = "Install a Linux build of torch 2.11 or newer, which brings Triton."
     try:
         import triton
     except ImportError as error:

@@ -22,8 +22,8 @@ from maxmargin.solver.problem import DualProblem
 
 #: The most problems that share their launches.
 _MOST_LANES = 16
-#: Under this many multiply-adds for its whole matrix, the host has solved a problem before a device
-#: could launch the few hundred operations of its certificate.
+#: With fewer multiply-adds in its whole matrix, a problem takes the host a few milliseconds. So
+#: would launching the hundred and more operations of its certificate.
 _LEAST_WORK = 3e8
 
 

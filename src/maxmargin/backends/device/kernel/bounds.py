@@ -14,6 +14,7 @@ from maxmargin.tiles.expression import Program, Term
 from maxmargin.tiles.rounding import Extent, Rounding
 
 #: Beside the sum over the features: the roundings of the features, the norms and the constants.
+#: A GPU's exponential also rounds its argument. Its own error of two ulps is within the formulas.
 _OTHER_ROUNDINGS = 12
 #: Keeps the noise of other rows tight where the reference rows are all but one point.
 _LEAST_EXPONENT = 1e-3
