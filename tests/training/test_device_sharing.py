@@ -44,9 +44,10 @@ def test_pairs_share_their_launches_and_no_bit_changes(model, device, batches, m
     np.testing.assert_array_equal(together.dual_coef_, alone.dual_coef_)
 
 
-def test_a_checkpoint_of_pairs_side_by_side(device, batches, tmp_path):
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_checkpoint_of_pairs_side_by_side(threads, device, batches, tmp_path):
     X, y = five_classes(100)
-    model = SVC(device=device, n_jobs=1, checkpoint=tmp_path / "fit", checkpoint_interval=0)
+    model = SVC(device=device, n_jobs=threads, checkpoint=tmp_path / "fit", checkpoint_interval=0)
     assert_same_optimum(model.fit(X, y), SVC().fit(X, y))
 
 

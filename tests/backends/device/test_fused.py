@@ -1,5 +1,8 @@
 """The fused kernels, against the plain form and against sums in extended precision."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -62,6 +65,16 @@ def test_float32_stays_within_a_bound_that_is_of_use(family, outputs, device):
 
 
 @when_fused
+def test_the_bound_holds_where_the_sources_are_the_longer_rows(device):
+    truth, X, far = FAMILIES["polynomial"], samples(40, 0), 100 * samples(40, 1)
+    rows = bound(truth.kernel, X, device, outputs=1)
+    (tiles, table), link = rows.float32, rows.device
+    product = tiles.product(table.whole(), rows.alongside(far).float32.whole(), link.put([1] * 40))
+    values, error = map(link.get, product)
+    assert (abs(values - truth.formula(X, far).sum(axis=1)) <= error).all()
+
+
+@when_fused
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize(("outputs", "sources"), [(1, 2200), (2, 1100), (70, 40)])
 @pytest.mark.parametrize("programs", [1, 1024], ids=["one job", "shared sources"])
@@ -110,6 +123,29 @@ def test_a_scan_finds_the_worst_violators(size, epsilon, split, device):
     # A few are hidden by a worse one in the same hand.
     assert (found.scores >= exact.scores[:, -1:]).mean() > 0.85
     assert abs(found.contenders - exact.contenders) <= max(0.05 * size, 1)
+
+
+@when_fused
+def test_a_checkpoint_sees_an_update_and_leaves_it_to_its_owner(device):
+    rows = bound(k.RBF(), samples(90, 0), device)
+    state = random_state(50, link := rows.device)
+    steps, before = rounds_on(rows, state), link.get(state.beta)
+    steps.move(np.array([7]), np.array([0.125]))
+    assert link.get(steps.peek())[7] == 0.125
+    np.testing.assert_array_equal(link.get(state.beta), before)
+    np.testing.assert_array_equal(link.get(steps.peek()), link.get(steps.state.beta))
+
+
+@when_fused
+def test_threads_share_one_table_in_float32(device, monkeypatch):
+    rows, built = bound(k.RBF(), samples(90, 0), device), []
+    monkeypatch.setattr(
+        "maxmargin.backends.device.kernel.rows.fused_tiles",
+        lambda *_: (built.append(1), time.sleep(0.05)),
+    )
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: rows.float32, range(4)))
+    assert len(built) == 1
 
 
 @when_fused

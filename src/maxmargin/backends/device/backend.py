@@ -143,10 +143,10 @@ class DeviceBackend:
         state.error[variables] += error
 
     def coefficients(self) -> Floats:
-        backend, beta = self, self._state.beta
+        backend, beta = self, self._rounds.peek()
         while backend._origin is not None:
             backend, positions = backend._origin
-            beta = backend._state.beta.index_copy(0, positions, beta)
+            beta = backend._rounds.peek().index_copy(0, positions, beta)
         return self._device.get(beta)
 
     def residuals(self) -> Floats:

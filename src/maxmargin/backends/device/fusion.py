@@ -27,6 +27,8 @@ def fused_tiles(formula: Formula, table: Table, plain: Precision, outputs: int) 
 
         return checked(formula, table, plain, outputs)
     except Exception as error:  # a compiler, a driver and a loader have no error type in common
+        while isinstance(error.__cause__, Exception):  # a compiler's outer errors name no reason
+            error = error.__cause__
         is_single = table.features.dtype == torch.float32
         instead = "float64 alone" if is_single else "PyTorch's plain operations"
         warnings.warn(
@@ -45,8 +47,8 @@ def _require_support(device: Device) -> None:
     cure = "Install a Linux build of torch 2.11 or newer, which brings Triton."
     try:
         import triton
-    except ImportError as error:
-        raise ImportError(f"Triton is not installed. {cure}") from error
+    except ModuleNotFoundError:
+        raise ImportError(f"Triton is not installed. {cure}") from None
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
         raise ImportError(f"Triton {triton.__version__} is older than 3.6. {cure}")
     if device.is_gpu and triton.knobs.runtime.interpret:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.device.cache import RowCache
@@ -19,6 +20,9 @@ class PlainRounds:
     def __init__(self, state: Variables, kernel: DeviceRows, cache: RowCache) -> None:
         self.state, self._kernel, self._cache = state, kernel, cache
         self.cached_rows = cache.capacity
+
+    def peek(self) -> Tensor:
+        return self.state.beta
 
     def on(self, state: Variables) -> PlainRounds:
         return PlainRounds(state, self._kernel, self._cache)

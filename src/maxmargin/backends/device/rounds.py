@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from torch import Tensor
+
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.device.kernel.tiles import Precision
 from maxmargin.backends.device.variables import Leaders, Variables
@@ -15,6 +17,9 @@ class Rounds(Protocol):
     @property
     def state(self) -> Variables:
         """With every move made."""
+
+    def peek(self) -> Tensor:
+        """β. Unlike `state` it changes nothing, so a checkpoint may ask from any thread."""
 
     def on(self, state: Variables) -> Rounds:
         """For other variables on the same rows, which share the cache."""

@@ -142,7 +142,9 @@ def subtract(
 
     bound = tl.load(left_notes + TERMS).to(tl.float64) * masses
     bound += tl.load(left_notes + TERMS + 1).to(tl.float64) * spreads
-    bound += tl.load(left_notes + TERMS + 2).to(tl.float64) * sizes
+    # A floor holds between its table and the reference rows, which may be on either side.
+    floor = tl.maximum(tl.load(x_notes + TERMS + 2), tl.load(y_notes + TERMS + 2))
+    bound += floor.to(tl.float64) * sizes
     cells = down[:, None] * columns + column[None, :]
     owned = (down < count)[:, None] & (column < columns)[None, :]
     totals = values.to(tl.pointer_type(tl.float64)) + cells

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.device.convoy import Convoy
@@ -67,9 +68,14 @@ class FusedRounds:
     @property
     def state(self) -> Variables:
         if self._held is not None:
-            # Not with the convoy, whose members may be waiting for a lock that the caller holds.
             _advance_all(self._precision, [self._request(hands=0)])
         return self._state
+
+    def peek(self) -> Tensor:
+        if (held := self._held) is None:
+            return self._state.beta
+        put = self._precision.tiles.device.put
+        return self._state.beta.index_copy(0, put(held.variables, np.int64), put(held.beta))
 
     def empty_cache(self) -> None:
         """It keeps no kernel value."""

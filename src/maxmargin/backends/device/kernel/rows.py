@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+
 import numpy as np
 import scipy.sparse as sp
 from torch import Tensor
@@ -40,7 +42,7 @@ class DeviceRows:
         Centres, which are to meet other samples, give their number of `outputs`.
         """
         self.program, self.device, self._outputs = program, device, outputs
-        features = self._mapped(X)
+        self._building, features = threading.Lock(), self._mapped(X)
         layouts = [
             Layout(str(term.primitive), own, device)
             for term, own in zip(program.terms, features, strict=True)
@@ -98,9 +100,14 @@ class DeviceRows:
         shape = f"{count:,} rows of {sum(self._widths):,} columns"
         return shape + ", sparse here but dense there," * self._sparse
 
-    @lazy
+    @property
     def float32(self) -> Precision | None:
         """Only the fused kernels have it, where a bound vouches for it and its table fits."""
+        with self._building:  # or each problem side by side would make a table of its own
+            return self._float32
+
+    @lazy
+    def _float32(self) -> Precision | None:
         has_room = self.float64.table.features.nbytes <= self.spare_bytes
         if not (self.is_fused and has_room) or self.is_linear:
             return None
