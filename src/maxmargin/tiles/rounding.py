@@ -78,7 +78,8 @@ class Extent(NamedTuple):
         is_one_run = features.layout.skip_zeros
         in_turn = width if is_one_run else min(width, engine.FEATURE_RUN) + 2 * runs
         chain = 3 if exact else int(in_turn + rare + 8)
-        norms = features.norms, features.largest_norm, features.mean_norm
+        with np.errstate(over="ignore"):
+            norms = features.norms, features.largest_norm, features.mean_norm
         return cls(*norms, chain, width + rare, features.rare is None)
 
 

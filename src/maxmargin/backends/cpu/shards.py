@@ -25,9 +25,8 @@ _LEAST_SHARDS, _LEAST_WORK = 8, 2e8
 def shard_slices(count: int, cells: float, span: Centres) -> list[slice]:
     """Of so many rows of so many numbers. They never depend on the threads, so nor do the sums."""
     most = min(_MOST_ROWS, 4 * CELLS_AT_ONCE / cells, WORK_PER_CALL / span.cost)
-    length = span.rows_at_once or max(
-        min(most, max(count / _LEAST_SHARDS, _LEAST_WORK / span.cost)), 64
-    )
+    on_a_core = max(min(most, max(count / _LEAST_SHARDS, _LEAST_WORK / span.cost)), 64)
+    length = span.rows_at_once or on_a_core
     parts = -int(-count // length)
     return [slice(count * at // parts, count * (at + 1) // parts) for at in range(parts)]
 

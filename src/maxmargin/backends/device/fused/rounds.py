@@ -155,6 +155,7 @@ def _advance_all(precision: Precision, requests: Sequence[_Advance]) -> list[Flo
 def _cut_all(precision: Precision, requests: Sequence[_Cut]) -> list[tuple[Floats, Floats]]:
     """Gives each block's four columns, and its matrix."""
     tiles, table = cast(FusedTiles, precision.tiles), precision.table
+    device = tiles.device
     dtype = np.dtype(np.float32 if tiles.dtype == torch.float32 else np.float64)
     counts = [len(each.variables) for each in requests]
     strides = [padded_length(count) for count in counts]
@@ -163,10 +164,7 @@ def _cut_all(precision: Precision, requests: Sequence[_Cut]) -> list[tuple[Float
         for each, count, stride in zip(requests, counts, strides, strict=True)
     ]
     ends = np.cumsum(sizes)
-    out, parcel = (
-        (device := tiles.device).empty(int(ends[-1])),
-        Parcel(device, 2 * len(counts), sum(counts)),
-    )
+    out, parcel = device.empty(int(ends[-1])), Parcel(device, 2 * len(counts), sum(counts))
     addresses = (out.data_ptr() + 8 * np.append(0, ends[:-1])).reshape(-1, 2).tolist()
     gathers, stores = [], []
     for each, count, stride, (columns, gram) in zip(

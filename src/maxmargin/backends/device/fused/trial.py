@@ -89,9 +89,9 @@ def _check_rounds(fused: Precision) -> None:
     rounds.move(chosen, np.full(len(chosen), 0.25))
     block, _ = rounds.block(chosen, None)
     expected = [residual[chosen] - sums, 0.25 + 0 * sums, upper[chosen] - 1, upper[chosen]]
-    _require_near(
-        block, np.array(expected), 1e-15 + _NOISE_LEVELS * error * np.eye(4, 1), "updates"
-    )
+    levels = 2 if fused.table.features.dtype == torch.float32 else _NOISE_LEVELS
+    allowed = 1e-15 + levels * error * np.eye(4, 1)
+    _require_near(block, np.array(expected), allowed, "updates")
 
 
 def _require_near(found: Floats, truth: Floats, allowed: Floats | float, subject: str) -> None:
