@@ -114,6 +114,6 @@ def test_rows_that_come_back_in_another_order_keep_their_labels(client, at_step,
     known = labelled_rows(8000)
     rows = dd.from_pandas(known, npartitions=8).map_partitions(at_random)
     at_step(3, lambda: kill_a_worker(client))
-    model = ApproximateSVR(n_centers=30).fit(rows[["a", "b"]], rows["target"])
+    model = ApproximateSVR(n_centers=30, random_state=0).fit(rows[["a", "b"]], rows["target"])
     assert "in another order" in caplog.text
     assert_solved_over_its_centres(model, known[["a", "b"]], known["target"])

@@ -20,7 +20,9 @@ from tests.clusters import (  # noqa: F401
 
 distributed = pytest.importorskip("distributed")
 X, Y, _ = sorted_by_class(3000)
-both_kinds = pytest.mark.parametrize("model", [SVC(), ApproximateSVC(n_centers=30)], ids=repr)
+both_kinds = pytest.mark.parametrize(
+    "model", [SVC(), ApproximateSVC(n_centers=30, random_state=0)], ids=repr
+)
 
 
 @pytest.fixture

@@ -42,9 +42,10 @@ class Shape(NamedTuple):
 
 def gpu_shape(formula: Formula, dtype: torch.dtype, columns: int) -> Shape:
     """The largest whose values fit the registers. It never depends on a timing, so nor do sums."""
-    is_roomy = dtype == torch.float32 and len(formula.forms) == 1 and columns == 1
+    is_double, is_composite = dtype == torch.float64, len(formula.forms) > 1
+    is_roomy = columns == 1 and not (is_double or is_composite)
     warps = 4 if columns < _MANY_COLUMNS else 8
-    if not formula.by_products:
+    if not formula.by_products or (is_double and is_composite):
         return Shape(128 if is_roomy else 64, 16, warps)
     return Shape(64, 64 if is_roomy else 32, warps)
 
