@@ -117,6 +117,28 @@ def test_refuses_what_cannot_be_the_training_data():
         certify(unbalanced, X, TWO, WEIGHT)
 
 
+def test_does_not_blame_the_data_for_the_rounding_of_a_fit_that_stopped_short():
+    with pytest.warns(ConvergenceWarning):
+        stopped = mm.SVC(max_iter=5).fit(X, TWO)
+    finished = mm.SVC().fit(X, TWO)
+    for model in (stopped, finished):
+        model.dual_coef_ = 1e-12 * np.maximum(model.dual_coef_, 0)
+    found = certify(stopped, X, TWO)
+    assert (found.status, found.dual_objective) == ("iteration_limit", -np.inf)
+    stopped.dual_coef_ *= 1e9
+    for model in (stopped, finished):
+        with pytest.raises(ValueError, match="equality constraint"):
+            certify(model, X, TWO)
+
+
+@pytest.mark.parametrize("drift", [-1e-10, 1e-10])
+def test_a_nu_classifier_stays_on_its_bounds_when_its_sum_has_drifted(drift):
+    model = mm.NuSVC(nu=0.4).fit(X, TWO)
+    sizes = np.abs(model.dual_coef_[0])
+    model.dual_coef_[0, sizes.argmin()] *= 1 + drift * sizes.sum() / sizes.min()
+    assert certify(model, X, TWO).status == "optimal"
+
+
 def test_other_targets_are_not_optimal():
     for model in (mm.SVR(), mm.LinearSVR()):
         assert certify(model.fit(X, SIGNAL), X, SIGNAL[::-1]).status == "suboptimal"

@@ -19,6 +19,7 @@ from maxmargin.solver import formulations
 from maxmargin.solver.bunch import Bunch
 from maxmargin.solver.fits import Fits
 from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.starts import ON_BOUND, bounds_of
 
 #: A stalled violation over this share of the margin means that there is hardly a margin.
 _LOST_MARGIN = 0.1
@@ -134,8 +135,13 @@ class NuClassification(Classification):
 
     def scale(self, problem: DualProblem, coefficients: Floats) -> float:
         """The model was divided by its margin, which is lost if it has no coefficients."""
-        size = np.abs(coefficients).sum()
-        return float(np.abs(problem.start).sum() / size) if size else np.nan
+        sizes = np.abs(coefficients)
+        if not sizes.any():
+            return np.nan
+        by_sum = float(np.abs(problem.start).sum() / sizes.sum())
+        # The sum drifts over millions of steps, and a coefficient on its bound does not.
+        fullest = by_sum * float((sizes[problem.rows] / bounds_of(problem)).max())
+        return by_sum / fullest if ON_BOUND < fullest < 1 / ON_BOUND else by_sum
 
     def guess(self, problem: DualProblem, beta: Floats, weight: Floats, price: float) -> Floats:
         return beta if np.isinf(price) else super().guess(problem, beta / price, weight, 1.0)

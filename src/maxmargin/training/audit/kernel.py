@@ -20,9 +20,10 @@ from maxmargin.machines.data import Dataset
 from maxmargin.model.fitted import FittedModel
 from maxmargin.model.readouts import Sphere
 from maxmargin.solver.backend import Extremes, Totals
-from maxmargin.solver.certificate import Certificate
+from maxmargin.solver.certificate import Certificate, converged
 from maxmargin.solver.duality import assess
 from maxmargin.solver.problem import DualProblem
+from maxmargin.solver.starts import bounds_of
 from maxmargin.tiles.interface import overflow
 from maxmargin.witness.rounded import ROUNDOFF, Rounded
 from maxmargin.witness.scores import KernelScores, LinearScores
@@ -34,6 +35,7 @@ _BOUND_ROUNDING, _SUM_ROUNDING = 1e-11, 1e-9
 #: A novelty detector's offset may lie this share of the largest possible score below its place.
 _CLEARANCE = 1e-11
 _CURE = "Pass the X, y and sample_weight of the fit, in the same order, and keep its parameters."
+_UNPROVEN = Certificate("suboptimal", np.inf, np.inf, -np.inf)
 
 
 # An overflow is reported once it reaches the residuals.
@@ -69,18 +71,23 @@ def audit_kernel(
     is_unproven = bool(claims) and all(
         part.status == "time_limit" and part.dual_objective == -np.inf for part in claims
     )
+    stopped_short = model.certificate is not None and not converged(model.certificate.status)
     for output, sums in enumerate(sums_by_output(task, scores)):
         problem, coefficients = task.problem(output, diagonal), np.zeros(len(task.weight))
         coefficients[support] = columns[:, [output]].toarray()[:, 0]
         scale = machine.scale(problem, coefficients)
         # `max_time` left the output out, or left a sample's model, whose sums are not these.
         if np.isnan(scale) or (is_unproven and problem.start.any()):
-            certificates.append(Certificate("suboptimal", np.inf, np.inf, -np.inf))
+            certificates.append(_UNPROVEN)
             continue
         sums = (sums + Rounded(0.0, diagonal.error / 2 + cancelled))[problem.rows]
         offset = float(scale * machine.multiplier(offsets[output], task.census, output))
         errors = problem.target - scale * sums.value - offset
-        evidence = _Evidence(_started_at(problem, scale * coefficients, errors), sums, scale)
+        beta = _within_bounds(problem, scale * coefficients, errors)
+        if not _keeps_its_sums(problem, beta, stopped_short):
+            certificates.append(_UNPROVEN)
+            continue
+        evidence = _Evidence(replace(problem, start=beta), sums, scale)
         if problem.kind == "novelty":
             sizes = np.abs(scores.diagonal().value[problem.rows])
             evidence.clearance_cost = _CLEARANCE * np.median(sizes) * problem.start.sum() ** 2
@@ -178,8 +185,8 @@ def _equal(A: Any, B: Any) -> bool:
     return np.array_equal(A, B, equal_nan=np.asarray(A).dtype.kind == "f")
 
 
-def _started_at(problem: DualProblem, coefficients: Floats, errors: Floats) -> DualProblem:
-    """The problem with these coefficients, one for each row of the data, as its feasible β."""
+def _within_bounds(problem: DualProblem, coefficients: Floats, errors: Floats) -> Floats:
+    """The problem's β, from a coefficient for each row of the data."""
     beta, lower, upper = coefficients[problem.rows], problem.lower, problem.upper
     if problem.kind == "nu-tube":
         beta = _split_by_sign(problem, beta[: problem.size // 2], errors[: problem.size // 2])
@@ -195,14 +202,23 @@ def _started_at(problem: DualProblem, coefficients: Floats, errors: Floats) -> D
             f"The model is not feasible for this data: the coefficient of row {outside[0]} is "
             f"outside the bounds that its label, its weight and C allow. {_CURE}"
         )
-    for group in (upper > 0, upper <= 0) if problem.split else (np.True_,):
-        excess = np.sum(beta - problem.start, where=group)
-        if abs(excess) > _SUM_ROUNDING * np.abs(beta).sum():
-            raise ValueError(
-                "The model is not feasible for this data: the sum of its coefficients misses the "
-                f"dual's equality constraint by {excess:.3g}. {_CURE}"
-            )
-    return replace(problem, start=beta)
+    return beta
+
+
+def _keeps_its_sums(problem: DualProblem, beta: Floats, stopped_short: bool) -> bool:
+    """False if the fit lost them to rounding. Raises if it cannot have."""
+    positive = problem.upper > 0
+    groups = (positive, ~positive) if problem.split else (np.True_,)
+    excess = max((np.sum(beta - problem.start, where=group) for group in groups), key=abs)
+    if abs(excess) <= _SUM_ROUNDING * np.abs(beta).sum():
+        return True
+    # Past float64's limit, β can swing out to its bounds and fall back to little but rounding.
+    if stopped_short and abs(excess) <= _SUM_ROUNDING * bounds_of(problem).sum():
+        return False
+    raise ValueError(
+        "The model is not feasible for this data: the sum of its coefficients misses the "
+        f"dual's equality constraint by {excess:.3g}. {_CURE}"
+    )
 
 
 def _split_by_sign(problem: DualProblem, net: Floats, errors: Floats) -> Floats:
