@@ -247,6 +247,7 @@ class BlockSolver {
     ++steps;
 
     // Rounding or an invalid kernel can spoil the step, so it must prove its worth.
+    if (!step.keeps_the_sums()) return;
     Buffer<double> change(v_.size, 0);
     constexpr Index kChunk = 512;
     parallel_for(ceil_div(v_.size, kChunk), m < kChunk ? 1 : threads, [&](Index chunk) {

@@ -43,6 +43,18 @@ class NewtonStep {
       follow(OrthogonalPins(factor_, std::move(slope)));
   }
 
+  // Where K's scale swamps a direction, what is left of it after balancing is mostly rounding.
+  bool keeps_the_sums() const {
+    PerGroup change{}, size{};
+    for (Index a = 0; a < size_; ++a) {
+      const double old = v_.beta[free_[a]];
+      change[v_.group(free_[a])] += beta[a] - old;
+      size[v_.group(free_[a])] += std::abs(beta[a]) + std::abs(old);
+    }
+    return std::abs(change[0]) <= kSumRounding * size[0] &&
+           std::abs(change[1]) <= kSumRounding * size[1];
+  }
+
  private:
   // A smaller factor stays in the cache, where single columns are solved for quickly.
   static constexpr Index kLeastBatched = 200;
@@ -50,6 +62,7 @@ class NewtonStep {
   static constexpr double kBatchedRidge = 1e-10, kHarmless = 1e-3;
   // Ctrl-C waits for the step.
   static constexpr double kMostPinWork = 1e10;
+  static constexpr double kSumRounding = 1e-13;
 
   // Adding a constant within a group leaves the step unchanged, and keeps the sum's own direction
   // out of the null space, where it would cancel digits.

@@ -93,6 +93,10 @@ def test_offsets_near_the_limit_of_precision(seed):
     assert hunt.judge(seed)[1] is None
 
 
+def test_a_newton_step_keeps_the_sum_on_a_kernel_of_1e223():
+    assert hunt.judge(933792)[1] is None
+
+
 @pytest.mark.parametrize("first", range(0, 200, 25))
 def test_a_slice_of_the_hunt(first):
     for seed in range(first, first + 25):
