@@ -50,6 +50,11 @@ class DualProblem:
     def split(self) -> bool:
         return self.kind in SPLIT_KINDS
 
+    def groups(self) -> list[np.ndarray]:
+        """A mask for each set of variables whose sum is fixed."""
+        positive = self.upper > 0
+        return [positive, ~positive] if self.split else [np.ones_like(positive)]
+
     def take(self, variables: Indices) -> DualProblem:
         """The problem in these variables alone, in this order."""
         return replace(

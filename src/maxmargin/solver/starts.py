@@ -18,8 +18,7 @@ ON_BOUND = 1 - 1e-9
 def starting_near(problem: DualProblem, guess: Floats) -> DualProblem:
     """The same problem, started from a feasible point that differs from `guess` in few places."""
     beta = np.clip(guess, problem.lower, problem.upper)
-    positive = problem.upper > 0
-    for group in (positive, ~positive) if problem.split else (True,):
+    for group in problem.groups():
         # Shrinking towards zero keeps β sparse, so grow only if that is not enough.
         ranges = [(np.minimum(beta, 0), np.maximum(beta, 0)), (problem.lower, problem.upper)]
         # A guess that is nearly feasible keeps its bounded variables on their bounds.

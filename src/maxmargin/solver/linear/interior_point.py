@@ -148,9 +148,7 @@ def interior_point_start(
 
     It heeds the deadline of `control`, but not its tolerance or its limit on iterations.
     """
-    positive = problem.upper > 0
-    groups = [positive, ~positive] if problem.split else [np.ones(problem.size, bool)]
-    groups = [group for group in groups if group.any()]
+    groups = [group for group in problem.groups() if group.any()]
     sums = np.array([problem.start[group].sum() for group in groups])
 
     # With Σβ fixed, centring changes Xᵀβ by a constant, and parts X from the constraints' columns.

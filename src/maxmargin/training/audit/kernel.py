@@ -207,9 +207,8 @@ def _within_bounds(problem: DualProblem, coefficients: Floats, errors: Floats) -
 
 def _keeps_its_sums(problem: DualProblem, beta: Floats, stopped_short: bool) -> bool:
     """False if the fit lost them to rounding. Raises if it cannot have."""
-    positive = problem.upper > 0
-    groups = (positive, ~positive) if problem.split else (np.True_,)
-    excess = max((np.sum(beta - problem.start, where=group) for group in groups), key=abs)
+    change = beta - problem.start
+    excess = max((change.sum(where=group) for group in problem.groups()), key=abs)
     if abs(excess) <= _SUM_ROUNDING * np.abs(beta).sum():
         return True
     # Past float64's limit, β can swing out to its bounds and fall back to little but rounding.
