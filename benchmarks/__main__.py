@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--reuse-peers", action="store_true", help="take the peers' results from earlier runs")
     add("--rows", type=_positive, help="limit the training rows, for a rehearsal")
     add("--seed", type=_positive, default=1, help="from which the sweep draws its problems")
-    add("--problems", type=_positive, default=200, help="how many the sweep draws")
+    add("--problems", type=_positive, default=300, help="how many the sweep draws")
     add("--timeout", type=_positive, metavar="SECONDS", help="stop a contender after this long")
     add("--results", type=Path, default=ROOT / "build/benchmarks", help="the folder for JSON")
     add(

@@ -29,7 +29,7 @@ class Bench:
     contenders: list[str] | None = None
     rows: int | None = None
     seed: int = 1
-    problems: int = 200
+    problems: int = 300
     timeout: float | None = None
     all_peers: bool = False
     verify_all: bool = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,9 +13,14 @@ from benchmarks.workloads import Data
 _MOST_TURNS, _ENOUGH_SECONDS = 15, 0.4
 
 
-def best_seconds(*calls: Callable[[], object]) -> list[float]:
-    """The least time of each. What has taken long enough is not called again."""
-    times: list[list[float]] = [[] for _ in calls]
+def best_seconds(
+    *calls: Callable[[], object], earlier: Sequence[float | None] | None = None
+) -> list[float]:
+    """The least time of each. What has taken long enough is not called again.
+
+    `earlier` has a time that was already taken for each call, or None.
+    """
+    times = [[] if first is None else [first] for first in earlier or [None] * len(calls)]
     for _ in range(_MOST_TURNS):
         for call, own in zip(calls, times, strict=True):
             if sum(own) < _ENOUGH_SECONDS / len(calls):

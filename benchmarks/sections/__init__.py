@@ -5,7 +5,7 @@ SECTIONS = {
     "everyday": "large, dense, real-valued data, against scikit-learn-intelex",
     "profile": "where a fit's time goes, and the gain from a second core",
     "small": "small fits against scikit-learn, and the threads inside a grid search",
-    "sweep": "random everyday problems from a seed, and each one on which scikit-learn wins",
+    "sweep": "random problems for every estimator, kernel and form of input, against scikit-learn",
     "many": "small problems with many classes or features, against scikit-learn",
     "scale": "all of covtype and Fashion-MNIST, memory, and growth with the rows",
     "large": "millions of rows: exact fits, few centers, SGD, LightGBM and Snap ML",
