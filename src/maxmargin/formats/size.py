@@ -1,0 +1,85 @@
+"""Counts the numbers that a model needs in order to predict, which `compress` keeps to a budget.
+
+The C export stores no more than is counted here. Names and labels are text, and do not count.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._types import Data
+from maxmargin.formats.bundle import Bundle
+from maxmargin.kernels import Kernel
+from maxmargin.model.decision_rules import Vote
+from maxmargin.model.fitted import FittedModel, LinearModel
+from maxmargin.tables.encode.columns import IndexedFeatures, NumericColumn, NumericTarget
+from maxmargin.tables.encode.encoding import AnyColumn, TableEncoding
+from maxmargin.tables.encode.matrices import MatrixFeatures
+from maxmargin.tables.encode.times import DateColumn
+from maxmargin.tables.encode.words import WordsColumn
+
+#: The size of a float32, and of an index.
+_BYTES_PER_NUMBER = 4
+
+
+def float32_bytes(bundle: Bundle) -> int:
+    """Return the size in float32 of the numbers of a model, its encoding and its scalers."""
+    model = bundle.best().fitted
+    assert isinstance(model, FittedModel | LinearModel)
+    count = _in_linear_model(model) if isinstance(model, LinearModel) else _in_kernel_model(model)
+    if bundle.encoding:
+        count += _in_encoding(bundle.encoding)
+    if bundle.scalers:  # Each has at most a shift and a factor for each column.
+        count += sum(2 * step.fitted["n_features_in_"] for step in bundle.scalers.steps)
+    return _BYTES_PER_NUMBER * count
+
+
+def _in_matrix(X: Data) -> int:
+    """Count a dense matrix's cells, or a sparse one's values, column indices and row starts."""
+    return int(2 * X.nnz + X.shape[0] + 1 if sp.issparse(X) else X.size)
+
+
+def _in_linear_model(model: LinearModel) -> int:
+    calibration = 1 + len(model.softmax[1]) if model.softmax else 0
+    return _in_matrix(model.coef) + np.size(model.intercept) + calibration
+
+
+def _in_kernel_model(model: FittedModel[Any]) -> int:
+    centers, rule = model.expansion.centers, model.decision_rule
+    per_center = n_outputs = len(model.expansion.intercepts)
+    count = _in_matrix(centers) + n_outputs + _in_kernel(model.kernel)
+    if isinstance(rule, Vote):
+        count += len(rule.slopes) + len(rule.shifts)
+        if rule.counts is not None:  # LIBSVM's layout, with the bounds of each class's centers
+            per_center, count = len(rule.classes) - 1, count + len(rule.classes) + 1
+    return count + per_center * centers.shape[0]
+
+
+def _in_kernel(kernel: Kernel) -> int:
+    """Count the numbers among a kernel's parameters: its scales, weights and column positions."""
+    parameters = map(np.asarray, kernel.get_params(deep=True).values())
+    return sum(each.size for each in parameters if each.dtype.kind in "iuf")
+
+
+def _in_encoding(encoding: TableEncoding) -> int:
+    count = sum(map(_in_column, encoding.columns)) + 2 * isinstance(encoding.target, NumericTarget)
+    if isinstance(own := encoding.indexed, MatrixFeatures):
+        count += sum(map(len, (own.indices, own.fills, own.indicated, own.centers)))
+    elif isinstance(own, IndexedFeatures):
+        count += len(own.indices) + len(own.scales)
+    # A warp also has the index of its feature, and its length.
+    return count + sum(len(warp.knots) + len(warp.levels) + 2 for warp in encoding.warps)
+
+
+def _in_column(column: AnyColumn) -> int:
+    match column:
+        case NumericColumn():
+            return 3  # the center, the scale and the fill
+        case DateColumn():
+            return 2 + len(column.seasons)  # the center, the scale and the periods
+        case WordsColumn():
+            return len(column.rarities)
+    return 0
