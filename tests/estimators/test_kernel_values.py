@@ -49,7 +49,7 @@ def test_folds_and_class_pairs_share_the_values(n, classes):
 def test_a_path_shares_the_values():
     kernel = Counting()
     regularization_path(SVC(kernel=kernel), *blobs(300, 3), Cs=[0.1, 1, 10, 100])
-    assert kernel.values <= 300**2
+    assert kernel.values == 300**2 + 32 * 16  # the matrix, and the block that checks it
 
 
 def test_no_matrix_is_kept_beyond_cache_size():

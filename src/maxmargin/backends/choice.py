@@ -30,7 +30,7 @@ def factory_for(
     """Pack the rows for this kernel and device, and return the factory of their backends."""
     if device == "cpu":
         rows = LinearRows(X, threads) if isinstance(kernel, Linear) else bind(kernel, X, threads)
-        kept, cache_bytes = remembered(rows, policy.cache_bytes)
+        kept, cache_bytes = remembered(rows, policy.cache_bytes, threads)
         return CpuBackendFactory(kept, replace(policy, cache_bytes=cache_bytes))
     opened = open_device(device)
     from maxmargin.backends.torch import DeviceRows

@@ -31,6 +31,8 @@ from maxmargin.kernels.samples import (
     unwrapped,
 )
 from maxmargin.tiles.expression import BatchFunction, Expression, FeatureMap, Term
+from maxmargin.tiles.interface import KernelRows
+from maxmargin.tiles.python_kernel import CallableRows
 
 #: The most numbers passed to a `FromDifference` function in one call, which bounds its memory.
 _DIFFERENCES_PER_CALL = 1 << 18
@@ -139,6 +141,9 @@ class FromFunction(_UserFunction):
 
     def _lower(self) -> Expression:
         return Term(_OnUnwrapped(_function_of(self)))
+
+    def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
+        return CallableRows(_OnUnwrapped(_function_of(self)), X)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "raw": self._sample_form() is SampleForm.RAW}

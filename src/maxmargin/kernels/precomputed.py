@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +11,9 @@ from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.base import Kernel
 from maxmargin.tiles.expression import Expression, Term
 from maxmargin.tiles.interface import KernelRows
-from maxmargin.tiles.python_kernel import NumberedRows, check_symmetric, largest_of
-
-#: The nominal cost of one kernel value. It is set high enough to turn the kernel cache on, since
-#: gathering a value in NumPy is far slower than reading the native cache.
-_LOOK_UP_COST = 1000
+from maxmargin.tiles.python_kernel import BatchRows
+from maxmargin.tiles.rounding import summation_rounding
+from maxmargin.tiles.stored import StoredRows, readable, weighted_sums
 
 
 def _columns(values: Floats, training_rows: Indices) -> Floats:
@@ -35,21 +34,18 @@ class Precomputed(Kernel):
 
     def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
         if X.ndim == 1:
-            return super()._bind(X, threads)
-        gram = X.T if X.flags.f_contiguous else X  # rows are read, so keep them contiguous
-        look_up = _entries if check_symmetric(gram, largest_of(gram)) else symmetric_part
-        diagonal = gram.diagonal().astype(np.float64)
-        return NumberedRows(partial(look_up, gram), len(gram), lambda: diagonal, _LOOK_UP_COST)
+            return _TrainingColumns(_columns, X)
+        return StoredRows(X, summation_rounding(len(X)), threads, lambda: _not_finite(X))
 
 
-def _entries(gram: Floats, targets: Indices, sources: Indices) -> Floats:
-    """Return gram[sources, targets] transposed, in float64.
+class _TrainingColumns(BatchRows):
+    """Support vectors as the indices of their columns, which scoring reads in place."""
 
-    It gathers entry by entry, since taking whole rows first would copy the matrix.
-    """
-    return gram[np.ix_(sources, targets)].astype(np.float64, copy=False).T
+    def scorer(self, coefficients: Any) -> Callable[[Data, int], Floats]:
+        sums = weighted_sums(self.X, coefficients)
+        return lambda values, threads: sums(readable(values), threads)
 
 
-def symmetric_part(gram: Floats, rows: Indices, columns: Indices) -> Floats:
-    """Return a block of (K + Kᵀ) / 2 in float64, which is the matrix of the training problem."""
-    return _entries(gram, rows, columns) / 2 + _entries(gram, columns, rows).T / 2
+def _not_finite(gram: Floats) -> ValueError:
+    found = "NaN" if np.isnan(gram.max()) else "infinity"
+    return ValueError(f"Input X contains {found}. A precomputed kernel's values must be finite.")

@@ -42,6 +42,8 @@ class KernelRows(ABC):
     is_native = False
     #: Whether Python computes its values, which may be slow and not thread-safe.
     calls_python = False
+    #: The whole kernel matrix as an `engine.StoredMatrix` if it is in memory, and otherwise None.
+    stored: Any = None
 
     @abstractmethod
     def diagonal(self) -> Floats:

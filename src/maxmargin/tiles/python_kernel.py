@@ -1,13 +1,16 @@
-"""Tiles of a kernel that is a Python function of two batches, or a precomputed matrix.
+"""Tiles of a kernel that is a Python function of two batches.
 
-The values are the user's, so they are checked: for their shape, and for symmetry up to rounding. A
-function's whole matrix is memoized if it fits, so that no row is computed twice.
+The values are the user's, so they are checked: for their shape, for symmetry up to rounding, and
+for not depending on the batch. The whole matrix is kept if it fits, so that no value is computed
+twice.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,8 @@ from maxmargin.tiles import interface as tiles
 from maxmargin.tiles.expression import BatchFunction
 from maxmargin.tiles.interface import KernelRows
 from maxmargin.tiles.rounding import summation_rounding
+from maxmargin.tiles.stored import StoredRows, readable, weighted_sums
+from maxmargin.tiles.symmetry import agree, check_symmetric, largest_of
 
 #: The most kernel values asked of the function in one call, which bounds a tile's memory.
 _MOST_VALUES = 1 << 19
@@ -46,22 +51,19 @@ _INITIAL_SPEED = 1e3
 #: The rows of a memoized matrix that are computed at a time. Among them both K(a, b) and K(b, a)
 #: are computed, which checks the symmetry.
 _ROWS_AT_ONCE = 256
-#: Values that should be equal may always differ by this fraction of the largest value, since they
-#: may have been computed in float32.
-_TOLERANCE = 1e-5
-#: Values that visibly come from float32 may differ by this fraction, or half of its digits.
-_FLOAT32_TOLERANCE = 2.0**-11.5
-#: Cancellation, as in centering a matrix, leaves every value on the coarse floating-point grid of
-#: the large terms. Their long sums may be off by this many steps of that grid.
-_GRID_STEPS = 256
-#: No rounding explains a difference of more than this fraction of the largest value.
-_MOST_TOLERANCE = 1e-2
-#: The side of the blocks in which a matrix is compared, so that it is never copied whole.
-_BLOCK_SIDE = 256
+#: Of up to this many samples, a fit needs most rows, so the whole matrix is computed at once.
+_MOST_COMPLETED = 512
+#: The most samples in the check of a matrix that came from one call.
+_MOST_COMPARED = 32
+#: The most centers in one call when samples are scored, in case the function's memory grows with
+#: their number.
+_MOST_CENTERS = 4096
+#: The most kernel values in such a call.
+_MOST_SCORED_VALUES = 1 << 21
 
 
-def call_checked(function: BatchFunction, A: Data, B: Data) -> Floats:
-    """Return `function(A, B)` in float64, or raise unless it is finite and of the right shape."""
+def _call(function: BatchFunction, A: Data, B: Data) -> Floats:
+    """Return `function(A, B)` as an array of floats, or raise unless it has the right shape."""
     values = dense(function(A, B))
     if values.shape != (A.shape[0], B.shape[0]) or values.dtype.kind not in "biuf":
         raise ValueError(
@@ -69,7 +71,21 @@ def call_checked(function: BatchFunction, A: Data, B: Data) -> Floats:
             f"{A.shape[0]} and {B.shape[0]} samples. It must return a real matrix with one row "
             "for each sample of its first argument and one column for each of its second."
         )
-    return tiles.require_finite(values).astype(np.float64, copy=False)
+    return readable(values)
+
+
+def call_checked(function: BatchFunction, A: Data, B: Data) -> Floats:
+    """Return `function(A, B)` in float64, or raise unless it is finite and of the right shape."""
+    return tiles.require_finite(_call(function, A, B)).astype(np.float64, copy=False)
+
+
+def _check_same(values: Floats, again: Floats, largest: float) -> None:
+    """Raise unless kernel values that came from different batches agree."""
+    if not agree(again, values, largest):
+        raise ValueError(
+            "The kernel's value for two samples changes with the batches that hold them. It "
+            "is called on parts of the data, so it must depend on the two samples alone."
+        )
 
 
 class BatchRows(tiles.KernelRows, tiles.Tiles):
@@ -111,11 +127,43 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
         gram = self.between(sample, sample)
         largest, some = largest_of(gram), np.arange(len(gram))[::-2]
         check_symmetric(gram, largest)
-        if not agree(self.between(sample, sample[some]), gram[:, some], largest):
-            raise ValueError(
-                "The kernel's value for two samples changes with the batches that hold them. It "
-                "is called on parts of the data, so it must depend on the two samples alone."
+        _check_same(gram[:, some], self.between(sample, sample[some]), largest)
+
+    def kept(self, threads: int) -> KernelRows:
+        """Return the same kernel with memory for its whole matrix."""
+        if self.size > _MOST_COMPLETED or seconds_left() < math.inf:
+            return _MemoizedRows(self)
+        self._check_consistency()
+        matrix = np.empty((self.size, self.size))
+        for top in range(0, self.size, _ROWS_PER_FILL):  # in strips, so that symmetry saves half
+            strip = slice(top, top + _ROWS_PER_FILL)
+            values = call_checked(self.function, self.X[strip], self.X[top:])
+            matrix[top:, strip], matrix[strip, top:] = values.T, values
+        return StoredRows(matrix, self.rounding, threads)
+
+    def scorer(self, coefficients: Any) -> Callable[[Data, int], Floats]:
+        """Return a function of samples and threads, which gives K(samples, X) × coefficients.
+
+        The coefficients are a CSC matrix. A kernel value that is not finite gives such a sum.
+        """
+        width = min(self.size, _MOST_CENTERS)
+        height = min(_MOST_SCORED_VALUES // width, _MOST_TARGETS)
+        parts = [
+            (centers, weighted_sums(np.arange(block.shape[0]), block))
+            for centers, block in zip(
+                _split(self.X, width), _split(coefficients, width), strict=True
             )
+        ]
+
+        def scores(samples: Data, threads: int) -> Floats:
+            return np.concatenate(
+                [
+                    reduce(np.add, (sums(_call(self.function, A, B), threads) for B, sums in parts))
+                    for A in _split(samples, height)
+                ]
+            )
+
+        return scores
 
     def diagonal(self) -> Floats:
         return self._diagonal
@@ -137,20 +185,32 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
         return BatchRows(self.function, X)
 
 
-class NumberedRows(BatchRows):
-    """A kernel whose values are looked up by row number, as in a precomputed matrix."""
+class CallableRows(BatchRows):
+    """A user's function that is the whole kernel. A call may have a large fixed cost."""
 
-    def __init__(
-        self, look_up: BatchFunction, size: int, diagonal: Callable[[], Floats], cost: float
-    ) -> None:
-        super().__init__(look_up, np.arange(size))
-        self._own_values, self.cost = diagonal, cost
+    def kept(self, threads: int) -> KernelRows:
+        """Ask for the whole matrix in one call, unless a deadline may cut the fit short.
 
-    def between(self, A: Data, B: Data) -> Floats:
-        return self.function(A, B)
+        A small block is asked for again, since no single call shows that values depend on the
+        batch, which would spoil every prediction.
+        """
+        if seconds_left() < math.inf:
+            return super().kept(threads)
+        rows = sample_of(np.arange(self.size), min(self.size // 2 + 1, _MOST_COMPARED))
+        columns = rows[::-2]
+        block = call_checked(self.function, self.X[rows], self.X[columns]).copy()
+        matrix = _call(self.function, self.X, self.X)
+        if matrix.base is not None:  # the function may write there again
+            matrix = matrix.copy(order="K")
+        whole = StoredRows(matrix, self.rounding, threads)
+        _check_same(matrix[rows[:, None], columns], block, whole.largest)
+        return whole
 
-    def diagonal(self) -> Floats:
-        return self._own_values()
+
+def _split(X: Data, step: int) -> list[Data]:
+    """Return X in parts of up to `step` rows. A single part is X itself."""
+    count = X.shape[0]
+    return [X] if count <= step else [X[start : start + step] for start in range(0, count, step)]
 
 
 class _BatchTargets(tiles.PackedTargets):
@@ -190,32 +250,34 @@ class _BatchTargets(tiles.PackedTargets):
         return engine.float64.RowCache(storage, diagonal, _ROWS_PER_FILL, fill)
 
 
-def remembered(rows: KernelRows, memory: float) -> tuple[KernelRows, float]:
-    """Memoize a Python kernel if its whole matrix fits in `memory` bytes.
+def remembered(rows: KernelRows, memory: float, threads: int) -> tuple[KernelRows, float]:
+    """Keep a Python kernel's values if its whole matrix fits in `memory` bytes.
 
     Return the kernel, unchanged if it is of another kind or too large, and the bytes left over.
     """
     left = memory - 8.0 * rows.size**2
-    if left < 0 or type(rows) is not BatchRows:
+    if left < 0 or not isinstance(rows, BatchRows):
         return rows, memory
-    kept = NumberedRows(_LazyMatrix(rows), rows.size, rows.diagonal, rows.cost)
-    kept.rounding = rows.rounding
-    return kept, left
+    return rows.kept(threads), left
 
 
-class _LazyMatrix:
+class _MemoizedRows(BatchRows):
     """A symmetric kernel matrix whose rows are computed when they are first needed."""
 
     def __init__(self, rows: BatchRows) -> None:
-        self._rows = rows
+        super().__init__(rows.function, np.arange(rows.size))
+        self._rows, self.rounding = rows, rows.rounding
         self._values = np.empty((rows.size, rows.size))
         self._known = np.zeros(rows.size, dtype=bool)
 
-    def __call__(self, targets: Indices, sources: Indices) -> Floats:
-        missing = np.unique(sources[~self._known[sources]])
+    def diagonal(self) -> Floats:
+        return self._rows.diagonal()
+
+    def between(self, A: Indices, B: Indices) -> Floats:
+        missing = np.unique(B[~self._known[B]])
         for start in range(0, len(missing), _ROWS_AT_ONCE):
             self._compute_rows(missing[start : start + _ROWS_AT_ONCE])
-        return self._values[np.ix_(sources, targets)].T
+        return self._values[np.ix_(B, A)].T
 
     def _compute_rows(self, new: Indices) -> None:
         """Compute and store these rows, copying by symmetry the entries that known rows have."""
@@ -229,48 +291,3 @@ class _LazyMatrix:
         self._values[np.ix_(new, unknown)] = fresh
         self._values[np.ix_(new, known)] = self._values[np.ix_(known, new)].T
         self._known[new] = True
-
-
-def largest_of(values: Floats) -> float:
-    """Return the largest absolute value, without making a copy."""
-    return float(max(values.max(), -values.min()))
-
-
-def agree(a: Floats, b: Floats, largest: float) -> bool:
-    """Return whether a and b differ only by rounding, in a matrix with values up to `largest`."""
-    gap = largest_of(a - b)
-    if gap <= _TOLERANCE * largest:
-        return True
-    if gap > _MOST_TOLERANCE * largest or not _comes_from_float32(a):
-        return False
-    step = 2.0 ** np.ceil(np.log2(gap / _GRID_STEPS))
-    return gap <= _FLOAT32_TOLERANCE * largest or not np.fmod(a, step).any()
-
-
-def _comes_from_float32(values: Floats) -> bool:
-    """Return whether the values seem to have been computed in float32.
-
-    Whole numbers in another type do not count: they fit float32 too, but have no rounding.
-    """
-    with np.errstate(over="ignore"):
-        fits = np.array_equal(values, values.astype(np.float32))
-    return values.dtype == np.float32 or bool(fits and np.fmod(values, 1).any())
-
-
-def check_symmetric(gram: Floats, largest: float) -> bool:
-    """Raise if the matrix is not symmetric up to rounding. Return whether it is exactly so."""
-    exact = True
-    for top in range(0, len(gram), _BLOCK_SIDE):
-        for left in range(top, len(gram), _BLOCK_SIDE):
-            down, across = slice(top, top + _BLOCK_SIDE), slice(left, left + _BLOCK_SIDE)
-            above, below = gram[down, across], gram[across, down].T
-            if np.array_equal(above, below):
-                continue
-            exact = False
-            if not agree(above, below, largest):
-                raise ValueError(
-                    "The kernel is not symmetric on the training samples: K(a, b) and K(b, a) "
-                    f"differ by {largest_of(above - below):.3g}, where values reach {largest:.3g}. "
-                    "Use their mean, (K + K.T) / 2."
-                )
-    return exact

@@ -126,7 +126,8 @@ class Trainer:
         policy = Policy(
             settings.cache_bytes, settings.thresholds, is_smoothed=formulation.loss_smoothing > 0
         )
-        self.factory = factory_for(kernel, X, str(settings.device), policy, self.threads)
+        with limited_by(lambda: self._cutoff - time.monotonic()):
+            self.factory = factory_for(kernel, X, str(settings.device), policy, self.threads)
         self.linear_starts = LinearStarts(self.factory)
         self._options: dict[str, Any] = {
             "valid_kernel": kernel.is_valid,
