@@ -23,6 +23,7 @@ from maxmargin.tiles.expression import Program
 from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows, Tiles, overflow
 from maxmargin.tiles.linear import distant_origin, moved
 from maxmargin.tiles.native import NativeRows, NativeTiles
+from maxmargin.tiles.python_kernel import BatchRows
 
 #: The most numbers held for a batch of new samples, features and scores, which bounds memory.
 _CELLS_PER_BATCH = 1 << 22
@@ -81,7 +82,7 @@ class Expansion:
         if count == 1:
             yield slice(None), X
             return
-        width = 4 * X.nnz // count if sp.issparse(X) else X[:1].size
+        width = 4 * X.nnz // count if sp.issparse(X) else math.prod(X.shape[1:])
         if sp.issparse(X) and count * X.shape[1] > _CELLS_PER_BATCH:
             width += self._dense_columns()
         step = _CELLS_PER_BATCH // (width + max(outputs, len(self.intercepts)) + 8)
@@ -100,8 +101,11 @@ class Expansion:
                 scores[part] = 0.0
             elif isinstance(self.kernel, Linear):
                 scores[part] = self._through_w(batch, threads)
+            elif isinstance(rows := self._rows(threads, exact=False), BatchRows):
+                scorer = self.cached("scorer", partial(rows.scorer, self.coefficients))
+                scores[part] = scorer(batch, threads)
             else:
-                own = self._rows(threads, exact=False).float64()
+                own = rows.float64()
                 scores[part] = self._sums(own, own.alongside(batch, threads), batch, threads)[0].T
         scores += self.intercepts
         if not np.isfinite(scores).all():
