@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from numbers import Integral
@@ -23,10 +24,40 @@ def check_structure(X: Any) -> None:
     try:
         if X.format == "coo":
             sp.coo_array((X.data, X.coords), shape=X.shape)
-        elif X.format in ("csr", "csc", "bsr"):
+        elif X.format in ("csr", "csc", "bsr") and not _is_sound_csr(X):
             type(X)((X.data, X.indices, X.indptr), shape=X.shape).check_format(full_check=True)
     except ValueError as error:
         raise ValueError(f"The sparse matrix is malformed ({error}). Build it again.") from error
+
+
+def _is_sound_csr(X: Any) -> bool:
+    """Return whether X is plainly a sound CSR matrix, far sooner than SciPy's check would."""
+    starts, columns = X.indptr, X.indices
+    return bool(
+        X.format == "csr"
+        and X.ndim == 2
+        and starts.shape == (X.shape[0] + 1,)
+        and starts.dtype.kind == columns.dtype.kind == "i"
+        and starts[0] == 0
+        and columns.shape == X.data.shape == (starts[-1],)
+        and not np.count_nonzero(starts[1:] < starts[:-1])
+        and (
+            not len(columns)
+            or 0 <= columns[columns.argmin()] <= columns[columns.argmax()] < X.shape[1]
+        )
+    )
+
+
+def is_pandas(values: Any, kind: str) -> bool:
+    """Return whether `values` is of the pandas class named `kind`, without importing pandas."""
+    return isinstance(values, getattr(sys.modules.get("pandas"), kind, ()))
+
+
+def is_numeric_frame(X: Any) -> bool:
+    """Return whether X is a pandas frame whose columns all hold NumPy's real numbers."""
+    return is_pandas(X, "DataFrame") and all(
+        isinstance(each, np.dtype) and each.kind in "biuf" for each in set(X.dtypes.tolist())
+    )
 
 
 def canonical_csr(X: Any) -> sp.csr_array:

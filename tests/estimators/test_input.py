@@ -1,13 +1,19 @@
 """Every form of the same data gives the same model, and bad input a clear error."""
 
+import warnings
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
 
 import maxmargin
 from maxmargin import SVC, SVR, NuSVC, NuSVR
+from maxmargin.estimators.validation import check_features, check_labels
 from tests import oracle
 from tests.problems import KERNEL_ESTIMATORS, blobs, force_blocks, scores, task
 
@@ -228,3 +234,53 @@ def test_random_features_that_overflow_are_an_error():
     features = maxmargin.RandomFourierFeatures(maxmargin.kernels.RBF(1e6)).fit(np.eye(3))
     with pytest.raises(ValueError, match="overflow"):
         features.transform(np.full((1, 3), 1e306))
+
+
+def _outcome(call, *arguments):
+    """Return what a call gives or the error that it raises, and its warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = call(*arguments)
+        except (TypeError, ValueError) as error:
+            result = repr(error)
+    return result, [str(each.message) for each in caught]
+
+
+def _common_tables():
+    X = np.random.default_rng(0).integers(0, 9, (8, 3))
+    frame = pd.DataFrame(X, columns=list("abc"))
+    yield from (X.astype(kind) for kind in (bool, np.uint8, np.float16, np.float32, complex))
+    yield from (np.asfortranarray(X, float), X[:, :2], X[:0], np.where(X == 8, np.inf, X))
+    yield from (sp.csr_matrix(X), sp.csc_array(X * 0), np.full((8, 3), 1e308))
+    yield from (frame, frame[["b", "a", "c"]], frame[["a", "b"]], frame.where(frame < 8))
+    yield from (frame.set_axis(names, axis=1) for names in ([0, 1, 2], [0, "b", "c"], list("aab")))
+    yield from (
+        frame.astype({"a": kind}) for kind in (bool, "f4", "Int64", "Sparse[int]", "category")
+    )
+
+
+@pytest.mark.parametrize("names", [None, list("abc")])
+@pytest.mark.parametrize("reset", [True, False])
+def test_the_quick_check_of_features_agrees_with_scikit_learn(names, reset):
+    def checked(check, X):
+        model = SVC()
+        model.n_features_in_ = 3
+        if names:
+            model.feature_names_in_ = np.array(names, dtype=object)
+        X = check(model, X, reset=reset)
+        values = (X.toarray() if sp.issparse(X) else X).tolist()
+        return values, X.dtype, model.n_features_in_, list(getattr(model, "feature_names_in_", []))
+
+    general = partial(validate_data, accept_sparse="csr", dtype=np.float64)
+    for X in _common_tables():
+        assert _outcome(checked, check_features, X) == _outcome(checked, general, X)
+
+
+@pytest.mark.parametrize("form", [np.array, pd.Series])
+def test_labels_that_are_floats_get_scikit_learns_verdict(form):
+    for y in ([0.0, 1.0] * 15, [0.5, 1.0] * 15, [0.0, 1e300] * 15, np.arange(30.0)):
+        verdict, warned = _outcome(check_classification_targets, np.array(y))
+        found, ours = _outcome(check_labels, form(y), 30)
+        assert ours == warned
+        assert found == verdict if verdict else found[0][found[1]].tolist() == list(y)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.utils import check_array
 
-from maxmargin._arrays import canonical_csr, check_structure
+from maxmargin._arrays import canonical_csr, check_structure, is_numeric_frame
 from maxmargin._types import Data
 from maxmargin.estimators.validation import on_host
 from maxmargin.model.fitted import Schema
@@ -40,7 +40,7 @@ class Columns(NamedTuple):
             problem = "has" if has_names else "does not have valid"
             fitted = f"{owner} was fitted {'with' if is_named else 'without'} feature names"
             warnings.warn(f"X {problem} feature names, but {fitted}", UserWarning, stacklevel=4)
-        array = _array(X) if keys is None or _is_numeric_frame(X) else None
+        array = _array(X) if keys is None or is_numeric_frame(X) else None
         if (width := len(keys or ()) if array is None else array.shape[1]) != self.schema.width:
             raise ValueError(
                 f"X has {width} features, but {owner} is expecting {self.schema.width} features as "
@@ -56,7 +56,7 @@ def training_table(X: Any) -> tuple[Table, Columns]:
     """Convert the X of a fit. Numbers without column names stay one matrix."""
     keys = _keys(X)
     has_names = any(isinstance(key, str) for key in keys or ())
-    if keys is not None and (has_names or not _is_numeric_frame(X)):
+    if keys is not None and (has_names or not is_numeric_frame(X)):
         table = table_of(X)
         names = np.array(list(map(str, keys)), dtype=object) if has_names else None
         return table, Columns(Schema(len(keys), names), list(table.names))
@@ -70,12 +70,6 @@ def _keys(X: Any) -> list[Any] | None:
     first = X[0] if isinstance(X, list | tuple) and X else X
     is_table = hasattr(X, "columns") or (isinstance(first, Mapping) and not sp.issparse(first))
     return keys_of(X) if is_table or (isinstance(X, np.ndarray) and X.dtype.names) else None
-
-
-def _is_numeric_frame(X: Any) -> bool:
-    """Return whether X is a pandas frame whose columns all hold NumPy's numbers."""
-    types: Sequence[Any] = list(getattr(X, "dtypes", [None]))
-    return all(isinstance(each, np.dtype) and each.kind in "biuf" for each in types)
 
 
 def _is_numeric(array: Data) -> bool:

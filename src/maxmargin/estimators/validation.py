@@ -15,7 +15,16 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
-from maxmargin._arrays import CELLS_AT_ONCE, Streamed, canonical_csr, check_structure, in_parts
+from maxmargin._arrays import (
+    CELLS_AT_ONCE,
+    Streamed,
+    canonical_csr,
+    check_structure,
+    in_parts,
+    is_numeric_frame,
+    is_pandas,
+    stored_values,
+)
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.formulations.data import numbered
 from maxmargin.kernels import Kernel
@@ -28,14 +37,11 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool, finite: boo
 
     With `reset`, record the number and names of the features; otherwise check them.
     """
-    X = on_host(X)
-    if _quick_check_dense(estimator, X, reset):
-        return np.ascontiguousarray(X, dtype=np.float64)
+    if (table := _plainly_valid(estimator, X := on_host(X), reset)) is not None:
+        return np.ascontiguousarray(table, np.float64) if type(table) is np.ndarray else table
     if sp.issparse(X) and X.ndim == 2:
         check_structure(X)
         X = X if X.dtype.kind == "c" else canonical_csr(X)
-        if X.dtype == float and _quick_check(estimator, X.shape, X.data[None], reset):
-            return X
     try:
         X = validate_data(
             estimator,
@@ -76,6 +82,8 @@ def check_samples(
     In prediction, `fitted` holds the training samples that the kernel will compare X with.
     """
     intake = sample_form_of(kernel)
+    if intake is SampleForm.STRICT and not takes_objects(kernel, X):
+        return check_features(estimator, X, reset=reset)
     X = unwrapped(X) if SampleForm.RAW in intake else on_host(X)
     lenient = intake is SampleForm.LENIENT and not reset
     if lenient and not hasattr(estimator, "n_features_in_"):
@@ -120,8 +128,10 @@ def check_gram(estimator: BaseEstimator, X: Any, *, reset: bool) -> Floats:
     if sp.issparse(X):
         raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
     X = on_host(X)
-    if not _quick_check_dense(estimator, X, reset):
-        X = validate_data(estimator, X, reset=reset, dtype=[np.float64, np.float32])
+    table = _plainly_valid(estimator, X, reset)
+    if table is None or table.dtype not in (np.float64, np.float32):
+        table = validate_data(estimator, X, reset=reset, dtype=[np.float64, np.float32])
+    X = table
     if reset and X.shape[0] != X.shape[1]:
         raise ValueError(
             f"Precomputed matrix must be a square matrix, and this one is {X.shape[0]}x"
@@ -130,30 +140,62 @@ def check_gram(estimator: BaseEstimator, X: Any, *, reset: bool) -> Floats:
     return np.asarray(X)
 
 
-def _quick_check_dense(estimator: BaseEstimator, X: Any, reset: bool) -> bool:
-    """Return whether X is a float array that passes `_quick_check`."""
-    if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.char in "fd"):
-        return False
-    return X.flags.aligned and _quick_check(estimator, X.shape, X, reset)
+def _plainly_valid(estimator: BaseEstimator, X: Any, reset: bool) -> Data | None:
+    """Return the numbers of X if it is plainly valid: finite, and with the columns expected.
 
-
-def _quick_check(
-    estimator: BaseEstimator, shape: tuple[int, ...], values: Floats, reset: bool
-) -> bool:
-    """Check the common case of valid input: finite `values`, a `shape` that fits, and no names.
-
-    Return False if scikit-learn's general check must decide, which takes longer than a small fit or
-    one prediction. Otherwise, with `reset`, record the number of features.
+    Return None if scikit-learn's general check must decide, which words the errors and warnings,
+    and takes longer than a small fit. With `reset`, record the number and names of the features.
     """
-    if hasattr(estimator, "feature_names_in_") or 0 in shape:
-        return False
-    if not reset and shape[1] != getattr(estimator, "n_features_in_", None):
-        return False
-    if not math.isfinite(np.einsum("ij->", values)):  # an overflow only means the general check
-        return False
+    table, names = _numbers_and_names(X)
+    if table is None or 0 in table.shape or not _is_plainly_finite(stored_values(table)):
+        return None
+    state = vars(estimator)
     if reset:
-        estimator.n_features_in_ = shape[1]
-    return True
+        if names is not None and (set(map(type, names)) != {str} or len(set(names)) < len(names)):
+            return None
+        state["n_features_in_"] = table.shape[1]
+        state.pop("feature_names_in_", None)
+        if names is not None:
+            state["feature_names_in_"] = np.array(names, dtype=object)
+        return table
+    known = getattr(estimator, "feature_names_in_", None)
+    is_alike = names == (None if known is None else np.asarray(known).tolist())
+    return table if is_alike and table.shape[1] == state.get("n_features_in_") else None
+
+
+def _numbers_and_names(X: Any) -> tuple[Data | None, list[Any] | None]:
+    """Return the numbers of an array, a sparse matrix or a pandas frame, and a frame's names.
+
+    The numbers are None for anything else, or if they are not all of NumPy's real types.
+    """
+    names = None
+    if is_numeric_frame(X):
+        is_numbered = X.columns.dtype.kind == "i" and X.columns.is_unique
+        X, names = X.to_numpy(), None if is_numbered else np.asarray(X.columns).tolist()
+    if type(X) is np.ndarray:
+        return X if X.ndim == 2 and _is_real(X) else None, names
+    if not (sp.issparse(X) and X.ndim == 2 and X.dtype.kind != "c"):
+        return None, None
+    check_structure(X)
+    return canonical_csr(X), None
+
+
+def _is_real(values: np.ndarray) -> bool:
+    """Return whether an array holds aligned real numbers, within the range of float64."""
+    return values.dtype.kind in "biuf" and values.itemsize <= 8 and values.flags.aligned
+
+
+def _is_plainly_finite(values: np.ndarray) -> bool:
+    """Return whether real numbers have a finite sum, which takes one pass and no memory."""
+    return values.dtype.kind != "f" or math.isfinite(np.einsum(values, range(values.ndim), ()))
+
+
+def _plain_vector(values: Any) -> np.ndarray | None:
+    """Return a vector or a pandas series of finite numbers as an array, and otherwise None."""
+    if is_pandas(values, "Series") and isinstance(values.dtype, np.dtype):
+        values = values.to_numpy()
+    is_vector = type(values) is np.ndarray and values.ndim == 1 and len(values) > 0
+    return values if is_vector and _is_real(values) and _is_plainly_finite(values) else None
 
 
 def _check_length(y: Any, n_rows: int) -> None:
@@ -172,7 +214,10 @@ def require_targets(y: Any) -> None:
 def check_labels(y: Any, n_rows: int) -> tuple[np.ndarray, Indices]:
     """Validate class labels. Return the sorted classes, and each row's index among them."""
     require_targets(y)
-    if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU"):
+    is_discrete = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU"
+    if not is_discrete and (plain := _plain_vector(y)) is not None and _are_plainly_classes(plain):
+        y = plain
+    elif not is_discrete:
         y = column_or_1d(y, warn=True)
         if y.dtype == object and any(label is None or label != label for label in y):
             raise ValueError("Input y contains NaN or None. Drop the rows that have no label.")
@@ -182,10 +227,19 @@ def check_labels(y: Any, n_rows: int) -> tuple[np.ndarray, Indices]:
     return numbered(y)
 
 
+def _are_plainly_classes(values: np.ndarray) -> bool:
+    """Return whether finite numbers are small integers that repeat, so that no warning is due."""
+    distinct = np.unique(values).tolist()
+    are_whole = all(value == int(value) and abs(value) < 2**31 for value in distinct)
+    return are_whole and 2 * len(distinct) <= len(values)
+
+
 def check_targets(y: Any, n_rows: int, *, several: bool = False) -> Floats:
     """Return finite regression targets: a vector, or with `several` a column for each target."""
     require_targets(y)
-    if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype == float and np.isfinite(y).all()):
+    if (plain := _plain_vector(y)) is not None:
+        y = np.asarray(plain, np.float64)
+    else:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         if y.ndim != 1 and not (several and y.shape[1] > 1):
             y = column_or_1d(y, warn=True)
@@ -199,9 +253,11 @@ def check_weights(sample_weight: Any, n_rows: int, first_row: int = 0) -> Floats
         return np.ones(n_rows)
     if np.isscalar(sample_weight):
         sample_weight = np.full(n_rows, sample_weight)
-    weights = check_array(
-        sample_weight, ensure_2d=False, dtype=np.float64, order="C", input_name="sample_weight"
-    )
+    if (weights := _plain_vector(sample_weight)) is None:
+        weights = check_array(
+            sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+        )
+    weights = np.ascontiguousarray(weights, np.float64)
     if weights.shape != (n_rows,):
         raise ValueError(
             f"sample_weight has shape {weights.shape}, and X has {n_rows} rows. "
