@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from maxmargin._atomic import File, atomic_write
+from maxmargin.formats import exportable
 from maxmargin.formats import onnx_formulas as formulas
 from maxmargin.formats.bundle import Bundle
 from maxmargin.formats.onnx_graph import Graph, Tensor
-from maxmargin.formulations.classification import wants_probabilities
 from maxmargin.kernels import Linear
 from maxmargin.kernels.base import lowered
 from maxmargin.kernels.precomputed import Precomputed
@@ -18,7 +18,6 @@ from maxmargin.model.expansion import Expansion
 from maxmargin.model.fitted import FittedModel, LinearModel, Model
 from maxmargin.model.pairwise_coupling import platt_exponents
 from maxmargin.model.voting import reordered_pairs
-from maxmargin.tables import cells
 from maxmargin.tables.encode.columns import (
     CategoricalColumn,
     ClassTarget,
@@ -29,16 +28,14 @@ from maxmargin.tables.encode.encoding import AnyColumn, TableEncoding
 from maxmargin.tables.encode.matrices import MatrixFeatures
 from maxmargin.tables.encode.times import DateColumn, TimeColumn
 from maxmargin.tables.encode.warps import Warp
-from maxmargin.tiles.expression import Program
 
 
 def export_onnx(bundle: Bundle, file: File | None, input_dtype: Any = "float64") -> Any:
     """Return the bundle as an ``onnx.ModelProto``, and write it to `file` if one is given."""
-    if not any(input_dtype in (name, np.dtype(name)) for name in ("float32", "float64", float)):
-        raise ValueError(f"input_dtype must be float32 or float64, not {input_dtype!r}.")
-    width, encoding = _predictor(bundle := bundle.best()).schema.width or 0, bundle.encoding
+    input_dtype, bundle = exportable.float_type(input_dtype, "input_dtype"), bundle.best()
+    width, encoding = exportable.predictor_of(bundle, "ONNX").schema.width or 0, bundle.encoding
     names = [column.name for column in encoding.columns] if encoding else []
-    graph = Graph(names, input_dtype=np.dtype(input_dtype))
+    graph = Graph(names, input_dtype=input_dtype)
     X = _encoded(graph, encoding, input_dtype) if encoding else graph.input("X", float, width)
     X = _warped(X, encoding.warps, width) if encoding and encoding.warps else X
     for scaler in bundle.scalers.steps if bundle.scalers else ():
@@ -53,24 +50,9 @@ def export_onnx(bundle: Bundle, file: File | None, input_dtype: Any = "float64")
     return exported
 
 
-def _predictor(bundle: Bundle) -> Model:
-    """Return the bundle's SVM. Raise if it is a transformer, or ONNX cannot express its kernel."""
-    if not isinstance(model := bundle.fitted, FittedModel | LinearModel):
-        raise not_a_predictor(f"maxmargin.{bundle.spec.name}")
-    if isinstance(model, LinearModel) or isinstance(model.kernel, Precomputed):
-        return model
-    if model.schema.width is None or not Program(lowered(model.kernel)).is_native:
-        raise ValueError(
-            f"ONNX has no operators for the kernel {model.kernel!r}: none for substrings, for "
-            "Python functions, or for the Bessel function that Matern needs unless nu is 0.5, 1.5, "
-            "2.5 or infinite. Use save, or precompute the kernel."
-        )
-    return model
-
-
 def add_predictor(bundle: Bundle, X: Tensor) -> None:
     """Add the nodes that lead from the features X to the graph's outputs."""
-    model, encoding = _predictor(bundle := bundle.best()), bundle.encoding
+    model, encoding = exportable.predictor_of(bundle := bundle.best(), "ONNX"), bundle.encoding
     X = X.graph.never_empty(X)
     scores, decision_rule = _scores(model, X), getattr(model, "decision_rule", None)
     target = encoding and encoding.target
@@ -86,7 +68,7 @@ def add_predictor(bundle: Bundle, X: Tensor) -> None:
             _classify_by_probability(vote, scores, classes, is_calibrated=encoding is not None)
         else:
             chosen = _classify_by_pairs(vote := model.decision_rule, scores, classes)
-            if wants_probabilities(bundle.spec.parameters["probability"]) and len(vote.slopes):
+            if exportable.gives_probabilities(bundle, model):
                 _output_probabilities(vote, scores, chosen)
     elif isinstance(model, FittedModel) and isinstance(decision_rule, Region):
         _detect(decision_rule, model.expansion, X, scores)
@@ -96,13 +78,6 @@ def add_predictor(bundle: Bundle, X: Tensor) -> None:
         if isinstance(target, NumericTarget):
             scores = scores * target.scale + target.center
         _output("prediction", scores, len(model.epsilons) if isinstance(model, FittedModel) else 1)
-
-
-def not_a_predictor(kind: str) -> TypeError:
-    return TypeError(
-        "to_onnx takes maxmargin's classifiers, regressors and novelty detectors, and not a "
-        f"{kind}."
-    )
 
 
 def _scores(model: Model, X: Tensor) -> Tensor:
@@ -222,14 +197,11 @@ def _encoded(graph: Graph, encoding: TableEncoding, input_dtype: Any) -> Tensor:
     if isinstance(encoding.indexed, MatrixFeatures):
         return _matrix(graph, encoding.indexed)
     if encoding.indexed is not None:
-        indices = np.array(encoding.indexed.indices)
-        columns = indices - (indices[0] > 0)
+        columns = exportable.matrix_columns(encoding.indexed)
         X = graph.input("X", float, int(columns[-1]) + 1)
         return X.take(columns, axis=1) / np.array(encoding.indexed.scales, dtype=float)
-    missing = sorted(cells.MISSING.union(encoding.missing))
-    numbers = [code for text in missing if (code := cells.parse_number(text, ".")) is not None]
-    with np.errstate(over="ignore"):  # A float32 input holds -999.9 as its nearest float32.
-        codes = np.array(numbers, dtype=input_dtype).tolist()
+    missing = exportable.missing_texts(encoding)
+    codes = exportable.missing_numbers(encoding, input_dtype)
     parts = (_column(graph, column, missing, codes) for column in encoding.columns)
     return graph.op("Concat", *parts, axis=1)
 
@@ -275,10 +247,7 @@ def _column(graph: Graph, column: AnyColumn, missing: list[str], codes: list[flo
             values = graph.input(column.name, float).new_axis(1)
             features = graph.op("Concat", *column.features(graph, values), axis=1)
             return graph.where(values == values, features, 0.0)
-    raise ValueError(
-        f"ONNX cannot split {cells.quote(column.name)} into words as the model does. Fit without "
-        "--words and without that column, or predict with maxmargin."
-    )
+    raise exportable.column_of_words(column.name, "ONNX")
 
 
 def _numbers(graph: Graph, column: NumericColumn, codes: list[float]) -> Tensor:

@@ -11,6 +11,7 @@ import numpy as np
 
 from maxmargin._arrays import dense
 from maxmargin._types import Data, Floats
+from maxmargin.formats.exportable import python_feature_map
 from maxmargin.formats.onnx_graph import Tensor
 from maxmargin.kernels import algebra, standard, stationary
 from maxmargin.kernels.stationary import ARDScales
@@ -116,7 +117,7 @@ def _apply(feature_map: FeatureMap, X: Tensor, width: int) -> tuple[Tensor, int]
             angle = (phase - period * graph.op("Round", phase / period)) * (2 * math.pi / period)
             parts = graph.op("Sin", angle), 2 * graph.op("Sin", angle / 2) ** 2
             return graph.op("Concat", *parts, axis=1), 2 * width
-    raise ValueError("This kernel's feature map is Python code, which ONNX cannot hold.")
+    raise python_feature_map("ONNX")
 
 
 def _inverse_root(squares: Tensor) -> Tensor:

@@ -16,8 +16,9 @@ from maxmargin.estimators.exchange.bundling import (
 )
 from maxmargin.estimators.table_model import TableModel
 from maxmargin.estimators.wrappers import unwrap
+from maxmargin.formats.exportable import not_a_predictor
 from maxmargin.formats.libsvm import no_counterpart, read_libsvm_bundle, write_libsvm_bundle
-from maxmargin.formats.onnx_export import export_onnx, not_a_predictor
+from maxmargin.formats.onnx_export import export_onnx
 from maxmargin.formats.saved.files import read_bundle, write_bundle
 
 
@@ -140,5 +141,5 @@ def to_onnx(
     onnx.ModelProto
     """
     if not is_ours(last := unwrap(model, searches=False).estimator):
-        raise not_a_predictor(kind_of(last))
+        raise not_a_predictor(kind_of(last), "ONNX")
     return export_onnx(bundle_of(model), file, input_dtype)
