@@ -10,6 +10,31 @@ namespace maxmargin {
 // grow slowly.
 inline constexpr Index kFeatureRun = 128;
 
+// Prefetches the strip of targets that is read next, evenly while the groups of a batch work
+// through the present one. Left to the hardware, the first group would wait for memory and the
+// others leave it idle.
+class Prefetcher {
+ public:
+  Prefetcher(const void* next_strip, int sources)
+      : address_(reinterpret_cast<std::uintptr_t>(next_strip)),
+        stride_(kStrides[(sources - 1) / kGroup]) {}
+
+  // Call once for each feature of each group.
+  [[gnu::always_inline]] void step() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address_));
+    address_ += stride_;
+  }
+
+ private:
+  // A strip has two vectors for each feature. This is each group's part of them, in bytes.
+  static constexpr int kStrides[kBatch / kGroup] = {2 * kVectorBytes, kVectorBytes,
+                                                    2 * kVectorBytes / 3, kVectorBytes / 2};
+
+  // Not a pointer, since it may run past the end of the strips.
+  std::uintptr_t address_;
+  const int stride_;
+};
+
 // One term's tile. `compute` chooses the loop that suits the table's layout.
 template <class T>
 struct TermTile {
@@ -27,9 +52,8 @@ struct TermTile {
       return table.in_bytes ? exact_products<kByteProducts>() : exact_products<false>();
     if (table.skip_zeros) return panel == kStrip<T> ? sparse_products<2>() : sparse_products<8>();
     const bool expanded = table.primitive == Primitive::kExpandedDistance;
-    with_summand(expanded ? Primitive::kDot : table.primitive, [&]<Primitive p>() {
-      batch.count == 1 ? dense_sums<p, 1>() : dense_sums<p, kGroup>();
-    });
+    with_summand(expanded ? Primitive::kDot : table.primitive,
+                 [&]<Primitive p>() { dense_sums<p>(); });
   }
 
  private:
@@ -37,38 +61,57 @@ struct TermTile {
 
   T factor() const { return table.primitive == Primitive::kExpandedDistance ? -2 : 1; }
 
-  // Sums over all the dense columns, for `group` sources and one strip of targets at a time.
-  template <Primitive primitive, int group>
+  // Calls visit<group>(g) for each group of the batch's sources, of which g is the first. The last
+  // group may be smaller. Two or three sources take as long as four, as each sum waits for itself.
+  template <class Visit>
+  [[gnu::always_inline]] void for_each_group(Visit visit) const {
+    int g = 0;
+    for (; batch.count - g > 4; g += kGroup) visit.template operator()<kGroup>(g);
+    if (batch.count - g > 1) visit.template operator()<4>(g);
+    if (batch.count - g == 1) visit.template operator()<1>(g);
+  }
+
+  // Sums over all the dense columns, for one run of features and one strip of targets at a time.
+  template <Primitive primitive>
   void dense_sums() const {
     const Index width = table.width;
-    const T scale = factor();
-    for (Index run = 0; run == 0 || run < width; run += kFeatureRun) {
-      const Index length = min(kFeatureRun, width - run);
+    const T* strips = target.strips.data() + first_target * width;
+    for (Index run = 0; run == 0 || run < width; run += kFeatureRun)
       for (Index t = 0; t < panel; t += kStrip<T>) {
-        const T* strip = target.strips.data() + (first_target + t) * width + run * kStrip<T>;
-        const T* bases = target.bases.data() + first_target + t;
-        for (int g = 0; g < batch.count; g += group) {
-          const T* x[group];
-          for (int s = 0; s < group; ++s) x[s] = source.dense.data() + batch[g + s] * width + run;
-          Vec<T> sums[group][2] = {};
-          for (Index k = 0; k < length; ++k) {
-            const Vec<T> y0 = load(strip + k * kStrip<T>), y1 = load(strip + k * kStrip<T> + lanes);
-#pragma GCC unroll 6
-            for (int s = 0; s < group; ++s) {
-              sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
-              sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
-            }
-          }
-#pragma GCC unroll 6
-          for (int s = 0; s < group; ++s) {
-            T* to = out + (g + s) * panel + t;
-            const T* from = run == 0 ? bases : to;
-            const T base = run == 0 ? source.bases[batch[g + s]] : 0;
-            store(to, sums[s][0] * scale + (load(from) + base));
-            store(to + lanes, sums[s][1] * scale + (load(from + lanes) + base));
-          }
-        }
+        const Index next = t + kStrip<T> < panel       ? (t + kStrip<T>)*width + run * kStrip<T>
+                           : run + kFeatureRun < width ? (run + kFeatureRun) * kStrip<T>
+                                                       : panel * width;
+        Prefetcher ahead(strips + next, batch.count);
+        for_each_group([&]<int group>(int g) { add_run<primitive, group>(g, t, run, ahead); });
       }
+  }
+
+  // Adds one run of features to the sums of `group` sources from g, and of the strip from t.
+  template <Primitive primitive, int group>
+  [[gnu::always_inline]] void add_run(int g, Index t, Index run, Prefetcher& ahead) const {
+    const Index width = table.width, length = min(kFeatureRun, width - run);
+    const T* strip = target.strips.data() + (first_target + t) * width + run * kStrip<T>;
+    const T* x[group];
+    for (int s = 0; s < group; ++s) x[s] = source.dense.data() + batch[g + s] * width + run;
+    Vec<T> sums[group][2] = {};
+    for (Index k = 0; k < length; ++k) {
+      ahead.step();
+      const Vec<T> y0 = load(strip + k * kStrip<T>), y1 = load(strip + k * kStrip<T> + lanes);
+#pragma GCC unroll 6
+      for (int s = 0; s < group; ++s) {
+        sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
+        sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
+      }
+    }
+    const T scale = factor();
+    const T* bases = target.bases.data() + first_target + t;
+#pragma GCC unroll 6
+    for (int s = 0; s < group; ++s) {
+      T* to = out + (g + s) * panel + t;
+      const T* from = run == 0 ? bases : to;
+      const T base = run == 0 ? source.bases[batch[g + s]] : 0;
+      store(to, sums[s][0] * scale + (load(from) + base));
+      store(to + lanes, sums[s][1] * scale + (load(from + lanes) + base));
     }
   }
 
@@ -141,46 +184,55 @@ struct TermTile {
   // float32, and nothing is rounded until the end.
   template <bool bytes>
   void exact_products() const {
-    constexpr Index strip_size = kStrip<std::int32_t>, half = strip_size / 2;
+    constexpr Index strip_size = kStrip<std::int32_t>;
     const Index words = table.words();
-    const T unit = table.quantum * table.quantum;
-    const bool distance = table.primitive != Primitive::kDot;
-    const std::uint32_t times = distance ? -2 : 1;
     for (Index t = 0; t < panel; t += strip_size) {
       const std::int32_t* strip = target.level_strips.data() + (first_target + t) * words;
-      const std::int32_t* bases = target.level_bases.data() + first_target + t;
-      for (int g = 0; g < batch.count; g += kGroup) {
-        const std::uint8_t* x[kGroup];
-        std::uint32_t norms[kGroup];
-        for (int s = 0; s < kGroup; ++s) {
-          const Index row = sources.chosen[batch[g + s]];
-          x[s] = bytes ? source.bytes.data() + 4 * words * batch[g + s]
-                       : reinterpret_cast<const std::uint8_t*>(table.levels_of(row));
-          norms[s] = distance ? level_norm(table, row) : 0;
-        }
-        Vec<std::int32_t> sums[kGroup][2] = {};
-        for (Index k = 0; k < words; ++k) {
-          const auto y0 = load(strip + k * strip_size), y1 = load(strip + k * strip_size + half);
+      Prefetcher ahead(strip + strip_size * words, batch.count);
+      for_each_group([&]<int group>(int g) { multiply_levels<bytes, group>(g, t, strip, ahead); });
+    }
+  }
+
+  // Computes the term for `group` sources from g, and the strip of targets from t.
+  template <bool bytes, int group>
+  [[gnu::always_inline]] void multiply_levels(int g, Index t, const std::int32_t* strip,
+                                              Prefetcher& ahead) const {
+    constexpr Index strip_size = kStrip<std::int32_t>, half = strip_size / 2;
+    const Index words = table.words();
+    const bool distance = table.primitive != Primitive::kDot;
+    const std::uint8_t* x[group];
+    std::uint32_t norms[group];
+    for (int s = 0; s < group; ++s) {
+      const Index row = sources.chosen[batch[g + s]];
+      x[s] = bytes ? source.bytes.data() + 4 * words * batch[g + s]
+                   : reinterpret_cast<const std::uint8_t*>(table.levels_of(row));
+      norms[s] = distance ? level_norm(table, row) : 0;
+    }
+    Vec<std::int32_t> sums[group][2] = {};
+    for (Index k = 0; k < words; ++k) {
+      ahead.step();
+      const auto y0 = load(strip + k * strip_size), y1 = load(strip + k * strip_size + half);
 #pragma GCC unroll 6
-          for (int s = 0; s < kGroup; ++s) {
-            std::int32_t word;
-            std::memcpy(&word, x[s] + 4 * k, sizeof word);
-            sums[s][0] = add_products<bytes>(sums[s][0], splat(word), y0);
-            sums[s][1] = add_products<bytes>(sums[s][1], splat(word), y1);
-          }
-        }
-        alignas(64) std::int32_t products[kGroup][strip_size];
-#pragma GCC unroll 6
-        for (int s = 0; s < kGroup; ++s) {
-          store(products[s], sums[s][0]);
-          store(products[s] + half, sums[s][1]);
-        }
-        for (int s = 0; s < kGroup; ++s)
-          for (Index i = 0; i < strip_size; ++i)
-            out[(g + s) * panel + t + i] =
-                unit * T(std::int32_t(norms[s] + bases[i] + times * products[s][i]));
+      for (int s = 0; s < group; ++s) {
+        std::int32_t word;
+        std::memcpy(&word, x[s] + 4 * k, sizeof word);
+        sums[s][0] = add_products<bytes>(sums[s][0], splat(word), y0);
+        sums[s][1] = add_products<bytes>(sums[s][1], splat(word), y1);
       }
     }
+    alignas(64) std::int32_t products[group][strip_size];
+#pragma GCC unroll 6
+    for (int s = 0; s < group; ++s) {
+      store(products[s], sums[s][0]);
+      store(products[s] + half, sums[s][1]);
+    }
+    const std::int32_t* bases = target.level_bases.data() + first_target + t;
+    const T unit = table.quantum * table.quantum;
+    const std::uint32_t times = distance ? -2 : 1;
+    for (int s = 0; s < group; ++s)
+      for (Index i = 0; i < strip_size; ++i)
+        out[(g + s) * panel + t + i] =
+            unit * T(std::int32_t(norms[s] + bases[i] + times * products[s][i]));
   }
 };
 
