@@ -1,5 +1,5 @@
-// The `engine` extension module: kernel tiles, SMO, ARD, pairwise coupling, Shapley values and
-// string kernels. It is built once for each instruction set.
+// The `engine` extension module: kernel tiles, SMO, ARD, pairwise coupling, Shapley values, string
+// kernels and the packing of saved arrays. It is built once for each instruction set.
 #include "engine/bindings.hpp"
 
 namespace maxmargin {
@@ -7,6 +7,7 @@ void bind_ard(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_coupling(nb::module_& module);
 void bind_locality(nb::module_& module);
+void bind_packing(nb::module_& module);
 void bind_shapley(nb::module_& module);
 void bind_stored(nb::module_& module);
 void bind_strings(nb::module_& module);
@@ -22,6 +23,7 @@ MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   maxmargin::bind_batch(module);
   maxmargin::bind_ard(module);
   maxmargin::bind_coupling(module);
+  maxmargin::bind_packing(module);
   maxmargin::bind_shapley(module);
   maxmargin::bind_strings(module);
 }

@@ -28,7 +28,7 @@ def split(content):
     return json.loads(content[28 : 28 + length]), bytearray(content[28 + length : -32])
 
 
-def join(manifest, body, version=1):
+def join(manifest, body, version=2):
     text = manifest if isinstance(manifest, bytes) else json.dumps(manifest).encode()
     content = b"\x89MAXM\r\n\x1a" + struct.pack("<IQQ", version, len(text), len(body)) + text + body
     return content + hashlib.sha256(content).digest()
@@ -58,8 +58,8 @@ def test_every_truncation_and_every_changed_byte_is_refused(content):
 
 
 def test_a_newer_format_says_to_upgrade(content):
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
-        loaded(join(*split(content), version=2))
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+        loaded(join(*split(content), version=3))
 
 
 def test_claimed_sizes_allocate_nothing(content, tmp_path):

@@ -70,6 +70,17 @@ def test_arguments_and_added_attributes_are_kept_as_they_are():
     assert vars(twin).keys() == vars(model).keys()
 
 
+def test_joblib_stores_the_large_arrays_once():
+    rng = np.random.default_rng(1)
+    model = mm.SVC().fit(rng.normal(size=(300, 40)), np.arange(300) % 30)
+    joblib.dump(model, file := io.BytesIO())
+    for array in (model.support_vectors_, model.dual_coef_):
+        assert file.getvalue().count(array.tobytes()) == 1
+    twin = joblib.load(io.BytesIO(file.getvalue()))
+    assert_array_equal(twin.support_vectors_, model.support_vectors_)
+    assert_array_equal(twin.dual_coef_, model.dual_coef_)
+
+
 def test_a_shallow_copy_shares_the_model():
     model = mm.SVC().fit(X, Y)
     assert copy.copy(model)._fitted is model._fitted

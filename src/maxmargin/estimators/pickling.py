@@ -2,10 +2,12 @@
 
 A pickle holds a version and the object's attributes: the constructor's arguments as they were
 given, and the fitted attributes. A private object among them is replaced by its plain state in the
-saved format.
+saved format. Arrays are not packed, which would take several times as long as copying them.
 """
 
 from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from maxmargin._migrations import migrated
 from maxmargin.formats.reference import Reference
@@ -18,9 +20,11 @@ from maxmargin.runtime.settings import EstimatorSpec
 from maxmargin.tables.encode.encoding import TableEncoding
 
 #: The version of the pickled state. A pickle with a higher one is refused.
-VERSION = 1
+VERSION = 2
 #: The key of the version and of the plain states. A pickle of release 0.1.0 lacks it.
 _KEY = "_maxmargin"
+#: The large attributes that repeat a field of the model's state. joblib would store both.
+_REPEATED = {"support_vectors_": "support_vectors", "dual_coef_": "dual_coef"}
 
 
 class Picklable:
@@ -34,8 +38,14 @@ class Picklable:
     def __getstate__(self) -> dict[str, Any]:
         attributes = dict(super().__getstate__() or {})  # type: ignore[call-overload]
         plain = {name: state for name, value in attributes.items() if (state := self._plain(value))}
-        kept = {name: value for name, value in attributes.items() if name not in plain}
-        return kept | {_KEY: {"version": VERSION, "attributes": plain}}
+        fields = _model_fields(plain)
+        repeated = [
+            name
+            for name, field in _REPEATED.items()
+            if _are_same(attributes.get(name), fields.get(field))
+        ]
+        kept = {name: attributes[name] for name in attributes if name not in (*plain, *repeated)}
+        return kept | {_KEY: {"version": VERSION, "attributes": plain, "repeated": repeated}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if _KEY not in state:
@@ -47,8 +57,11 @@ class Picklable:
                 "Upgrade maxmargin."
             )
         vars(self).update({name: value for name, value in state.items() if name != _KEY})
-        for name, (kind, plain) in state[_KEY]["attributes"].items():
-            setattr(self, name, self._restored(kind, plain))
+        plain = state[_KEY]["attributes"]
+        for name, (kind, value) in plain.items():
+            setattr(self, name, self._restored(kind, value))
+        for name in state[_KEY].get("repeated", ()):
+            vars(self)[name] = _model_fields(plain)[_REPEATED[name]]
 
     def __copy__(self) -> Self:
         """Return a shallow copy that shares the fitted model. The default would rebuild it."""
@@ -94,3 +107,18 @@ class Picklable:
             case "table":
                 return TableEncoding.from_json(plain)
         return restore_reference(plain, self._encoding)
+
+
+def _model_fields(plain: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of the kernel model among an object's plain states, if it has one."""
+    return next((state[1] for kind, state in plain.values() if kind == "model"), {})
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    """Return whether both are one array, or float64 arrays with the same bits."""
+    if not (isinstance(first, np.ndarray) and type(first) is type(second)):
+        return False
+    return first is second or (
+        first.dtype == second.dtype == np.float64
+        and np.array_equal(first.view(np.uint64), second.view(np.uint64))
+    )

@@ -168,3 +168,14 @@ def combine_table(parts: Floats) -> Certificate:
     """Do as `combine`, for a table with the columns status position, violation, primal and dual."""
     status, violation = parts[:, :2].max(axis=0).tolist()
     return Certificate(STATUSES[int(status)], violation, *parts[:, 2:].sum(axis=0).tolist(), parts)  # type: ignore[call-arg]
+
+
+def table_of_parts(certificate: Certificate) -> Floats:
+    """Return the certificate's parts as the table that `combine_table` takes, in C order."""
+    if isinstance(parts := vars(certificate)["parts"], np.ndarray):
+        return np.ascontiguousarray(parts)
+    rows = [
+        (STATUSES.index(own.status), own.kkt_violation, own.primal_objective, own.dual_objective)
+        for own in parts
+    ]
+    return np.array(rows, float).reshape(-1, 4)

@@ -1,8 +1,8 @@
-"""The layout of a saved model: a header, a JSON manifest, raw arrays and a checksum.
+"""The layout of a saved model: a header, a JSON manifest, arrays and a checksum.
 
 docs/formats.md is the specification. In the manifest, a type that JSON lacks becomes an object with
-one key, such as {"tuple": [...]}. Nothing is compressed, and no size that the file claims is
-allocated in advance, so memory stays in proportion to the bytes really read.
+one key, such as {"tuple": [...]}. No size that the file claims is allocated in advance, and a
+packed number takes at least a bit, so memory stays in proportion to the bytes really read.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ import struct
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,11 +23,12 @@ import scipy.sparse as sp
 from maxmargin import kernels
 from maxmargin._arrays import canonical_csr
 from maxmargin._atomic import File, atomic_write
+from maxmargin.formats.saved import packing
 
 #: The file's first bytes. As in PNG, they reveal a transfer that changed line ends or high bits.
 MAGIC = b"\x89MAXM\r\n\x1a"
 #: The version of the format. A file with a higher one is refused.
-VERSION = 1
+VERSION = 2
 #: The largest manifest that is written or read.
 MAX_MANIFEST_BYTES = 1 << 30
 #: The magic, the version, and the lengths of the manifest and of the arrays.
@@ -38,6 +39,8 @@ _CHECKSUM_BYTES = 32
 _CHUNK_BYTES = 1 << 24
 #: The allowed array types: booleans, little-endian numbers, fixed-width text, dates and durations.
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|(?:<U|\|S)[1-9][0-9]{0,7}|<[Mm]8\[[0-9]{0,9}[A-Za-z]+\]")
+#: The types that JSON has for single values, beside None.
+_SCALARS = (str, float, int)
 #: The deepest nesting that is decoded. It is enough for a sum of fifty kernels.
 MAX_DEPTH = 64
 #: The kernels that wrap a Python function, and so cannot be saved.
@@ -54,19 +57,15 @@ PLAIN_KERNELS: dict[str, type[kernels.Kernel]] = {
 
 def write_container(file: File, manifest: dict[str, Any], arrays: Sequence[np.ndarray]) -> None:
     """Write the manifest and the arrays atomically, with a header and a checksum."""
-    arrays = [array.astype(array.dtype.newbyteorder("<"), copy=False) for array in arrays]
-    entries = [_entry(array) for array in arrays]
+    stored = [_stored(array) for array in arrays]
+    entries, bodies = [entry for entry, _ in stored], [body.data for _, body in stored]
     text = json.dumps(manifest | {"arrays": entries}, allow_nan=False).encode()
     if len(text) > MAX_MANIFEST_BYTES:
         raise ValueError(f"The model holds more text than the limit of {MAX_MANIFEST_BYTES:,} B.")
-    header = _HEADER.pack(MAGIC, VERSION, len(text), sum(array.nbytes for array in arrays))
-    bodies: Iterator[Any] = (
-        array.ravel(entry["order"]).view(np.uint8).data
-        for array, entry in zip(arrays, entries, strict=True)
-    )
+    header = _HEADER.pack(MAGIC, VERSION, len(text), sum(map(len, bodies)))
     checksum = hashlib.sha256()
     with atomic_write(file) as stream:
-        for chunk in chain((header, text), bodies):
+        for chunk in (header, text, *bodies):
             checksum.update(chunk)
             _write_all(stream, chunk)
         _write_all(stream, checksum.digest())
@@ -80,13 +79,18 @@ def _write_all(stream: BinaryIO, data: bytes | memoryview) -> None:
         rest = rest[_CHUNK_BYTES if written is None else written :]
 
 
-def _entry(array: np.ndarray) -> dict[str, Any]:
-    """Return the manifest's description of an array: its type, shape and memory order."""
+def _stored(array: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
+    """Return the manifest's description of an array, and its bytes, packed if that pays."""
+    array = array.astype(array.dtype.newbyteorder("<"), copy=False)
     if not _DTYPE.fullmatch(array.dtype.str):
         raise TypeError(f"Arrays of {array.dtype} cannot be saved. Use numbers, strings or dates.")
     # BLAS rounds differently in the two orders, and a loaded model must give the same bits.
-    order = "F" if array.flags.fnc else "C"
-    return {"dtype": array.dtype.str, "shape": list(array.shape), "order": order}
+    order: Any = "F" if array.flags.fnc else "C"
+    entry = {"dtype": array.dtype.str, "shape": list(array.shape), "order": order}
+    flat, row_length = array.ravel(order), (array.shape or (1,))[-1 if order == "C" else 0]
+    if (packed := packing.pack(flat, row_length)) is None:
+        return entry, flat.view(np.uint8)
+    return entry | {"packed": {"columns": packed.columns, "bytes": len(packed.data)}}, packed.data
 
 
 @contextmanager
@@ -110,7 +114,7 @@ def name_of(file: File) -> str:
     return str(getattr(file, "name", "the input"))
 
 
-def read_container(file: File) -> tuple[bytes, bytearray]:
+def read_container(file: File) -> tuple[bytes, bytes]:
     """Return the manifest's text and the arrays' bytes, after verifying the checksum."""
     name = name_of(file)
     with opened(file) as stream:
@@ -138,44 +142,49 @@ def read_container(file: File) -> tuple[bytes, bytearray]:
     checksum.update(body)
     if checksum.digest() != stored:
         raise ValueError(f"{name} is damaged: its checksum does not match; copy or save it again")
-    return bytes(text), body
+    return text, body
 
 
-def _format_hint(header: bytearray) -> str:
+def _format_hint(header: bytes) -> str:
     """Return a hint for an error message if the header is a LIBSVM model's or a pickle's."""
     if header.startswith(b"svm_type"):
         return "; it is a LIBSVM model, which from_libsvm and svm-predict read"
     return "; it looks like a pickle, which is never loaded" if header[:1] == b"\x80" else ""
 
 
-def _read_up_to(stream: BinaryIO, size: int) -> bytearray:
+def _read_up_to(stream: BinaryIO, size: int) -> bytes:
     """Read `size` bytes, or fewer at the end of the file. Memory grows only as bytes arrive."""
-    data = bytearray()
-    while len(data) < size and (chunk := stream.read(min(size - len(data), _CHUNK_BYTES))):
-        data += chunk
-    return data
+    chunks = []
+    while size > 0 and (chunk := stream.read(min(size, _CHUNK_BYTES))):
+        chunks.append(chunk)
+        size -= len(chunk)
+    return b"".join(chunks)
 
 
-def unpack(text: bytes, body: bytearray) -> tuple[dict[str, Any], list[np.ndarray]]:
+def unpack(text: bytes, body: bytes) -> tuple[dict[str, Any], list[np.ndarray]]:
     """Return the parsed manifest, without its field "arrays", and the validated arrays."""
     manifest = json.loads(text)
-    arrays, start = [], 0
+    arrays, rest = [], np.frombuffer(body, np.uint8)
     for entry in manifest.pop("arrays"):
-        shape, order = entry["shape"], entry["order"]
+        shape, order, packed = entry["shape"], entry["order"], entry.get("packed")
         is_shape = len(shape) <= 4 and all(type(size) is int and size >= 0 for size in shape)
         if not (is_shape and _DTYPE.fullmatch(entry["dtype"]) and order in ("C", "F")):
             raise ValueError("an array has a type or a shape that the format does not allow")
         dtype, count = np.dtype(entry["dtype"]), math.prod(shape)
-        if start + count * dtype.itemsize > len(body):
+        size = count * dtype.itemsize if packed is None else packed["bytes"]
+        if not 0 <= size <= len(rest):
             raise ValueError("the arrays are larger than the file")
-        flat = np.frombuffer(body, dtype, count, start).copy()
+        data, rest = rest[:size], rest[size:]
+        if packed is None:
+            flat = data.view(dtype).copy()
+        else:
+            flat = packing.unpack(packing.Packed(packed["columns"], data), dtype, count)
         if dtype.kind == "U" and flat.view("<u4").max(initial=0) > sys.maxunicode:
             raise ValueError("an array of text is not Unicode")
         if dtype.kind == "b" and flat.view(np.uint8).max(initial=0) > 1:
             raise ValueError("an array of booleans holds other values")
-        arrays.append(flat.astype(dtype.newbyteorder("="), copy=False).reshape(shape, order=order))
-        start += flat.nbytes
-    if start != len(body):
+        arrays.append(flat.reshape(shape, order=order))
+    if len(rest):
         raise ValueError("the arrays are smaller than the file")
     return manifest, arrays
 
@@ -233,13 +242,12 @@ def decode(data: Any, arrays: Sequence[np.ndarray]) -> Any:
     def value_of(data: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError(f"values are nested deeper than the limit of {MAX_DEPTH}")
-
-        def inner(item: Any) -> Any:
-            return value_of(item, depth + 1)
-
+        if data is None or isinstance(data, _SCALARS):
+            return data
+        inner = partial(value_of, depth=depth + 1)
         match data:
-            case None | bool() | int() | float() | str():
-                return data
+            case {"array": int(number)} if number in unused:
+                return unused.pop(number)
             case list():
                 return list(map(inner, data))
             case {"float": "inf" | "-inf" | "nan" as text}:
@@ -250,8 +258,6 @@ def decode(data: Any, arrays: Sequence[np.ndarray]) -> Any:
                 return {inner(key): inner(item) for key, item in items}
             case {"objects": list(items)}:
                 return np.fromiter(map(inner, items), dtype=object)
-            case {"array": int(number)} if number in unused:
-                return unused.pop(number)
             case {"scalar": array}:
                 return inner(array)[0]
             case {"kernel": [str(name), dict(parameters)]}:

@@ -6,7 +6,7 @@ reads.
 """
 
 import math
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -23,7 +23,7 @@ from maxmargin.model.decision_rules import DecisionRule, Region, Sphere, Targets
 from maxmargin.model.expansion import Expansion
 from maxmargin.model.fitted import Compression, FittedModel, LibsvmExtras, LinearModel, Schema
 from maxmargin.model.voting import Conventions
-from maxmargin.optim.certificate import Certificate, Status
+from maxmargin.optim.certificate import STATUSES, Certificate, table_of_parts
 from maxmargin.runtime.settings import ON_CENTERS, EstimatorSpec
 
 State = dict[str, Any]
@@ -31,6 +31,8 @@ State = dict[str, Any]
 _MAX_NORMALIZED = 8
 #: The numeric fields of a certificate.
 _CERTIFICATE_NUMBERS = ("kkt_violation", "primal_objective", "dual_objective")
+#: The statuses of a fit, which a table of parts numbers in this order. Only `certify` has another.
+_STATUSES = STATUSES[: STATUSES.index("suboptimal")]
 
 
 class Fields:
@@ -367,18 +369,22 @@ def _describe_certificate(certificate: Certificate | None) -> State | None:
     return {
         "status": certificate.status,
         **{name: float(getattr(certificate, name)) for name in _CERTIFICATE_NUMBERS},
-        "parts": [_describe_certificate(part) for part in certificate.parts],
+        "parts": table_of_parts(certificate),
     }
 
 
 def _restore_certificate(values: Any) -> Certificate:
     fields = Fields(values)
-    status = fields.take("status", str)
-    # Only `certify` says "suboptimal", so it is no part of the format.
-    is_known = status in get_args(Status) and status != "suboptimal"
-    require(is_known, "the certificate's status is unknown")
+    status: Any = fields.take("status", str)
+    require(status in _STATUSES, "the certificate's status is unknown")
     violation, primal, dual = (fields.take(name, float) for name in _CERTIFICATE_NUMBERS)
-    parts = tuple(map(_restore_certificate, fields.take("parts", list)))
+    parts: Any
+    if isinstance(values.get("parts"), list):  # as in version 1
+        parts = tuple(map(_restore_certificate, fields.take("parts")))
+    else:
+        parts = fields.floats("parts", None, 1 + len(_CERTIFICATE_NUMBERS), finite=False)
+        is_known = set(parts[:, 0].tolist()) <= set(range(len(_STATUSES)))
+        require(is_known, "the certificate's status is unknown")
     fields.finish()
     return Certificate(status, violation, primal, dual, parts)
 
