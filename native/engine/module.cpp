@@ -8,6 +8,7 @@ void bind_batch(nb::module_& module);
 void bind_coupling(nb::module_& module);
 void bind_locality(nb::module_& module);
 void bind_packing(nb::module_& module);
+void bind_scoring(nb::module_& module);
 void bind_shapley(nb::module_& module);
 void bind_stored(nb::module_& module);
 void bind_strings(nb::module_& module);
@@ -20,6 +21,7 @@ MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   maxmargin::bind_locality(module);
   maxmargin::bind_stored(module);
   maxmargin::bind_solver(module);
+  maxmargin::bind_scoring(module);
   maxmargin::bind_batch(module);
   maxmargin::bind_ard(module);
   maxmargin::bind_coupling(module);

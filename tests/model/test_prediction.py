@@ -10,6 +10,7 @@ from maxmargin import SVC, SVR
 from maxmargin.estimators.base import model_of
 from maxmargin.kernels import Laplacian
 from maxmargin.model import expansion, voting
+from maxmargin.model.linear_weights import weights_of
 from tests import oracle
 from tests.problems import blobs, task
 
@@ -100,4 +101,25 @@ def test_float32_is_not_tried_where_its_error_spans_the_margin():
 def test_w_keeps_the_ordinary_centers_among_many_fill_values():
     centers = np.array([[1e21]] * 7 + [[0.75], [0.25]])
     coefficients = sp.csc_array(np.array([[1e-30, -1e-30] * 3 + [0, 2, -2]]).T)
-    assert expansion.weights_of(centers, coefficients).item() == pytest.approx(1.0)
+    assert weights_of(centers, coefficients).item() == pytest.approx(1.0)
+
+
+@pytest.mark.parametrize("classes", [4, 7])
+def test_a_linear_kernel_scores_many_pairs_alike_in_any_batch(classes):
+    X, y = blobs(90, classes, features=11)
+    model = SVC(kernel="linear", decision_function_shape="ovo").fit(X, y)
+    together = model.decision_function(X)
+    assert_allclose(together, X @ model.coef_.T + model.intercept_, rtol=0, atol=1e-12)
+    apart = [model.decision_function(X[start:stop]) for start, stop in pairwise([0, 1, 3, 12, 90])]
+    assert_array_equal(np.concatenate(apart), together)
+
+
+@pytest.mark.parametrize("rows", [1, 37])
+def test_votes_and_summed_scores_are_those_of_a_plain_count(rows):
+    scores = np.random.default_rng(0).normal(size=(rows, 21))
+    table = np.zeros((rows, 7, 7))
+    table[:, *np.triu_indices(7, 1)] = scores
+    table -= table.transpose(0, 2, 1)
+    votes, sums = (table > 0).sum(axis=2), table.sum(axis=2)
+    assert_array_equal(voting.winners(scores, 7, break_ties=False), votes.argmax(axis=1))
+    assert_allclose(voting.one_against_rest(scores, 7), votes + sums / (3 * (abs(sums) + 1)))

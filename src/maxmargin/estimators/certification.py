@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted
 
 from maxmargin._arrays import dense
@@ -111,6 +112,8 @@ def _verify_kernel(
         X, claimed, w = checked_samples(model, X, reset=False), _model_from_attributes(model), None
     else:
         X, claimed = checked_samples(ours, X, reset=True), kernel_model_of(model)
+        if model.kernel == "precomputed":  # whose values only a fit would have read
+            assert_all_finite(X, input_name="X")
         w = model.coef_.T if model.kernel == "linear" else None
     data, threads = dataset_for(ours, X, y, sample_weight), thread_count(ours.n_jobs)
     formulation, settings = parts_of(ours)

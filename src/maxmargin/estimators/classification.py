@@ -46,7 +46,15 @@ class KernelClassifier(Classifier, KernelEstimator):
 
     def _decision_rule(self) -> Vote:
         """Return the voting rule, with the current attributes and prediction parameters."""
-        fitted = self._as_fitted().decision_rule
+        fitted, pairwise = self._as_fitted().decision_rule, self.decision_function_shape == "ovo"
+        if (
+            fitted.classes is self.classes_
+            and fitted.class_weights is self.class_weight_
+            and fitted.slopes is self.probA_
+            and fitted.shifts is self.probB_
+            and (fitted.break_ties, fitted.pairwise) == (self.break_ties, pairwise)
+        ):
+            return fitted
         return Vote(
             self.classes_,
             self.class_weight_,
@@ -54,7 +62,7 @@ class KernelClassifier(Classifier, KernelEstimator):
             self.probA_,
             self.probB_,
             break_ties=bool(self.break_ties),
-            pairwise=self.decision_function_shape == "ovo",
+            pairwise=pairwise,
             conventions=fitted.conventions,
             predicts_likeliest=fitted.predicts_likeliest,
         )

@@ -99,7 +99,7 @@ class KernelEstimator(SVMEstimator[FittedModel[Any]]):
     def _adopt(self, model: FittedModel[Any]) -> None:
         self._fitted, vectors = model, model.expansion.centers
         self._gamma = model.gamma  # as scikit-learn has it, whose users read it
-        index = np.int32 if model.shape[0] <= np.iinfo(np.int32).max else np.int64
+        index = np.int32 if model.shape[0] < 2**31 else np.int64
         self.support_, width = model.support.astype(index), model.schema.width
         self.shape_fit_ = model.shape if width is None else (model.shape[0], width)
         self.__dict__.pop("compression_", None)
@@ -293,6 +293,7 @@ def fit_estimator(
         else:
             X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
             data = dataset_for(estimator, estimator._check_X(X, reset=True), y, sample_weight)
-            model = fit(formulation, replace(data, group_ids=group_ids), settings, previous)
+            data = data if group_ids is None else replace(data, group_ids=group_ids)
+            model = fit(formulation, data, settings, previous)
         adopt(estimator, model)
     warn_if_short(model, settings, stacklevel=4)

@@ -37,7 +37,7 @@ def check_features(estimator: BaseEstimator, X: Any, *, reset: bool, finite: boo
 
     With `reset`, record the number and names of the features; otherwise check them.
     """
-    if (table := _plainly_valid(estimator, X := on_host(X), reset)) is not None:
+    if (table := _plainly_valid(estimator, X := on_host(X), reset, finite=finite)) is not None:
         return np.ascontiguousarray(table, np.float64) if type(table) is np.ndarray else table
     if sp.issparse(X) and X.ndim == 2:
         check_structure(X)
@@ -124,13 +124,18 @@ def _listed_like(X: Any, fitted: Data) -> Any:
 
 
 def check_gram(estimator: BaseEstimator, X: Any, *, reset: bool) -> Floats:
-    """Validate a precomputed kernel matrix. It may fill the memory, so float32 stays float32."""
+    """Validate a precomputed kernel matrix. It may fill the memory, so float32 stays float32.
+
+    With `reset` its values are not read: the fit's own pass refuses any that is not finite.
+    """
     if sp.issparse(X):
         raise TypeError("Sparse precomputed kernels are not supported. Pass X.toarray().")
     X = on_host(X)
-    table = _plainly_valid(estimator, X, reset)
-    if table is None or table.dtype not in (np.float64, np.float32):
-        table = validate_data(estimator, X, reset=reset, dtype=[np.float64, np.float32])
+    table = _plainly_valid(estimator, X, reset, finite=not reset)
+    if table is None or table.dtype.char not in "fd" or not table.dtype.isnative:
+        table = validate_data(
+            estimator, X, reset=reset, dtype=[np.float64, np.float32], ensure_all_finite=not reset
+        )
     X = table
     if reset and X.shape[0] != X.shape[1]:
         raise ValueError(
@@ -140,14 +145,18 @@ def check_gram(estimator: BaseEstimator, X: Any, *, reset: bool) -> Floats:
     return np.asarray(X)
 
 
-def _plainly_valid(estimator: BaseEstimator, X: Any, reset: bool) -> Data | None:
+def _plainly_valid(estimator: BaseEstimator, X: Any, reset: bool, *, finite: bool) -> Data | None:
     """Return the numbers of X if it is plainly valid: finite, and with the columns expected.
 
     Return None if scikit-learn's general check must decide, which words the errors and warnings,
     and takes longer than a small fit. With `reset`, record the number and names of the features.
     """
     table, names = _numbers_and_names(X)
-    if table is None or 0 in table.shape or not _is_plainly_finite(stored_values(table)):
+    if (
+        table is None
+        or 0 in table.shape
+        or (finite and not _is_plainly_finite(stored_values(table)))
+    ):
         return None
     state = vars(estimator)
     if reset:
@@ -169,7 +178,7 @@ def _numbers_and_names(X: Any) -> tuple[Data | None, list[Any] | None]:
     The numbers are None for anything else, or if they are not all of NumPy's real types.
     """
     names = None
-    if is_numeric_frame(X):
+    if type(X) is not np.ndarray and is_numeric_frame(X):
         is_numbered = X.columns.dtype.kind == "i" and X.columns.is_unique
         X, names = X.to_numpy(), None if is_numbered else np.asarray(X.columns).tolist()
     if type(X) is np.ndarray:
@@ -187,7 +196,9 @@ def _is_real(values: np.ndarray) -> bool:
 
 def _is_plainly_finite(values: np.ndarray) -> bool:
     """Return whether real numbers have a finite sum, which takes one pass and no memory."""
-    return values.dtype.kind != "f" or math.isfinite(np.einsum(values, range(values.ndim), ()))
+    return values.dtype.kind != "f" or math.isfinite(
+        np.einsum("ij->" if values.ndim == 2 else "i->", values)
+    )
 
 
 def _plain_vector(values: Any) -> np.ndarray | None:
@@ -308,8 +319,14 @@ def check_count(name: str, value: Any) -> int:
 
 def as_sparse(matrix: Any) -> Any:
     """Convert to CSR, as an array or a matrix according to scikit-learn's configuration."""
-    wants_arrays = get_config().get("sparse_interface") == "sparray"
-    return sp.csr_array(matrix) if wants_arrays else sp.csr_matrix(matrix)
+    kind = sp.csr_array if get_config().get("sparse_interface") == "sparray" else sp.csr_matrix
+    if type(matrix) is not np.ndarray or matrix.ndim != 2:
+        return kind(matrix)
+    # SciPy would go through the COO form, which takes a third of a small fit.
+    rows, columns = matrix.nonzero()
+    index = np.int32 if matrix.size < 2**31 else np.int64
+    starts = rows.searchsorted(np.arange(len(matrix) + 1)).astype(index)
+    return kind((matrix[rows, columns], columns.astype(index), starts), matrix.shape)
 
 
 def on_host(values: Any) -> Any:

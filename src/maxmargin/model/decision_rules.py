@@ -83,7 +83,9 @@ class Vote(DecisionRule):
 
         That is so in stored models of release 0.1.0, whose sigmoids all have B = 0.
         """
-        return self.conventions is None and not (self.shifts.any() or self.predicts_likeliest)
+        return self.conventions is None and not (
+            self.predicts_likeliest or np.count_nonzero(self.shifts)
+        )
 
     @property
     def thresholds(self) -> Floats | float:
@@ -99,7 +101,8 @@ class Vote(DecisionRule):
             return super().decision(expansion, X, threads)
         result = np.empty((X.shape[0], n_classes))
         for part, batch in expansion.batches(X):
-            result[part] = voting.one_against_rest(expansion.scores(batch, threads), n_classes)
+            scores = expansion.batch_scores(batch, threads)
+            result[part] = voting.one_against_rest(scores, n_classes)
         return result
 
     def predict(self, expansion: Expansion, X: Data, threads: int) -> np.ndarray:
@@ -118,7 +121,7 @@ class Vote(DecisionRule):
         n_classes = len(self.classes)
         result = np.empty((X.shape[0], n_classes))
         for part, batch in expansion.batches(X, outputs=2 * n_classes**2):
-            result[part] = self._coupled(expansion.scores(batch, threads), threads)
+            result[part] = self._coupled(expansion.batch_scores(batch, threads), threads)
         return result
 
     def log_odds(self, expansion: Expansion, X: Data, threads: int) -> Floats:
@@ -144,7 +147,7 @@ class Vote(DecisionRule):
         return pairwise_coupling.make_likeliest(coupled, winners)
 
     def dual_coef(self, coefficients: sp.csc_array) -> Floats:
-        if self.counts is None:
+        if self.counts is None or len(self.counts) == 2:
             return super().dual_coef(coefficients)
         return voting.by_other_class(coefficients, self.counts)
 

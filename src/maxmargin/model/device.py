@@ -6,14 +6,12 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from maxmargin._types import Data, Floats
 from maxmargin.backends.choice import open_device, program_on
 from maxmargin.kernels import Linear
 from maxmargin.model.expansion import UNDERFLOW, Expansion
 from maxmargin.tiles.features import needs_exact_dots
-from maxmargin.tiles.interface import overflow
+from maxmargin.tiles.interface import require_finite
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,18 +67,13 @@ class _DeviceExpansion(Expansion):
         for start in range(0, X.shape[0], step):
             yield slice(start, start + step), X[start : start + step]
 
-    def scores(self, X: Data, threads: int) -> Floats:
+    def batch_scores(self, batch: Data, threads: int) -> Floats:
         """Return the scores in float64. Unlike the CPU's, their last digits may vary by batch."""
-        if needs_exact_dots(self._program, X, self.centers):  # which only the CPU has
-            return self._on_host.scores(X, threads)
-        scores, vectors = np.empty((X.shape[0], len(self.intercepts))), self._vectors
-        for part, batch in self.batches(X):
-            sums, _ = self._product(vectors.float64, vectors.alongside(batch).float64)
-            scores[part] = vectors.device.get(sums)
-        scores += self.intercepts
-        if not np.isfinite(scores).all():
-            raise overflow()
-        return scores
+        if needs_exact_dots(self._program, batch, self.centers):  # which only the CPU has
+            return self._on_host.scores(batch, threads)
+        vectors = self._vectors
+        sums, _ = self._product(vectors.float64, vectors.alongside(batch).float64)
+        return require_finite(vectors.device.get(sums) + self.intercepts)
 
     def float32_scores(self, batch: Data, threads: int) -> tuple[Floats, Floats] | None:
         vectors = self._vectors

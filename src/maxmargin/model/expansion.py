@@ -6,7 +6,7 @@ The points zⱼ are called centers. In an exact fit they are the support vectors
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -14,14 +14,14 @@ from typing import Any, cast
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import Streamed, dense, row_squares
-from maxmargin._native import linear
+from maxmargin._arrays import Streamed
+from maxmargin._idioms import lazy
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.base import bind, lowered
+from maxmargin.model.linear_weights import LinearScorer, weights_of
 from maxmargin.tiles.expression import Program
-from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows, Tiles, overflow
-from maxmargin.tiles.linear import distant_origin, moved
+from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows, Tiles, require_finite
 from maxmargin.tiles.native import NativeRows, NativeTiles
 from maxmargin.tiles.python_kernel import BatchRows
 
@@ -34,17 +34,6 @@ _WORTH_FLOAT32 = 2e7
 _FEW_SAMPLES = 2
 #: The width of the margin in units of the score, from −1 to 1.
 _MARGIN_WIDTH = 2.0
-#: From this many outputs, they fill the SIMD lanes of the native product with w.
-_MANY_OUTPUTS = 32
-#: A sparse w is converted to CSR if that takes at most this many row pointers, or at most one for
-#: each stored value. Hashed features could otherwise need far too many.
-_MOST_POINTERS = 1 << 22
-#: Centers are summed into w without a change of origin if that rounds a score by less than this.
-_HARMLESS_NOISE = 1e-10
-#: The centers at these quantiles of the cumulative |coefficient| are used to choose an origin.
-_QUANTILES = (np.arange(15) + 0.5) / 15
-#: w is summed in extended precision if its terms' norms add up to more than this times ‖w‖.
-_MOST_CANCELLATION = 1e4
 #: The most that a term loses when its coefficient underflows float32. Kernels that run in float32
 #: stay under 1e25.
 UNDERFLOW = 1e25 * 2.0**-149
@@ -72,16 +61,15 @@ class Expansion:
         """The weights of the features under the linear kernel, with a column for each output."""
         return self.cached("w", lambda: weights_of(self.centers, self.coefficients))
 
-    def batches(self, X: Data, outputs: int = 0) -> Iterator[tuple[slice, Data]]:
-        """Yield (slice, rows) for batches of X that are small enough to bound memory and time.
+    def batches(self, X: Data, outputs: int = 0) -> Iterable[tuple[slice, Data]]:
+        """Return (slice, rows) for batches of X that are small enough to bound memory and time.
 
         `outputs` is how many numbers the caller holds for each row, if that is more than its
         scores.
         """
         count = X.shape[0]
         if count == 1:
-            yield slice(None), X
-            return
+            return [(slice(None), X)]
         width = 4 * X.nnz // count if sp.issparse(X) else math.prod(X.shape[1:])
         if sp.issparse(X) and count * X.shape[1] > _CELLS_PER_BATCH:
             width += self._dense_columns()
@@ -89,45 +77,35 @@ class Expansion:
         work = (width + 32) * max(self.centers.shape[0], 1)
         if not isinstance(self.kernel, Linear):
             step = min(step, max(int(3 * WORK_PER_CALL / work), 512))
-        step, is_whole = max(step, 1), step >= count and not isinstance(X, Streamed)
-        for start in range(0, count, step):
-            yield slice(start, start + step), X if is_whole else X[start : start + step]
+        if step >= count > 0 and not isinstance(X, Streamed):
+            return [(slice(0, count), X)]
+        parts = (slice(start, start + max(step, 1)) for start in range(0, count, max(step, 1)))
+        return ((part, X[part]) for part in parts)
 
     def scores(self, X: Data, threads: int) -> Floats:
         """Return float64 scores of shape (len(X), outputs). A row's do not depend on its batch."""
         scores = np.empty((X.shape[0], len(self.intercepts)))
         for part, batch in self.batches(X):
-            if self.centers.shape[0] == 0:
-                scores[part] = 0.0
-            elif isinstance(self.kernel, Linear):
-                scores[part] = self._through_w(batch, threads)
-            elif isinstance(rows := self._rows(threads, exact=False), BatchRows):
-                scorer = self.cached("scorer", partial(rows.scorer, self.coefficients))
-                scores[part] = scorer(batch, threads)
-            else:
-                own = rows.float64()
-                scores[part] = self._sums(own, own.alongside(batch, threads), batch, threads)[0].T
-        scores += self.intercepts
-        if not np.isfinite(scores).all():
-            raise overflow()
+            scores[part] = self.batch_scores(batch, threads)
         return scores
 
-    def _through_w(self, X: Data, threads: int) -> Floats:
-        """Return X w, a linear kernel's scores without the intercepts."""
-        w = self.w
-        if sp.issparse(w) and w.shape[0] <= max(_MOST_POINTERS, w.nnz):
-            w = self.cached("w by feature", self.w.tocsr)
-        elif not sp.issparse(w):
-            order: Any = "C" if sp.issparse(X) or w.shape[1] >= _MANY_OUTPUTS else "F"
-            w = self.cached(("w", order), lambda: np.asarray(self.w, order=order))
-        if sp.issparse(X) or sp.issparse(w):
-            return dense(X @ w)
-        # BLAS would round a row differently according to its place in the batch.
-        if w.shape[1] < _MANY_OUTPUTS:
-            return np.einsum("ik,ck->ic", X, w.T)
-        X, scores = np.ascontiguousarray(X, float), np.empty((X.shape[0], w.shape[1]))
-        linear.Rows.dense(X).times(w.ravel(), w.shape[1], scores.ravel(), threads)
-        return scores
+    def batch_scores(self, batch: Data, threads: int) -> Floats:
+        """Return the `scores` of one of the `batches`, in whichever order they lie in memory."""
+        scorer = self._packed.get("scorer") or self.cached("scorer", partial(self._scorer, threads))
+        scores = scorer(batch, threads)
+        scores += self.intercepts
+        return require_finite(scores)
+
+    def _scorer(self, threads: int) -> Callable[[Data, int], Floats]:
+        """Return the function of a batch and threads that gives the scores less the intercepts."""
+        outputs = len(self.intercepts)
+        if self.centers.shape[0] == 0:
+            return lambda batch, _: np.zeros((batch.shape[0], outputs))
+        if isinstance(self.kernel, Linear):
+            return LinearScorer(self.w)
+        if isinstance(rows := self._rows(threads, exact=False), BatchRows):
+            return rows.scorer(self.coefficients)
+        return _TileSums(rows.float64(), self.coefficients)
 
     def diagonal(self, X: Data, threads: int) -> Floats:
         """Return K(x, x) for each row of X."""
@@ -141,7 +119,7 @@ class Expansion:
         here, or would save no time.
         """
         count, size = batch.shape[0], self.centers.shape[0]
-        if isinstance(self.kernel, Linear) or count < 32 or size == 0:
+        if count < 32 or size == 0 or isinstance(self.kernel, Linear):
             return None
         for exact in (True, False):
             rows = self._rows(threads, exact=exact)
@@ -162,10 +140,11 @@ class Expansion:
         """
         if (other := own.alongside(batch, threads)) is None:
             return None
-        values, error = self._sums(own, other, batch, threads)
+        sums = self.cached((own, "sums"), lambda: _TileSums(own, self.coefficients))
+        values, error = sums.with_mass(other, batch.shape[0], threads)
         values += self.intercepts[:, None]
         error *= other.rounding.scale
-        error += other.rounding.floor * abs(self.coefficients).sum(axis=0)[:, None]
+        error += other.rounding.floor * sums.sizes[:, None]
         error += UNDERFLOW * self.centers.shape[0]
         return values, error
 
@@ -191,24 +170,6 @@ class Expansion:
         """Return the centers prepared for computing kernel values, which is done once."""
         return self.cached(exact, lambda: bind(self.kernel, self.centers, threads, exact=exact))
 
-    def _sums(self, own: Tiles, other: Any, batch: Data, threads: int) -> tuple[Floats, Floats]:
-        """Return Σⱼ βⱼ K(zⱼ, x) for a batch, and in float32 the Σⱼ |βⱼ K| that bounds its error.
-
-        `own` has the centers' tiles and `other` the batch's. The shapes are (outputs, len(batch)).
-        """
-        values, mass = np.zeros((2, len(self.intercepts), batch.shape[0]))
-        new, everyone = np.arange(batch.shape[0]), partial(np.arange, self.centers.shape[0])
-        if len(new) <= _FEW_SAMPLES and isinstance(own, NativeTiles) and own.dtype is np.float64:
-            many = self.cached((own, "few"), lambda: own.few_at_a_time(self.coefficients, threads))
-            many.sums(other.sources(new), values, threads)
-        else:
-            sources = self.cached((own, "sources"), lambda: own.sources(everyone(), threads))
-            coefficients = self.cached(
-                (own, "coefficients"), lambda: own.coefficients(everyone(), self.coefficients)
-            )
-            other.targets(new, threads).accumulate(sources, coefficients, values, mass)
-        return values, mass
-
     def cached(self, key: Any, make: Callable[[], Any]) -> Any:
         """Return the value cached under `key`, calling `make` the first time. Pickles omit it."""
         if key not in self._packed:
@@ -216,28 +177,45 @@ class Expansion:
         return self._packed[key]
 
 
-def weights_of(centers: Data, coefficients: sp.csc_array) -> Any:
-    """Return w = Σⱼ coefficients[j] xⱼ, accurately even if the features are far from zero."""
-    if centers.shape[0] == 0:
-        return np.zeros((centers.shape[1], coefficients.shape[1]))
-    outputs, values = coefficients.shape[1], coefficients.data
-    column = np.arange(outputs).repeat(np.diff(coefficients.indptr))
-    sizes = np.bincount(column, np.abs(values), outputs)
-    # The origin must suit the centers that carry the weight, however many others hold a fill value.
-    cumulative = np.bincount(coefficients.indices, np.abs(values), centers.shape[0]).cumsum()
-    typical = centers[cumulative.searchsorted(_QUANTILES * cumulative[-1])]
-    origin = distant_origin(typical, float(sizes.max()), _HARMLESS_NOISE)
-    vectors = moved(centers, origin)
-    w = (coefficients.T @ vectors).T
-    with np.errstate(all="ignore"):
-        lengths = np.abs(values) * np.sqrt(row_squares(vectors))[coefficients.indices]
-        terms = np.bincount(column, lengths, outputs)
-        cancels = not (terms <= _MOST_CANCELLATION * np.sqrt(row_squares(w.T))).all()
-    if cancels:
-        w = (coefficients.T @ moved(centers.astype(np.longdouble), origin)).T.astype(np.float64)
-    if origin is None:
-        return w
-    # A sum that should be zero is only rounding, which a distant origin would magnify.
-    sums = np.bincount(column, values, outputs)
-    sums = np.where(np.abs(sums) > 1e-9 * sizes, sums, 0)
-    return dense(w) + np.outer(origin, sums) if sums.any() else w
+class _TileSums:
+    """The sums Σⱼ βⱼ K(zⱼ, x) over centers that have tiles. Each packing is made on first use."""
+
+    def __init__(self, tiles: Tiles, coefficients: sp.csc_array) -> None:
+        self._tiles, self._coefficients = tiles, coefficients
+        self._everyone = np.arange(coefficients.shape[0])
+        self._sources: Any = None
+        self._few_at_a_time: Any = None
+
+    def __call__(self, batch: Data, threads: int) -> Floats:
+        """Return the sums for a batch from float64 tiles, with a column for each output."""
+        own, count = self._tiles, batch.shape[0]
+        other = own.alongside(batch, threads)
+        assert other is not None
+        if count > _FEW_SAMPLES or not isinstance(own, NativeTiles):
+            return self.with_mass(other, count, threads)[0].T
+        if self._few_at_a_time is None:
+            self._few_at_a_time = own.few_at_a_time(self._coefficients, threads)
+        values = np.empty((self._coefficients.shape[1], count))
+        self._few_at_a_time.sums(other.sources(np.arange(count)), values, threads)
+        return values.T
+
+    def with_mass(self, other: Tiles, count: int, threads: int) -> tuple[Floats, Floats]:
+        """Return the sums for `other`'s `count` rows, and the Σⱼ |βⱼ K| that bounds their error.
+
+        Both have a row for each output.
+        """
+        if self._sources is None:
+            self._sources = self._tiles.sources(self._everyone, threads)
+        values, mass = np.zeros((2, self._coefficients.shape[1], count))
+        targets = other.targets(np.arange(count), threads)
+        targets.accumulate(self._sources, self._packed_coefficients, values, mass)
+        return values, mass
+
+    @lazy
+    def sizes(self) -> Floats:
+        """Each output's Σⱼ |βⱼ|."""
+        return abs(self._coefficients).sum(axis=0)
+
+    @lazy
+    def _packed_coefficients(self) -> Any:
+        return self._tiles.coefficients(self._everyone, self._coefficients)

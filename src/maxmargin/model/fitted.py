@@ -99,6 +99,9 @@ class Diagnostics:
     cut_step: str = ""
 
 
+_NO_DIAGNOSTICS = Diagnostics()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FittedModel(Generic[Rule]):
     """A fitted kernel model. An output is one of its functions: a class pair, or a target.
@@ -254,7 +257,7 @@ class LinearModel:
     schema: Schema
     iterations: int
     certificate: Certificate | None
-    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    diagnostics: Diagnostics = _NO_DIAGNOSTICS
     #: A calibrated classifier's slope, and its shift for each class. The probabilities are
     #: softmax(slope × scores + shifts), where two classes have the scores 0 and f.
     softmax: tuple[float, Floats] | None = None

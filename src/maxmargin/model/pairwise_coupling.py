@@ -44,7 +44,8 @@ def platt_exponents(scores: Any, slopes: Floats, shifts: Floats, n_classes: int)
 
 def _sigmoid(exponents: Floats) -> Floats:
     """Return the probabilities 1 / (1 + exp(exponents)), kept away from 0 and 1."""
-    return scipy.special.expit(-exponents).clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+    probabilities = np.maximum(scipy.special.expit(-exponents), LEAST_PROBABILITY)
+    return np.minimum(probabilities, 1 - LEAST_PROBABILITY)
 
 
 def class_probabilities(
@@ -53,9 +54,9 @@ def class_probabilities(
     """Return class probabilities from the pairs' scores, solving the coupling exactly."""
     exponents = platt_exponents(scores, slopes, shifts, n_classes)
     if n_classes == 2:
-        return _sigmoid(np.hstack([exponents, -exponents]))
+        return _sigmoid(np.concatenate([exponents, -exponents], axis=1))
     p = np.empty((len(scores), n_classes))
-    engine.couple(exponents, LEAST_PROBABILITY, p, threads)
+    engine.couple(np.ascontiguousarray(exponents), LEAST_PROBABILITY, p, threads)
     p = np.maximum(p, LEAST_PROBABILITY**2)
     return p / p.sum(axis=1, keepdims=True)
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.model.expansion import Expansion
 
@@ -65,23 +66,16 @@ def pairs_of_labels(labels: Indices, n_classes: int) -> tuple[Indices, Floats]:
     return _pairs_by_class(n_classes)[labels], -sign if n_classes == 2 else sign
 
 
-@functools.lru_cache(maxsize=16)
-def _incidence(n_classes: int) -> tuple[sp.csr_array, sp.csr_array]:
-    """Return two classes × pairs matrices, which mark each pair's first class and its second."""
-    first, second = pairs(n_classes)
-    columns, shape = np.arange(len(first)), (n_classes, len(first))
-    ones = np.ones(len(first), np.float32)
-    is_first, is_second = (sp.csr_array((ones, (own, columns)), shape) for own in (first, second))
-    return is_first, is_second
-
-
-def _sum_by_class(for_first: np.ndarray, for_second: np.ndarray, n_classes: int) -> Floats:
+def _sum_by_class(for_first: np.ndarray, for_second: np.ndarray, n_classes: int) -> np.ndarray:
     """Sum for each class what the pairs give to their first class and to their second.
 
     Pairs are along the first axis of the arguments, and classes along that of the result.
     """
-    first, second = _incidence(n_classes)
-    return first @ for_first + second @ for_second
+    counts = for_first.dtype == bool
+    sums = np.empty((n_classes, for_first.shape[1]), np.int32 if counts else float)
+    add = engine.count_by_class if counts else engine.sum_by_class
+    add(np.ascontiguousarray(for_first), np.ascontiguousarray(for_second), sums)
+    return sums
 
 
 def winners(scores: Floats, n_classes: int, *, break_ties: bool) -> Indices:
@@ -90,14 +84,14 @@ def winners(scores: Floats, n_classes: int, *, break_ties: bool) -> Indices:
         return (scores[:, 0] >= 0).astype(np.intp)
     if break_ties:
         return one_against_rest(scores, n_classes).argmax(axis=1)
-    won = scores.T > 0
+    won = np.ascontiguousarray(scores.T > 0)
     return _sum_by_class(won, ~won, n_classes).argmax(axis=0)
 
 
 def one_against_rest(scores: Floats, n_classes: int) -> Floats:
     """Return each class's votes, plus its summed scores squashed into (−⅓, ⅓) to break ties."""
-    won = scores.T >= 0
-    confidence = _sum_by_class(scores.T, -scores.T, n_classes)
+    by_pair = np.ascontiguousarray(scores.T, float)
+    won, confidence = by_pair >= 0, _sum_by_class(by_pair, -by_pair, n_classes)
     return (_sum_by_class(won, ~won, n_classes) + confidence / (3 * (np.abs(confidence) + 1))).T
 
 
@@ -109,11 +103,12 @@ def classify(
     for part, batch in model.batches(X):
         rough = model.float32_scores(batch, threads)
         if rough is None:
-            result[part] = winners(model.scores(batch, threads), n_classes, break_ties=break_ties)
+            exact = model.batch_scores(batch, threads)
+            result[part] = winners(exact, n_classes, break_ties=break_ties)
             continue
         result[part], certain = _certain_winners(*rough, n_classes)
         if len(doubtful := np.flatnonzero(~certain)):
-            exact = model.scores(batch[doubtful], threads)
+            exact = model.batch_scores(batch[doubtful], threads)
             result[part][doubtful] = winners(exact, n_classes, break_ties=break_ties)
     return result
 
@@ -145,9 +140,9 @@ def by_pair(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
 
 def by_other_class(coefficients: sp.csc_array, n_support: Indices) -> Floats:
     """Convert a column per pair to LIBSVM's `dual_coef`. This inverts `by_pair`."""
-    k, vector = len(n_support), coefficients.indices
+    k, vector, starts = len(n_support), coefficients.indices, coefficients.indptr
     own = np.arange(k).repeat(n_support)[vector]
-    other = np.add(*pairs(k)).repeat(np.diff(coefficients.indptr)) - own
+    other = np.add(*pairs(k)).repeat(starts[1:] - starts[:-1]) - own
     dual_coef = np.zeros((k - 1, coefficients.shape[0]))
     dual_coef[other - (other > own), vector] = coefficients.data
     return dual_coef

@@ -179,6 +179,6 @@ def overflow() -> ValueError:
 
 def require_finite(values: Floats) -> Floats:
     """Return these kernel values or sums, or raise `overflow` unless they are all finite."""
-    if not np.isfinite(values).all():
+    if np.count_nonzero(np.isfinite(values)) < values.size:
         raise overflow()
     return values
