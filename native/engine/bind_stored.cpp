@@ -14,63 +14,72 @@ constexpr Index kLeastParallelValues = 100'000;
 
 int threads_for(Index values, int threads) { return values < kLeastParallelValues ? 1 : threads; }
 
-// The largest |K(i, j)| and |K(i, j) − K(j, i)| of the values seen, in each lane.
-template <class T>
-struct Extent {
-  Vec<T> largest{}, asymmetry{};
-  // Zero while all values are finite, and then NaN.
-  Vec<T> poison{};
+// The side of the tiles that are compared with their mirror images.
+constexpr Index kSide = 64;
 
-  void see(Vec<T> value, Vec<T> mirrored) {
-    largest = max(largest, max(abs(value), abs(mirrored)));
-    asymmetry = max(asymmetry, abs(value - mirrored));
-    poison += value * T(0) + mirrored * T(0);
+// Transposes a square block, by swapping its off-diagonal blocks of each size.
+template <class T, int side = kLanes<T> / 2>
+inline void transpose(Vec<T> (&rows)[kLanes<T>]) {
+  constexpr int lanes = kLanes<T>;
+  if constexpr (side > 0) {
+#pragma GCC unroll 16
+    for (int r = 0; r < lanes; ++r) {
+      if (r & side) continue;
+      const Vec<T> a = rows[r], b = rows[r | side];
+      [&]<int... l>(std::integer_sequence<int, l...>) {
+        rows[r] = __builtin_shufflevector(a, b, (l & side ? lanes + l - side : l)...);
+        rows[r | side] = __builtin_shufflevector(a, b, (l & side ? lanes + l : l + side)...);
+      }(std::make_integer_sequence<int, lanes>{});
+    }
+    transpose<T, side / 2>(rows);
   }
-};
-
-// Compares the rows from `top` to `bottom` with their mirror images, up to the diagonal. Returns
-// the largest absolute value and the largest asymmetry, or NaN if a value is not finite.
-//
-// The mirror images are a few cache lines from each of many rows, which are asked for in advance.
-template <class T>
-std::pair<double, double> survey_strip(Strided<T> matrix, Index top, Index bottom) {
-  constexpr Index lanes = kLanes<T>, line = 64 / sizeof(T), width = 2 * line;
-  Extent<T> extent;
-  Index left = 0;
-  if (matrix.column_step == 1) {
-    for (; left + width <= bottom; left += width)
-      for (Index i = top; i < bottom; ++i) {
-        const Index ahead = min(left + width + (i - top) % width, bottom - 1);
-        const Index across = min(i - (i - top) % width + (i - top) % 2 * line, bottom - 1);
-        __builtin_prefetch(&matrix(ahead, across));
-        __builtin_prefetch(&matrix(ahead, min(across ^ line, bottom - 1)));
-        __builtin_prefetch(&matrix(i, min(left + width, bottom - 1)));
-        __builtin_prefetch(&matrix(i, min(left + width + line, bottom - 1)));
-        for (Index j = left; j < left + width; j += lanes) {
-          Vec<T> mirrored;
-          for (Index lane = 0; lane < lanes; ++lane) mirrored[lane] = matrix(j + lane, i);
-          extent.see(load(&matrix(i, j)), mirrored);
-        }
-      }
-  }
-  for (Index i = top; i < bottom; ++i)
-    for (Index j = left; j <= i; ++j) extent.see(splat(matrix(i, j)), splat(matrix(j, i)));
-  return {max_of(extent.largest) + sum_of(extent.poison), max_of(extent.asymmetry)};
 }
 
-// Returns the largest |K(i, j)|, which is NaN unless all values are finite, and the largest
-// |K(i, j) − K(j, i)|. It makes one pass.
+// Does what `survey` does for the rows from `top` to `bottom`, up to the diagonal.
+template <class T>
+std::pair<double, double> survey_strip(Strided<T> matrix, Index top, Index bottom) {
+  constexpr Index lanes = kLanes<T>, line = 64 / sizeof(T);
+  Vec<T> largest{}, asymmetry{};
+  Vec<T> poison{};  // zero while all values are finite, and then NaN
+  const auto see = [&](Vec<T> value, Vec<T> mirrored) {
+    const Vec<T> gap = abs(value - mirrored);
+    largest = max(largest, abs(value));
+    asymmetry = max(asymmetry, gap);
+    poison += gap * T(0);
+  };
+  const Index end = matrix.column_step == 1 ? bottom - bottom % lanes : top;
+  for (Index left = 0; left < end && top < end; left += kSide) {
+    // A tile's rows are too short for the hardware prefetcher, so the next tile is asked for.
+    const Index next = left + 2 * kSide <= end ? left + kSide : left;
+    for (Index i = 0; i < end - top; i += lanes)
+      for (Index j = 0; j < min(kSide, end - left); j += lanes) {
+        Vec<T> mirrored[lanes];
+        for (Index l = 0; l < lanes; ++l) mirrored[l] = load(&matrix(left + j + l, top) + i);
+        transpose<T>(mirrored);
+        for (Index l = 0; l < lanes && j % line == 0; ++l) {
+          __builtin_prefetch(&matrix(next + i + l, top) + min(j, end - top - 1), 0, 2);
+          __builtin_prefetch(&matrix(top + i + l, next) + j, 0, 2);
+        }
+        for (Index l = 0; l < lanes; ++l) see(load(&matrix(top + i + l, left) + j), mirrored[l]);
+      }
+  }
+  for (Index j = 0; j < bottom; ++j)
+    for (Index i = max(end, j); i < bottom; ++i) see(splat(matrix(i, j)), splat(matrix(j, i)));
+  return {max_of(largest) + sum_of(poison), max_of(asymmetry)};
+}
+
+// Returns the largest |K(i, j)| up to the diagonal, and the largest |K(i, j) − K(j, i)|. Both are
+// NaN unless all values are finite. It makes one pass.
 std::pair<double, double> survey(AnyFloats::Values values, int threads) {
-  constexpr Index kStripRows = 128;
   const AnyFloats matrix(std::move(values));
-  const Index size = matrix.rows(), count = ceil_div(size, kStripRows);
+  const Index size = matrix.rows(), count = ceil_div(size, kSide);
   require(matrix.columns() == size, "the matrix must be square");
   std::vector<std::pair<double, double>> strips(count);
   without_gil([&] {
     parallel_for(count, threads_for(size * size, threads), [&](Index task) {
-      const Index top = (count - 1 - task) * kStripRows;  // the longest strips first
-      strips[task] = matrix.visit(
-          [&](auto view) { return survey_strip(view, top, min(top + kStripRows, size)); });
+      const Index top = (count - 1 - task) * kSide;  // the longest strips first
+      strips[task] =
+          matrix.visit([&](auto view) { return survey_strip(view, top, min(top + kSide, size)); });
     });
   });
   double largest = 0, asymmetry = 0;
@@ -92,6 +101,41 @@ void store_block(const StoredMatrix& matrix, Indices sources, Indices targets, A
                [&](Index s) { matrix.gather(rows[s], columns, out.data() + s * out.shape(1)); });
 }
 
+// Does what `store_block` does for K(rows, rows). Nearly every read misses the processor's cache,
+// so it gathers one triangle and mirrors it.
+void store_among(const StoredMatrix& matrix, Indices rows, Array<double, 2> out, int threads) {
+  const Span own = checked(rows, matrix.size());
+  const Index count = own.size(), stride = out.shape(1);
+  require(Index(out.shape(0)) == count && stride >= count, "the output has the wrong shape");
+  parallel_for(count, threads_for(count * count, threads),
+               [&](Index a) { matrix.gather(own[a], own.subspan(a), &out(a, a)); });
+  mirror(out.data(), count, stride, threads);
+}
+
+// Adds the product of the coefficients and some kernel rows to the sums. read(source, at, count,
+// to) copies a source's values for `count` targets from `at`.
+template <class Read>
+void add_rows(const Coefficients<double>& coefficients, const Sums& sums, int threads, Read read) {
+  constexpr Index kChunk = 1024;
+  threads = threads_for(coefficients.sources * sums.targets, threads);
+  parallel_for(ceil_div(sums.targets, kChunk), threads, [&](Index chunk) {
+    const Index at = chunk * kChunk, count = min(kChunk, sums.targets - at);
+    // The extra panel keeps the rows of the tile out of each other's cache sets.
+    const Index width = round_up(count, kPanel<double>), stride = width + kPanel<double>;
+    Buffer<double> tile(kBatch * stride);
+    const double* rows[kBatch];
+    for (Index s = 0; s < kBatch; ++s) {
+      rows[s] = &tile[s * stride];
+      std::fill_n(&tile[s * stride + count], width - count, 0.0);
+    }
+    for (Index first = 0; first < coefficients.sources; first += kBatch) {
+      for (Index s = 0; s < min<Index>(kBatch, coefficients.sources - first); ++s)
+        read(first + s, at, count, &tile[s * stride]);
+      add_batch<double>(coefficients.batches[first / kBatch], rows, sums, at, width);
+    }
+  });
+}
+
 // An output of a product: [column][target], or a plain vector for one column.
 using Output = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
 
@@ -99,30 +143,29 @@ using Output = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
 void add_product(const StoredMatrix& matrix, Indices sources, Indices targets,
                  const Coefficients<double>& coefficients, Output values, Output mass,
                  int threads) {
-  constexpr Index kChunk = 1024;
+  // From one in this many columns, a gather touches most of a row's cache lines, and is slower than
+  // reading them all in order.
+  constexpr Index kSparsest = 8;
   const Span rows = checked(sources, matrix.size()), columns = checked(targets, matrix.size());
   const Index count = rows.size(), size = columns.size();
   require(coefficients.sources == count && values.size() == mass.size() &&
               Index(values.size()) == coefficients.columns * size,
           "the coefficients or the outputs have the wrong shape");
-  const Sums sums{values.data(), mass.data(), size};
-  parallel_for(ceil_div(size, kChunk), threads_for(count * size, threads), [&](Index chunk) {
-    const Span part = columns.subspan(chunk * kChunk, min(kChunk, size - chunk * kChunk));
-    // The extra panel keeps the rows of the tile out of each other's cache sets.
-    const Index width = round_up(part.size(), kPanel<double>), stride = width + kPanel<double>;
-    Buffer<double> tile(kBatch * stride);
-    const double* gathered[kBatch];
-    for (Index s = 0; s < kBatch; ++s) {
-      gathered[s] = &tile[s * stride];
-      std::fill_n(&tile[s * stride + part.size()], width - part.size(), 0.0);
+  if (!matrix.has_plain_rows() || kSparsest * size < matrix.size()) {
+    return add_rows(coefficients, {values.data(), mass.data(), size}, threads,
+                    [&](Index s, Index at, Index length, double* to) {
+                      matrix.gather(rows[s], columns.subspan(at, length), to);
+                    });
+  }
+  Buffer<double> all_values(coefficients.columns * matrix.size(), 0), all_mass(all_values);
+  add_rows(
+      coefficients, {all_values.data(), all_mass.data(), matrix.size()}, threads,
+      [&](Index s, Index at, Index length, double* to) { matrix.copy(rows[s], at, length, to); });
+  for (Index c = 0; c < coefficients.columns; ++c)
+    for (Index t = 0; t < size; ++t) {
+      values.data()[c * size + t] += all_values[c * matrix.size() + columns[t]];
+      mass.data()[c * size + t] += all_mass[c * matrix.size() + columns[t]];
     }
-    for (Index first = 0; first < count; first += kBatch) {
-      for (Index s = 0; s < min<Index>(kBatch, count - first); ++s)
-        matrix.gather(rows[first + s], part, &tile[s * stride]);
-      add_batch<double>(coefficients.batches[first / kBatch], gathered, sums, chunk * kChunk,
-                        width);
-    }
-  });
 }
 
 // Returns a kernel cache of K(rows, rows), which gathers each row when it is first asked for.
@@ -231,6 +274,7 @@ void bind_stored(nb::module_& module) {
       .def(nb::init<AnyFloats::Values, bool>(), "values"_a, "averaged"_a = false)
       .def("store", store_block, "sources"_a, "targets"_a, "out"_a.noconvert(), "threads"_a,
            ReleaseGil())
+      .def("store_gram", store_among, "rows"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil())
       .def("accumulate", add_product, "sources"_a, "targets"_a, "coefficients"_a,
            "values"_a.noconvert(), "mass"_a.noconvert(), "threads"_a, ReleaseGil())
       .def("cache", cache_of, "rows"_a, "storage"_a.noconvert(), "diagonal"_a);

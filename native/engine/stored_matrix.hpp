@@ -2,6 +2,7 @@
 // Python function returned.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "common/arrays.hpp"
@@ -58,6 +59,16 @@ class StoredMatrix {
   }
 
   Index size() const { return values_.rows(); }
+
+  // Whether each row of the matrix lies in order in the array.
+  bool has_plain_rows() const {
+    return !averaged_ && values_.visit([](const auto from) { return from.column_step == 1; });
+  }
+
+  // to[j] = K(row, first + j), for j < count. The matrix must have plain rows.
+  void copy(Index row, Index first, Index count, double* __restrict to) const {
+    values_.visit([&](const auto from) { std::copy_n(&from(row, first), count, to); });
+  }
 
   // to[j] = K(row, columns[j]).
   void gather(Index row, std::span<const Index> columns, double* __restrict to) const {

@@ -18,13 +18,16 @@ from maxmargin.tiles.symmetry import TOLERANCE, check_symmetric
 #: An asymmetry of up to this fraction of the smallest K(x, x) is added to the error bound. Beyond
 #: it the bound would suffer, so each value is averaged with its mirror image as it is read.
 _COUNTED_ASYMMETRY = 64 * FLOAT64
+#: The cost of reading a value, in multiply-adds: too little for a kernel cache to pay.
+_COST = 8
+#: The cost of an averaged value, whose mirror image misses the processor's cache.
+_AVERAGED_COST = 100
 
 
 class StoredRows(tiles.KernelRows, tiles.Tiles):
     """The symmetric part (K + Kᵀ) / 2 of a stored matrix K. It serves as its own float64 tiles."""
 
     dtype = np.float64
-    cost = 8
 
     def __init__(
         self,
@@ -45,12 +48,11 @@ class StoredRows(tiles.KernelRows, tiles.Tiles):
         #: The largest absolute value.
         self.largest = largest
         self.size, self._diagonal = len(matrix), matrix.diagonal().astype(np.float64)
-        averaged = asymmetry > 0 and asymmetry > _COUNTED_ASYMMETRY * np.abs(self._diagonal).min()
-        self.stored = engine.StoredMatrix(matrix, bool(averaged))
-        is_exact = averaged or not asymmetry
-        self.rounding = (
-            rounding if is_exact else replace(rounding, floor=rounding.floor + asymmetry / 2)
-        )
+        is_averaged = bool(asymmetry > _COUNTED_ASYMMETRY * np.abs(self._diagonal).min())
+        self.stored = engine.StoredMatrix(matrix, is_averaged)
+        self.cost, self.rounding = _AVERAGED_COST if is_averaged else _COST, rounding
+        if asymmetry and not is_averaged:
+            self.rounding = replace(rounding, floor=rounding.floor + asymmetry / 2)
 
     def diagonal(self) -> Floats:
         return self._diagonal
@@ -77,6 +79,9 @@ class _StoredTargets(tiles.PackedTargets):
 
     def store(self, sources: Indices, out: Floats) -> None:
         self._matrix.store(sources, self._rows, out, self._threads)
+
+    def store_gram(self, sources: Indices, out: Floats) -> None:
+        self._matrix.store_gram(self._rows, out, self._threads)
 
     def accumulate(self, sources: Indices, coefficients: Any, values: Floats, mass: Floats) -> int:
         self._matrix.accumulate(sources, self._rows, coefficients, values, mass, self._threads)
