@@ -18,10 +18,11 @@ from tests.problems import KERNEL_ESTIMATORS, blobs, force_blocks, scores, task
 class Counting:
     """A Gaussian kernel that counts the values it is asked for, also once it has been cloned."""
 
-    values = 0
+    values = calls = 0
 
     def __call__(self, A, B):
         self.values += len(A) * len(B)
+        self.calls += 1
         return oracle.gram({"gamma": 0.3}, A, B)
 
     def __deepcopy__(self, memo):
@@ -44,6 +45,39 @@ def test_folds_and_class_pairs_share_the_values(n, classes):
     kernel = Counting()
     SVC(kernel=FromFunction(kernel) + RBF(), probability=True).fit(*blobs(n, classes))
     assert kernel.values <= 0.8 * n**2  # by symmetry, half of them serve twice
+
+
+def test_a_function_is_asked_once_for_the_matrix_and_once_for_a_prediction():
+    (X, y), kernel = blobs(300, 5), Counting()
+    model = SVC(kernel=kernel, probability=True).fit(X, y)
+    assert kernel.calls == 2  # the second is the block that checks the matrix
+    for method, rows in [(model.predict, X[:1]), (model.predict_proba, X)]:
+        kernel.calls = kernel.values = 0
+        method(rows)
+        assert (kernel.calls, kernel.values) == (1, len(rows) * len(model.support_))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda A, B: rbf_kernel(A, B, 1 / B.var()),
+        lambda A, B: rbf_kernel(A, B, 1 / A.var()),
+        lambda A, B: rbf_kernel(A, B) + 0.1 * np.eye(len(A), len(B)),
+    ],
+)
+def test_a_function_that_depends_on_the_batch_is_refused(kernel):
+    with pytest.raises(ValueError, match="two samples alone"):
+        SVC(kernel=kernel).fit(*blobs(60))
+
+
+def test_a_function_may_return_the_same_buffer_every_time():
+    (X, y), buffer = blobs(60), np.empty(3600)
+
+    def kernel(A, B):
+        return np.matmul(A, B.T, out=buffer[: len(A) * len(B)].reshape(len(A), len(B)))
+
+    found, expected = (SVC(kernel=each, tol=1e-9).fit(X, y) for each in (kernel, "linear"))
+    assert_allclose(found.decision_function(X), expected.decision_function(X), atol=1e-6)
 
 
 def test_a_path_shares_the_values():

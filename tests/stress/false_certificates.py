@@ -17,6 +17,7 @@ import pytest
 import scipy.sparse as sp
 
 import maxmargin
+from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.model import expansion
 from maxmargin.tiles import native as native_tiles
 from tests import clusters, extended, oracle
@@ -53,7 +54,9 @@ NEEDS = {"device": "torch", "cluster": "distributed"}
 FUSED = ("interpreted", "cuda")
 DEVICES = {"device": "plain"} | {name: name for name in FUSED}
 #: Kernels with a part in Python, which neither a device nor ONNX takes.
-IN_PYTHON = ("matern 1.2", "function")
+IN_PYTHON = ("matern 1.2", "function", "precomputed")
+#: One seed in this many is also fitted as a precomputed matrix.
+PRECOMPUTED_EVERY = 8
 #: Sparse rows get this many columns, so that rare ones are not made dense.
 SPARSE_WIDTH = 1 << 13
 
@@ -90,6 +93,8 @@ class Case(NamedTuple):
     weight: np.ndarray
     #: Rows to score, made with the training rows.
     new: np.ndarray
+    #: A precomputed kernel's values, for the training rows and then the new ones.
+    matrix: np.ndarray | None = None
 
     def __str__(self):
         form = "sparse" if self.sparse else "dense"
@@ -168,8 +173,40 @@ def draw(seed, fused=None, smoothed=SMOOTHED):
     )
 
 
+def as_precomputed(case, seed):
+    """The case with its kernel rounded to a matrix, whose symmetric part is then the truth."""
+    random, n = np.random.default_rng([seed, 3]), len(case.X)
+    values = case.truth.formula(np.r_[case.X, case.new], case.X)
+    dtype = random.choice([np.float32, np.float64]) if abs(values).max() < 1e30 else np.float64
+    asymmetry = random.choice([0, 1, 30]) * np.finfo(dtype).eps
+    values[:n] = values[:n] / 2 + values[:n].T / 2
+    values *= 1 + asymmetry * random.uniform(-1, 1, values.shape)
+    matrix = np.asarray(values, dtype, order=random.choice(["C", "F"]))
+    exact = matrix.astype(extended.Extended)
+    exact[:n] = exact[:n] / 2 + exact[:n].T / 2
+
+    def formula(A, B):
+        if A.max() < n:
+            return exact[np.ix_(A[:, 0], B[:, 0])]
+        # Samples that are scored have the values that they are given.
+        return matrix[np.ix_(A[:, 0], B[:, 0])].astype(extended.Extended)
+
+    rows = np.arange(len(matrix))[:, None]
+    return case._replace(
+        params={**case.params, "kernel": "precomputed"},
+        family="precomputed",
+        sparse=False,
+        truth=extended.Family(Precomputed(), formula, bounded=False),
+        X=rows[:n],
+        new=rows[n:],
+        matrix=matrix,
+    )
+
+
 def given(case, X):
     """X as the model gets it."""
+    if case.matrix is not None:
+        return case.matrix[: len(X)] if X is case.X else case.matrix[X[:, 0]]
     if not case.sparse:
         return X
     X = sp.csr_array(X)
@@ -229,6 +266,8 @@ class Truth:
         return A @ B.T if self.moves else self.case.truth.formula(A, B)
 
     def _diagonal(self, A):
+        if self.case.matrix is not None:  # its values are exact, and a new row has no K(x, x)
+            return np.zeros(len(A))
         return extended.diagonal(self._kernel, A) if len(A) else np.zeros(0)
 
     def _sums(self, X):
@@ -497,6 +536,15 @@ def faults_of(case, model):
 def judge(seed, fused=None, smoothed=SMOOTHED):
     """The fit's status, and what is wrong with it, if anything."""
     case = draw(seed, fused, smoothed)
+    status, faults = judge_case(case)
+    may_store = case.path in ON_CPU and case.name != "SVDD" and status != "refused"
+    if may_store and not faults and seed % PRECOMPUTED_EVERY == 0:
+        faults = judge_case(as_precomputed(case, seed))[1]
+        faults = faults and f"precomputed: {faults}"
+    return status, faults
+
+
+def judge_case(case):
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("error", ".*fused kernels cannot be used")
         try:

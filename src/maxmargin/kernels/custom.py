@@ -121,7 +121,7 @@ class FromFunction(_UserFunction):
     Parameters
     ----------
     function : callable
-        ``function(A, B)`` returns the matrix of shape (len(A), len(B)). A fit calls it on parts
+        ``function(A, B)`` returns the matrix of shape (len(A), len(B)). It may be called on parts
         of the data. A and B are rows of the input as it was given, such as a data frame with its
         column names and types, an array of integers, or a list.
     valid : bool, default=False

@@ -29,7 +29,7 @@ from maxmargin.tiles.rounding import summation_rounding
 from maxmargin.tiles.stored import StoredRows, readable, weighted_sums
 from maxmargin.tiles.symmetry import agree, check_symmetric, largest_of
 
-#: The most kernel values asked of the function in one call, which bounds a tile's memory.
+#: The most kernel values in one tile, which bounds its memory.
 _MOST_VALUES = 1 << 19
 #: The most sources in one call, in case the function's memory grows with their number.
 _MOST_SOURCES = 512
