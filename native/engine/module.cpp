@@ -6,6 +6,7 @@ namespace maxmargin {
 void bind_ard(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_coupling(nb::module_& module);
+void bind_duality(nb::module_& module);
 void bind_locality(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_scoring(nb::module_& module);
@@ -22,6 +23,7 @@ MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   maxmargin::bind_stored(module);
   maxmargin::bind_solver(module);
   maxmargin::bind_scoring(module);
+  maxmargin::bind_duality(module);
   maxmargin::bind_batch(module);
   maxmargin::bind_ard(module);
   maxmargin::bind_coupling(module);

@@ -11,23 +11,32 @@ from numpy.testing import assert_allclose
 from maxmargin._native import engine
 from maxmargin.backends.choice import factory_for
 from maxmargin.backends.policy import Policy
-from maxmargin.formulations.classification import CClassification
+from maxmargin.formulations.classification import CClassification, NuClassification
 from maxmargin.formulations.data import Dataset
 from maxmargin.formulations.linear import LinearClassification, LinearRegression
-from maxmargin.formulations.regression import EpsilonRegression
+from maxmargin.formulations.novelty import EnclosingSphere, OneClass
+from maxmargin.formulations.regression import EpsilonRegression, NuRegression, Regression
 from maxmargin.kernels import RBF
 from maxmargin.optim.certificate import relative_gap
 from maxmargin.optim.control import Control
 from maxmargin.optim.design import Design
 from maxmargin.optim.duality import KKTReport, assess, intercept_costs
-from maxmargin.optim.feasible_points import starting_near
 from maxmargin.solvers.linear.batched import BatchedLinearSolver, budget_for
 from maxmargin.solvers.linear.bounds import certify_l2
 from maxmargin.solvers.smo.batched import BatchedSolver
 from tests import problems
 
 TOL = 1e-3
-FORMULATIONS = [CClassification(), CClassification(C=1e-3), EpsilonRegression(C=5)]
+FORMULATIONS = [
+    CClassification(),
+    CClassification(C=1e-3),
+    CClassification(C=math.inf),
+    NuClassification(),
+    EpsilonRegression(C=5),
+    NuRegression(),
+    OneClass(),
+    EnclosingSphere(),
+]
 
 
 def dataset(is_regression):
@@ -37,10 +46,11 @@ def dataset(is_regression):
 
 
 def batch_of_one(formulation):
-    data = dataset(isinstance(formulation, EpsilonRegression))
+    data = dataset(isinstance(formulation, Regression))
+    data = replace(data, y=None, labels=None) if isinstance(formulation, OneClass) else data
     task, factory = formulation.task(data), factory_for(RBF(0.5), data.X, "cpu", Policy(2**20), 1)
     solver = BatchedSolver(task, factory.rows, factory.policy, 1)
-    return solver, formulation.batch(task, np.arange(1)), factory
+    return solver, task.batch(np.arange(1), factory.rows.diagonal), factory
 
 
 def test_the_relative_gap():
@@ -66,21 +76,6 @@ def test_the_kkt_report_field_by_field(formulation, max_iter):
     if expected.violation <= TOL:  # otherwise the general solver takes over
         costs = intercept_costs(backend, expected, TOL)
         assert_allclose(solution.intercept_costs[0], costs, rtol=1e-6, atol=1e-11)
-
-
-@pytest.mark.parametrize("formulation", FORMULATIONS, ids=repr)
-@pytest.mark.parametrize("is_nearly_feasible", [False, True])
-def test_the_feasible_start(formulation, is_nearly_feasible):
-    solver, batch, _ = batch_of_one(formulation)
-    problem, random = batch.joined, np.random.default_rng(0)
-    guess = 1.2 * random.uniform(problem.lower, problem.upper)
-    if is_nearly_feasible:
-        guess = starting_near(problem, guess).start * (1 - 1e-6 * random.random(problem.size))
-    _, solved, _ = solver.solve(
-        batch.starting_at(guess), Control(TOL, max_iter=0), valid_kernel=True, shifted=False
-    )
-    assert not np.array_equal(solved.joined.start, guess)
-    assert_allclose(solved.joined.start, starting_near(problem, guess).start, atol=1e-12)
 
 
 @pytest.mark.parametrize("formulation", [LinearClassification(), LinearRegression(epsilon=0.1)])

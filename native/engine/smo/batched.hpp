@@ -1,8 +1,8 @@
-// Solves one small problem of a batch by SMO on one thread, and computes its KKT report.
+// Solves one small problem of a batch by SMO, and computes its KKT report.
 #pragma once
 
 #include "common/duality_gap.hpp"
-#include "engine/smo/gap_terms.hpp"
+#include "engine/smo/kkt_report.hpp"
 #include "engine/smo/smo.hpp"
 
 namespace maxmargin {
@@ -14,17 +14,10 @@ struct Rounding {
   const double* spread;  // or null
 };
 
-// The twin of `KKTReport` in optim/duality.py, which explains its fields.
-struct KKTReport {
-  double intercept, margin, epsilon, violation, misplacement, noise, is_rounding, primal, dual,
-      zero_rounding, squared_norm, norm_error;
-};
-
-// One problem's result. Python reads its fields by the names in `result_layout`.
+// One problem's result. `_RESULT` in solvers/smo/batched.py has the same fields.
 struct ProblemResult {
   KKTReport report;
-  // A short and a long move of the intercept, each followed by the most it adds to the primal.
-  std::array<double, 4> intercept_costs;
+  InterceptCosts intercept_costs;
   double iterations, kernel_values;
 };
 
@@ -32,167 +25,154 @@ struct ProblemResult {
 struct BatchSettings {
   // If the start misses the goal's violation, SMO goes on to this fraction of it.
   double violation_fraction;
+  // The fit's tolerance.
+  double tol;
   // The gap at which to stop. `gap_is_closed` in optim/certificate.py decides the status.
   double relative_gap;
-  // The longest move of the intercept whose cost is wanted, or zero for none.
-  double intercept_move;
+  // Whether the costs of rounding the intercept are wanted.
+  bool is_shifted;
 };
 
-// A problem with one group of variables, whose sum is zero.
+// A problem of any kind, whose kernel rows all fit its cache. It is the `Terms` of its own report.
 class SmallKernelProblem {
  public:
-  // β is a starting point, and need not be feasible. `rows` gives each variable's index in the
-  // arrays of `rounding`.
-  SmallKernelProblem(const Variables& variables, double* residual, const double* target,
-                     std::span<const Index> rows, RowCache<double>& cache, const Rounding& rounding)
-      : v_(variables),
+  static constexpr bool precise = true;
+  const Kind kind;
+  const double epsilon;
+  double largest_target = 0, largest_diagonal = 0;
+
+  // β must be feasible. `rows` gives the index of each of the cache's rows in the arrays of
+  // `rounding`. In ν-regression each has two variables, as `SmoSolver` describes.
+  SmallKernelProblem(Kind problem_kind, const Variables& variables, double* residual,
+                     const double* target, std::span<const Index> rows, RowCache<double>& cache,
+                     const Rounding& rounding)
+      : kind(problem_kind),
+        epsilon(variables.epsilon),
+        v_(variables),
         residual_(residual),
         target_(target),
         rows_(rows),
         cache_(cache),
         rounding_(rounding),
-        error_(v_.size) {}
+        error_(v_.size) {
+    for (Index i = 0; i < cache.size(); ++i) {
+      largest_target = max(std::abs(target[i]), largest_target);
+      largest_diagonal = max(std::abs(cache.diagonal[i]), largest_diagonal);
+    }
+  }
 
-  // Runs SMO, and again to a smaller violation if the duality gap is still open.
+  // Runs SMO, and again to a smaller violation if the duality gap is still open. The goal's
+  // violation is in the units of the model.
   ProblemResult solve(Goal goal, const BatchSettings& settings) {
-    make_feasible();
+    // Beyond this, the rounding of β swamps the target: a hard margin has no solution.
+    if (is_hard(kind)) goal.largest_beta = 1e16 * largest_target / max(largest_diagonal, 1e-100);
     recompute_residuals();
-    const Extremes ends = extremes(v_, error_.data(), 0);
-    const bool is_near = ends.max_up - ends.min_low <= goal.violation;
-    goal.violation *= settings.violation_fraction;
     NewtonSchedule schedule;
     SmoSolver<double> solver(v_, {.cache = &cache_}, schedule);
-    for (int attempt = 1;; ++attempt, goal.violation /= 10) {
-      if (attempt > 1 || !is_near) {
-        solver.solve(goal);
+    const double wanted = goal.violation;
+    bool is_due = solver.violation() > wanted * unit(solver);
+    goal.violation *= settings.violation_fraction;
+    for (int attempt = 1;; ++attempt, goal.violation /= 10, is_due = true) {
+      if (is_due) {
+        solver.solve(kind == Kind::kNuMargin ? find_margin(solver, goal) : goal);
         recompute_residuals();
       }
-      const KKTReport state = assess();
-      const bool is_open = !std::isnan(state.primal) &&
-                           relative_gap(state.primal, state.dual) > settings.relative_gap;
-      if (!is_open || attempt == kAttempts)
-        return {state, intercept_costs(state, settings.intercept_move), double(solver.steps),
-                double(cache_.rows_computed * v_.size)};
+      const KKTReport state = assess(*this, settings.tol);
+      const bool is_open = settings.relative_gap < kInfinity &&
+                           (state.violation > settings.tol ||
+                            relative_gap(state.primal, state.dual) > settings.relative_gap);
+      const bool is_hopeless = std::isnan(state.primal) || state.violation == kInfinity;
+      if (!is_open || is_hopeless || !solver.may_step(goal) || attempt == kAttempts)
+        return {
+            state,
+            settings.is_shifted ? intercept_costs(*this, state, settings.tol) : InterceptCosts{},
+            double(solver.steps), 0};
     }
+  }
+
+  std::array<Extremes, 2> extremes() const {
+    const Extremes first = maxmargin::extremes(v_, error_.data(), 0);
+    return {first, v_.split ? maxmargin::extremes(v_, error_.data(), 1) : first};
+  }
+
+  Totals totals(PerGroup intercepts) const {
+    return maxmargin::totals(v_, target_, error_.data(), intercepts);
   }
 
  private:
-  // The machine epsilon of float64.
-  static constexpr double kSpacing = std::numeric_limits<double>::epsilon();
-  // The unit roundoff of float64.
-  static constexpr double kRoundoff = kSpacing / 2;
   // Each attempt aims at a tenth of the last one's violation. A gap that is still open after this
   // many is left to the general solver.
-  static constexpr int kAttempts = 3;
+  static constexpr int kAttempts = 4;
+  // A smaller margin, as a fraction of the largest that a score could be, is lost in rounding.
+  static constexpr double kLeastMargin = 1e-12;
 
-  // Clips β to its box and restores Σβ = 0 by changing few variables, in a scattered order. It
-  // mirrors `starting_near` in optim/feasible_points.py.
-  void make_feasible() {
-    double deficit = 0, size = 0, total_leeway = 0;
-    const auto leeway = [&](Index i) {
-      const double beta = v_.beta[i];
-      return 1e-3 * min(std::abs(beta), min(v_.upper[i] - beta, beta - v_.lower[i]));
-    };
-    for (Index i = 0; i < v_.size; ++i) {
-      v_.beta[i] = std::clamp(v_.beta[i], v_.lower[i], v_.upper[i]);
-      deficit -= v_.beta[i];
-      size += std::abs(v_.beta[i]);
-      total_leeway += leeway(i);
+  // Estimates what the violation will be divided by: ν-classification's margin, and otherwise 1.
+  double unit(const SmoSolver<double>& solver) const {
+    return kind == Kind::kNuMargin ? (solver.multiplier(1) - solver.multiplier(0)) / 2 : 1;
+  }
+
+  // Runs SMO until ν-classification's margin stands out from the violation, and meets the goal.
+  // Returns that goal in the units of the problem.
+  Goal find_margin(SmoSolver<double>& solver, const Goal& goal) const {
+    double l1 = 0;
+    for (Index i = 0; i < v_.size; ++i) l1 += std::abs(v_.beta[i]);
+    const double least = goal.violation * kLeastMargin * largest_diagonal * l1;
+    for (Goal own = goal;;) {
+      const double reached = solver.violation(), margin = unit(solver);
+      own.violation = max(goal.violation * margin, least);
+      if (reached <= own.violation) return own;
+      // The margin is known only to within the violation.
+      if (margin < 2 * reached) own.violation = max(reached / 4, own.violation);
+      const Index before = solver.steps;
+      solver.iterate(own);
+      if (solver.steps == before) return own;
     }
-    double left = std::abs(deficit);
-    if (left <= 1e-15 * size) return;
-    const bool is_near = left < total_leeway;
-    const double slack = 8 * kRoundoff * left;
-    std::vector<std::pair<double, Index>> scattered;
-    for (Index i = 0; i < v_.size; ++i)
-      if (is_near || v_.beta[i] * deficit < 0) {
-        const volatile double turns = i * (std::numbers::phi - 1);  // rounded, and not fused
-        scattered.emplace_back(turns - std::floor(turns), i);
-      }
-    std::sort(scattered.begin(), scattered.end());
-    for (const auto& [_, i] : scattered) {
-      if (left <= slack) return;
-      const double room = is_near ? leeway(i) : std::abs(v_.beta[i]);
-      const double change = left >= room - slack ? room : left;
-      v_.beta[i] += std::copysign(change, deficit);
-      left -= change;
-    }
-  }
-
-  // Returns the KKT report. It mirrors `assess` in optim/duality.py, for the kind "soft".
-  KKTReport assess() const {
-    const auto [max_up, min_low, _, __, free_sum, free_count, free_error] =
-        extremes(v_, error_.data(), 0);
-    const double intercept =
-        free_count > 0 ? free_sum / free_count : finite_midpoint(max_up, min_low);
-    const auto [linear, quadratic, quadratic_error, gap, gap_error, l1] = totals_at(intercept);
-    const double spacing = kSpacing * std::abs(intercept), noise = 2 * free_error + spacing;
-    const double violation = max(0.0, max_up - min_low + spacing), dual = linear - quadratic / 2;
-    return {.intercept = intercept,
-            .margin = 1,
-            .epsilon = v_.epsilon,
-            .violation = violation,
-            .misplacement = max(max_up - intercept, intercept - min_low),
-            .noise = noise,
-            .is_rounding = double(violation <= 4 * noise),
-            .primal = dual + quadratic_error / 2 + gap + gap_error,
-            .dual = dual - quadratic_error / 2,
-            .zero_rounding = quadratic == 0 && quadratic_error == 0 ? 4 * gap_error : 0,
-            .squared_norm = max(0.0, quadratic),
-            .norm_error = quadratic_error + kSpacing * std::abs(quadratic)};
-  }
-
-  // Mirrors `intercept_costs` in optim/duality.py.
-  std::array<double, 4> intercept_costs(const KKTReport& state, double longest) const {
-    if (longest == 0) return {};
-    const auto cost = [&, here = gap_at(state.intercept)](double move) {
-      return max(0.0, max(gap_at(state.intercept + move), gap_at(state.intercept - move)) - here);
-    };
-    return {state.violation / 4, cost(state.violation / 4), longest, cost(longest)};
-  }
-
-  // Returns the mean of those of the two that are finite, or zero.
-  static double finite_midpoint(double max_up, double min_low) {
-    if (std::isfinite(max_up) && std::isfinite(min_low)) return (max_up + min_low) / 2;
-    return std::isfinite(max_up) ? max_up : std::isfinite(min_low) ? min_low : 0;
-  }
-
-  Totals totals_at(double intercept) const {
-    return totals(v_, target_, error_.data(), {intercept, intercept});
-  }
-
-  // Returns an upper bound on the duality gap with this intercept.
-  double gap_at(double intercept) const {
-    const Totals sums = totals_at(intercept);
-    return sums.gap + sums.gap_error;
   }
 
   // Computes r = target − Kβ from scratch, and a bound on the rounding error of each entry.
   void recompute_residuals() {
-    const Index count = v_.size;
+    const Index count = cache_.size();
+    const auto net = [&](Index j) {
+      return v_.beta[j] + (count < v_.size ? v_.beta[count + j] : 0);
+    };
     std::vector<Index> support;
     support.reserve(count);
-    for (Index j = 0; j < count; ++j)
-      if (v_.beta[j] != 0) support.push_back(j);
-    cache_.fetch(support);
-    double* __restrict residual = residual_, * __restrict error = error_.data();
-    std::copy_n(target_, count, residual);
-    std::fill_n(error, count, 0.0);
     double total = 0, spread = 0;
-    for (Index j : support) {
-      const double* __restrict row = cache_.row(j);
-      const double beta = v_.beta[j], weight = std::abs(beta) * rounding_.scale[rows_[j]];
-      for (Index i = 0; i < count; ++i) {
-        residual[i] -= beta * row[i];
-        error[i] += weight * std::abs(row[i]);
-      }
-      total += std::abs(beta);
-      spread += rounding_.spread ? std::abs(beta) * rounding_.spread[rows_[j]] : 0;
+    for (Index j = 0; j < count; ++j) {
+      if (net(j) == 0) continue;
+      support.push_back(j);
+      total += std::abs(net(j));
+      spread += rounding_.spread ? std::abs(net(j)) * rounding_.spread[rows_[j]] : 0;
     }
+    cache_.fetch(support);
+    std::copy_n(target_, count, residual_);
+    std::fill_n(error_.data(), count, 0.0);
+    std::size_t done = 0;
+    for (; done + 4 <= support.size(); done += 4) subtract_rows<4>(&support[done], net);
+    for (; done < support.size(); ++done) subtract_rows<1>(&support[done], net);
     for (Index i = 0; i < count; ++i) {
-      error[i] = error[i] * rounding_.scale[rows_[i]] + rounding_.floor * total +
-                 kRoundoff * std::abs(target_[i]);
-      if (rounding_.spread) error[i] += rounding_.spread[rows_[i]] * spread;
+      error_[i] = error_[i] * rounding_.scale[rows_[i]] + rounding_.floor * total +
+                  kSpacing / 2 * std::abs(target_[i]);
+      if (rounding_.spread) error_[i] += rounding_.spread[rows_[i]] * spread;
+    }
+    std::copy_n(residual_, v_.size - count, residual_ + count);
+    std::copy_n(error_.data(), v_.size - count, error_.data() + count);
+  }
+
+  // Subtracts a few kernel rows, times their coefficients, in one pass, and adds up their mass.
+  template <int few, class Coefficient>
+  void subtract_rows(const Index* which, Coefficient coefficient) {
+    const double* row[few];
+    double beta[few], weight[few];
+    for (int k = 0; k < few; ++k) {
+      row[k] = cache_.row(which[k]), beta[k] = coefficient(which[k]);
+      weight[k] = std::abs(beta[k]) * rounding_.scale[rows_[which[k]]];
+    }
+    double* __restrict residual = residual_, * __restrict mass = error_.data();
+    for (Index i = 0, count = cache_.size(); i < count; ++i) {
+      double r = residual[i], m = mass[i];
+      for (int k = 0; k < few; ++k) r -= beta[k] * row[k][i], m += weight[k] * std::abs(row[k][i]);
+      residual[i] = r, mass[i] = m;
     }
   }
 

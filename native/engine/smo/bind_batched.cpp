@@ -1,8 +1,8 @@
 // Solves a batch of small problems in one call from Python, with one problem to a thread.
-#include <cstddef>
 #include <cstring>
 
 #include "engine/smo/batched.hpp"
+#include "engine/stored_matrix.hpp"
 #include "engine/tiles/owned_rows.hpp"
 
 namespace maxmargin {
@@ -12,13 +12,14 @@ using Span = std::span<const Index>;
 using Grid = Array<const double, 2>;
 using Clock = std::chrono::steady_clock;
 
-// A precomputed kernel matrix, and each row's index in it.
-using Precomputed = std::tuple<Array<const double, 2>, Indices>;
+// A kernel matrix, and each row's index in it.
+using Known = std::tuple<StoredMatrix, Indices>;
 
-// The kernel that a batch of problems shares, with its diagonal and its rounding bound.
+// The kernel that a batch of problems shares, with its diagonal and its rounding bound. Its values
+// are read from `known` if there is such a matrix, and otherwise computed by `kernel`.
 struct BatchedSolver {
-  const Rows& kernel;
-  std::optional<Precomputed> known;
+  const Rows* kernel;
+  std::optional<Known> known;
   Doubles diagonal, scale;
   double floor;
   std::optional<Doubles> spread;
@@ -30,13 +31,15 @@ struct BatchedSolver {
   // has several variants, which differ in their boxes and share their kernel values. The
   // two-dimensional arrays have a row per variant. A variant whose entry in `violations` is
   // infinite is skipped.
-  Index solve(Indices edges, Indices rows, Doubles target, double epsilon, double smoothing,
-              Grid lower, Grid upper, Array<double, 2> beta, Array<double, 2> residual,
-              Grid violations, Indices most_steps, Array<double, 3> results,
-              double violation_fraction, double relative_gap, double intercept_move, Index begin,
-              double seconds, int threads) const {
+  Index solve(const std::string& kind_name, Indices edges, Indices rows, Doubles target,
+              double epsilon, double smoothing, Grid lower, Grid upper, Array<double, 2> beta,
+              Array<double, 2> residual, Grid violations, Indices most_steps,
+              Array<double, 3> results, double violation_fraction, double tol, double relative_gap,
+              bool is_shifted, Index begin, double seconds, int threads) const {
     const Index count = Index(edges.size()) - 1, variants = violations.shape(0);
-    const Span all_rows = checked(rows, kernel.size());
+    const Span all_rows = checked(rows, diagonal.size());
+    const Kind kind = kind_named(kind_name);
+    const Index variables_per_row = kind == Kind::kNuTube ? 2 : 1;
     const auto has_shape = [&](Index columns, const auto&... tables) {
       return ((Index(tables.shape(0)) == variants && Index(tables.shape(1)) == columns) && ...);
     };
@@ -55,25 +58,25 @@ struct BatchedSolver {
       Buffer<double> storage;
       for (Index p; (next == begin || Clock::now() < until) && (p = next++) < count;) {
         const Index first = edges(p), size = edges(p + 1) - first;
-        const int own_threads =
-            workers == 1 && size * size * cost_of(kernel) > kLeastParallelWork ? threads : 1;
-        const Span own = all_rows.subspan(first, size);
+        require(size % variables_per_row == 0, "each row needs two variables");
+        const Span own = all_rows.subspan(first, size / variables_per_row);
+        const Index work = own.size() * own.size() * (kernel ? cost_of(*kernel) : kLookupCost);
+        const int own_threads = workers == 1 && work > kLeastParallelWork ? threads : 1;
         with_cache(own, storage, own_threads, [&](RowCache<double>& cache) {
           for (Index v = 0; v < variants; ++v) {
             if (violations(v, p) == kInfinity) continue;
-            const Variables variables{size,
-                                      &residual(v, first),
-                                      &beta(v, first),
-                                      &lower(v, first),
-                                      &upper(v, first),
-                                      epsilon,
-                                      false,
-                                      smoothing};
+            const Variables variables{
+                size,    &residual(v, first), &beta(v, first), &lower(v, first), &upper(v, first),
+                epsilon, is_split(kind),      smoothing};
             const Goal goal{violations(v, p), most_steps(p), kInfinity, 1, true, own_threads};
-            SmallKernelProblem problem(variables, &residual(v, first), &target(first), own, cache,
-                                       rounding);
-            const ProblemResult found =
-                problem.solve(goal, {violation_fraction, relative_gap, intercept_move});
+            SmallKernelProblem problem(kind, variables, &residual(v, first), &target(first), own,
+                                       cache, rounding);
+            ProblemResult found =
+                problem.solve(goal, {violation_fraction, tol, relative_gap, is_shifted});
+            if (!known)
+              found.kernel_values =
+                  own.size() *
+                  (Index(own.size()) > kLargestWholeGram ? cache.rows_computed : own.size());
             std::memcpy(&results(v, p, 0), &found, sizeof found);
           }
         });
@@ -89,6 +92,8 @@ struct BatchedSolver {
   static constexpr Index kLargestWholeGram = 192;
   // Below this many multiply-adds, a kernel matrix is finished before a sleeping thread would wake.
   static constexpr Index kLeastParallelWork = 3'000'000;
+  // Reading a value from a matrix counts as this many multiply-adds.
+  static constexpr Index kLookupCost = 16;
   // Below this many variables in all, a batch is solved before a second thread would wake.
   static constexpr std::size_t kLeastParallelVariables = 400;
 
@@ -100,64 +105,46 @@ struct BatchedSolver {
     std::vector<double> own_diagonal(size);
     for (Index i = 0; i < size; ++i) own_diagonal[i] = diagonal(own[i]);
     const auto row_in = [&](Index slot) { return storage.data() + slot * stride; };
-    if (known || size <= kLargestWholeGram) {
-      known ? gather(own, storage.data(), stride)
-            : store_gram(Sources<double>(kernel, own, threads),
-                         Targets<double>(kernel, own, kInfinity, threads), threads, storage.data(),
-                         stride);
-      for (Index i = 0; i < size; ++i) std::fill(row_in(i) + size, row_in(i + 1), 0.0);
-      RowCache<double> cache(storage.data(), size, std::move(own_diagonal), 2, nullptr);
+    std::vector<Index> columns;
+    if (known) {
+      columns.resize(size);
+      for (Index i = 0; i < size; ++i) columns[i] = std::get<1>(*known)(own[i]);
+    }
+    const auto gather = [&](Index i, Index slot) {
+      std::get<0>(*known).gather(columns[i], columns, row_in(slot));
+    };
+    if (size <= kLargestWholeGram) {
+      if (known)
+        for (Index i = 0; i < size; ++i) gather(i, i);
+      else
+        store_gram(Sources<double>(*kernel, own, threads),
+                   Targets<double>(*kernel, own, kInfinity, threads), threads, storage.data(),
+                   stride);
+      for (Index i = 0; i < size; ++i)
+        std::fill(row_in(i) + size, row_in(i) + round_up(size, kLanes<double>), 0.0);
+      RowCache<double> cache(storage.data(), size, std::move(own_diagonal), 1, nullptr);
       cache.take_as_filled();
-      cache.rows_computed = known ? 0 : size;
       return work(cache);
     }
-    const Targets<double> targets(kernel, own, kInfinity, threads);
+    if (known) {
+      RowCache<double> cache(storage.data(), size, std::move(own_diagonal), 1,
+                             [&](Span wanted, Span slots) {
+                               for (std::size_t s = 0; s < wanted.size(); ++s)
+                                 gather(wanted[s], slots[s]);
+                             });
+      return work(cache);
+    }
+    const Targets<double> targets(*kernel, own, kInfinity, threads);
     RowCache<double> cache(storage.data(), size, std::move(own_diagonal), kRowsAtOnce,
                            [&](Span wanted, Span slots) {
                              std::vector<Index> chosen;
                              for (Index variable : wanted) chosen.push_back(own[variable]);
-                             store_rows(Sources<double>(kernel, chosen, threads), targets, threads,
+                             store_rows(Sources<double>(*kernel, chosen, threads), targets, threads,
                                         [&](Index s) { return row_in(slots[s]); });
                            });
     work(cache);
   }
-
-  // Copies K(own, own) out of the precomputed matrix.
-  void gather(Span own, double* __restrict to, Index stride) const {
-    const auto& [gram, places] = *known;
-    std::vector<Index> columns(own.size());
-    for (std::size_t j = 0; j < own.size(); ++j) columns[j] = places(own[j]);
-    for (Index row : columns) {
-      const double* __restrict from = &gram(row, 0);
-      for (std::size_t j = 0; j < columns.size(); ++j) to[j] = from[columns[j]];
-      to += stride;
-    }
-  }
 };
-
-// Returns the NumPy format and the byte offset of each field of a `ProblemResult`, by its name.
-nb::dict result_layout() {
-  nb::dict layout;
-#define REPORT_FIELD(name) \
-  layout[#name] = nb::make_tuple("f8", offsetof(ProblemResult, report) + offsetof(KKTReport, name))
-  REPORT_FIELD(intercept);
-  REPORT_FIELD(margin);
-  REPORT_FIELD(epsilon);
-  REPORT_FIELD(violation);
-  REPORT_FIELD(misplacement);
-  REPORT_FIELD(noise);
-  REPORT_FIELD(is_rounding);
-  REPORT_FIELD(primal);
-  REPORT_FIELD(dual);
-  REPORT_FIELD(zero_rounding);
-  REPORT_FIELD(squared_norm);
-  REPORT_FIELD(norm_error);
-#undef REPORT_FIELD
-  layout["intercept_costs"] = nb::make_tuple("4f8", offsetof(ProblemResult, intercept_costs));
-  layout["iterations"] = nb::make_tuple("f8", offsetof(ProblemResult, iterations));
-  layout["kernel_values"] = nb::make_tuple("f8", offsetof(ProblemResult, kernel_values));
-  return layout;
-}
 
 }  // namespace
 
@@ -165,26 +152,26 @@ void bind_batch(nb::module_& module) {
   nb::class_<BatchedSolver>(module, "BatchedSolver")
       .def(
           "__init__",
-          [](BatchedSolver* self, const OwnedRows& kernel, std::optional<Precomputed> known,
+          [](BatchedSolver* self, const OwnedRows* kernel, std::optional<Known> known,
              Doubles diagonal, Doubles scale, double floor, std::optional<Doubles> spread) {
-            const std::size_t size = kernel.size();
-            require(diagonal.size() == size && scale.size() == size &&
+            require(kernel || known, "there must be a kernel or its matrix");
+            const std::size_t size = diagonal.size();
+            require((!kernel || kernel->size() == Index(size)) && scale.size() == size &&
                         (!spread || spread->size() == size),
                     "each row needs a diagonal value and its rounding");
             if (known) {
               const auto& [gram, places] = *known;
               require(places.size() == size, "each row needs a place in the matrix");
-              checked(places, min(gram.shape(0), gram.shape(1)));
+              checked(places, gram.size());
             }
             new (self) BatchedSolver{kernel, known, diagonal, scale, floor, spread};
           },
-          "kernel"_a, "known"_a.none(), "diagonal"_a, "scale"_a, "floor"_a, "spread"_a.none(),
-          nb::keep_alive<1, 2>())
-      .def_static("result_layout", result_layout)
-      .def("solve", &BatchedSolver::solve, "edges"_a, "rows"_a, "target"_a, "epsilon"_a,
+          "kernel"_a.none(), "known"_a.none(), "diagonal"_a, "scale"_a, "floor"_a,
+          "spread"_a.none(), nb::keep_alive<1, 2>())
+      .def("solve", &BatchedSolver::solve, "kind"_a, "edges"_a, "rows"_a, "target"_a, "epsilon"_a,
            "smoothing"_a, "lower"_a, "upper"_a, "beta"_a.noconvert(), "residual"_a.noconvert(),
-           "violations"_a, "most_steps"_a, "results"_a.noconvert(), "violation_fraction"_a,
-           "relative_gap"_a, "intercept_move"_a, "begin"_a, "seconds"_a, "threads"_a, ReleaseGil());
+           "violations"_a, "most_steps"_a, "results"_a.noconvert(), "violation_fraction"_a, "tol"_a,
+           "relative_gap"_a, "is_shifted"_a, "begin"_a, "seconds"_a, "threads"_a, ReleaseGil());
 }
 
 }  // namespace maxmargin

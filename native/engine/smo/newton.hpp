@@ -19,18 +19,25 @@ class NewtonStep {
   // The cost of pinning variables, in multiply-adds of a `StripTile`.
   double pin_work = 0;
 
-  // `rows` are the free variables' rows of K, and `gradient` is the objective's gradient in them.
+  // `rows` and `columns` are the free variables' rows and columns of K, and `gradient` is the
+  // objective's gradient in them.
   template <class T>
   NewtonStep(const Variables& variables, std::span<const Index> free,
-             std::span<const T* const> rows, Vector gradient, int threads)
-      : v_(variables), free_(free), size_(free.size()), factor_(size_), urgency_(size_) {
+             std::span<const T* const> rows, std::span<const Index> columns, Vector gradient,
+             int threads)
+      : v_(variables),
+        free_(free),
+        columns_(columns),
+        size_(free.size()),
+        factor_(size_),
+        urgency_(size_) {
     for (Vector* each : {&beta, &floor_, &ceiling_, &moving_[0]}) each->reserve(size_);
     double stiffness = 0;
     for (Index a = 0; a < size_; ++a) {
       beta.push_back(v_.beta[free[a]]);
       floor_.push_back(v_.floor(free[a]));
       ceiling_.push_back(v_.ceiling(free[a]));
-      stiffness = max(stiffness, (ceiling_[a] - floor_[a]) * rows[a][free[a]]);
+      stiffness = max(stiffness, (ceiling_[a] - floor_[a]) * rows[a][columns[a]]);
       for (int g = 0; g < v_.groups(); ++g) moving_[g].push_back(v_.group(free[a]) == g);
     }
     double jitter = std::numeric_limits<T>::epsilon() * (2 + std::sqrt(size_));
@@ -78,9 +85,9 @@ class NewtonStep {
   bool factorize(std::span<const T* const> rows, double jitter, int threads) {
     double constant = kInfinity;
     for (Index a = 0; a < size_; ++a)
-      if (rows[a][free_[a]] > 0) constant = min<double>(constant, rows[a][free_[a]]);
+      if (rows[a][columns_[a]] > 0) constant = min<double>(constant, rows[a][columns_[a]]);
     const auto entry = [&](Index a, Index b) {
-      const double value = rows[b][free_[a]] + (moving_[0][a] == moving_[0][b] ? constant : 0);
+      const double value = rows[b][columns_[a]] + (moving_[0][a] == moving_[0][b] ? constant : 0);
       return a == b ? (value + v_.ridge(free_[a])) * (1 + jitter) : value;
     };
     return constant < kInfinity && factor_.factor(entry, threads);
@@ -132,7 +139,7 @@ class NewtonStep {
   }
 
   const Variables& v_;
-  const std::span<const Index> free_;
+  const std::span<const Index> free_, columns_;
   const Index size_;
   Cholesky factor_;
   Vector floor_, ceiling_;

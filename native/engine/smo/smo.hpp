@@ -17,6 +17,7 @@
 #pragma once
 
 #include "engine/smo/kernel_cache.hpp"
+#include "engine/smo/kkt_report.hpp"
 #include "engine/smo/newton.hpp"
 #include "engine/smo/working_set.hpp"
 
@@ -74,6 +75,10 @@ struct NewtonSchedule {
 
 // Solves the dual problem on a working set, changing β in place. It works on its own copy of the
 // residuals, less the ridge's part and in the precision T, and leaves the caller's as they were.
+//
+// A kernel cache may have half as many rows as there are variables. Row k then serves the first
+// group's variable k and the second group's variable k + half, which share their residual: they are
+// α and α* of ν-regression. The solver's own arrays have an entry for each column of the kernel.
 template <class T>
 class SmoSolver {
  public:
@@ -86,24 +91,29 @@ class SmoSolver {
       : v_(variables),
         gram_(gram),
         schedule_(schedule),
-        padded_(round_up(v_.size, lanes)),
+        columns_(gram.cache ? gram.cache->size() : v_.size),
+        padded_(round_up(columns_, lanes)),
         residual_(padded_, 0),
         diagonal_(padded_, 0) {
     for (int g = 0; g < v_.groups(); ++g) {
       up_offsets_[g].assign(padded_, -kInfinity);
       low_offsets_[g].assign(padded_, kInfinity);
     }
-    // Only differences within a group matter, and small numbers keep more digits in float32.
     PerGroup up{-kInfinity, -kInfinity}, low{kInfinity, kInfinity};
     for (Index i = 0; i < v_.size; ++i) {
-      up[v_.group(i)] = max(v_.up_gradient(i), up[v_.group(i)]);
-      low[v_.group(i)] = min(v_.low_gradient(i), low[v_.group(i)]);
-    }
-    for (Index i = 0; i < v_.size; ++i) {
-      const double middle = (up[v_.group(i)] + low[v_.group(i)]) / 2;
-      residual_[i] = v_.gradient(i) - (std::isfinite(middle) ? middle : 0);
-      diagonal_[i] = gram_.diagonal(i) + v_.ridge(i);
+      const int g = v_.group(i);
+      up[g] = max(v_.up_gradient(i), up[g]);
+      low[g] = min(v_.low_gradient(i), low[g]);
+      begin_[g] = min(begin_[g], column(i) / lanes * lanes), end_[g] = column(i) + 1;
       set(i, v_.beta[i]);
+    }
+    // Only differences within a group matter, and small numbers keep more digits in float32.
+    for (int g = 0; g < v_.groups(); ++g)
+      if (std::isfinite(up[g] + low[g])) centers_[g] = (up[g] + low[g]) / 2;
+    if (columns_ < v_.size) centers_.fill((centers_[0] + centers_[1]) / 2);
+    for (Index k = 0; k < columns_; ++k) {
+      residual_[k] = v_.gradient(k) - centers_[v_.group(k)];
+      diagonal_[k] = gram_.diagonal(k) + v_.ridge(k);
     }
   }
 
@@ -117,6 +127,41 @@ class SmoSolver {
       }
     }
     snap_to_bounds(goal);
+  }
+
+  // The main loop: runs of SMO iterations, and a Newton step whenever `schedule_` says one is due.
+  void iterate(const Goal& goal) {
+    double due = kNewtonInterval, gain_per_step = 0;
+    while (may_step(goal)) {
+      const Index before = steps;
+      const double gain_before = gain;
+      for (int g = 0; g < v_.groups(); ++g)
+        smo_iterations(g, goal, v_.split ? kIterationsPerGroup : kNewtonInterval);
+      if (steps == before) return;
+      gain_per_step += kLatestWeight * ((gain - gain_before) / (steps - before) - gain_per_step);
+      schedule_.waited += steps - before;
+      if (schedule_.waited < due || !may_step(goal)) continue;
+      const auto free = free_variables();
+      due = (newton_cost(free.size()) + kPatience * free.size()) / schedule_.time_ratio;
+      due = max<double>(due, kNewtonInterval);
+      if (schedule_.waited < due) continue;
+      const double gain_by_smo = gain;
+      newton(free, goal.threads);
+      schedule_.learn(gain - gain_by_smo > gain_per_step * newton_cost(free.size()));
+      due = kNewtonInterval;
+      for (Index i : free) diverged_ |= std::abs(v_.beta[i]) > goal.largest_beta;
+    }
+  }
+
+  bool may_step(const Goal& goal) const { return steps < goal.max_steps && !diverged_; }
+
+  // Returns the KKT violation, in the worse group.
+  T violation() const { return v_.split ? max(violation(0), violation(1)) : violation(0); }
+
+  // Estimates the multiplier of a group's sum, to within the violation.
+  double multiplier(int group) const {
+    const auto [max_up, min_low] = gradient_extremes(group);
+    return centers_[group] + finite_midpoint(max_up, min_low);
   }
 
  private:
@@ -162,31 +207,10 @@ class SmoSolver {
     Bits<T> next_ = lane_numbers<T>(), where_{};
   };
 
-  bool may_step(const Goal& goal) const { return steps < goal.max_steps && !diverged_; }
-
-  // The main loop: runs of SMO iterations, and a Newton step whenever `schedule_` says one is due.
-  void iterate(const Goal& goal) {
-    double due = kNewtonInterval, gain_per_step = 0;
-    while (may_step(goal)) {
-      const Index before = steps;
-      const double gain_before = gain;
-      for (int g = 0; g < v_.groups(); ++g)
-        smo_iterations(g, goal, v_.split ? kIterationsPerGroup : kNewtonInterval);
-      if (steps == before) return;
-      gain_per_step += kLatestWeight * ((gain - gain_before) / (steps - before) - gain_per_step);
-      schedule_.waited += steps - before;
-      if (schedule_.waited < due || !may_step(goal)) continue;
-      const auto free = free_variables();
-      due = (newton_cost(free.size()) + kPatience * free.size()) / schedule_.time_ratio;
-      due = max<double>(due, kNewtonInterval);
-      if (schedule_.waited < due) continue;
-      const double gain_by_smo = gain;
-      newton(free, goal.threads);
-      schedule_.learn(gain - gain_by_smo > gain_per_step * newton_cost(free.size()));
-      due = kNewtonInterval;
-      for (Index i : free) diverged_ |= std::abs(v_.beta[i]) > goal.largest_beta;
-    }
-  }
+  // Returns a variable's column of the kernel matrix.
+  Index column(Index i) const { return i < columns_ ? i : i - columns_; }
+  // Returns the group's variable in this column.
+  Index variable(int group, Index k) const { return k + group * (v_.size - columns_); }
 
   // Estimates the time of a Newton step on `free` variables, in units of one SMO iteration.
   double newton_cost(double free) const {
@@ -210,20 +234,21 @@ class SmoSolver {
     for (Index k = 0; k < padded; k += lanes) first.offer(load(residual + k) + load(up + k));
     for (Best top = first.result(); count > 0 && may_step(goal); --count) {
       if (!(top.value > -kInfinity)) return;
-      const Index i = top.index;
+      const Index a = top.index;
       // Do not compute a kernel row only to find that the group has converged.
-      if (gram_.cache && !gram_.cache->holds(i) && violation(group) <= goal.violation) return;
-      const T* row_i = row(i);
-      const auto [j, excess] = select_second_variable(i, row_i, top.value, low);
+      if (gram_.cache && !gram_.cache->holds(a) && violation(group) <= goal.violation) return;
+      const T* row_i = row(group, a);
+      const auto [b, excess] = select_second_variable(group, a, row_i, top.value);
       const T noise = 4 * kEpsilon * (std::abs(top.value) + T(v_.epsilon));
       if (!(excess > max<double>(goal.violation, noise))) return;
-      const T* row_j = row(j);
-      const T length = update_pair(i, j, top.value - (residual[j] + low[j]), row_i[j], goal);
+      const T* row_j = row(group, b);
+      const Index i = variable(group, a), j = variable(group, b);
+      const T length = update_pair(i, j, top.value - (residual[b] + low[b]), row_i[b], goal);
       if (length == 0) return;
       diverged_ |= max(std::abs(v_.beta[i]), std::abs(v_.beta[j])) > goal.largest_beta;
       ++steps;
       if (v_.smoothing > 0)
-        residual[i] -= length * v_.ridge(i), residual[j] += length * v_.ridge(j);
+        residual[a] -= length * v_.ridge(i), residual[b] += length * v_.ridge(j);
       ArgMax next;
       for (Index k = 0; k < padded; k += lanes) {
         const Vec<T> r = load(residual + k) - length * (load(row_i + k) - load(row_j + k));
@@ -234,21 +259,22 @@ class SmoSolver {
     }
   }
 
-  // Second-order working-set selection: returns the variable of the low set that gains most when
-  // paired with i, and the group's KKT violation.
-  std::pair<Index, T> select_second_variable(Index i, const T* row_i, T up_i, const T* low) const {
-    const T k_ii = diagonal_[i];
+  // Second-order working-set selection: returns the column of the low set that gains most when
+  // paired with column a, and the group's KKT violation.
+  std::pair<Index, T> select_second_variable(int group, Index a, const T* row_i, T up_i) const {
+    const T* low = low_offsets_[group].data();
+    const T k_ii = diagonal_[a];
     const Vec<T> tau = splat(least_curvature(k_ii));
     ArgMax best;
     Vec<T> max_excess = splat(T(-kInfinity));
-    for (Index k = 0; k < padded_; k += lanes) {
+    for (Index k = begin_[group]; k < end_[group]; k += lanes) {
       const Vec<T> excess = up_i - (load(&residual_[k]) + load(low + k));
       const Vec<T> curvature = k_ii + load(&diagonal_[k]) - 2 * load(row_i + k);
       max_excess = max(excess, max_excess);
       best.offer(excess * abs(excess) / max(curvature, tau));
     }
     const Best found = best.result();
-    return {found.index, found.value > 0 ? max_of(max_excess) : 0};
+    return {begin_[group] + found.index, found.value > 0 ? max_of(max_excess) : 0};
   }
 
   // Returns the floor on a pair's curvature, LIBSVM's τ. Duplicate rows and indefinite kernels have
@@ -260,8 +286,8 @@ class SmoSolver {
   // Raises β_i and lowers β_j by the same length, clipped to the box, and returns that length.
   // `excess` is up_i − low_j, and `cross` is K_ij.
   double update_pair(Index i, Index j, double excess, double cross, const Goal& goal) {
-    const double curvature =
-        max<double>(double(diagonal_[i]) + diagonal_[j] - 2 * cross, least_curvature(diagonal_[i]));
+    const T k_ii = diagonal_[column(i)], k_jj = diagonal_[column(j)];
+    const double curvature = max<double>(double(k_ii) + k_jj - 2 * cross, least_curvature(k_ii));
     const double old_i = v_.beta[i], old_j = v_.beta[j], top = v_.ceiling(i), bottom = v_.floor(j);
     const double length =
         min(goal.relaxation * excess / curvature, min(top - old_i, old_j - bottom));
@@ -276,36 +302,43 @@ class SmoSolver {
   void newton(const std::vector<Index>& free, int threads) {
     schedule_.waited = 0;
     if (free.size() < 2) return;
-    if (gram_.cache) gram_.cache->fetch(free);
     std::vector<const T*> rows;
+    std::vector<Index> columns;
     std::vector<double> gradient;
-    rows.reserve(free.size()), gradient.reserve(free.size());
-    for (Index i : free) {
-      rows.push_back(gram_.row(i));
-      gradient.push_back(double(residual_[i]) + up_offsets_[v_.group(i)][i]);
+    rows.reserve(free.size()), columns.reserve(free.size()), gradient.reserve(free.size());
+    for (Index i : free) columns.push_back(column(i));
+    if (gram_.cache) {
+      // The rows of one fetch must be distinct.
+      const Index half = std::lower_bound(free.begin(), free.end(), columns_) - free.begin();
+      gram_.cache->fetch(std::span(columns).first(half));
+      gram_.cache->fetch(std::span(columns).subspan(half));
     }
-    const NewtonStep step(v_, free, std::span<const T* const>(rows), gradient, threads);
+    for (Index i : free) {
+      rows.push_back(gram_.row(column(i)));
+      gradient.push_back(double(residual_[column(i)]) + up_offsets_[v_.group(i)][column(i)]);
+    }
+    const NewtonStep step(v_, free, std::span<const T* const>(rows), columns, gradient, threads);
     const double m = free.size();
     schedule_.pinning_ratio = step.pin_work / (m * m * m / 6);
     ++steps;
 
     // Rounding or an indefinite kernel can spoil the step, so check the sums and the gain.
     if (!step.keeps_the_sums()) return;
-    Buffer<double> change(v_.size, 0);
+    Buffer<double> change(columns_, 0);
     constexpr Index kChunk = 512;
-    parallel_for(ceil_div(v_.size, kChunk), m < kChunk ? 1 : threads, [&](Index chunk) {
-      const Index first = chunk * kChunk, count = min(kChunk, v_.size - first);
+    parallel_for(ceil_div(columns_, kChunk), m < kChunk ? 1 : threads, [&](Index chunk) {
+      const Index first = chunk * kChunk, count = min(kChunk, columns_ - first);
       for (std::size_t a = 0; a < free.size(); ++a)
         add_scaled(&change[first], step.beta[a] - v_.beta[free[a]], rows[a] + first, count);
     });
     for (std::size_t a = 0; a < free.size(); ++a)
-      change[free[a]] += v_.ridge(free[a]) * (step.beta[a] - v_.beta[free[a]]);
+      change[columns[a]] += v_.ridge(free[a]) * (step.beta[a] - v_.beta[free[a]]);
     double improvement = 0;
     for (std::size_t a = 0; a < free.size(); ++a)
-      improvement += (step.beta[a] - v_.beta[free[a]]) * (gradient[a] - change[free[a]] / 2);
+      improvement += (step.beta[a] - v_.beta[free[a]]) * (gradient[a] - change[columns[a]] / 2);
     if (!(improvement > 0)) return;
     gain += improvement;
-    for (Index i = 0; i < v_.size; ++i) residual_[i] -= change[i];
+    for (Index k = 0; k < columns_; ++k) residual_[k] -= change[k];
     for (std::size_t a = 0; a < free.size(); ++a) set(free[a], step.beta[a]);
   }
 
@@ -314,7 +347,7 @@ class SmoSolver {
     double largest = 0;
     for (Index i = 0; i < v_.size; ++i) largest = max(largest, std::abs(v_.beta[i]));
     for (Index i : free_variables()) {
-      const double harmless = 1e-3 * goal.violation / std::abs(diagonal_[i]);
+      const double harmless = 1e-3 * goal.violation / std::abs(diagonal_[column(i)]);
       const double snap_distance = min(1e-13 * min(largest, v_.upper[i] - v_.lower[i]), harmless);
       for (double end : {v_.floor(i), v_.ceiling(i)})
         if (std::abs(v_.beta[i] - end) <= snap_distance) set(i, end);
@@ -332,14 +365,14 @@ class SmoSolver {
   // Sets β_i, and updates its membership of the up and low sets.
   void set(Index i, double beta) {
     v_.beta[i] = beta;
-    up_offsets_[v_.group(i)][i] = up_offset(beta, v_.upper[i], v_.epsilon);
-    low_offsets_[v_.group(i)][i] = low_offset(beta, v_.lower[i], v_.epsilon);
+    up_offsets_[v_.group(i)][column(i)] = up_offset(beta, v_.upper[i], v_.epsilon);
+    low_offsets_[v_.group(i)][column(i)] = low_offset(beta, v_.lower[i], v_.epsilon);
   }
 
   // Returns the group's largest up gradient and least low gradient.
   std::pair<T, T> gradient_extremes(int group) const {
     Vec<T> max_up = splat(T(-kInfinity)), min_low = splat(T(kInfinity));
-    for (Index k = 0; k < padded_; k += lanes) {
+    for (Index k = begin_[group]; k < end_[group]; k += lanes) {
       max_up = max(load(&residual_[k]) + load(&up_offsets_[group][k]), max_up);
       min_low = min(load(&residual_[k]) + load(&low_offsets_[group][k]), min_low);
     }
@@ -353,9 +386,10 @@ class SmoSolver {
 
   // Returns row i of the kernel matrix. A tile computes several rows as fast as one, so a cache
   // miss also fetches the rows of the worst violators, which SMO is likely to ask for next.
-  const T* row(Index i) {
-    if (gram_.cache && !gram_.cache->holds(i)) {
-      const int g = v_.group(i);
+  const T* row(int g, Index i) {
+    if (gram_.cache && !gram_.cache->holds(i) && gram_.cache->batch == 1) {
+      gram_.cache->fetch({&i, 1});
+    } else if (gram_.cache && !gram_.cache->holds(i)) {
       const auto [max_up, min_low] = gradient_extremes(g);
       // The more support vectors there are, the more rows will be needed, and large batches run
       // faster.
@@ -364,7 +398,7 @@ class SmoSolver {
           std::count_if(v_.beta, v_.beta + v_.size, [](double b) { return b != 0; });
       TopK likeliest(batch * std::clamp<Index>(support_count / (12 * batch), 1, 16) - 1);
       likeliest.threshold = (max_up - min_low) / 4;
-      for (Index k = 0; k < v_.size; ++k) {
+      for (Index k = begin_[g]; k < end_[g]; ++k) {
         const T priority = max(residual_[k] + up_offsets_[g][k] - min_low,
                                max_up - residual_[k] - low_offsets_[g][k]);
         if (priority > likeliest.threshold && k != i && !gram_.cache->holds(k))
@@ -380,8 +414,12 @@ class SmoSolver {
   const Variables v_;
   const Gram<T> gram_;
   NewtonSchedule& schedule_;
-  const Index padded_;
+  const Index columns_, padded_;
   Buffer<T> residual_, diagonal_;
+  // For each group, what was subtracted from its residuals.
+  PerGroup centers_{};
+  // For each group, the range of its columns, from the start of a vector.
+  std::array<Index, 2> begin_{padded_, padded_}, end_{};
   // For each group, what to add to the residuals to get the up and low gradients. The offsets are
   // infinite outside the group, and outside the up or low set.
   std::array<Buffer<T>, 2> up_offsets_, low_offsets_;

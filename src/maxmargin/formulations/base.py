@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -78,20 +78,16 @@ class Formulation(ABC):
         return np.zeros((1, 1), dtype=np.intp)
 
     @abstractmethod
-    def problem(self, task: Task, output: int, diagonal: Diagonal | None) -> DualProblem:
-        """Pose the dual problem of one output on the task's rows.
+    def batch(self, task: Task, outputs: Indices, diagonal: Diagonal | None) -> ProblemBatch:
+        """Pose the dual problems of these outputs on the task's rows.
 
         If those are only a part of the data, the starts of all the parts are feasible together.
         """
 
     @property
     def is_soft_margin(self) -> bool:
-        """Whether its problems are of the kind "soft", which can be solved in batches."""
+        """Whether its problems are of the kind "soft", for which β = 0 is feasible at any C."""
         return False
-
-    def batch(self, task: Task, outputs: Indices) -> ProblemBatch:
-        """Pose the problems of several outputs as one batch, if it `is_soft_margin`."""
-        return ProblemBatch.of([task.problem(output) for output in outputs])
 
     # From the solutions to a model
 
@@ -137,12 +133,13 @@ class Formulation(ABC):
         return intercept
 
     def guess(
-        self, problem: DualProblem, beta: Floats, weight: Floats, effective_C: float
+        self, batch: ProblemBatch, beta: Floats, weight: Floats, effective_Cs: Floats
     ) -> Floats:
-        """Guess β from earlier coefficients, whose bounds were `effective_C` × `weight`."""
-        if problem.kind in HARD_KINDS or np.isinf(effective_C):
+        """Guess β from earlier coefficients, whose bounds were `weight` times their problem's C."""
+        problem, segments = batch
+        if problem.kind in HARD_KINDS or np.isinf(effective_Cs).any():
             return beta
-        return carried(beta, effective_C * weight, bounds_of(problem))
+        return carried(beta, segments.spread(effective_Cs) * weight, bounds_of(problem), segments)
 
 
 class RowSource(ABC):
@@ -220,26 +217,35 @@ class Task(RowSource):
     group_ids: Indices | None = None
 
     @lazy
-    def groups(self) -> list[Indices]:
-        """The row numbers of each group."""
+    def grouped_rows(self) -> Indices:
+        """The numbers of the rows that have weight, group after group."""
         rows = self.weight.nonzero()[0]
-        if self.summary.classes is None:
-            return [rows]
-        rows = rows[self.y[rows].argsort(kind="stable")]
-        edges = self.y[rows].searchsorted(np.arange(len(self.summary.classes) + 1)).tolist()
-        return [rows[start:stop] for start, stop in pairwise(edges)]
+        return rows if self.summary.classes is None else rows[self.y[rows].argsort(kind="stable")]
 
     @lazy
     def lengths(self) -> Indices:
-        return np.array(list(map(len, self.groups)))
+        rows = self.grouped_rows
+        if self.summary.classes is None:
+            return np.array([len(rows)])
+        return np.bincount(self.y[rows], minlength=len(self.summary.classes))
+
+    @lazy
+    def groups(self) -> list[Indices]:
+        """The row numbers of each group."""
+        edges = accumulate(self.lengths.tolist(), initial=0)
+        return [self.grouped_rows[start:stop] for start, stop in pairwise(edges)]
 
     def rows(self, output: int) -> Indices:
         """Return the row numbers of one output, group after group."""
         return np.concatenate([self.groups[group] for group in self.outputs[output]])
 
+    def batch(self, outputs: Indices, diagonal: Diagonal | None = None) -> ProblemBatch:
+        """Pose these outputs' problems. Only SVDD needs the kernel's `diagonal`."""
+        return self.formulation.batch(self, outputs, diagonal)
+
     def problem(self, output: int, diagonal: Diagonal | None = None) -> DualProblem:
-        """Pose one output's problem. Only SVDD needs the kernel's `diagonal`."""
-        return self.formulation.problem(self, output, diagonal)
+        """Do as `batch` for one output."""
+        return self.batch(np.array([output]), diagonal).joined
 
     def on(self, rows: Indices) -> Task:
         y, group_ids = (None if each is None else each[rows] for each in (self.y, self.group_ids))

@@ -49,10 +49,12 @@ class Classification(Formulation):
     decision_function_shape: str = "ovr"
 
     @abstractmethod
-    def _pair(self, rows: Indices, sign: Floats, weight: Floats, totals: Floats) -> DualProblem:
-        """Pose the problem of one class pair, where `sign` is ±1 for each of `rows`.
+    def _pairs(
+        self, task: Task, rows: Indices, sign: Floats, classes: Indices, pairs: Segments
+    ) -> DualProblem:
+        """Pose the problems of class pairs end to end, where `sign` is ±1 for each of `rows`.
 
-        `totals` has the weight of all rows of the positive class, and then that of the negative.
+        `classes` has a row for each pair: its positive class, and then its negative.
         """
 
     def summary(self, label_counts: LabelCounts) -> DataSummary:
@@ -70,12 +72,17 @@ class Classification(Formulation):
     def outputs(self, summary: DataSummary) -> Indices:
         return np.array(voting.pairs(len(summary.totals))).T
 
-    def problem(self, task: Task, output: int, diagonal: Diagonal | None) -> DualProblem:
-        # A positive score favors a pair's first class, or the second if there are only two.
-        positive, negative = task.outputs[output][:: -1 if len(task.outputs) == 1 else 1]
-        rows = task.rows(output)
-        sign = np.where(task.y[rows] == positive, 1.0, -1.0)
-        return self._pair(rows, sign, task.weight[rows], task.summary.totals[[positive, negative]])
+    def batch(self, task: Task, outputs: Indices, diagonal: Diagonal | None) -> ProblemBatch:
+        if len(task.outputs) == 1:  # a positive score favors the second class, if there are two
+            rows, classes = task.grouped_rows, task.outputs[:, ::-1]
+            sign, pairs = 2.0 * task.y[rows] - 1, Segments.single(len(rows))
+        else:  # and otherwise a pair's first
+            classes, lengths = task.outputs[outputs], task.lengths
+            starts, counts = (lengths.cumsum() - lengths)[classes.ravel()], lengths[classes.ravel()]
+            rows, signs = task.grouped_rows[runs(starts, counts)], np.ones(len(counts))
+            signs[1::2] = -1
+            sign, pairs = signs.repeat(counts), Segments(np.append(0, counts.cumsum()[1::2]))
+        return ProblemBatch(self._pairs(task, rows, sign, classes, pairs), pairs)
 
     def decision_rule(self, summary: DataSummary, counts: Indices | None) -> Vote:
         assert summary.classes is not None
@@ -109,19 +116,10 @@ class CClassification(Classification):
     def is_soft_margin(self) -> bool:
         return math.isfinite(self.C)
 
-    def batch(self, task: Task, outputs: Indices) -> ProblemBatch:
-        """Pose all the pairs at once: a variable's target and bounds depend only on its row."""
-        lengths, classes = task.lengths, task.outputs[outputs].ravel()
-        starts, counts = (lengths.cumsum() - lengths)[classes], lengths[classes]
-        rows = np.concatenate(task.groups)[runs(starts, counts)]
-        signs = np.ones(len(classes))
-        signs[int(len(task.outputs) > 1) :: 2] = -1
-        joined = duals.classification(
-            rows, signs.repeat(counts), task.weight[rows], self.effective_C, self.loss_smoothing
-        )
-        return ProblemBatch(joined, Segments(np.concatenate([[0], counts.cumsum()[1::2]])))
-
-    def _pair(self, rows: Indices, sign: Floats, weight: Floats, totals: Floats) -> DualProblem:
+    def _pairs(
+        self, task: Task, rows: Indices, sign: Floats, classes: Indices, pairs: Segments
+    ) -> DualProblem:
+        weight = task.weight[rows]
         return duals.classification(rows, sign, weight, self.effective_C, self.loss_smoothing)
 
 
@@ -146,8 +144,11 @@ class NuClassification(Classification):
             )
         return summary
 
-    def _pair(self, rows: Indices, sign: Floats, weight: Floats, totals: Floats) -> DualProblem:
-        return duals.nu_classification(rows, sign, weight, float(self.nu), totals)
+    def _pairs(
+        self, task: Task, rows: Indices, sign: Floats, classes: Indices, pairs: Segments
+    ) -> DualProblem:
+        totals = task.summary.totals[classes.T]
+        return duals.nu_classification(rows, sign, task.weight[rows], float(self.nu), totals, pairs)
 
     def stall_advice(self, solution: Solution, tol: float, of_features: str) -> str:
         if solution.report.violation.max() <= _LOST_MARGIN:
@@ -168,10 +169,9 @@ class NuClassification(Classification):
         return by_sum / fullest if ON_BOUND < fullest < 1 / ON_BOUND else by_sum
 
     def guess(
-        self, problem: DualProblem, beta: Floats, weight: Floats, effective_C: float
+        self, batch: ProblemBatch, beta: Floats, weight: Floats, effective_Cs: Floats
     ) -> Floats:
-        return (
-            beta
-            if np.isinf(effective_C)
-            else super().guess(problem, beta / effective_C, weight, 1.0)
-        )
+        if np.isinf(effective_Cs).any():
+            return beta
+        beta = beta / batch.segments.spread(effective_Cs)
+        return super().guess(batch, beta, weight, np.ones(len(effective_Cs)))

@@ -24,7 +24,7 @@ from maxmargin.model.decision_rules import Region, Sphere
 from maxmargin.model.expansion import Expansion
 from maxmargin.optim import duals
 from maxmargin.optim.feasible_points import ON_BOUND
-from maxmargin.optim.problem import DualProblem
+from maxmargin.optim.problem import DualProblem, ProblemBatch
 from maxmargin.optim.solution import Solution
 
 
@@ -37,17 +37,18 @@ class OneClass(Formulation):
 
     nu: float = 0.5
 
-    def problem(self, task: Task, output: int, diagonal: Diagonal | None) -> DualProblem:
-        rows = task.groups[0]
-        return duals.one_class(rows, task.weight[rows], float(self.nu))
+    def batch(self, task: Task, outputs: Indices, diagonal: Diagonal | None) -> ProblemBatch:
+        rows = task.grouped_rows
+        return ProblemBatch.single(duals.one_class(rows, task.weight[rows], float(self.nu)))
 
     def decision_rule(self, summary: DataSummary, counts: Indices | None) -> Region:
         return Region()
 
     def guess(
-        self, problem: DualProblem, beta: Floats, weight: Floats, effective_C: float
+        self, batch: ProblemBatch, beta: Floats, weight: Floats, effective_Cs: Floats
     ) -> Floats:
         """Guess β from earlier coefficients of any scale, since those of a sphere sum to 1."""
+        problem = batch.joined
         per_weight = np.divide(beta, weight, out=np.zeros(problem.size), where=weight > 0)
         full = per_weight > ON_BOUND * per_weight.max()
         if np.count_nonzero(full) == 1:  # no sign of a bound, so only the sum tells the scale
@@ -74,12 +75,11 @@ class EnclosingSphere(OneClass):
                 "Pass the kernel as a function, or use OneClassSVM."
             )
 
-    def problem(self, task: Task, output: int, diagonal: Diagonal | None) -> DualProblem:
+    def batch(self, task: Task, outputs: Indices, diagonal: Diagonal | None) -> ProblemBatch:
         assert diagonal is not None
-        rows, total = task.groups[0], task.summary.totals[0]
-        return duals.enclosing_sphere(
-            rows, task.weight[rows], float(self.nu), diagonal()[rows], total
-        )
+        rows, nu, total = task.grouped_rows, float(self.nu), task.summary.totals[0]
+        problem = duals.enclosing_sphere(rows, task.weight[rows], nu, diagonal()[rows], total)
+        return ProblemBatch.single(problem)
 
     def read(self, solution: Solution, summary: DataSummary, tol: float) -> Solution:
         """Rescale the solution so that the center's coefficients sum to 1."""

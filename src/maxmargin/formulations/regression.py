@@ -24,7 +24,7 @@ from maxmargin.formulations.base import Diagonal, Formulation, Task
 from maxmargin.formulations.data import DataSummary, LabelCounts
 from maxmargin.model.decision_rules import Targets
 from maxmargin.optim import duals
-from maxmargin.optim.problem import DualProblem
+from maxmargin.optim.problem import DualProblem, ProblemBatch
 from maxmargin.optim.solution import Solution
 
 #: Larger targets are refused: the objective sums their squares over the rows, and would overflow.
@@ -62,10 +62,13 @@ class Regression(Formulation):
     def outputs(self, summary: DataSummary) -> Indices:
         return np.zeros((len(summary.middles), 1), dtype=np.intp)
 
-    def problem(self, task: Task, output: int, diagonal: Diagonal | None) -> DualProblem:
-        rows = task.groups[0]
-        targets = task.y[rows, output] - task.summary.middles[output]
-        return self._target(rows, targets, task.weight[rows])
+    def batch(self, task: Task, outputs: Indices, diagonal: Diagonal | None) -> ProblemBatch:
+        rows = task.grouped_rows
+        targets = task.y[rows, outputs[:, None]] - task.summary.middles[outputs, None]
+        first = self._target(rows, targets[0], task.weight[rows])
+        if len(outputs) == 1:
+            return ProblemBatch.single(first)
+        return ProblemBatch.repeated(first, np.tile(targets, self.variables_per_row))
 
     def read(self, solution: Solution, summary: DataSummary, tol: float) -> Solution:
         return solution.shifted(summary.middles, tol) if summary.middles.any() else solution

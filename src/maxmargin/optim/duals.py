@@ -17,11 +17,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from maxmargin._arrays import Segments
 from maxmargin._types import Floats, Indices
-from maxmargin.optim.feasible_points import fill, starting_near
+from maxmargin.optim.feasible_points import fill, starting_near, with_sums
 from maxmargin.optim.problem import DualProblem, Kind
 
 
@@ -50,22 +52,30 @@ def largest_nu(positive_weight: float, negative_weight: float) -> float:
 
 
 def nu_classification(
-    rows: Indices, sign: Floats, weight: Floats, nu: float, totals: Floats | None = None
+    rows: Indices,
+    sign: Floats,
+    weight: Floats,
+    nu: float,
+    totals: Floats | None = None,
+    pairs: Segments | None = None,
 ) -> DualProblem:
     """Pose ν-SVC: 0 ≤ α ≤ weight, and each class's α sums to half of ν × the total weight.
 
-    If the rows are only part of the problem, `totals` is each class's whole weight, and the rows
-    start with their fraction of the sums.
+    `pairs` are the segments of a batch. If the rows are only part of the problems, `totals` has the
+    whole weight of each one's positive and negative class, as two rows. The rows given then start
+    with their fraction of the sums.
     """
-    box = classification(rows, sign, weight, 1.0)
-    here = np.array([box.upper.sum(), -box.lower.sum()])
+    box, count = classification(rows, sign, weight, 1.0), 1 if pairs is None else len(pairs)
+    pair = 0 if pairs is None else pairs.spread(np.arange(count))
+    here = np.bincount(count * (sign < 0) + pair, weight, 2 * count).reshape(2, count)
     totals = here if totals is None else totals
-    up, down = nu * totals.sum() / 2 * (here / totals)
-    start = fill(box.upper, up) - fill(-box.lower, down)
-    return replace(box, target=np.zeros(len(rows)), start=start, kind="nu-margin")
+    sums = nu * (totals[0] + totals[1]) / 2 * (here / totals)
+    sums[1] *= -1
+    start = with_sums(box.start, box.lower, box.upper, sums, pairs)
+    return DualProblem(rows, box.start, box.lower, box.upper, start, kind="nu-margin")
 
 
-def as_soft_margin(problem: DualProblem, margin: float) -> DualProblem:
+def as_soft_margin(problem: DualProblem, margin: Any) -> DualProblem:
     """Return the C-SVC problem whose solution is this classifier's β divided by `margin`."""
     signs = np.where(problem.upper > 0, 1.0, -1.0)
     box = problem.lower / margin, problem.upper / margin
@@ -82,8 +92,8 @@ def nu_regression(rows: Indices, y: Floats, weight: Floats, C: float, nu: float)
     """
     bound, zero = C * weight, np.zeros(len(rows))
     alpha = fill(bound, nu * bound.sum() / 2)
-    lower, upper, start = np.r_[zero, -bound], np.r_[bound, zero], np.r_[alpha, -alpha]
-    return DualProblem(np.tile(rows, 2), np.tile(y, 2), lower, upper, start, kind="nu-tube")
+    halves = (rows, rows), (y, y), (zero, -bound), (bound, zero), (alpha, -alpha)
+    return DualProblem(*map(np.concatenate, halves), kind="nu-tube")  # type: ignore[arg-type]
 
 
 def without_tube(problem: DualProblem, beta: Floats) -> DualProblem:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from maxmargin._arrays import Segments
+from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
 from maxmargin.optim.problem import DualProblem
 
@@ -20,27 +21,30 @@ _LOST_SUM = 1e-10
 _HARMLESS_FRACTION = 1e-3
 
 
-def starting_near(problem: DualProblem, guess: Floats) -> DualProblem:
-    """Return the problem with a feasible start that differs from `guess` in few places."""
-    beta = np.clip(guess, problem.lower, problem.upper)
-    for group in problem.groups():
-        # Moving toward zero keeps β sparse, so move outward only if that is not enough.
-        ranges = [(np.minimum(beta, 0), np.maximum(beta, 0)), (problem.lower, problem.upper)]
-        # A guess that is nearly feasible keeps its bounded variables on their bounds.
-        leeway = 1e-3 * np.minimum(
-            np.abs(beta), np.minimum(problem.upper - beta, beta - problem.lower)
-        )
-        if abs(np.sum(problem.start - beta, where=group)) < np.sum(leeway, where=group):
-            ranges = [(beta - leeway, beta + leeway)]
-        for low, high in ranges:
-            lack = np.sum(problem.start - beta, where=group)
-            if abs(lack) <= 1e-15 * np.abs(beta).sum():
-                break
-            end = np.where(group, high if lack > 0 else low, beta)
-            room = np.abs(end - beta)
-            move = fill(np.minimum(room, 2 * abs(lack)), abs(lack))
-            beta = np.where(move >= room, end, beta + np.sign(lack) * move)
-    return replace(problem, start=beta)
+def starting_near(
+    problem: DualProblem, guess: Floats, problems: Segments | None = None
+) -> DualProblem:
+    """Return the problem with a feasible start that differs from `guess` in few places.
+
+    `problems` are the segments of a batch, each of which keeps its own sums.
+    """
+    parts = np.where(problem.groups(), problem.start, 0.0)
+    sums = parts.sum(axis=1, keepdims=True) if problems is None else problems.sum(parts)
+    return replace(problem, start=with_sums(guess, problem.lower, problem.upper, sums, problems))
+
+
+def with_sums(
+    guess: Floats, lower: Floats, upper: Floats, sums: Any, problems: Segments | None = None
+) -> Floats:
+    """Return a β in the box that has these sums, and differs from `guess` in few places.
+
+    `sums` has a row for each group of variables, and a column for each of the `problems`. From a
+    guess of zero, all of a group's variables but one end on a bound or at zero.
+    """
+    beta = np.array(guess, dtype=np.float64)
+    edges = np.array([0, len(beta)]) if problems is None else problems.edges
+    engine.make_feasible(edges, lower, upper, beta, np.asarray(sums, dtype=np.float64))
+    return beta
 
 
 def has_lost_its_sum(beta: Floats, harmless: float = np.inf) -> bool:
@@ -93,17 +97,8 @@ def fill(bound: Floats, total: float) -> Floats:
 
     They are filled in a scattered order, so that sorted data starts as well as shuffled data.
     """
-    order = bound.nonzero()[0]
-    order = order[np.argsort(order * 0.6180339887498949 % 1)]
-    left = total - (np.cumsum(bound[order]) - bound[order])
-    # A remainder that is only the rounding of the sum would pose as a support vector.
-    slack = 4 * np.finfo(float).eps * total
-    amounts = np.where(
-        left >= bound[order] - slack, bound[order], np.where(left > slack, left, 0.0)
-    )
-    filled = np.zeros(len(bound))
-    filled[order] = amounts
-    return filled
+    zero = np.zeros(len(bound))
+    return with_sums(zero, zero, bound, [[total]])
 
 
 def bounds_of(problem: DualProblem) -> Floats:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -146,19 +145,33 @@ class ProblemBatch(NamedTuple):
     segments: Segments
 
     @classmethod
-    def of(cls, problems: Sequence[DualProblem]) -> ProblemBatch:
-        if len(problems) == 1:
-            return cls(problems[0], Segments.single(problems[0].size))
-        names = ("rows", "target", "lower", "upper", "start")
-        arrays: dict[str, Any] = {
-            name: np.concatenate([getattr(each, name) for each in problems]) for name in names
-        }
-        edges = np.array([0, *(each.size for each in problems)]).cumsum()
-        return cls(replace(problems[0], **arrays), Segments(edges))
+    def single(cls, problem: DualProblem) -> ProblemBatch:
+        return cls(problem, Segments.single(problem.size))
+
+    @classmethod
+    def repeated(cls, problem: DualProblem, targets: Floats) -> ProblemBatch:
+        """Return the batch that has the problem once for each row of `targets`."""
+        count, names = len(targets), ("rows", "lower", "upper", "start")
+        arrays: dict[str, Any] = {name: np.tile(getattr(problem, name), count) for name in names}
+        joined = replace(problem, target=targets.ravel(), **arrays)
+        return cls(joined, Segments(problem.size * np.arange(count + 1)))
+
+    def net_by_row(self) -> tuple[Indices, Floats, Indices]:
+        """Do as the function `net_by_row` for each problem's start, and count each one's rows."""
+        rows, beta, edges = self.joined.rows, self.joined.start, self.segments.edges
+        if self.joined.kind == "nu-tube":  # whose problems all have α, then α*, on the same rows
+            shape = len(self.segments), 2, -1
+            rows, beta = rows.reshape(shape)[:, 0].ravel(), beta.reshape(shape).sum(axis=1).ravel()
+            edges = edges // 2
+        support = beta.nonzero()[0]
+        ends = support.searchsorted(edges)
+        return rows[support], beta[support], ends[1:] - ends[:-1]
 
     def problems(self) -> Iterator[DualProblem]:
-        for start, stop in pairwise(self.segments.edges.tolist()):
-            yield self.joined.take(np.arange(start, stop))
+        return map(self.problem, range(len(self.segments)))
+
+    def problem(self, at: int) -> DualProblem:
+        return self.joined.take(np.arange(*self.segments.edges[at : at + 2]))
 
     def starting_at(self, beta: Floats) -> ProblemBatch:
         return ProblemBatch(replace(self.joined, start=beta), self.segments)

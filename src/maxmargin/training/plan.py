@@ -100,7 +100,7 @@ class Workload(NamedTuple):
     is_valid_kernel: bool = True
     #: Whether the native tiles compute the kernel's values in the general solver.
     is_native: bool = True
-    #: Whether they can in a batch, which is so of the linear kernel too.
+    #: Whether native code can compute or read them in a batch, as it can for the linear kernel.
     can_batch: bool = True
     #: The size up to which a problem is one working set.
     one_working_set: int = 0
@@ -152,9 +152,9 @@ def choose_plan(
 
 def _smo_plan(formulation: Formulation, workload: Workload, settings: Settings) -> Plan:
     """Plan an exact fit in this process."""
-    cold = _cold_start(formulation, workload, settings)
-    largest_small = _largest_batched(formulation, workload, settings)
+    largest_small = _largest_batched(workload, settings)
     is_batched, earlier = workload.largest <= largest_small, workload.earlier
+    cold = "zero" if is_batched else _cold_start(formulation, workload, settings)
     # An interior point solves for every row, and so beats a guess that leaves some out.
     if earlier == ("warm start",) and workload.has_new_rows and cold == "interior point":
         earlier = ()
@@ -172,9 +172,9 @@ def _smo_plan(formulation: Formulation, workload: Workload, settings: Settings) 
     )
 
 
-def _largest_batched(formulation: Formulation, workload: Workload, settings: Settings) -> int:
+def _largest_batched(workload: Workload, settings: Settings) -> int:
     """Return the size up to which SMO's problems are batched, or 0 if none is."""
-    if not (formulation.is_soft_margin and workload.can_batch):
+    if not workload.can_batch:
         return 0
     limit = min(workload.one_working_set, settings.thresholds.largest_batched)
     # Large pairs gain more from shared class blocks than they lose to Python's overhead.
@@ -337,8 +337,8 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
     size = int(sizes[largest])
     factory = trainer.factory.for_pairs_of(task.groups, size)
     one_working_set = factory.policy.largest_single_set(kernel)
-    may_batch = formulation.is_soft_margin and int(sizes[sizes.argmin()]) <= one_working_set
-    is_large = size * formulation.variables_per_row > one_working_set
+    may_batch = int(sizes[sizes.argmin()]) <= one_working_set
+    is_large = size * (1 if may_batch else formulation.variables_per_row) > one_working_set
     on_device = factory.least_device_size > 0
     suits_float32, linear = False, None
     # A Python kernel has no use for these facts, and its diagonal may be slow.
@@ -357,7 +357,7 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
         kernel_cost=kernel.cost,
         is_valid_kernel=trainer.space.kernel.is_valid,
         is_native=kernel.is_native,
-        can_batch=may_batch and kernel.native_tiles() is not None,
+        can_batch=may_batch and (kernel.stored or kernel.native_tiles()) is not None,
         one_working_set=one_working_set,
         suits_float32=suits_float32,
         shares_class_blocks=factory.shares_class_blocks,

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
+from maxmargin._arrays import Segments
 from maxmargin._native import engine
 from maxmargin._types import Floats
 from maxmargin.backends.policy import Policy
@@ -21,8 +22,9 @@ from maxmargin.formulations.base import Task
 from maxmargin.optim.certificate import GAP_FACTOR
 from maxmargin.optim.control import Control, Profile
 from maxmargin.optim.duality import KKTReport
-from maxmargin.optim.feasible_points import are_sums_lost, harmless_sum
-from maxmargin.optim.problem import ProblemBatch
+from maxmargin.optim.duals import as_soft_margin
+from maxmargin.optim.feasible_points import are_sums_lost, harmless_sum, with_sums
+from maxmargin.optim.problem import HARD_KINDS, ProblemBatch
 from maxmargin.optim.solution import Solution
 from maxmargin.solvers.smo.block_smo import WHOLE_PROBLEM_GOAL
 from maxmargin.solvers.smo.solve import FIRST_GOAL
@@ -32,31 +34,42 @@ from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows
 MOSTLY_SUPPORT = 256
 #: From this cost, gathering a kernel value from a shared matrix is faster than computing it.
 _WORTH_SHARING = 64
-#: The native record of one problem: the fields of a `KKTReport`, and three more.
-_RESULT = np.dtype(engine.BatchedSolver.result_layout())
+#: A converged ν-SVR whose ‖α − α*‖₁ is under this fraction of Σ(α + α*) has lost digits.
+LEAST_NET_IF_CONVERGED = 1e-4
+#: A hard margin that takes more iterations for each row may have no solution, and the general
+#: solver is quicker to tell.
+_HARD_STEPS_PER_ROW = 100
 _REPORT_FIELDS = [each.name for each in fields(KKTReport)]
+#: The native record of one problem: the fields of a `KKTReport`, and three more.
+_RESULT = np.dtype(
+    [(name, float) for name in _REPORT_FIELDS]
+    + [("intercept_costs", float, 4), ("iterations", float), ("kernel_values", float)]
+)
 
 
 class BatchedSolver:
-    """Solves batches of soft-margin problems on the rows of one kernel."""
+    """Solves batches of problems of any kind, on the rows of one kernel."""
 
     def __init__(self, task: Task, kernel: KernelRows, policy: Policy, threads: int) -> None:
         """Compute the kernel matrix of the task's rows beforehand, if its problems gain by it."""
         started, tiles, known = time.perf_counter(), kernel.native_tiles(), None
         self._threads, self._thresholds, self._profile = threads, policy.thresholds, Profile()
         self._is_linear, self._largest_diagonal = kernel.keeps_w, float(kernel.diagonal().max())
-        if _is_matrix_shared(task, kernel, policy):
-            rows, places = np.concatenate(task.groups), np.zeros(kernel.size, dtype=np.int64)
+        if kernel.stored is not None:
+            known = kernel.stored, np.arange(kernel.size)
+        elif _is_matrix_shared(task, kernel, policy):
+            rows, places = task.grouped_rows, np.zeros(kernel.size, dtype=np.int64)
             places[rows] = np.arange(len(rows))
-            known = tiles.gram(rows, threads), places
+            known = engine.StoredMatrix(tiles.gram(rows, threads)[:, : len(rows)]), places
             self._profile.kernel_values = len(rows) ** 2
+        rounding = (tiles or kernel.float64()).rounding
         self._native = engine.BatchedSolver(
-            kernel=tiles.native,
+            kernel=tiles and tiles.native,
             known=known,
             diagonal=kernel.diagonal(),
-            scale=tiles.rounding.scale,
-            floor=tiles.rounding.floor,
-            spread=tiles.rounding.spread,
+            scale=rounding.scale,
+            floor=rounding.floor,
+            spread=rounding.spread,
         )
         self._profile.charge("kernel", started)
 
@@ -70,9 +83,10 @@ class BatchedSolver:
         tolerance has the status "suboptimal", and is only a start for the general solver.
         """
         started, tol, beta = time.perf_counter(), control.tol, batch.joined.start[None].copy()
-        goals = np.full((1, len(batch.segments)), FIRST_GOAL * tol)
+        goals, kind = np.full((1, len(batch.segments)), FIRST_GOAL * tol), batch.joined.kind
+        steps = _HARD_STEPS_PER_ROW if kind in HARD_KINDS else math.inf
         (residual,), (results,) = self.run(
-            batch, beta, goals, control, gap=GAP_FACTOR * tol / 2, intercept_move=tol * shifted
+            batch, beta, goals, control, steps, gap=GAP_FACTOR * tol / 2, shifted=shifted
         )
         profile, self._profile = self._profile, Profile()
         profile.charge("SMO iterations", started)
@@ -80,25 +94,38 @@ class BatchedSolver:
         profile.kernel_values += int(results["kernel_values"].sum())
 
         solved = batch.starting_at(beta[0]).first(len(results))
-        beta, edges = solved.joined.start, solved.segments.edges
-        support = beta.nonzero()[0]
-        ends = support.searchsorted(edges)
-        report = KKTReport(**{name: results[name] for name in _REPORT_FIELDS})
-        harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
-        is_met = report.meets(tol) & ~are_sums_lost(beta, edges[:-1], harmless)
+        report = KKTReport(*map(results.__getitem__, _REPORT_FIELDS))
+        rows, coefficients, n_support = solved.net_by_row()
+        is_met = report.meets(tol) & ~self._has_lost_digits(solved, tol)
+        margin = report.margin
+        if kind == "nu-margin":
+            margin = np.where(is_met, margin, 1.0)
+            coefficients /= margin.repeat(n_support)
         solution = Solution(
             report,
             status=np.where(is_met, "optimal" if valid_kernel else "stationary", "suboptimal"),
             iterations=results["iterations"].astype(int),
             intercept_costs=results["intercept_costs"],
-            rows=solved.joined.rows[support],
-            coefficients=beta[support],
-            n_support=ends[1:] - ends[:-1],
-            intercept=report.intercept.copy(),
-            margin=report.margin,
+            rows=rows,
+            coefficients=coefficients,
+            n_support=n_support,
+            intercept=report.intercept / margin,
+            margin=margin,
             profile=profile,
         )
-        return solution, solved, residual[: len(beta)]
+        return solution, solved, residual[: solved.joined.size]
+
+    def _has_lost_digits(self, solved: ProblemBatch, tol: float) -> Any:
+        """Return for each problem whether Σβ has drifted from zero, or α − α* has cancelled."""
+        problem, segments = solved
+        if problem.kind == "novelty":
+            return np.False_
+        harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
+        is_lost = are_sums_lost(problem.start, segments.edges[:-1], harmless)
+        if problem.kind == "nu-tube":
+            up, down = problem.start.reshape(len(segments), 2, -1).swapaxes(0, 1)
+            is_lost |= np.abs(up + down).sum(axis=1) < 2 * LEAST_NET_IF_CONVERGED * up.sum(axis=1)
+        return is_lost
 
     def run(
         self,
@@ -106,16 +133,16 @@ class BatchedSolver:
         beta: Floats,
         goals: Floats,
         control: Control,
+        steps_per_row: float,
         *,
-        steps_per_row: float = math.inf,
         gap: float = math.inf,
-        intercept_move: float = 0.0,
+        shifted: bool = False,
     ) -> tuple[Floats, Any]:
         """Improve `beta` in place, to the KKT violations `goals` and the relative duality `gap`.
 
-        `beta` and `goals` have a row for each fold, as may the batch's bounds. `beta` need not be
-        feasible, and an infinite goal skips its problem. A non-zero `intercept_move` asks for the
-        intercept costs. Return the residuals, and a `_RESULT` for each problem begun in time.
+        `beta` and `goals` have a row for each fold, as may the batch's bounds. `beta` must be
+        feasible, and an infinite goal skips its problem. `shifted` asks for the intercept costs.
+        Return the residuals, and a `_RESULT` for each problem begun in time.
         """
         problem, sizes = batch.joined, batch.segments.lengths
         residual, done = np.zeros(beta.shape), 0
@@ -124,6 +151,7 @@ class BatchedSolver:
         steps = np.minimum(steps, control.max_iter).astype(np.int64)
         while done < len(sizes) and not (done and control.out_of_time()):
             done = self._native.solve(
+                kind=problem.kind,
                 edges=batch.segments.edges,
                 rows=problem.rows,
                 target=problem.target,
@@ -137,8 +165,9 @@ class BatchedSolver:
                 most_steps=steps,
                 results=results,
                 violation_fraction=WHOLE_PROBLEM_GOAL,
+                tol=control.tol,
                 relative_gap=gap,
-                intercept_move=intercept_move,
+                is_shifted=shifted,
                 begin=done,
                 seconds=self._thresholds.batch_seconds,
                 threads=self._threads,
@@ -162,18 +191,28 @@ class SolvedBatch(SolvedPairs):
     def __init__(
         self, solver: BatchedSolver, solution: Solution, batch: ProblemBatch, residual: Floats
     ) -> None:
-        problem, pairs = batch
-        scores = problem.target - residual + pairs.spread(solution.intercept)
-        super().__init__(problem, pairs, scores, problem.start != 0)
+        (problem, pairs), margin = batch, batch.segments.spread(solution.margin)
+        scores = (problem.target - residual) / margin + pairs.spread(solution.intercept)
+        if problem.kind == "nu-margin":  # the same model as a soft margin, which any box can meet
+            problem = replace(as_soft_margin(problem, margin), start=problem.start / margin)
+        # An unfinished pair is calibrated again, so its folds are not due.
+        is_support = (problem.start != 0) & pairs.spread(solution.status != "suboptimal")
+        super().__init__(problem, pairs, scores, is_support)
         self._solver, self._problem = solver, problem
-        self._beta = np.tile(problem.start, (FOLDS, 1))
+        self._beta: Floats | None = None
 
     def solve_folds(
         self, held: np.ndarray, goals: Floats, steps_per_row: float, control: Control
     ) -> tuple[Floats, np.ndarray]:
-        folds = ProblemBatch(without_rows(self._problem, held), self.pairs)
+        folds = without_rows(self._problem, held)
+        if self._beta is None:
+            every = Segments(np.append(0, np.tile(self.pairs.lengths, FOLDS).cumsum()))
+            guess, box = np.tile(folds.start, FOLDS), (folds.lower.ravel(), folds.upper.ravel())
+            self._beta = with_sums(guess, *box, np.zeros((1, len(every))), every).reshape(
+                held.shape
+            )
         residual, results = self._solver.run(
-            folds, self._beta, goals, control, steps_per_row=steps_per_row
+            ProblemBatch(folds, self.pairs), self._beta, goals, control, steps_per_row
         )
         intercepts, is_solved, done = np.zeros(goals.shape), np.isfinite(goals), results.shape[1]
         intercepts[:, :done], is_solved[:, done:] = results["intercept"], False

@@ -22,7 +22,7 @@ from maxmargin.model import voting
 from maxmargin.model.fitted import FittedModel
 from maxmargin.optim.control import Control
 from maxmargin.optim.design import Design
-from maxmargin.optim.feasible_points import bounds_of, carried, starting_near
+from maxmargin.optim.feasible_points import starting_near
 from maxmargin.optim.paths import ColdStart
 from maxmargin.optim.problem import (
     DualProblem,
@@ -50,7 +50,7 @@ class Start(ABC):
         """Guess β for an output that is covered, or return None if nothing fits its problem."""
 
     def guess_batch(self, outputs: Indices, batch: ProblemBatch) -> Floats:
-        """Guess β for a batch of soft-margin problems, with zeros where there is no guess."""
+        """Guess β for a batch of problems. One that has no guess keeps its start."""
         parts = []
         for output, problem in zip(outputs.tolist(), batch.problems(), strict=True):
             guess = self.guess(output, problem) if self.covers[output] else None
@@ -86,19 +86,14 @@ class WarmStart(Start):
         self.covers = self._counts > 0
 
     def guess(self, output: int, problem: DualProblem) -> Floats | None:
-        beta = self._coefficients(np.array([output]), ProblemBatch.of([problem]))
-        if not beta.any():
-            return None
-        effective_C = self._previous.effective_Cs[self._former[output]]
-        return self._formulation.guess(problem, beta, self._weight[problem.rows], effective_C)
+        guess = self.guess_batch(np.array([output]), ProblemBatch.single(problem))
+        return None if guess is problem.start else guess
 
     def guess_batch(self, outputs: Indices, batch: ProblemBatch) -> Floats:
-        (problem, segments), beta = batch, self._coefficients(outputs, batch)
-        effective_Cs = segments.spread(self._previous.effective_Cs[self._former[outputs]])
-        bounds = np.multiply(
-            effective_Cs, self._weight[problem.rows], out=np.zeros(len(beta)), where=beta != 0
-        )
-        return carried(beta, bounds, bounds_of(problem), segments)
+        if not (beta := self._coefficients(outputs, batch)).any():
+            return batch.joined.start
+        effective_Cs = self._previous.effective_Cs[self._former[outputs]]
+        return self._formulation.guess(batch, beta, self._weight[batch.joined.rows], effective_Cs)
 
     def _coefficients(self, outputs: Indices, batch: ProblemBatch) -> Floats:
         """Return the earlier model's coefficient for each variable of a batch, or else 0."""

@@ -31,13 +31,13 @@ from maxmargin.optim.duals import as_soft_margin, without_tube
 from maxmargin.optim.fallback import no_worse_than_constant
 from maxmargin.optim.feasible_points import harmless_sum, starting_near
 from maxmargin.optim.paths import Plan
-from maxmargin.optim.problem import HARD_KINDS, DualProblem, net_by_row
+from maxmargin.optim.problem import HARD_KINDS, DualProblem, ProblemBatch, net_by_row
 from maxmargin.optim.solution import Solution
 from maxmargin.runtime.kernel_choice import fitted_kernel
 from maxmargin.runtime.settings import Settings
 from maxmargin.solvers.assembly import Space
 from maxmargin.solvers.separability import refuse_if_inseparable
-from maxmargin.solvers.smo.batched import BatchedSolver, SolvedBatch
+from maxmargin.solvers.smo.batched import LEAST_NET_IF_CONVERGED, BatchedSolver, SolvedBatch
 from maxmargin.solvers.smo.block_smo import approximate
 from maxmargin.solvers.smo.interior_point_start import Restart
 from maxmargin.solvers.smo.solve import solve
@@ -53,8 +53,6 @@ _GRACE_FRACTION = 0.1
 _HARMLESS_NOISE = 1e-5
 #: A stalled ν-SVR is solved again if ‖α − α*‖₁ is under this fraction of Σ(α + α*).
 _LEAST_NET_IF_STALLED = 0.999
-#: A converged one is solved again only under this fraction, where cancellation has cost digits.
-_LEAST_NET_IF_CONVERGED = 1e-4
 
 
 class _LastRound(Observer):
@@ -87,6 +85,13 @@ class _Job(NamedTuple):
     calibrator: Calibrator | None
     starts: Sequence[Start]
     observers: Sequence[Observer]
+
+
+class _Unfinished(NamedTuple):
+    """Where the batched solver left a problem."""
+
+    beta: Floats
+    iterations: int
 
 
 class Trainer:
@@ -172,36 +177,38 @@ class Trainer:
         small = outputs[sizes <= plan.largest_small]
         if not len(small) or self.control.out_of_time():
             return self._one_by_one(job, outputs.tolist(), {})
-        solution = Solution.joined(list(self._in_batches(job, small)))
+        unfinished: dict[int, _Unfinished] = {}
+        solution = Solution.joined(list(self._in_batches(job, small, unfinished)))
         if self.control.callback is not None:
             violation = float(solution.report.violation.max())
             self.control.report(int(solution.iterations.max()), violation)
-        begun, is_finished = small[: len(solution.status)], solution.status != "suboptimal"
-        if len(begun) == len(outputs) == np.count_nonzero(is_finished):
+        if len(solution.status) == len(outputs) and not unfinished:
             return solution
+        begun, is_finished = small[: len(solution.status)], solution.status != "suboptimal"
         rest = np.setdiff1d(outputs, begun[is_finished])
-        unfinished = {
-            int(begun[at]): solution.take(np.array([at])) for at in np.flatnonzero(~is_finished)
-        }
         both = [
             solution.take(np.flatnonzero(is_finished)),
             self._one_by_one(job, rest.tolist(), unfinished),
         ]
         return Solution.joined(both).take(np.argsort(np.concatenate([begun[is_finished], rest])))
 
-    def _in_batches(self, job: _Job, outputs: Indices) -> Iterator[Solution]:
-        """Yield the solutions of `outputs` in order, a batch at a time, until time is up."""
+    def _in_batches(
+        self, job: _Job, outputs: Indices, unfinished: dict[int, _Unfinished]
+    ) -> Iterator[Solution]:
+        """Yield the solutions of `outputs` in order, a batch at a time, until time is up.
+
+        Those that the general solver must finish are also put in `unfinished`.
+        """
         task, policy, done = job.task, self.factory.policy, 0
         solver = BatchedSolver(task, self.factory.rows, policy, self.threads)
-        step = max(policy.thresholds.batch_variables // max(task.sizes[outputs].tolist()), 1)
+        step = max(policy.thresholds.batch_variables // int(task.sizes[outputs].max()), 1)
         while done < len(outputs) and not (done and self.control.out_of_time()):
             due = outputs[done : done + step]
-            batch = task.formulation.batch(task, due)
-            for start in reversed(job.starts):
-                is_covered = batch.segments.spread(start.covers[due])
-                guess = start.guess_batch(due, batch)
-                batch = batch.starting_at(np.where(is_covered, guess, batch.joined.start))
+            batch = _started_batch(task.batch(due, self.diagonal), due, job.starts)
             solution, solved, residual = solver.solve(batch, self.control, **self._options)
+            for at in (solution.status == "suboptimal").nonzero()[0].tolist():
+                steps = int(solution.iterations[at])
+                unfinished[int(due[at])] = _Unfinished(solved.problem(at).start, steps)
             for observer in job.observers:
                 observer.after_batch(due[: len(solved.segments)], solved)
             if job.calibrator is not None:
@@ -210,7 +217,7 @@ class Trainer:
             yield solution
 
     def _one_by_one(
-        self, job: _Job, outputs: Sequence[int], unfinished: Mapping[int, Solution]
+        self, job: _Job, outputs: Sequence[int], unfinished: Mapping[int, _Unfinished]
     ) -> Solution:
         """Solve each problem with the general solver, in parallel and the largest first.
 
@@ -230,7 +237,8 @@ class Trainer:
                 return unproven
             problem, steps = first if at == order[0] else task.problem(at, self.diagonal), 0
             if at in unfinished:
-                problem, steps = _resumed(problem, unfinished[at])
+                beta, steps = unfinished[at]
+                problem = replace(problem, start=beta) if np.isfinite(beta).all() else problem
             else:
                 problem = self._started(job, at, problem)
             last_round, solution = _LastRound(), None
@@ -315,7 +323,7 @@ class Trainer:
         """
         status, spent = fit.status, fit.iterations
         budget = np.abs(problem.start).sum()
-        harmless = _LEAST_NET_IF_STALLED if status == "stalled" else _LEAST_NET_IF_CONVERGED
+        harmless = _LEAST_NET_IF_STALLED if status == "stalled" else LEAST_NET_IF_CONVERGED
         has_ended = status == "stalled" or converged(status)
         if not (has_ended and np.abs(fit.coefficients).sum() / budget < harmless):
             return None
@@ -330,13 +338,15 @@ class Trainer:
         return replace(net.after(spent), profile=total([fit.profile, net.profile]))
 
 
-def _resumed(problem: DualProblem, start: Solution) -> tuple[DualProblem, int]:
-    """Return the problem started where the batched solver left it, and the iterations it took."""
-    by_row = np.zeros(problem.rows.max() + 1)
-    by_row[start.rows] = start.coefficients
-    if np.isfinite(by_row).all():
-        problem = replace(problem, start=by_row[problem.rows])
-    return problem, int(start.iterations[0])
+def _started_batch(batch: ProblemBatch, outputs: Indices, starts: Sequence[Start]) -> ProblemBatch:
+    """Return the batch with each problem at the first guess that a start has for it."""
+    if not starts:
+        return batch
+    (problem, segments), guess = batch, batch.joined.start
+    for start in reversed(starts):
+        is_covered = segments.spread(start.covers[outputs])
+        guess = np.where(is_covered, start.guess_batch(outputs, batch), guess)
+    return ProblemBatch(starting_near(problem, guess, segments), segments)
 
 
 class SolvedProblem(SolvedPair):
