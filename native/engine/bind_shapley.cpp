@@ -12,8 +12,9 @@ using GivenSum = std::tuple<Primitive, double, Index, Indices, Array2d, Array2d,
 std::span<const double> span_of(const Doubles& values) { return {values.data(), values.size()}; }
 
 // Checks the arrays from Python, and returns a game that views them.
-shapley::Game game_of(const std::vector<GivenSum>& sums, const Doubles& monomial_weights,
-                      const std::array<Doubles, 3>& rules, Index rows, Index players) {
+shapley::Game game_of(const std::vector<GivenSum>& sums, const Doubles& background_weights,
+                      const Doubles& monomial_weights, const std::array<Doubles, 3>& rules,
+                      Index rows, Index players) {
   const auto& [nodes, weights, reaches] = rules;
   require(!sums.empty() && reaches.size() > 0 && nodes.size() == weights.size() &&
               nodes.size() == reaches.size() * (reaches.size() + 1) / 2,
@@ -21,8 +22,9 @@ shapley::Game game_of(const std::vector<GivenSum>& sums, const Doubles& monomial
   shapley::Game game{{},
                      players,
                      rows,
-                     Index(std::get<5>(sums[0]).shape(0)),
+                     Index(background_weights.size()),
                      Index(std::get<7>(sums[0]).size()),
+                     background_weights.data(),
                      span_of(monomial_weights),
                      {span_of(nodes), span_of(weights), span_of(reaches)}};
   double monomials = 1;
@@ -66,9 +68,11 @@ void bind_shapley(nb::module_& module) {
   module.attr("SHAPLEY_LANES") = shapley::kWidth;
   module.def(
       "add_shapley_values",
-      [](const std::vector<GivenSum>& sums, Doubles monomial_weights, std::array<Doubles, 3> rules,
-         Indices starts, Indices outputs, Doubles coefficients, Array<double, 3> out) {
-        const auto game = game_of(sums, monomial_weights, rules, out.shape(0), out.shape(2));
+      [](const std::vector<GivenSum>& sums, Doubles background_weights, Doubles monomial_weights,
+         std::array<Doubles, 3> rules, Indices starts, Indices outputs, Doubles coefficients,
+         Array<double, 3> out) {
+        const auto game =
+            game_of(sums, background_weights, monomial_weights, rules, out.shape(0), out.shape(2));
         require(Index(starts.size()) == game.centers + 1 && outputs.size() == coefficients.size() &&
                     are_starts(starts, outputs.size()),
                 "the coefficients are not in CSR form");
@@ -77,7 +81,7 @@ void bind_shapley(nb::module_& module) {
              ? add_values<true>
              : add_values<false>)(game, starts.data(), outputs.data(), coefficients.data(), out);
       },
-      "sums"_a, "reading"_a, "rules"_a, "starts"_a, "outputs"_a, "coefficients"_a,
+      "sums"_a, "weights"_a, "reading"_a, "rules"_a, "starts"_a, "outputs"_a, "coefficients"_a,
       "out"_a.noconvert(), ReleaseGil());
 }
 

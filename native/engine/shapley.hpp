@@ -47,6 +47,8 @@ struct Rules {
 struct Game {
   std::vector<Sum> sums;
   Index players, rows, background, centers;
+  // Each background row's weight.
+  const double* weights;
   // The weight of each monomial in u, with the last sum's power running fastest.
   std::span<const double> monomial_weights;
   Rules rules;
@@ -80,11 +82,12 @@ class Evaluator {
       fill(&Sum::background, r, &others_[span_of(r * game_.players)]);
   }
 
-  // Returns each player's Shapley value for this row, summed over the background rows.
+  // Returns each player's Shapley value for this row, summed over the weighted background rows.
   std::span<const V> values(Index row) {
     fill(&Sum::rows, row, own_.data());
     std::fill(values_.begin(), values_.end(), V{});
-    for (Index r = 0; r < game_.background; ++r) add_against(&others_[span_of(r * game_.players)]);
+    for (Index r = 0; r < game_.background; ++r)
+      add_against(&others_[span_of(r * game_.players)], game_.weights[r]);
     return values_;
   }
 
@@ -151,10 +154,10 @@ class Evaluator {
 
   // Adds the Shapley values against one background row, whose factors are `other`. Prefix and
   // suffix products give each player's product over all the others.
-  void add_against(const V* other) {
+  void add_against(const V* other, double weight) {
     V *common = scratch_.data(), *mixed = common + size(), *both = mixed + size(),
       *integral = both + size();
-    std::copy_n(rest_.data(), size(), common);
+    for (Index at = 0; at < size(); ++at) common[at] = weight * rest_[at];
     Index count = 0;
     V spread{};
     for (Index player = 0; player < game_.players; ++player) {

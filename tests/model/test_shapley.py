@@ -20,7 +20,7 @@ from maxmargin._arrays import dense
 from maxmargin.model import shapley
 
 
-def brute_force(score, X, background):
+def brute_force(score, X, background, row_weights=None):
     width = X.shape[1]
     masks = (np.arange(2**width)[:, None] >> np.arange(width) & 1).astype(bool)
     weights = np.array([1 / (width * math.comb(width - 1, size)) for size in range(width)])
@@ -28,7 +28,9 @@ def brute_force(score, X, background):
     for row in X:
         mixed = np.where(masks[:, None], row, background).reshape(-1, width)
         scores = score(mixed)
-        worth = scores.reshape(len(masks), len(background), *scores.shape[1:]).mean(axis=1)
+        worth = np.average(
+            scores.reshape(len(masks), len(background), *scores.shape[1:]), 1, row_weights
+        )
         absent = [np.flatnonzero(~masks[:, at]) for at in range(width)]
         found.append(
             [
@@ -54,6 +56,12 @@ def assert_exact(model, X, form=np.asarray):
     values = shapley_values(model, form(X[:3]), form(X[3:8]))
     assert np.abs(values).max() > 1e-3
     assert_allclose(values, brute_force(score_of(model), X[:3], X[3:8]), rtol=0, atol=1e-9)
+    weights = np.array([3, 0, 1, 0.25, 7])
+    values, base = shapley_values(
+        model, form(X[:1]), form(X[3:8]), weights=weights, return_base_values=True
+    )
+    assert_allclose(values, brute_force(score_of(model), X[:1], X[3:8], weights), 0, 1e-9)
+    assert_allclose(base + values.sum(axis=1), score_of(model)(X[:1]), rtol=0, atol=1e-9)
 
 
 KERNELS = [
@@ -212,7 +220,9 @@ def test_tanimoto_on_long_fingerprints_and_on_players_of_several_features():
     scores, values = model.predict(X[:4]), shapley_values(model, X[:1], X[1:4])
     assert_allclose(values.sum(), scores[0] - scores[1:].mean(), rtol=0, atol=1e-9)
     owners = np.arange(1500) // 300
-    values = shapley.shapley(model._current(), X[:1], X[1:2], owners, 1)[:, :, 0]
+    values = shapley.shapley(
+        model._current(), X[:1], shapley.Background.uniform(X[1:2]), owners, 1
+    )[:, :, 0]
     expected = brute_force(
         lambda chosen: model.predict(np.where(chosen[:, owners], X[0], X[1])),
         np.ones((1, 5)),

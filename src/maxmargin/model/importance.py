@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+import scipy.sparse as sp
 
 from maxmargin._arrays import cells_per_row
 from maxmargin._threads import thread_count
@@ -13,7 +14,7 @@ from maxmargin.kernels import Linear, Tanimoto
 from maxmargin.model import voting
 from maxmargin.model.fitted import FittedModel, LinearModel, Model
 from maxmargin.model.insight import closest_pairs
-from maxmargin.model.shapley import is_explainable, shapley, work_per_row
+from maxmargin.model.shapley import Background, is_explainable, shapley, work_per_row
 
 #: The most rows × features in a batch, which bounds the memory of its values.
 _CELLS_AT_ONCE = 1 << 22
@@ -45,17 +46,19 @@ def deciding_values(
     With more than two classes, they explain the predicted class's lead over its closest rival.
     """
     step, factors = max(_CELLS_AT_ONCE // len(owners), 1), model.score_factors
+    others = Background.uniform(background)
     for start in range(0, X.shape[0], step):
         batch = X[start : start + step]
         if model.classes is None or (len(model.classes) == 2 and len(factors) == 1):
-            yield factors[0] * shapley(model, batch, background, owners, threads)[:, :, 0]
+            yield factors[0] * shapley(model, batch, others, owners, threads)[:, :, 0]
             continue
         values = np.zeros((batch.shape[0], owners.max() + 1))
         for outputs, signs in _lead_terms(model, batch, threads):
             for output in np.unique(outputs):
                 rows = np.flatnonzero(outputs == output)
-                own = shapley(model, batch[rows], background, owners, threads, output[None])
-                values[rows] += factors[output] * signs[rows, None] * own[:, :, 0]
+                one = sp.csc_array(([factors[output]], [output], [0, 1]), (len(factors), 1))
+                own = shapley(model, batch[rows], others, owners, threads, one)
+                values[rows] += signs[rows, None] * own[:, :, 0]
         yield values
 
 

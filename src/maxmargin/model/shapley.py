@@ -1,7 +1,8 @@
 """Exact interventional Shapley values of a model's scores.
 
 A player is a group of features, and `owners` gives each feature's player. The value of a coalition
-S at a row x is the mean score over the background rows b, with x's features in S and b's elsewhere.
+S at a row x is the weighted mean score over the background rows b, with x's features in S and b's
+elsewhere.
 See Lundberg and Lee (2017), "A Unified Approach to Interpreting Model Predictions".
 
 Where a kernel value is a product over the players, with the factor aₖ from x and bₖ from b, player
@@ -24,7 +25,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -60,27 +61,54 @@ _ELLIPSES = 1 + np.geomspace(1e-3, 1e17, 400)
 _MOST_CONSECUTIVE = 128
 
 
+class Background(NamedTuple):
+    """The rows that stand in for the features outside a coalition, and weights that add up to 1."""
+
+    rows: Data
+    weights: Floats
+
+    @classmethod
+    def uniform(cls, rows: Data) -> Background:
+        return cls(rows, np.full(rows.shape[0], 1 / rows.shape[0]))
+
+    def mean(self, values: Data) -> Floats:
+        """Return the weighted mean of a table that has a row for each background row."""
+        if sp.issparse(values):
+            return self.weights @ values
+        # Measured from one row, a constant column's mean is exact and a distant one's accurate.
+        return values[0] + np.einsum("i,ik->k", self.weights, values - values[0])
+
+
 def shapley(
     model: Model,
     X: Data,
-    background: Data,
+    background: Background,
     owners: Indices,
     threads: int,
-    outputs: Indices | slice = slice(None),
+    combinations: sp.csc_array | None = None,
 ) -> Floats:
-    """Return the Shapley values of X, of shape (rows, players, outputs).
+    """Return the Shapley values of X, of shape (rows, players, scores).
 
+    The scores are the model's outputs, or the sums of them that the columns of `combinations` give.
     `owners` has each feature's player, and is sorted. A row's values add up to its score minus the
     background's mean score.
     """
+
+    def combined(by_output: Data) -> Data:
+        return by_output if combinations is None else by_output @ combinations
+
     with np.errstate(over="ignore", invalid="ignore"):
         if isinstance(model, LinearModel):
-            w = dense(model.coef).reshape(-1, X.shape[1])[outputs].T
+            w = combined(dense(model.coef).reshape(-1, X.shape[1]).T)
             values = _linear_values(w, X, background, owners)
-        elif isinstance(model.kernel, Linear):
-            values = _linear_kernel_values(model, X, background, owners, outputs)
+        elif not isinstance(model.kernel, Linear):
+            coefficients = sp.csr_array(combined(model.expansion.coefficients))
+            values = _expansion_values(model, coefficients, X, background, owners, threads)
+        elif isinstance(model.decision_rule, Sphere):
+            values = _linear_sphere_values(model, X, background, owners)
+            values = combined(values.reshape(-1, 1)).reshape(*values.shape[:2], -1)
         else:
-            values = _expansion_values(model, X, background, owners, threads, outputs)
+            values = _linear_values(dense(combined(model.expansion.w)), X, background, owners)
     if not np.isfinite(values).all():
         raise overflow()
     return values
@@ -121,57 +149,58 @@ def _by_player(contributions: Floats, owners: Indices) -> Floats:
     return np.add.reduceat(contributions, np.unique(owners, return_index=True)[1], axis=1)
 
 
-def _linear_values(w: Floats, X: Data, background: Data, owners: Indices) -> Floats:
+def _linear_values(w: Floats, X: Data, background: Background, owners: Indices) -> Floats:
     """Return the Shapley values (x − mean) × w of linear scores. `w` has a column per output."""
+    mean = background.mean(background.rows)
     if not sp.issparse(X):
-        return _by_player((X - background.mean(axis=0))[:, :, None] * w, owners)
+        return _by_player((X - mean)[:, :, None] * w, owners)
     # Each feature's weights go in its player's columns, so that the rows stay sparse.
     n_players, n_outputs = owners.max() + 1, w.shape[1]
     columns = (n_outputs * owners[:, None] + np.arange(n_outputs)).ravel()
     parts = w.ravel(), columns, n_outputs * np.arange(len(w) + 1)
     spread = sp.csr_array(parts, shape=(len(w), n_players * n_outputs))
     values = (X @ spread).toarray()
-    values -= background.mean(axis=0) @ spread
+    values -= mean @ spread
     return values.reshape(-1, n_players, n_outputs)
 
 
-def _linear_kernel_values(
-    model: FittedModel[Any], X: Data, background: Data, owners: Indices, outputs: Indices | slice
+def _linear_sphere_values(
+    model: FittedModel[Any], X: Data, background: Background, owners: Indices
 ) -> Floats:
-    """Return the Shapley values under the linear kernel, SVDD's included, in closed form."""
-    if not isinstance(model.decision_rule, Sphere):
-        return _linear_values(dense(model.expansion.w[:, outputs]), X, background, owners)
+    """Return the Shapley values of an SVDD with the linear kernel, in closed form."""
     origin, center = linear_center(model.expansion)
     if sp.issparse(X):  # −(x − c)² = 2cx − x² − c²
-        squares = _linear_values(np.ones((len(owners), 1)), X**2, background**2, owners)
+        squared = background._replace(rows=background.rows**2)
+        squares = _linear_values(np.ones((len(owners), 1)), X**2, squared, owners)
         return _linear_values(2 * (origin + center)[:, None], X, background, owners) - squares
-    own, others = ((dense(rows) - origin - center) ** 2 for rows in (X, background))
-    return _by_player((others.mean(axis=0) - own)[:, :, None], owners)
+    own, others = ((dense(rows) - origin - center) ** 2 for rows in (X, background.rows))
+    return _by_player((background.mean(others) - own)[:, :, None], owners)
 
 
 def _expansion_values(
     model: FittedModel[Any],
+    coefficients: sp.csr_array,
     X: Data,
-    background: Data,
+    background: Background,
     owners: Indices,
     threads: int,
-    outputs: Indices | slice,
 ) -> Floats:
     """Return the Shapley values of a nonlinear kernel model, summed over its kernel's products."""
-    coefficients = sp.csr_array(model.expansion.coefficients[:, outputs])
+    others, weights = background
     rule, used = model.decision_rule, np.flatnonzero(np.diff(coefficients.indptr))
     centers, coefficients = model.expansion.centers[used], rule.factor * coefficients[used]
     if isinstance(model.kernel, Tanimoto):  # K(x, x) is 1, so SVDD has no further term.
-        return tanimoto_values(centers, coefficients, X, background, owners, _owen_rule, threads)
+        return tanimoto_values(
+            centers, coefficients, X, others, weights, owners, _owen_rule, threads
+        )
     values = np.zeros((X.shape[0], owners.max() + 1, coefficients.shape[1]))
     for each in products_of(model.kernel):
-        sums = [_Sum.of(term, X, background, centers, owners) for term in each.terms]
-        _add_product_values(values, each, sums, coefficients, threads)
+        sums = [_Sum.of(term, X, others, centers, owners) for term in each.terms]
+        _add_product_values(values, each, sums, weights, coefficients, threads)
         if isinstance(rule, Sphere):  # Its decision value also has the term −K(x, x).
-            _add_product_values(
-                values, each, [own.with_itself() for own in sums], sp.csr_array([[-1.0]]), threads
-            )
-    return values / background.shape[0]
+            diagonal = [own.with_itself() for own in sums]
+            _add_product_values(values, each, diagonal, weights, sp.csr_array([[-1.0]]), threads)
+    return values
 
 
 @dataclass(frozen=True)
@@ -218,13 +247,14 @@ def _add_product_values(
     values: Floats,
     kernel: KernelProduct,
     sums: list[_Sum],
+    weights: Floats,
     coefficients: sp.csr_array,
     threads: int,
 ) -> None:
     """Add one product's Shapley values to `values`, summed over the centers and the background."""
 
     def play(game: _Game, part: slice) -> tuple[_Game, Floats]:
-        return game, game.play(part, coefficients)
+        return game, game.play(part, weights[game.others], coefficients)
 
     calls = ((game, part) for game in _games(kernel, sums) for part in game.parts())
     for game, contributions in _blas.in_order(lambda call: play(*call), calls, threads):
@@ -258,7 +288,7 @@ class _Game:
     """
 
     def __init__(self, kernel: KernelProduct, sums: list[_Sum], rows: slice, others: slice) -> None:
-        self._kernel, self._sums, self.rows = kernel, sums, rows
+        self._kernel, self._sums, self.rows, self.others = kernel, sums, rows, others
         self._tables = [(each.rows[rows], each.background[others]) for each in sums]
         self._used = [
             np.union1d(own.nonzero()[1], other.nonzero()[1]) for own, other in self._tables
@@ -305,7 +335,7 @@ class _Game:
             found.append(((*form, starts, rows, others), rest))
         return found
 
-    def play(self, part: slice, coefficients: sp.csr_array) -> Floats:
+    def play(self, part: slice, weights: Floats, coefficients: sp.csr_array) -> Floats:
         """Return the values from a slice of the centers, of shape (rows, outputs, players)."""
         own, sums = coefficients[part], []
         # Copies of the last center, with no coefficients, pad the last SIMD vector.
@@ -320,7 +350,7 @@ class _Game:
         starts = own.indptr[np.arange(lanes + 1).clip(max=own.shape[0])]
         reading = self._kernel.reading.ravel()
         engine.add_shapley_values(
-            sums, reading, self._rules, starts, own.indices, own.data, contributions
+            sums, weights, reading, self._rules, starts, own.indices, own.data, contributions
         )
         return contributions
 

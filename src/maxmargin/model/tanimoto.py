@@ -44,6 +44,7 @@ def tanimoto_values(
     coefficients: sp.csr_array,
     X: Data,
     background: Data,
+    weights: Floats,
     owners: Indices,
     rule: OwenRule,
     threads: int,
@@ -62,12 +63,14 @@ def tanimoto_values(
 
     def explained(at: int) -> Floats:
         values, row = np.zeros((n_players, len(by_output))), dense(X[[at]])[0]
-        for other in (dense(background[[each]])[0] for each in range(background.shape[0])):
+        for each, weight in enumerate(weights):
+            own, other = np.zeros_like(values), dense(background[[each]])[0]
             for output, game in games:
-                game.add_values(values[:, output], row, other)
+                game.add_values(own[:, output], row, other)
             if of_zeros.any():
-                values += np.outer(_values_of_zero_center(row, other, owners), of_zeros)
-        return values / background.shape[0]
+                own += np.outer(_values_of_zero_center(row, other, owners), of_zeros)
+            values += weight * own
+        return values
 
     return np.array(list(_blas.in_order(explained, range(X.shape[0]), threads)))
 
