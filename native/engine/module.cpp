@@ -10,6 +10,7 @@ void bind_duality(nb::module_& module);
 void bind_locality(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_scoring(nb::module_& module);
+void bind_manhattan(nb::module_& module);
 void bind_shapley(nb::module_& module);
 void bind_stored(nb::module_& module);
 void bind_strings(nb::module_& module);
@@ -26,6 +27,7 @@ MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   maxmargin::bind_duality(module);
   maxmargin::bind_batch(module);
   maxmargin::bind_ard(module);
+  maxmargin::bind_manhattan(module);
   maxmargin::bind_coupling(module);
   maxmargin::bind_packing(module);
   maxmargin::bind_shapley(module);

@@ -4,11 +4,13 @@ The table needs rows like those to be predicted, and no target. The training tab
 
   maxmargin compress model.mm train.csv -o small.mm
   maxmargin compress model.mm train.csv -o small.mm --centers 200
+  maxmargin compress model.mm train.csv -o small.mm --max-bytes 27000
 """
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-o", "--output", metavar="SMALLER", required=True, help="where to save the new model")
     size = parser.add_mutually_exclusive_group().add_argument
     size("--centers", metavar="N", type=int, help="default: the fewest that reach --agreement")
+    size("--max-bytes", metavar="N", type=int, help="the most that its numbers take in float32")
     size(
         "--agreement",
         metavar="X",
@@ -50,12 +53,14 @@ def run(arguments: Namespace) -> None:
     from maxmargin._threads import thread_count
     from maxmargin.cli.saved import ModelOnTable
     from maxmargin.formats.saved.files import write_bundle
+    from maxmargin.formats.size import float32_bytes
     from maxmargin.reports.summary import Summary
     from maxmargin.solvers.reduced_set.compress import compressed, refuse_incompressible
 
     check_model_output(arguments)
-    if arguments.centers is not None and arguments.centers < 1:
-        raise UsageError("--centers must be at least 1")
+    for flag, value in (("--centers", arguments.centers), ("--max-bytes", arguments.max_bytes)):
+        if value is not None and value < 1:
+            raise UsageError(f"{flag} must be at least 1")
     if not 0 < arguments.agreement <= 1:
         raise UsageError("--agreement must be above 0 and at most 1, such as 0.99")
     refuse_overwriting([arguments.model, arguments.data], [arguments.output])
@@ -66,6 +71,8 @@ def run(arguments: Namespace) -> None:
         original,
         _sample(job, original, arguments.seed, threads),
         n_centers=arguments.centers,
+        max_bytes=arguments.max_bytes,
+        size_of=partial(float32_bytes, job.bundle),
         agreement=arguments.agreement,
         seed=arguments.seed,
         threads=threads,

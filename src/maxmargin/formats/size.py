@@ -5,6 +5,7 @@ The C export stores no more than is counted here. Names and labels are text, and
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from maxmargin._types import Data
 from maxmargin.formats.bundle import Bundle
 from maxmargin.kernels import Kernel
 from maxmargin.model.decision_rules import Vote
-from maxmargin.model.fitted import FittedModel, LinearModel
+from maxmargin.model.fitted import FittedModel, LinearModel, Model
 from maxmargin.tables.encode.columns import IndexedFeatures, NumericColumn, NumericTarget
 from maxmargin.tables.encode.encoding import AnyColumn, TableEncoding
 from maxmargin.tables.encode.matrices import MatrixFeatures
@@ -25,11 +26,14 @@ from maxmargin.tables.encode.words import WordsColumn
 _BYTES_PER_NUMBER = 4
 
 
-def float32_bytes(bundle: Bundle) -> int:
-    """Return the size in float32 of the numbers of a model, its encoding and its scalers."""
-    model = bundle.best().fitted
-    assert isinstance(model, FittedModel | LinearModel)
-    count = _in_linear_model(model) if isinstance(model, LinearModel) else _in_kernel_model(model)
+def float32_bytes(bundle: Bundle, model: Model | None = None) -> int:
+    """Return the size in float32 of the numbers of a model, its encoding and its scalers.
+
+    `model` is counted in place of the bundle's own.
+    """
+    own = model or bundle.best().fitted
+    assert isinstance(own, FittedModel | LinearModel)
+    count = _in_linear_model(own) if isinstance(own, LinearModel) else _in_kernel_model(own)
     if bundle.encoding:
         count += _in_encoding(bundle.encoding)
     if bundle.scalers:  # Each has at most a shift and a factor for each column.
@@ -39,7 +43,8 @@ def float32_bytes(bundle: Bundle) -> int:
 
 def _in_matrix(X: Data) -> int:
     """Count a dense matrix's cells, or a sparse one's values, column indices and row starts."""
-    return int(2 * X.nnz + X.shape[0] + 1 if sp.issparse(X) else X.size)
+    shape = getattr(X, "given_shape", X.shape)
+    return int(2 * X.nnz + shape[0] + 1 if sp.issparse(X) else math.prod(shape))
 
 
 def _in_linear_model(model: LinearModel) -> int:

@@ -46,7 +46,7 @@ class Compression:
         is estimated from their margins too. For regression, the R² of g's predictions as a
         forecast of f's, for the worst target.
     error : float
-        The root mean square of the difference between their scores.
+        The root mean square of the difference between their scores, over all outputs.
     distance : ndarray of shape (n_outputs,)
         ‖f − g‖ in the kernel's Hilbert space, without the intercepts, rounded up.
     intercept_change : ndarray of shape (n_outputs,)
@@ -140,13 +140,8 @@ class FittedModel(Generic[Rule]):
 
     @classmethod
     def on_basis(cls, expansion: Expansion, decision_rule: Any, **fields: Any) -> FittedModel[Any]:
-        """Build a reduced-set model, in which every output uses all the centers."""
+        """Build a reduced-set model, whose centers are not training rows with multipliers."""
         count = expansion.centers.shape[0]
-        decision_rule = (
-            replace(decision_rule, counts=None)
-            if isinstance(decision_rule, Vote)
-            else decision_rule
-        )
         return cls(
             expansion=expansion,
             decision_rule=decision_rule,

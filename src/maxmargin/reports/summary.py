@@ -16,6 +16,7 @@ from maxmargin._arrays import dense
 from maxmargin._idioms import printable
 from maxmargin._types import Floats
 from maxmargin.formats.bundle import Bundle, Search
+from maxmargin.formats.size import float32_bytes
 from maxmargin.kernels import RBF, Kernel, Linear, OnColumns, Scaled, Sum
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.model import voting
@@ -123,6 +124,7 @@ class Summary:
             return None
         return {
             "support_vectors_before": found.n_support,
+            "float32_bytes": float32_bytes(self.bundle),
             "held_out_rows": found.n_held_out,
             "agreement": found.agreement,
             "score_error": found.error,

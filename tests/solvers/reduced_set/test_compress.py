@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 import maxmargin
 from maxmargin import SVC, SVR, ApproximateSVC, ApproximateSVR, certify, compress, kernels
 from maxmargin.kernels.base import lowered
-from maxmargin.solvers.reduced_set.least_squares import gradient, has_gradients
+from maxmargin.solvers.reduced_set.gradients import KernelMatrix, has_gradients
 from tests.problems import KERNEL_ESTIMATORS, blobs, scores, task
 
 SMOOTH = [
@@ -22,14 +22,27 @@ SMOOTH = [
 ]
 
 
-@pytest.mark.parametrize("kernel", SMOOTH, ids=repr)
+AUTOMATIC = (
+    0.4 * kernels.OnColumns(kernels.Laplacian([0.5, 2.0]), [2, 0])
+    + 0.6 * kernels.OnColumns(kernels.RBF([0.1, 0.4, 0.2]), [0, -1, 0])
+    + 0.1 * kernels.OnColumns(kernels.Linear(), [1])
+)
+OTHERS = [
+    kernels.Laplacian(0.3),
+    AUTOMATIC,
+    kernels.Tanimoto(),
+    kernels.Exp(0.1 * kernels.Linear()),
+]
+
+
+@pytest.mark.parametrize("kernel", [*SMOOTH, *OTHERS], ids=repr)
 def test_the_gradient_by_the_centers_is_that_of_differences(kernel):
     random = np.random.default_rng(0)
     X, centers, way, amounts = (random.normal(size=s) for s in [(9, 3), (4, 3), (4, 3), (9, 4)])
     X[0] = centers[0]
     assert has_gradients(lowered(kernel))
     rise = (amounts * (kernel(X, centers + 1e-5 * way) - kernel(X, centers - 1e-5 * way))).sum()
-    found = (gradient(lowered(kernel), X, centers, amounts) * way).sum()
+    found = (KernelMatrix(lowered(kernel), centers, X).gradient(amounts.T) * way).sum()
     assert found == pytest.approx(rise / 2e-5, rel=1e-6)
 
 
@@ -62,9 +75,10 @@ def test_no_score_moves_by_more_than_the_distance_allows(kernel, form):
     assert (np.abs(moves) <= found.distance * np.sqrt(kernel(anywhere).diagonal())).all()
 
 
-def test_moved_centers_beat_as_many_that_stay():
-    X, y = task("SVR", 1500)
-    moving, staying = kernels.RBF(0.25), kernels.OnColumns(kernels.RBF(0.25), [0, 1, 2, 3])
+@pytest.mark.parametrize("moving", [kernels.RBF(0.25), kernels.Laplacian(0.1)], ids=repr)
+def test_moved_centers_beat_as_many_that_stay(moving):
+    X, y = task("SVR", 800)
+    staying = kernels.FromFunction(moving.__call__, valid=True)
     errors = [
         compress(SVR(kernel=k).fit(X, y), X, 12).compression_.error for k in (moving, staying)
     ]

@@ -21,7 +21,8 @@ THREE = np.where(IS_RARE, "rare", np.where(X[:, 0] * X[:, 1] > 0, "even", "odd")
 MODELS = {
     "two classes": (lambda: mm.SVC(C=10), IS_RARE),
     "three classes": (lambda: mm.SVC(C=10), THREE),
-    "fixed centers": (lambda: mm.SVC(C=10, kernel=mm.kernels.Laplacian(0.5)), IS_RARE),
+    "fixed centers": (lambda: mm.SVC(C=10, kernel=mm.kernels.Periodic(20.0, 0.3)), IS_RARE),
+    "kinks": (lambda: mm.SVC(C=10, kernel=mm.kernels.Laplacian(0.5)), IS_RARE),
     "one class": (lambda: mm.OneClassSVM(nu=0.02, gamma=0.1), None),
     "sphere": (lambda: mm.SVDD(nu=0.02, gamma=0.1), None),
 }
@@ -44,7 +45,10 @@ def test_every_class_keeps_its_rows(name):
     small = mm.compress(model, X)
     assert small.compression_.agreement >= 0.99
     assert worst_class(model, small) > 0.95
-    assert name == "fixed centers" or small.compression_.n_centers < len(model.support_) * 0.7
+    assert (
+        name in ("fixed centers", "kinks")
+        or small.compression_.n_centers < len(model.support_) * 0.7
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -153,6 +153,16 @@ def _parameter_names(kind: type) -> list[str]:
     return list(inspect.signature(kind).parameters)
 
 
+def scalers_among(wrapped: Unwrapped) -> Scalers:
+    """Return those of a pipeline's steps that a file can hold, and leave out any others."""
+    return Scalers([_scaler(name, step) for name, step in wrapped.steps() if _is_scaler(step)], "")
+
+
+def _is_scaler(step: Any) -> bool:
+    kind = type(step).__name__
+    return kind in VECTORS and type(step) is getattr(preprocessing, kind)
+
+
 def _scalers_of(wrapped: Unwrapped) -> Scalers:
     """Return a pipeline's scalers as plain data. Any other preprocessing step is a TypeError."""
     innermost, last = wrapped.pipelines[-1]
@@ -168,7 +178,7 @@ def _scalers_of(wrapped: Unwrapped) -> Scalers:
 def _scaler(name: str, step: Any) -> Scaler:
     """Return one fitted step as plain data, if it is exactly one of the supported scalers."""
     kind = type(step).__name__
-    if kind not in VECTORS or type(step) is not getattr(preprocessing, kind):
+    if not _is_scaler(step):
         raise TypeError(
             f"The pipeline's step {name!r} is a {kind}, and a file can hold only "
             f"{', '.join(VECTORS)} before the estimator. Apply that step yourself, or use pickle "

@@ -186,7 +186,8 @@ def restore_kernel_model(
     decision_rule = _restore_decision_rule(spec, fields, size, n_outputs, imported)
     counts = decision_rule.counts if isinstance(decision_rule, Vote) else None
     is_suited = on_centers or spec.name not in ON_CENTERS
-    is_suited &= not (on_centers and (counts is not None or imported or "kernel" not in fields))
+    is_suited &= not (on_centers and (imported or "kernel" not in fields))
+    is_suited &= not (on_centers and counts is not None and spec.name not in ON_CENTERS)
     fields.require(is_suited, "'on_centers' does not suit the rest of the model")
     rows = n_outputs if counts is None else len(counts) - 1
     coefficients = decision_rule.coefficients(fields.floats("dual_coef", rows, size))
@@ -272,7 +273,7 @@ def _restore_decision_rule(
     likeliest = "predicts_likeliest" in fields and fields.take("predicts_likeliest", bool)
     fields.require(len(slopes) or not likeliest, "'predicts_likeliest' needs 'platt_slopes'")
     counts = None
-    if spec.name not in ON_CENTERS:
+    if spec.name not in ON_CENTERS or "n_support" in fields:
         counts = fields.indices("n_support", k, size + 1)
         fields.require(counts.sum() == size, "'n_support' does not add up to the support vectors")
     if imported:

@@ -151,7 +151,7 @@ class Comparison:
             model.expansion,
             threads,
         )
-        self._X = X[sample.rows[sample.is_held]]
+        self._X, self._classes = X[sample.rows[sample.is_held]], sample.classes[sample.is_held]
         self.squared_norms = inner_products(self._teacher, self._teacher, threads)
         if isinstance(self._decision_rule, Targets):
             self._targets = model.predict(self._X, threads)
@@ -227,17 +227,18 @@ class Comparison:
         It does so if its margin is less than the drop of the score there. The class's own rows give
         the distribution of the margin, and held-out rows on either side of its boundary give that
         of the drop. This sees a boundary that has moved, even if no known row has crossed it.
+        The estimate is capped by what the class's own held-out rows make plausible.
         """
         if not self._rare_margins:
             return 0.0
-        drops = self._held_margins - class_margins(
-            self._decision_rule, student, self._X, self._threads
-        )
+        found = class_margins(self._decision_rule, student, self._X, self._threads)
+        drops = self._held_margins - found
         losses = []
         for number, margins in self._rare_margins.items():
             near = drops[self._near_boundary(number), number]
             chances = np.interp(near, margins, np.arange(len(margins)) / len(margins))
-            losses.append(np.mean(chances * (near > 0)))
+            is_lost = found[self._classes == number, number] <= 0
+            losses.append(min(np.mean(chances * (near > 0)), _largest_rate(is_lost)))
         return float(max(losses))
 
     def report(self, student: Expansion) -> Compression:
@@ -268,6 +269,12 @@ class Comparison:
             for each in (teacher, student)
         )
         return np.sqrt(np.maximum(squared, 0) + _KERNEL_ERROR * sizes**2)
+
+
+def _largest_rate(events: np.ndarray) -> float:
+    """Return about the upper 95% confidence limit of a rate: with no event, the rule of three."""
+    count = np.count_nonzero(events)
+    return float(count + 2 * np.sqrt(count) + 3) / max(len(events), 1)
 
 
 def _has_function(kernel: Kernel) -> bool:

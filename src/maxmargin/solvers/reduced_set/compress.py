@@ -1,4 +1,4 @@
-"""Compresses a model: samples the rows to fit to and to judge on, and chooses how many centers.
+"""Compresses a model: samples the rows to fit to and to judge on, and searches for a size.
 
 The original model is called the teacher and a compressed one a student, as in distillation.
 """
@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from maxmargin._arrays import in_parts, sample_of
+from maxmargin._arrays import dense, in_parts, sample_of
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.formulations.parameters import RULES, check_argument, number
+from maxmargin.formulations.parameters import NONE, RULES, check_argument, integer, number
 from maxmargin.kernels import Linear
-from maxmargin.kernels.base import lowered, takes_as_given
+from maxmargin.kernels.base import takes_as_given
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.kernels.samples import joined
+from maxmargin.model import voting
 from maxmargin.model.decision_rules import Region, Vote
-from maxmargin.model.expansion import Expansion
 from maxmargin.model.fitted import FittedModel
 from maxmargin.optim.certificate import Certificate, combine
 from maxmargin.runtime.settings import EstimatorSpec
@@ -32,8 +32,14 @@ from maxmargin.solvers.reduced_set.agreement import (
     predicted_classes,
     sample_by_class,
 )
-from maxmargin.solvers.reduced_set.centers import CenterSelector, center_count, refuse_indefinite
-from maxmargin.solvers.reduced_set.least_squares import ReducedSetFit
+from maxmargin.solvers.reduced_set.centers import refuse_indefinite
+from maxmargin.solvers.reduced_set.least_squares import ReducedSetFit, Rows, Systems, can_move
+from maxmargin.solvers.reduced_set.student_centers import (
+    LAST_COUNT,
+    SizeOf,
+    StudentCenters,
+    counts_of,
+)
 
 #: At most this many rows are used, divided equally among the classes.
 MOST_ROWS = 100_000
@@ -52,12 +58,19 @@ _FITTED_ROWS = 16_000
 _ROWS_PER_CENTER = 16
 #: The search for the fewest centers starts with this many, and doubles until they suffice.
 _FIRST_COUNT = 4
-#: The search gives up beyond this many centers.
-_LAST_COUNT = 4096
 #: The search bisects until the counts that fail and suffice are within this ratio.
 _FINE_ENOUGH = 1.15
+#: The values that `max_bytes` may take.
+_BYTES_RULE = integer(lambda value: value > 0, "a positive integer, such as 32_000") | NONE
 #: The values that `agreement` may take.
 _AGREEMENT_RULE = number(lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+
+
+def check_limits(n_centers: Any, max_bytes: Any, agreement: Any) -> None:
+    """Raise an error unless these are valid arguments of `compress`."""
+    check_argument("compress", "n_centers", n_centers, RULES["n_centers"])
+    check_argument("compress", "max_bytes", max_bytes, _BYTES_RULE)
+    check_argument("compress", "agreement", agreement, _AGREEMENT_RULE)
 
 
 def refuse_incompressible(model: object) -> FittedModel[Any]:
@@ -89,16 +102,17 @@ def compressed(
     X: Data,
     *,
     n_centers: int | None,
+    max_bytes: int | None,
+    size_of: SizeOf,
     agreement: float,
     seed: int,
     threads: int,
 ) -> tuple[EstimatorSpec, FittedModel[Any]]:
     """Compress `model` on rows like X, and return the result's estimator spec and model.
 
-    If `n_centers` is None, it searches for about the fewest centers that reach `agreement`.
+    It gets as many centers as `n_centers` and `max_bytes` allow. With neither, it gets about the
+    fewest that reach `agreement`.
     """
-    check_argument("compress", "n_centers", n_centers, RULES["n_centers"])
-    check_argument("compress", "agreement", agreement, _AGREEMENT_RULE)
     if X.shape[0] < _LEAST_ROWS:
         raise ValueError(
             f"compress needs at least {_LEAST_ROWS} rows like those to be predicted, and got "
@@ -107,23 +121,18 @@ def compressed(
     if isinstance(decision_rule := model.decision_rule, Vote):
         decision_rule = replace(decision_rule, conventions=None)
     model = replace(model, decision_rule=decision_rule)
+    centers, start = StudentCenters(model, n_centers, seed, threads), None
+    if max_bytes is not None:
+        start = centers.within(max_bytes, size_of, n_centers)
+    elif n_centers is not None:
+        start = centers.chosen(n_centers)
     students = _Students(model, X, spec.parameters["tol"], seed, threads)
-    if n_centers is None:
-        student = _smallest(students, agreement)
-    else:
-        student = students.with_centers(n_centers)
+    student = students.fitted(start) if start else _smallest(centers, students, agreement)
     unproven = Certificate("approximate", math.inf, math.inf, -math.inf)
-    result = FittedModel.on_basis(
+    result = replace(
         student,
-        decision_rule,
-        **{
-            name: getattr(model, name)
-            for name in ("schema", "gamma", "shape", "effective_Cs", "epsilons", "smoothing")
-        },
-        iterations=np.zeros_like(model.iterations),
-        certificate=combine([unproven] * len(student.intercepts)),
-        libsvm=model.libsvm,
-        compression=students.comparison.report(student),
+        certificate=combine([unproven] * len(model.expansion.intercepts)),
+        compression=students.comparison.report(student.expansion),
     )
     return _spec_of(result, spec), result
 
@@ -134,33 +143,42 @@ class _Students:
     def __init__(
         self, model: FittedModel[Any], X: Data, tol: float, seed: int, threads: int
     ) -> None:
-        self._model, self._seed, self._threads = model, seed, threads
-        self.teacher, self.most = model.expansion, len(model.support)
+        self._model, self._threads, self._teacher = model, threads, model.expansion
         random = np.random.default_rng(seed)
         self._X, rows, classes = _sampled(model, X, random, threads)
         is_held = _held_out(classes, class_count(model.decision_rule))
         margins = own_margins(model, self._X, rows, classes, threads)
         sample = LabeledSample(rows, classes, margins, is_held)
         self.comparison = Comparison(model, self._X, sample, tol, random, threads)
-        self._rows = rows[~is_held]
+        self._rows, self._classes = rows[~is_held], classes[~is_held]
         self._weight = _importance(model, classes[~is_held], margins[~is_held])
         self._uniforms = random.random(len(self._rows))
+        #: The last rows drawn, by the number asked for. Most students use the same.
+        self._drawn: dict[int, list[Rows]] = {}
 
-    def with_centers(self, count: int) -> Expansion:
-        """Return a student with at most `count` centers, or the teacher if that has no more."""
-        teacher = self.teacher
-        if count >= self.most:
-            return teacher
-        count = center_count(count, self.most, len(teacher.intercepts))
-        selector = CenterSelector(lowered(teacher.kernel), teacher.centers, count, self._threads)
-        selector.add_from(np.random.default_rng(self._seed).permutation(self.most))
-        start = teacher.centers[selector.rows if len(selector.rows) else [0]]
-        return self._reduced_set_fit(max(_FITTED_ROWS, _ROWS_PER_CENTER * count)).from_centers(
-            start
+    def fitted(self, start: FittedModel[Any]) -> FittedModel[Any]:
+        """Return the student that is fitted from a choice of `StudentCenters`, or the teacher."""
+        teacher, count = self._teacher, len(start.support)
+        if start.expansion is teacher:
+            return start
+        counts = counts_of(start)
+        size = max(_FITTED_ROWS, _ROWS_PER_CENTER * count)
+        if size not in self._drawn:
+            self._drawn = {size: self._draw(size, by_class=counts is not None)}
+        fit = ReducedSetFit(
+            teacher,
+            float(self.comparison.squared_norms.sum()),
+            Systems.shared(count, len(teacher.intercepts))
+            if counts is None
+            else Systems.by_pair(counts),
+            self._drawn[size],
+            moves_intercepts=not isinstance(self._model.decision_rule, Region),
+            threads=self._threads,
         )
+        return replace(start, expansion=fit.from_centers(start.expansion.centers))
 
-    def _reduced_set_fit(self, size: int) -> ReducedSetFit:
-        """Set up the reduced-set fit on at most `size` rows, drawn by priority sampling.
+    def _draw(self, size: int, *, by_class: bool) -> list[Rows]:
+        """Return at most `size` rows to fit to, drawn by priority sampling.
 
         A drawn row's weight is raised so that it stands for those left out (Duffield, Lund and
         Thorup, 2007, "Priority sampling for estimation of arbitrary subset sums").
@@ -168,16 +186,26 @@ class _Students:
         priorities, threshold = self._weight / (1 - self._uniforms), 0.0
         if size < len(priorities):
             threshold = np.partition(priorities, -size - 1)[-size - 1]
-        X, teacher = self._X[self._rows[drawn := priorities > threshold]], self.teacher
-        return ReducedSetFit(
-            teacher,
-            float(self.comparison.squared_norms.sum()),
-            X,
-            teacher.scores(X, self._threads) - teacher.intercepts,
-            np.maximum(self._weight[drawn], threshold),
-            moves_intercepts=not isinstance(self._model.decision_rule, Region),
-            threads=self._threads,
-        )
+        X, teacher = self._X[self._rows[drawn := priorities > threshold]], self._teacher
+        X, weight = dense(X) if can_move(teacher) else X, np.maximum(self._weight[drawn], threshold)
+        if not by_class:
+            scores = teacher.scores(X, self._threads) - teacher.intercepts
+            return [Rows(X, np.zeros(1, np.intp), weight[None], scores[None])]
+        classes = self._classes[drawn]
+        members = {at: np.flatnonzero(classes == at) for at in np.unique(classes)}
+        return [self._of_class(at, X[rows], weight[rows]) for at, rows in members.items()]
+
+    def _of_class(self, number: int, X: Data, weight: Floats) -> Rows:
+        """Return one class's rows for its own pairs. A row weighs most in its closest contest."""
+        teacher, rule = self._teacher, self._model.decision_rule
+        assert isinstance(rule, Vote)
+        (pairs,), (signs,) = voting.pairs_of_labels(np.array([number]), class_count(rule))
+        parts = (teacher.scores(batch, self._threads)[:, pairs] for _, batch in teacher.batches(X))
+        scores = np.vstack(list(parts))
+        thresholds = np.broadcast_to(rule.thresholds, len(teacher.intercepts))[pairs]
+        nearness = _nearness(np.maximum((scores - thresholds) * signs, 0.0)).T
+        scores -= teacher.intercepts[pairs]
+        return Rows(X, pairs, weight * nearness / nearness.max(axis=0), scores.T[:, :, None])
 
 
 def _sampled(
@@ -214,33 +242,36 @@ def _importance(model: FittedModel[Any], classes: Indices, margins: Floats) -> F
 
     The boundary is where a label is most easily changed.
     """
-    weights = (
-        1 / (1 + margins) ** 2 if isinstance(model.decision_rule, Vote) else np.ones(len(margins))
-    )
+    weights = _nearness(margins) if isinstance(model.decision_rule, Vote) else np.ones(len(margins))
     totals = np.bincount(classes, weights)
     return weights * np.maximum(_LEAST_CLASS_WEIGHT * totals.mean() / totals[classes], 1.0)
 
 
-def _smallest(students: _Students, agreement: float) -> Expansion:
+def _nearness(margins: Floats) -> Floats:
+    """Return a weight that falls from 1 with the distance from the boundary."""
+    return 1 / (1 + margins) ** 2
+
+
+def _smallest(centers: StudentCenters, students: _Students, agreement: float) -> FittedModel[Any]:
     """Return about the smallest student that meets `agreement`, or warn and return the teacher."""
-    too_few, enough, best = 0, students.most, None
+    too_few, enough, best = 0, centers.most, None
     while enough > max(_FINE_ENOUGH * too_few, too_few + 1):
         middle = (too_few + enough) // 2
-        count = middle if best else min(2 * too_few or _FIRST_COUNT, middle)
-        if count > _LAST_COUNT:
+        count = middle if best else min(2 * too_few or max(_FIRST_COUNT, centers.least), middle)
+        if count > LAST_COUNT:
             break
-        student = students.with_centers(count)
-        if students.comparison.agreement(student) >= agreement:
+        student = students.fitted(centers.chosen(count))
+        if students.comparison.agreement(student.expansion) >= agreement:
             enough, best = count, student
         else:
             too_few = count
     if best is None:
         warnings.warn(
             f"No model of up to {too_few:,} centers reaches an agreement of {agreement:g}, so all "
-            f"{students.most:,} support vectors are kept. Lower it, or give a number of centers.",
+            f"{centers.most:,} support vectors are kept. Lower it, or give a number of centers.",
             stacklevel=4,
         )
-    return best or students.teacher
+    return best or centers.chosen(centers.most)
 
 
 def _spec_of(model: FittedModel[Any], old: EstimatorSpec) -> EstimatorSpec:

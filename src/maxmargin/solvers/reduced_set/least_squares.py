@@ -4,35 +4,41 @@
 
 Here f is the original model, and the second term keeps g near f between the rows. That term alone
 is the objective of Burges (1996), "Simplified support vector decision rules". For given centers z
-the best coefficients c solve a linear system, so L-BFGS has to move only the centers.
+the best coefficients c solve linear systems, so only the centers have to be moved.
+
+If all outputs share the centers, they have one system. If each center belongs to a class, as a
+support vector does, each class pair has a small system of its own two classes' centers and rows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import scipy
 import scipy.sparse as sp
 
 from maxmargin import _blas
 from maxmargin._arrays import dense
 from maxmargin._idioms import lazy
-from maxmargin._types import Data, Floats
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels.base import lowered
-from maxmargin.kernels.stationary import ARDScales
+from maxmargin.model import voting
 from maxmargin.model.expansion import Expansion
 from maxmargin.optim.newton_step import cholesky, inverse_of
-from maxmargin.tiles.evaluation import matrix, run_step
-from maxmargin.tiles.expression import Expression, Program, Step, Term, mapped
+from maxmargin.solvers.reduced_set.descent import lbfgs, rprop
+from maxmargin.solvers.reduced_set.gradients import KernelMatrix, has_gradients, largest_scales
+from maxmargin.tiles.evaluation import matrix
+from maxmargin.tiles.expression import Expression, Program
 from maxmargin.tiles.interface import overflow
 
 #: Sets the ridge: the second term at g = 0 is this fraction of the first for the best constant.
 _RIDGE = 1e-3
 #: The most L-BFGS iterations on the centers.
 _STEPS = 80
+#: The most Rprop iterations, whose gains end sooner.
+_RPROP_STEPS = 50
 #: There are fewer iterations if they would take more multiply-adds than about this.
 _MOST_WORK = 1e12
 #: This many iterations are allowed whatever they cost.
@@ -40,23 +46,85 @@ _LEAST_STEPS = 8
 #: A moved center is dense. Sparse centers move only if that makes them at most this many times
 #: larger.
 _MOST_GROWTH = 16
+#: A feature that the kernel scales by less than this moves as if it were scaled by this.
+_LEAST_SCALE = 0.1
 #: The kernel values in one block of rows: few enough to stay in the CPU cache.
-_BLOCK_CELLS = 1 << 17
+_BLOCK_CELLS = 1 << 16
 #: The fewest rows in a block, however many centers there are.
 _LEAST_BLOCK = 512
+
+_Item = TypeVar("_Item")
+
+
+class Systems(NamedTuple):
+    """Which centers and outputs each linear system has."""
+
+    n_centers: int
+    #: A row for each system with its centers' numbers, and −1 to pad a short row.
+    centers: Indices
+    #: A row for each system with its outputs' numbers.
+    outputs: Indices
+
+    @classmethod
+    def shared(cls, n_centers: int, n_outputs: int) -> Systems:
+        """Return the one system of outputs that all use every center."""
+        return cls(n_centers, np.arange(n_centers)[None], np.arange(n_outputs)[None])
+
+    @classmethod
+    def by_pair(cls, counts: Indices) -> Systems:
+        """Return a system for each class pair, for centers listed class by class."""
+        first, second = (side[:, None] for side in voting.pairs(len(counts)))
+        starts, sizes = counts.cumsum() - counts, counts[first] + counts[second]
+        at = np.arange(sizes.max())
+        centers = at + np.where(at < counts[first], starts[first], starts[second] - counts[first])
+        outputs = np.arange(len(first))[:, None]
+        return cls(int(counts.sum()), np.where(at < sizes, centers, -1), outputs)
+
+    def coefficients(self, solutions: Floats) -> sp.csc_array:
+        """Convert an array of shape (systems, centers, outputs) to a column for each output."""
+        rows, columns = np.broadcast_arrays(self.centers[:, :, None], self.outputs[:, None])
+        used, shape = rows >= 0, (self.n_centers, self.outputs.size)
+        return sp.csc_array((solutions[used], (rows[used], columns[used])), shape)
+
+
+class Rows(NamedTuple):
+    """Rows that enter the same systems, and what is fitted to them there."""
+
+    X: Data
+    systems: Indices
+    #: Of shape (systems, rows).
+    weight: Floats
+    #: f without the intercepts, of shape (systems, rows, outputs of a system).
+    scores: Floats
+
+
+class _Solution(NamedTuple):
+    """The best coefficients for some centers, the changes of the intercepts, and the objective."""
+
+    coefficients: sp.csc_array
+    shifts: Floats
+    objective: float
+
+
+def can_move(teacher: Expansion) -> bool:
+    """Return whether the kernel has gradients, and dense centers would not be too large."""
+    vectors = teacher.centers
+    is_narrow = not sp.issparse(vectors) or (
+        vectors.shape[0] * vectors.shape[1] <= _MOST_GROWTH * vectors.nnz
+    )
+    return is_narrow and has_gradients(lowered(teacher.kernel))
 
 
 @dataclass(frozen=True)
 class ReducedSetFit:
-    """The least-squares problem of approximating `teacher`, the function f, on the rows X."""
+    """The least-squares problem of approximating `teacher`, the function f, on some rows."""
 
     teacher: Expansion
     #: ‖f‖², summed over the outputs.
     squared_norm: float
-    X: Data
-    #: f on X, without the intercepts, with a column for each output.
-    scores: Floats
-    weight: Floats
+    systems: Systems
+    #: Dense if the centers can move.
+    rows: list[Rows]
     #: Whether the intercepts may change. A detector's must not, since it is the score of whatever
     #: lies far from the data.
     moves_intercepts: bool
@@ -64,183 +132,148 @@ class ReducedSetFit:
 
     def from_centers(self, centers: Data) -> Expansion:
         """Return the fitted expansion, with its centers optimized from these if they can move."""
-        if self._can_move():
-            own = replace(self, X=dense(self.X)) if sp.issparse(self.X) else self
-            return own._fitted(own._moved(dense(centers)))
-        return self._fitted(centers)
-
-    def _can_move(self) -> bool:
-        """Return whether the kernel has gradients, and dense centers would not be too large."""
-        vectors = self.teacher.centers
-        is_narrow = not sp.issparse(vectors) or (
-            vectors.shape[0] * vectors.shape[1] <= _MOST_GROWTH * vectors.nnz
+        with _blas.one_thread():
+            centers = self._moved(centers) if can_move(self.teacher) else centers
+            coefficients, shifts, _ = self._solved(centers)
+        return Expansion(
+            self.teacher.kernel, centers, coefficients, self.teacher.intercepts + shifts
         )
-        return is_narrow and has_gradients(lowered(self.teacher.kernel))
 
-    def _fitted(self, centers: Data) -> Expansion:
-        """Return the expansion with the best coefficients and intercepts for these centers."""
-        point = self._solved(centers)[0]
-        intercepts = self.teacher.intercepts + point[-1]
-        return Expansion(self.teacher.kernel, centers, sp.csc_array(point[:-1]), intercepts)
+    @lazy
+    def _expression(self) -> Expression:
+        return lowered(self.teacher.kernel)
+
+    @lazy
+    def _squares(self) -> float:
+        """The first term of the objective for g = 0."""
+        return sum(float(np.einsum("sr,sro->", own.weight, own.scores**2)) for own in self.rows)
 
     @lazy
     def _spread(self) -> float:
         """The first term of the objective for the best constant g."""
-        mean = np.average(self.scores, axis=0, weights=self.weight) * self.moves_intercepts
-        return float(((self.scores - mean) ** 2 * self.weight[:, None]).sum()) or 1.0
+        sums, totals = np.zeros((2, *self.systems.outputs.shape))
+        for own in self.rows:
+            sums[own.systems] += np.einsum("sr,sro->so", own.weight, own.scores)
+            totals[own.systems] += own.weight.sum(axis=1)[:, None]
+        means = np.divide(sums * self.moves_intercepts, totals, out=0 * sums, where=totals > 0)
+        squares = (
+            np.einsum("sr,sro->", own.weight, (own.scores - means[own.systems, None]) ** 2)
+            for own in self.rows
+        )
+        return float(sum(squares)) or 1.0
 
     @lazy
     def _ridge(self) -> float:
         return _RIDGE * self._spread / (self.squared_norm or 1.0)
 
-    def _blocks(self, rows: int, count: int) -> list[slice]:
-        """Split `rows` rows into blocks whose kernel values with `count` centers fit the cache."""
-        step = max(_BLOCK_CELLS // count, _LEAST_BLOCK)
-        return [slice(start, start + step) for start in range(0, rows, step)]
+    def _parts(self, count: int) -> list[slice]:
+        """Split `count` rows into parts whose kernel values with the centers fit the cache."""
+        step = max(_BLOCK_CELLS // self.systems.n_centers, _LEAST_BLOCK)
+        return [slice(start, start + step) for start in range(0, count, step)]
 
-    def _solved(self, centers: Data) -> tuple[Floats, float]:
-        """Solve the normal equations for fixed centers, and return the solution and objective.
+    @lazy
+    def _blocks(self) -> list[Rows]:
+        return [
+            Rows(own.X[part], own.systems, own.weight[:, part], own.scores[:, part])
+            for own in self.rows
+            for part in self._parts(own.X.shape[0])
+        ]
 
-        The solution has a column per output: the coefficients, and then the intercept's change.
-        """
-        expression, count = lowered(self.teacher.kernel), centers.shape[0]
+    @lazy
+    def _teacher_blocks(self) -> list[tuple[Floats, sp.csr_array]]:
+        """The teacher's centers and coefficients, in blocks."""
+        vectors, own = self.teacher.centers, self.teacher.coefficients.tocsr()
+        return [(dense(vectors[part]), own[part]) for part in self._parts(vectors.shape[0])]
 
-        def sums(part: slice) -> tuple[Floats, Floats]:
-            roots = np.sqrt(self.weight[part, None])
-            values = matrix(expression, self.X[part], centers)
-            scaled = np.hstack([values * roots, roots * self.moves_intercepts])
-            with _blas.one_thread():
-                return scaled.T @ scaled, scaled.T @ (self.scores[part] * roots)
+    def _solved(self, centers: Data) -> _Solution:
+        """Solve the normal equations for fixed centers."""
 
-        left, right = np.zeros((count + 1,) * 2), np.zeros((count + 1, self.scores.shape[1]))
-        left[:-1, :-1] = self._ridge * matrix(expression, centers, centers)
-        at_centers = self.teacher.scores(centers, self.threads) - self.teacher.intercepts
-        right[:-1] = self._ridge * at_centers
-        threads = self.threads if Program(expression).is_native else 1
-        for square, product in _blas.in_order(sums, self._blocks(len(self.weight), count), threads):
-            left += square
-            right += product
-        if not (np.isfinite(left.diagonal()).all() and np.isfinite(right).all()):
+        def sums(block: Rows) -> tuple[Indices, Floats, Floats]:
+            used, roots = self.systems.centers[block.systems], np.sqrt(block.weight)
+            design = matrix(self._expression, centers, block.X)[np.c_[used, used[:, 0]]]
+            design[:, -1] = self.moves_intercepts
+            design *= roots[:, None]
+            targets = block.scores * roots[:, :, None]
+            return block.systems, design @ design.transpose(0, 2, 1), design @ targets
+
+        left, right = self._ridge_terms(centers)
+        threads = self.threads if Program(self._expression).is_native else 1
+        for systems, square, product in _blas.in_order(sums, self._blocks, threads):
+            left[systems] += square
+            right[systems] += product
+        if not (np.isfinite(left.diagonal(0, 1, 2)).all() and np.isfinite(right).all()):
             raise overflow()
-        left[-1, -1] += not self.moves_intercepts  # so that their change is zero
-        with _blas.one_thread():
-            point = inverse_of(cholesky(left))(right)
-        whole = (self.scores**2 * self.weight[:, None]).sum() + self._ridge * self.squared_norm
-        return point, float(whole - (point * right).sum())
+        # Padding stays zero, and so does the change of an intercept that no row bears on.
+        is_free = np.c_[self.systems.centers >= 0, left[:, -1, -1] > 0]
+        system, place = np.nonzero(~is_free)
+        left[system, place] = left[system, :, place] = right[system, place] = 0.0
+        left[system, place, place] = 1.0
+        points = np.array([inverse_of(cholesky(A))(b) for A, b in zip(left, right, strict=True)])
+        objective = self._squares + self._ridge * self.squared_norm - (points * right).sum()
+        coefficients = self.systems.coefficients(points[:, :-1])
+        return _Solution(coefficients, points[:, -1].ravel(), float(objective))
+
+    def _ridge_terms(self, centers: Data) -> tuple[Floats, Floats]:
+        """Return what ridge × ‖g − f‖² gives to both sides of each system's normal equations.
+
+        A system's unknowns are its centers' coefficients, and then its intercepts' change.
+        """
+        teacher, (_, used, outputs) = self.teacher, self.systems
+        size = used.shape[1] + 1
+        left, right = (np.zeros((len(used), size, each)) for each in (size, outputs.shape[1]))
+        gram = matrix(self._expression, centers, centers)
+        left[:, :-1, :-1] = self._ridge * gram[used[:, :, None], used[:, None]]
+        for part, batch in teacher.batches(centers):
+            first, last, _ = part.indices(centers.shape[0])
+            system, place = np.nonzero((first <= used) & (used < last))
+            scores = teacher.scores(batch, self.threads) - teacher.intercepts
+            right[system, place] = scores[used[system, place, None] - first, outputs[system]]
+        return left, self._ridge * right
 
     def _objective(self, centers: Floats) -> tuple[float, Floats]:
         """Return the objective at these centers, and its gradient with respect to them.
 
         The coefficients are optimal for the centers, so the gradient can treat them as fixed.
         """
-        expression, (point, value) = lowered(self.teacher.kernel), self._solved(centers)
-        c, vectors, own = point[:-1], self.teacher.centers, self.teacher.coefficients.tocsr()
+        coefficients, shifts, objective = self._solved(centers)
+        is_shared = len(self.systems.outputs) == 1
+        c = coefficients.toarray() if is_shared else coefficients
 
-        def of_rows(part: slice) -> Floats:
-            errors = matrix(expression, self.X[part], centers) @ c + point[-1] - self.scores[part]
-            return gradient(
-                expression, self.X[part], centers, errors * self.weight[part, None] @ c.T
-            )
+        def of_rows(block: Rows) -> Floats:
+            outputs = self.systems.outputs[block.systems].ravel()
+            kernel, own = KernelMatrix(self._expression, centers, block.X), dense(c[:, outputs])
+            errors = own.T @ kernel.values + shifts[outputs, None]
+            errors -= block.scores.transpose(0, 2, 1).reshape(errors.shape)
+            return kernel.gradient(np.dot(own, errors * block.weight))
 
-        def of_teacher(part: slice) -> Floats:
-            return gradient(expression, dense(vectors[part]), centers, own[part] @ c.T)
+        def of_inner_product(other: tuple[Floats, Data]) -> Floats:
+            amounts = np.ascontiguousarray(dense(c @ other[1].T))
+            return KernelMatrix(self._expression, centers, other[0]).gradient(amounts)
 
-        def total(work: Callable[[slice], Floats], rows: int) -> Floats:
-            return sum(
-                _blas.in_order(work, self._blocks(rows, len(c)), self.threads), start=0 * centers
-            )
+        def total(work: Callable[[_Item], Floats], items: Sequence[_Item]) -> Floats:
+            return sum(_blas.in_order(work, items, self.threads), start=0 * centers)
 
-        of_distance = gradient(expression, centers, centers, c @ c.T) - total(
-            of_teacher, vectors.shape[0]
-        )
-        return value, 2 * (total(of_rows, len(self.weight)) + self._ridge * of_distance)
+        of_distance = of_inner_product((centers, c)) - total(of_inner_product, self._teacher_blocks)
+        return objective, 2 * (total(of_rows, self._blocks) + self._ridge * of_distance)
 
     def _moved(self, start: Floats) -> Floats:
-        """Optimize the centers by L-BFGS. Return `start` if that does not improve them."""
-        # Use one unit for all features, as the kernel does, and scale the first objective to 1.
-        unit = float(np.median(np.linalg.norm(start - np.median(self.X, axis=0), axis=1))) or 1.0
-        scale = max(self._solved(start)[1], 1e-12 * self._spread)
+        """Optimize the centers. Return `start` if that does not improve them."""
+        # Measure the features as the kernel does, and scale the first objective to 1.
+        X, (count, width) = np.vstack([own.X for own in self.rows]), start.shape
+        scales = np.maximum(largest_scales(self._expression, width), _LEAST_SCALE)
+        lengths = np.linalg.norm((start - np.median(X, axis=0)) * scales, axis=1)
+        units = (float(np.median(lengths)) or 1.0) / scales
+        first = max(self._solved(start).objective, 1e-12 * self._spread)
 
         def objective(moves: Floats) -> tuple[float, Floats]:
-            value, gradients = self._objective(start + unit * moves.reshape(start.shape))
-            return value / scale, gradients.ravel() * (unit / scale)
+            value, gradients = self._objective(start + units * moves)
+            return value / first, gradients * (units / first)
 
-        work = len(self.weight) * start.shape[0] * (start.shape[0] + 6 * start.shape[1])
-        steps = int(np.clip(_MOST_WORK / work, _LEAST_STEPS, _STEPS))
-        options = {"maxiter": steps, "maxfun": 2 * steps, "ftol": 1e-5, "gtol": 0.0, "maxcor": 20}
-        with _blas.one_thread():
-            found = scipy.optimize.minimize(
-                objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options
-            )
-        return start + unit * found.x.reshape(start.shape) if found.fun <= 1 else start
-
-
-def has_gradients(expression: Expression) -> bool:
-    """Return whether `gradient` can differentiate this kernel.
-
-    It can if the kernel is a function of dot products and squared distances, with no map of the
-    features other than ARD scales.
-    """
-    return all(
-        term.primitive in ("dot", "squared_distance")
-        and all(isinstance(each, ARDScales) for each in term.maps)
-        for term in Program(expression).terms
-    )
-
-
-def gradient(expression: Expression, X: Floats, centers: Floats, amounts: Floats) -> Floats:
-    """Return the gradient of Σᵢⱼ amounts[i, j] K(X[i], centers[j]) with respect to each center.
-
-    The rows should lie around zero, or digits are lost.
-    """
-    program, total = Program(expression), np.zeros_like(centers)
-    if (rate := program.gaussian_rate) is not None:
-        derivatives = {program.terms[0]: -rate * matrix(expression, X, centers)}
-    else:
-        terms = {term: matrix(term, X, centers) for term in program.terms}
-        with np.errstate(all="ignore"):
-            derivatives = {
-                term: _value_and_derivative(expression, terms, term)[1] for term in terms
-            }
-    for term, derivative in derivatives.items():
-        weights = amounts * np.nan_to_num(derivative, copy=False, posinf=0.0, neginf=0.0)
-        plain = weights.T @ X
-        if term.primitive != "dot":
-            plain = 2 * (weights.sum(axis=0)[:, None] * centers - plain)
-        total += mapped(plain, 2 * term.maps)  # both sides of the term are scaled
-    return total
-
-
-def _value_and_derivative(
-    node: Expression, terms: dict[Term, Floats], by: Term
-) -> tuple[Floats, Any]:
-    """Return the value of `node` and its derivative with respect to the term `by`."""
-    if isinstance(node, Term):
-        return terms[node], float(node == by)
-    operands = [_value_and_derivative(operand, terms, by) for operand in node.operands]
-    (x, dx), (y, dy) = operands[0], operands[-1]
-    value = run_step(np, node, x, y)
-    return value, _derivative(node, value, x, dx, y, dy)
-
-
-def _derivative(step: Step, value: Floats, x: Floats, dx: Any, y: Floats, dy: Any) -> Any:
-    """Apply the chain rule to one elementwise step, given its operands and their derivatives."""
-    match step.operation:
-        case "affine":
-            return step.a * dx
-        case "decay":
-            return step.a * value * dx
-        case "exp":
-            return value * dx
-        case "tanh":
-            return (1 - value**2) * dx
-        case "sqrt":
-            return np.where(value > 0, dx / (2 * value), 0.0)
-        case "power" | "real_power":
-            return step.a * x ** (step.a - 1) * dx
-        case "add":
-            return dx + dy
-        case "multiply":
-            return dx * y + x * dy
-        case "ratio":
-            return (dx - value * dy) / y
+        squares = len(self.rows[0].systems) * self.systems.centers.shape[1] ** 2
+        work = len(X) * (squares + 6 * count * width)
+        has_kinks = any(term.primitive == "manhattan" for term in Program(self._expression).terms)
+        descend, most = (rprop, _RPROP_STEPS) if has_kinks else (lbfgs, _STEPS)
+        value, moves = descend(
+            objective, start.shape, int(np.clip(_MOST_WORK / work, _LEAST_STEPS, most))
+        )
+        return start + units * moves if value < 1 else start
