@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import KernelCenterer
 
 import maxmargin
-from maxmargin import SVC, regularization_path
+from maxmargin import SVC, SVCCV, regularization_path
 from maxmargin.kernels import RBF, FromFunction
 from tests import oracle
 from tests.problems import KERNEL_ESTIMATORS, blobs, force_blocks, scores, task
@@ -84,6 +84,12 @@ def test_a_path_shares_the_values():
     kernel = Counting()
     regularization_path(SVC(kernel=kernel), *blobs(300, 3), Cs=[0.1, 1, 10, 100])
     assert kernel.values == 300**2 + 32 * 16  # the matrix, and the block that checks it
+
+
+def test_a_search_asks_for_the_matrix_once_and_so_does_its_refit():
+    kernel = Counting()
+    SVCCV(kernel=kernel, Cs=[0.1, 1, 10], cv=3).fit(*blobs(300))
+    assert kernel.values == 2 * (300**2 + 32 * 16)
 
 
 def test_no_matrix_is_kept_beyond_cache_size():

@@ -25,12 +25,15 @@ if TYPE_CHECKING:
 
 
 def factory_for(
-    kernel: Kernel, X: Data, device: str, policy: Policy, threads: int
+    kernel: Kernel, X: Data, device: str, policy: Policy, threads: int, n_classes: int = 2
 ) -> BackendFactory:
-    """Pack the rows for this kernel and device, and return the factory of their backends."""
+    """Pack the rows for this kernel and device, and return the factory of their backends.
+
+    `n_classes` tells how small the problems are, since each has the rows of two classes.
+    """
     if device == "cpu":
         rows = LinearRows(X, threads) if isinstance(kernel, Linear) else bind(kernel, X, threads)
-        kept, cache_bytes = remembered(rows, policy.cache_bytes, threads)
+        kept, cache_bytes = remembered(rows, policy.cache_bytes, threads, n_classes)
         return CpuBackendFactory(kept, replace(policy, cache_bytes=cache_bytes))
     opened = open_device(device)
     from maxmargin.backends.torch import DeviceRows

@@ -51,7 +51,7 @@ _INITIAL_SPEED = 1e3
 #: The rows of a memoized matrix that are computed at a time. Among them both K(a, b) and K(b, a)
 #: are computed, which checks the symmetry.
 _ROWS_AT_ONCE = 256
-#: Of up to this many samples, a fit needs most rows, so the whole matrix is computed at once.
+#: Problems of up to this many samples need most rows, so the whole matrix is computed at once.
 _MOST_COMPLETED = 512
 #: The most samples in the check of a matrix that came from one call.
 _MOST_COMPARED = 32
@@ -129,9 +129,9 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
         check_symmetric(gram, largest)
         _check_same(gram[:, some], self.between(sample, sample[some]), largest)
 
-    def kept(self, threads: int) -> KernelRows:
-        """Return the same kernel with memory for its whole matrix."""
-        if self.size > _MOST_COMPLETED or seconds_left() < math.inf:
+    def kept(self, threads: int, n_classes: int) -> KernelRows:
+        """Return the same kernel with memory for its whole matrix, for problems on class pairs."""
+        if 2 * self.size > _MOST_COMPLETED * n_classes or seconds_left() < math.inf:
             return _MemoizedRows(self)
         self._check_consistency()
         matrix = np.empty((self.size, self.size))
@@ -188,14 +188,14 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
 class CallableRows(BatchRows):
     """A user's function that is the whole kernel. A call may have a large fixed cost."""
 
-    def kept(self, threads: int) -> KernelRows:
+    def kept(self, threads: int, n_classes: int) -> KernelRows:
         """Ask for the whole matrix in one call, unless a deadline may cut the fit short.
 
         A small block is asked for again, since no single call shows that values depend on the
         batch, which would spoil every prediction.
         """
         if seconds_left() < math.inf:
-            return super().kept(threads)
+            return super().kept(threads, n_classes)
         rows = sample_of(np.arange(self.size), min(self.size // 2 + 1, _MOST_COMPARED))
         columns = rows[::-2]
         block = call_checked(self.function, self.X[rows], self.X[columns]).copy()
@@ -250,7 +250,9 @@ class _BatchTargets(tiles.PackedTargets):
         return engine.float64.RowCache(storage, diagonal, _ROWS_PER_FILL, fill)
 
 
-def remembered(rows: KernelRows, memory: float, threads: int) -> tuple[KernelRows, float]:
+def remembered(
+    rows: KernelRows, memory: float, threads: int, n_classes: int
+) -> tuple[KernelRows, float]:
     """Keep a Python kernel's values if its whole matrix fits in `memory` bytes.
 
     Return the kernel, unchanged if it is of another kind or too large, and the bytes left over.
@@ -258,7 +260,7 @@ def remembered(rows: KernelRows, memory: float, threads: int) -> tuple[KernelRow
     left = memory - 8.0 * rows.size**2
     if left < 0 or not isinstance(rows, BatchRows):
         return rows, memory
-    return rows.kept(threads), left
+    return rows.kept(threads, n_classes), left
 
 
 class _MemoizedRows(BatchRows):

@@ -245,7 +245,7 @@ class Folds:
             tasks[key][number] = replace(fold.task, formulation=formulation)
         shared, room = {}, settings.cache_bytes / len(tasks)
         for key, own in tasks.items():
-            trainer = Trainer(formulation, self.data, choices[key], control)
+            trainer = Trainer(formulation, self.data, choices[key], control, like=self._trainer)
             shared[key] = Continuation(trainer, own, self._members, room)
         return [shared[key] for key in keys]
 

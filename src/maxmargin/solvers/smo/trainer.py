@@ -17,6 +17,7 @@ from maxmargin._idioms import lazy
 from maxmargin._threads import parallel_map
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.choice import factory_for
+from maxmargin.backends.factory import BackendFactory
 from maxmargin.backends.policy import Policy
 from maxmargin.calibration.held_out import SolvedPair, without_rows
 from maxmargin.calibration.platt_scaling import Calibrator
@@ -104,10 +105,12 @@ class Trainer:
         settings: Settings,
         control: Control,
         origin: Floats | None = None,
+        like: Trainer | None = None,
     ) -> None:
         """Fit the kernel to the data, and pack the rows.
 
-        `origin` is subtracted from a linear kernel's rows. By default it is chosen here.
+        `origin` is subtracted from a linear kernel's rows. By default it is chosen here. `like`
+        is a trainer on the same rows, whose stored kernel matrix is used if the kernels are equal.
         """
         if formulation.loss_smoothing and settings.device != "cpu":
             raise ValueError(
@@ -131,8 +134,15 @@ class Trainer:
         policy = Policy(
             settings.cache_bytes, settings.thresholds, is_smoothed=formulation.loss_smoothing > 0
         )
-        with limited_by(lambda: self._cutoff - time.monotonic()):
-            self.factory = factory_for(kernel, X, str(settings.device), policy, self.threads)
+        if like and like.factory.rows.stored is not None and like.space.kernel == kernel:
+            policy = replace(policy, cache_bytes=like.factory.policy.cache_bytes)
+            self.factory: BackendFactory = replace(like.factory, policy=policy)
+        else:
+            n_classes = 2 if data.labels is None else len(data.labels)
+            with limited_by(lambda: self._cutoff - time.monotonic()):
+                self.factory = factory_for(
+                    kernel, X, str(settings.device), policy, self.threads, n_classes
+                )
         self.linear_starts = LinearStarts(self.factory)
         self._options: dict[str, Any] = {
             "valid_kernel": kernel.is_valid,
