@@ -70,39 +70,60 @@ class RowCache {
   void accumulate(std::span<const Index> variables, const Coefficients<T>& coefficients,
                   const Sums& sums, int threads) {
     fetch(variables);
-    constexpr Index chunk = 1024, ahead = 2 * kPanel<T>, line = 64 / sizeof(T);
-    if (Index(variables.size()) * size() < kParallelWork) threads = 1;
+    constexpr Index chunk = 1024, line = 64 / sizeof(T);
+    const Index sources = variables.size();
+    if (sources * size() < kParallelWork) threads = 1;
     parallel_for(ceil_div(size(), chunk), threads, [&](Index c) {
-      for (Index first = 0; first < coefficients.sources; first += kBatch) {
-        const Index count = min<Index>(kBatch, coefficients.sources - first);
-        for (Index at = c * chunk; at < min(size(), (c + 1) * chunk); at += kPanel<T>) {
-          const T* rows[kBatch];
-          for (Index s = 0; s < count; ++s) {
-            rows[s] = row(variables[first + s]) + at;
-            // The hardware prefetcher cannot follow this many rows at once.
-            for (Index t = 0; t < kPanel<T>; t += line) __builtin_prefetch(rows[s] + ahead + t);
+      const Index begin = c * chunk, end = min(size(), begin + chunk);
+      for (Index first = 0; first < sources; first += kBatch) {
+        const Index count = min<Index>(kBatch, sources - first);
+        const T* rows[kBatch];
+        for (Index s = 0; s < count; ++s) rows[s] = row(variables[first + s]) + begin;
+        // The hardware cannot prefetch this many rows at once. So the next batch is prefetched
+        // here, one row after another, at the pace at which this one is read.
+        Index next = first + kBatch, ahead = begin;
+        for (Index at = begin; at < end; at += kPanel<T>) {
+          for (Index s = 0; s < count && next < sources; ++s) {
+            for (Index t = 0; t < kPanel<T>; t += line)
+              __builtin_prefetch(row(variables[next]) + ahead + t, 0, 2);
+            if ((ahead += kPanel<T>) >= end) ahead = begin, ++next;
           }
           add_batch<T>(coefficients.batches[first / kBatch], rows, sums, at, kPanel<T>);
+          for (Index s = 0; s < count; ++s) rows[s] += kPanel<T>;
         }
       }
     });
   }
 
-  // Writes K(variables, variables) to padded rows. Returns false, and writes nothing, if the rows
-  // do not fit the cache or if fetching the missing ones costs over twice the submatrix.
-  bool gather(std::span<const Index> variables, T* out, int threads) {
+  // Returns the positions in `variables` of those whose rows are not cached.
+  std::vector<Index> missing(std::span<const Index> variables) const {
+    std::vector<Index> positions;
+    for (std::size_t a = 0; a < variables.size(); ++a)
+      if (!holds(variables[a])) positions.push_back(a);
+    return positions;
+  }
+
+  // Writes K(variables, variables) to padded rows. By symmetry, a value is known if either of its
+  // rows is cached. `rest` has the others: the padded matrix among the missing variables.
+  void gather(std::span<const Index> variables, const T* rest, T* out, int threads) const {
     const Index count = variables.size(), stride = round_up(count, kRowPadding);
-    const Index held =
-        std::count_if(variables.begin(), variables.end(), [&](Index i) { return holds(i); });
-    if (count > capacity() || (count - held) * size() > 2 * count * count) return false;
-    fetch(variables);
+    const std::vector<Index> absent = missing(variables);
+    const Index absent_count = absent.size(), rest_stride = round_up(absent_count, kRowPadding);
+    // Nearly every read misses the processor's cache, so gather the upper triangle and mirror it.
     parallel_for(count, threads, [&](Index a) {
+      T* to = out + a * stride;
+      const Index earlier = std::lower_bound(absent.begin(), absent.end(), a) - absent.begin();
+      std::fill(to + count, to + stride, T(0));
+      if (!holds(variables[a])) {
+        for (Index b = earlier; b < absent_count; ++b)
+          to[absent[b]] = rest[earlier * rest_stride + b];
+        return;
+      }
       const T* from = row(variables[a]);
-      // Nearly every read misses the processor's cache, so gather one triangle and mirror it.
-      for (Index b = a; b < stride; ++b) out[a * stride + b] = b < count ? from[variables[b]] : 0;
+      for (Index b = 0; b < earlier; ++b) out[absent[b] * stride + a] = from[variables[absent[b]]];
+      for (Index b = a; b < count; ++b) to[b] = from[variables[b]];
     });
     mirror(out, count, stride, threads);
-    return true;
   }
 
  private:

@@ -161,15 +161,25 @@ void bind_cache(nb::module_ module) {
             self->take_as_filled();
           },
           "filled"_a.noconvert(), "diagonal"_a)
+      .def("missing",
+           [](const RowCache<T>& self, Indices variables) {
+             return to_numpy(self.missing(checked(variables, self.size())));
+           })
       .def(
           "gather",
-          [](RowCache<T>& self, Indices variables, Array<T, 2> out, int threads) {
-            require(out.shape(0) == variables.size() &&
-                        Index(out.shape(1)) == round_up(variables.size(), kRowPadding),
-                    "the output needs one padded row for each variable");
-            return self.gather(checked(variables, self.size()), out.data(), threads);
+          [](const RowCache<T>& self, Indices variables, Array<const T, 2> rest, Array<T, 2> out,
+             int threads) {
+            const auto chosen = checked(variables, self.size());
+            const auto is_padded_square = [](const auto& matrix, std::size_t size) {
+              return matrix.shape(0) == size &&
+                     Index(matrix.shape(1)) == round_up(size, kRowPadding);
+            };
+            require(is_padded_square(out, chosen.size()) &&
+                        is_padded_square(rest, self.missing(chosen).size()),
+                    "each matrix needs one padded row for each of its variables");
+            self.gather(chosen, rest.data(), out.data(), threads);
           },
-          "variables"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil())
+          "variables"_a, "rest"_a.noconvert(), "out"_a.noconvert(), "threads"_a, ReleaseGil())
       .def_ro("rows_computed", &RowCache<T>::rows_computed)
       .def(
           "accumulate",

@@ -37,10 +37,12 @@ from maxmargin.tiles.rounding import (
 NEGLIGIBLE = {np.float32: 2.0**-27, np.float64: 2.0**-53}
 #: Among fewer rows, too few tiles could be skipped to repay putting the rows in order.
 _LEAST_ORDERED = 4096
-#: Among fewer rows, symmetry saves less than its extra calls cost.
-_LEAST_SYMMETRIC = 1024
+#: A part of a symmetric product has a multiple of this many rows, which fills batches and panels.
+_SYMMETRIC_UNIT = 96
+#: With fewer multiply-adds between two parts, symmetry saves less than its extra calls cost.
+_LEAST_SYMMETRIC_WORK = 2e6
 #: The kernel cache computes this many rows at a time, as many as a tile holds in registers.
-_ROWS_PER_FILL = 6
+ROWS_PER_FILL = 6
 #: Rows ordered in one native call: few enough that Ctrl-C and `max_time` are seen promptly.
 _ROWS_PER_CALL = 1 << 15
 
@@ -192,14 +194,12 @@ class NativeTiles(tiles.Tiles):
         skip: bool,
         proceed: Callable[[], bool],
     ) -> tuple[Floats, Floats, int] | None:
-        size = len(rows)
-        if self.dtype is not np.float64 or size < _LEAST_SYMMETRIC:
-            return None
-        cost = sum(features.cost for features in self.features) + 16
+        size, cost = len(rows), sum(features.cost for features in self.features) + 16
         # About ten parts, since a part's product with itself gains nothing from the symmetry.
-        step = 256 * int(
-            np.clip(min(size / 10, math.sqrt(tiles.WORK_PER_CALL / cost)) / 256, 1, 16)
-        )
+        work = np.clip((size / 10) ** 2 * cost, _LEAST_SYMMETRIC_WORK, tiles.WORK_PER_CALL)
+        step = _SYMMETRIC_UNIT * math.ceil(min(math.sqrt(work / cost), 4000) / _SYMMETRIC_UNIT)
+        if self.dtype is not np.float64 or size < 2 * step:
+            return None
         parts = [slice(start, start + step) for start in range(0, size, step)]
         sources = [self.sources(rows[part], threads) for part in parts]
         coefficients = [self.coefficients(rows[part], amounts[part]) for part in parts]
@@ -256,7 +256,7 @@ class _NativeTargets(tiles.PackedTargets):
     def cache(self, capacity: int, diagonal: Floats) -> Any:
         storage = tiles.padded_rows(capacity, len(self._rows), self._dtype)
         filler = self.native, self._rows, self._threads
-        return self._types.RowCache(storage, diagonal, _ROWS_PER_FILL, *filler)
+        return self._types.RowCache(storage, diagonal, ROWS_PER_FILL, *filler)
 
 
 def rank_by_locality(dense: Floats) -> Indices | None:

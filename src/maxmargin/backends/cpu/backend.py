@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
+from maxmargin.backends.cpu.class_pairs import ClassRows
 from maxmargin.backends.cpu.products import CpuContext, Updater
 from maxmargin.backends.cpu.verification import Verifier
 from maxmargin.backends.policy import LARGEST_NEWTON_SET, Policy
@@ -81,13 +82,14 @@ class CpuBackend:
         control: Control,
         threads: int,
         known: Residuals | None = None,
+        class_rows: ClassRows | None = None,
     ) -> Self:
         """Choose the problem's precision and order, and compute the residuals of its start.
 
         `known` gives those residuals, and saves a pass over the start's support vectors.
         """
         context = CpuContext(kernel, control, threads, problem.start.shape[:-1])
-        order, given = None, problem
+        context.class_rows, order, given = class_rows, None, problem
         largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max(initial=0.0))
         tiles = policy.tiles(problem, kernel, largest_diagonal)
         if not policy.is_one_working_set(problem.size, kernel):
@@ -173,11 +175,14 @@ class CpuBackend:
         """
         started = time.perf_counter()
         sources, amounts = net_by_row(self.problem, self.beta)
+        subtract: Callable[[Floats, Indices, Floats], None] = self._updater.subtract
+        if self.size > self.working_set_sizes[0] and self.kind != "nu-tube":
+            # Most of the start's support vectors will move again, so their rows go into the cache.
+            sources, subtract = nonzero_columns(self.beta), self._updater.subtract_own
+            amounts = self.beta.take(sources, axis=-1)
         passes = -(-len(sources) // self._context.sources_per_call(self.size))
         for done in range(1, passes + 1):
-            self._updater.subtract(
-                self.residual, sources[done - 1 :: passes], amounts[done - 1 :: passes]
-            )
+            subtract(self.residual, sources[done - 1 :: passes], amounts[..., done - 1 :: passes])
             if done < passes and self._context.control.out_of_time():
                 self.residual += (passes / done - 1) * (self.residual - self.problem.target)
                 self._error += (1 + passes / done) * self.largest_diagonal * np.abs(amounts).sum()

@@ -14,6 +14,7 @@ import numpy as np
 
 from maxmargin._idioms import lazy
 from maxmargin._types import Floats, Indices
+from maxmargin.backends.cpu.class_pairs import ClassRows
 from maxmargin.optim.control import Control, Profile
 from maxmargin.tiles.interface import (
     WORK_PER_CALL,
@@ -43,6 +44,8 @@ class CpuContext:
         self.profile = Profile()
         #: Whether the rows are ordered by locality, so that negligible tiles can be left out.
         self.skip = False
+        #: Kernel values that the class pairs of one fit share, if they do.
+        self.class_rows: ClassRows | None = None
         #: Whether small working sets are solved in float64, whatever the precision of the updates.
         self.stiff = False
 
@@ -75,7 +78,13 @@ class Updater:
     @lazy
     def cache(self) -> Any:
         """The kernel cache: up to `cached_rows` rows of K among `rows`, computed on demand."""
-        return self._targets.cache(self.cached_rows, self.context.kernel.diagonal()[self.rows])
+        context = self.context
+        diagonal = context.kernel.diagonal()[self.rows]
+        if context.class_rows is not None and context.class_rows.is_pair(self.rows):
+            return context.class_rows.cache(
+                self.tiles, self.rows, self.cached_rows, diagonal, context.threads, context.profile
+            )
+        return self._targets.cache(self.cached_rows, diagonal)
 
     def subtract(
         self, residual: Floats, sources: Indices, change: Floats, tiles: Tiles | None = None
@@ -111,14 +120,23 @@ class Updater:
         self._counted = computed
 
     def gram(self, positions: Indices, tiles: Tiles) -> Floats:
-        """Return K among ``rows[positions]``, in the precision of `tiles`."""
+        """Return K among ``rows[positions]``, in the precision of `tiles`.
+
+        Only the values that lie in no cached row or column are computed.
+        """
+        is_cached = self.cached_rows and tiles is self.tiles
+        missing = positions[self.cache.missing(positions)] if is_cached else positions
         context = self.context
-        if self.cached_rows and tiles is self.tiles:
-            out = padded_rows(len(positions), len(positions), tiles.dtype)
-            if self.cache.gather(positions, out, context.threads):
-                return out
-        context.profile.kernel_values += len(positions) ** 2
-        return tiles.gram(self.rows[positions], context.threads, skip=context.skip)
+        context.profile.kernel_values += len(missing) ** 2
+        if len(missing):
+            computed = tiles.gram(self.rows[missing], context.threads, skip=context.skip)
+        else:
+            computed = padded_rows(0, 0, tiles.dtype)
+        if len(missing) == len(positions):
+            return computed
+        whole = padded_rows(len(positions), len(positions), tiles.dtype)
+        self.cache.gather(positions, computed, whole, context.threads)
+        return whole
 
     def take_error(self) -> Floats:
         """Return a bound on the error that each residual has gained since the last call."""
