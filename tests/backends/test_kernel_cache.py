@@ -24,7 +24,7 @@ def kernel():
 
 
 def updater_of(kernel, tiles, rows, class_rows=None):
-    context = CpuContext(kernel, Control(), 2)
+    context = CpuContext(kernel, Control(1e-3), 2)
     context.class_rows = class_rows
     return Updater(context, tiles, rows, cached_rows=len(rows))
 
