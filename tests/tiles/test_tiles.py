@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
+from maxmargin import SVR, kernels
+from maxmargin.kernels.base import lowered
 from maxmargin.tiles.evaluation import bind
 from maxmargin.tiles.expression import Step, Term, affine, decay
 
@@ -21,7 +23,13 @@ def squared(A, B):
     return cdist(A, B, "sqeuclidean")
 
 
+def matern(A, B):
+    z = np.sqrt(5) * cdist(A, B) / 3
+    return (1 + z + z * z / 3) * np.exp(-z)
+
+
 KERNELS = {
+    "matern": (lowered(kernels.Matern(3.0, nu=2.5)), matern),
     "gaussian": (decay(DISTANCE, 0.2), lambda A, B: np.exp(-0.2 * squared(A, B))),
     "power": (Step("power", (affine(DOT, 0.02, 1),), 5), lambda A, B: (0.02 * A @ B.T + 1) ** 5),
     "tanh": (Step("tanh", (affine(DOT, 0.1, -1),)), lambda A, B: np.tanh(0.1 * A @ B.T - 1)),
@@ -54,6 +62,11 @@ def samples(layout, count, seed):
         X = (steps * X).round() / steps
     if layout == "flags":
         X = 0.5 * (X < 0.2)
+    if layout == "many bits":  # some rows have more ones than a byte can count
+        X = 1.0 * (random.random((count, 301)) < random.random((count, 1)) ** 0.5)
+        return X, sp.csr_array(X)
+    if layout == "one-hot":  # the zeros are moved, and values lie on both sides of them
+        X = np.c_[X[:, :3], np.eye(34)[random.integers(34, size=count)] * (X[:, 3:] - 0.5)] + 1
     if layout in ("zeros", "rare"):
         X *= random.random(X.shape) < 2 / np.arange(1, 38) ** 1.3
     if layout != "rare":
@@ -75,7 +88,9 @@ def product(own, other, size, coefficients, skip=False):
 
 
 @pytest.mark.parametrize("targets", [1, 203])
-@pytest.mark.parametrize("layout", ["dense", "zeros", "rare", "bytes", "integers", "flags"])
+@pytest.mark.parametrize(
+    "layout", ["dense", "zeros", "one-hot", "rare", "bytes", "integers", "flags", "many bits"]
+)
 @pytest.mark.parametrize("name", KERNELS)
 def test_products_in_both_precisions(name, layout, targets):
     expression, formula = KERNELS[name]
@@ -102,11 +117,98 @@ def test_each_layout_is_reached():
     assert features("integers").levels is not None
     assert features("bytes").layout.in_bytes
     assert not features("integers").layout.in_bytes
-    assert features("flags").levels is not None
-    assert features("flags").layout.skip_zeros
+    assert features("flags").has_bits
+    assert features("many bits").has_bits
     assert features("dense").levels is None
     assert features("zeros").layout.skip_zeros
     assert features("rare").longest_rare_row > 0 < features("rare").dense.shape[1]
+
+
+def one_hot_table(count, seed):
+    """Standardized numbers and one-hot columns, with rows that repeat or nearly do."""
+    random = np.random.default_rng(seed)
+    codes = [np.eye(size)[random.integers(size, size=count)] for size in (3, 9, 70)]
+    X = np.hstack([random.normal(size=(count, 3)).round(), *codes])
+    X[1::7], X[2::7] = X[0], X[0] + 1e-9 * (np.arange(X.shape[1]) == 1)
+    return 3 * X - 0.7
+
+
+SCALES = np.random.default_rng(0).lognormal(size=85) / 50
+PER_FEATURE = {
+    "laplacian": (
+        kernels.Laplacian(SCALES),
+        lambda A, B: np.exp(-cdist(A, B, "cityblock", w=SCALES)),
+    ),
+    "matern": (kernels.Matern(3 / SCALES, nu=2.5), lambda A, B: matern(A * SCALES, B * SCALES)),
+    "sum": (
+        kernels.Laplacian(SCALES) + 2 * kernels.RBF(SCALES),
+        lambda A, B: (
+            np.exp(-cdist(A, B, "cityblock", w=SCALES))
+            + 2 * np.exp(-cdist(A, B, "sqeuclidean", w=SCALES))
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+@pytest.mark.parametrize("name", PER_FEATURE)
+def test_expanded_distances_stay_within_their_bounds(name, precision):
+    (kernel, formula), X = PER_FEATURE[name], one_hot_table(300, 0)
+    tiles = getattr(bind(lowered(kernel), X, 1), precision)()
+    assert all(form.primitive.startswith("expanded") for form in tiles._forms)
+    rows = np.arange(300)
+    values, expected = tiles.gram(rows, 1)[:, :300], formula(X, X)
+    for at in (0, 1, 2, 5):
+        weights = tiles.rounding.weigh(rows[[at]], np.ones(1))
+        bound = tiles.rounding.error(rows, tiles.rounding.scale[at] * expected[at], weights)
+        assert (np.abs(values[at] - expected[at]) <= bound).all()
+        assert bound.max() < (1e-3 if precision == "float32" else 1e-12)
+
+
+@pytest.mark.parametrize("kernel", [kernels.Laplacian(1e6), kernels.Matern(1e-6, nu=1.5)])
+def test_a_steep_kernel_keeps_its_digits_on_one_hot_columns(kernel):
+    X = one_hot_table(300, 0)
+    z = (X[2, 1] - X[0, 1]) * 1e6 * (1 if isinstance(kernel, kernels.Laplacian) else 3**0.5)
+    expected = np.exp(-z) * (1 if isinstance(kernel, kernels.Laplacian) else 1 + z)
+    assert_allclose(kernel(X, X)[0, 1:3], [1, expected], rtol=1e-14)
+
+
+@pytest.mark.parametrize("name", PER_FEATURE)
+def test_a_score_on_one_hot_columns_does_not_depend_on_its_batch(name):
+    X = one_hot_table(150, 0)
+    model = SVR(kernel=PER_FEATURE[name][0]).fit(X, X[:, 0] + X[:, 4])
+    new = one_hot_table(40, 1) * np.random.default_rng(0).choice([1, 1, 1, -2], (40, 85))
+    assert_array_equal([model.predict(row[None])[0] for row in new], model.predict(new))
+
+
+@pytest.mark.parametrize("stored", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize(
+    "kernel",
+    [kernels.Tanimoto(), kernels.RBF(0.01), kernels.Laplacian(0.01), kernels.Intersection()],
+)
+def test_bits_score_alike_in_any_type_and_beside_any_row(kernel, stored):
+    X, new = samples("many bits", 60, 0)[0], samples("many bits", 41, 1)[0]
+    new[0] = 0
+    model = SVR(kernel=kernel, epsilon=0).fit(stored(X), X[:, :9].sum(axis=1))
+    scores = model.predict(new)
+    for other in (new.astype(bool), np.asfortranarray(new, np.uint8), sp.csr_array(new)):
+        assert_array_equal(model.predict(other), scores)
+    assert_array_equal([model.predict(row[None])[0] for row in new[:5]], scores[:5])
+    counts = np.vstack([new, np.arange(301) % 256])
+    assert_array_equal(model.predict(counts)[:-1], scores)
+    assert_array_equal(model.predict(counts.astype(np.uint8)), model.predict(counts))
+    expected = kernel(counts, X[model.support_]) @ sp.csr_array(model.dual_coef_).toarray()[0]
+    assert_allclose(model.predict(counts), expected + model.intercept_, atol=1e-9)
+    with pytest.raises(ValueError, match="features"):
+        model.predict(new[:, 1:].astype(np.uint8))
+
+
+@pytest.mark.parametrize("stored", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("odd", [2.0, -1.0, 1 - 1e-16])
+def test_one_other_value_rules_out_bits(odd, stored):
+    X = samples("many bits", 60, 0)[0]
+    X[59, 300] = odd
+    assert not bind(DOT, stored(X), 2).features[0].has_bits
 
 
 def test_values_that_only_look_like_integers_are_not_rounded():

@@ -66,7 +66,7 @@ void bind_tiles(nb::module_ module) {
           "__init__",
           [](Targets<T>* self, const OwnedRows& rows, Indices chosen, double reach, int threads) {
             const Table& first = rows.tables[0];
-            require(reach == kInfinity || !(first.levels || first.has_rare()),
+            require(reach == kInfinity || !(first.levels || first.bits || first.has_rare()),
                     "only plain dense tiles can be skipped");
             new (self) Targets<T>(rows, checked(chosen, rows.size()), reach, threads);
           },
@@ -232,7 +232,25 @@ struct FewAtATime {
   }
 };
 
+template <class Value>
+void bind_bits(nb::module_& module) {
+  module.def(
+      "pack_bits",
+      [](Array<const Value, 2> values, Value one, Array<std::uint64_t, 2> bits, Array<double> ones,
+         int threads) {
+        const MatrixOf<Value> matrix{values.data(), Index(values.shape(0)), Index(values.shape(1))};
+        require(bits.shape(0) == values.shape(0) && ones.size() == values.shape(0) &&
+                    Index(bits.shape(1)) == ceil_div(matrix.width, 64),
+                "the bits do not match the table");
+        return pack_bits(matrix, one, bits.data(), ones.data(), threads);
+      },
+      "values"_a.noconvert(), "one"_a, "bits"_a.noconvert(), "ones"_a.noconvert(), "threads"_a,
+      ReleaseGil());
+}
+
 void bind_preparation(nb::module_& module) {
+  bind_bits<std::uint8_t>(module);
+  bind_bits<double>(module);
   module.def("squared_distances", [](Array<const double, 2> dense, Doubles center, int threads) {
     require(center.size() == dense.shape(1), "the center does not match the table");
     return to_numpy(
@@ -253,6 +271,7 @@ void bind_preparation(nb::module_& module) {
 
 void bind_kernels(nb::module_& module) {
   module.attr("FEATURE_RUN") = kFeatureRun;
+  module.attr("MOST_BITS") = kMostBits;
   module.attr("BATCH") = kBatch;
   module.attr("DISTANCE_LOSS") = kDistanceLoss;
   module.attr("DOT_LOSS") = kDotLoss;
@@ -262,6 +281,7 @@ void bind_kernels(nb::module_& module) {
       .value("squared_distance", Primitive::kSquaredDistance)
       .value("expanded_distance", Primitive::kExpandedDistance)
       .value("manhattan", Primitive::kManhattan)
+      .value("expanded_manhattan", Primitive::kExpandedManhattan)
       .value("chi_squared", Primitive::kChiSquared)
       .value("minimum", Primitive::kMinimum);
   nb::enum_<Operation>(module, "Operation")
@@ -280,7 +300,9 @@ void bind_kernels(nb::module_& module) {
       .def(nb::init<Primitive, Array<const double, 2>, Doubles, Doubles, std::optional<Rare>,
                     std::optional<Levels>, bool, double>(),
            "primitive"_a, "dense"_a, "center"_a, "norms"_a, "rare"_a.none(), "levels"_a.none(),
-           "skip_zeros"_a, "guarded_above"_a);
+           "skip_zeros"_a, "guarded_above"_a)
+      .def(nb::init<Primitive, Array<const std::uint64_t, 2>, Index, double, Doubles>(),
+           "primitive"_a, "bits"_a, "width"_a, "quantum"_a, "norms"_a);
   nb::class_<OwnedRows>(module, "Rows")
       .def(nb::init<std::vector<OwnedTable>,
                     const std::vector<std::tuple<Operation, int, int, double, double>>&>())

@@ -35,6 +35,7 @@ struct Cluster {
   Buffer<T> values;  // [varying feature][source]
 
   Cluster() = default;
+  // `sources` points at the batch's own rows.
   Cluster(const T* sources, Index width, Index first_source, int source_count)
       : first(first_source),
         count(source_count),
@@ -43,9 +44,7 @@ struct Cluster {
     varying.reserve(width);
     values.reserve(width * kSlots);
     for (Index k = 0; k < width; ++k) {
-      const auto value = [&](Index s) {
-        return sources[(first + min<Index>(s, count - 1)) * width + k];
-      };
+      const auto value = [&](Index s) { return sources[min<Index>(s, count - 1) * width + k]; };
       bool same = true;
       for (Index s = 1; s < count && same; ++s) same = value(s) == value(0);
       common[k] = value(0);

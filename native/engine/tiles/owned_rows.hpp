@@ -18,6 +18,19 @@ struct OwnedTable {
   Doubles center, norms;
   std::optional<Rare> rare;
   std::optional<Levels> levels;
+  Array<const std::uint64_t, 2> bits;
+
+  // A table of binary features, each 0 or `quantum`.
+  OwnedTable(Primitive primitive, Array<const std::uint64_t, 2> words, Index width, double quantum,
+             Doubles squared_norms)
+      : norms(squared_norms), bits(words) {
+    view = {primitive, Index(bits.shape(0)), width, nullptr, nullptr, norms.data()};
+    view.bits = bits.data();
+    view.quantum = quantum;
+    require(0 < width && width < kMostBits && Index(bits.shape(1)) == view.bit_words() &&
+                Index(norms.size()) == view.size,
+            "the bits or the norms do not match the table");
+  }
 
   OwnedTable(Primitive primitive, Array<const double, 2> dense_part, Doubles center_row,
              Doubles squared_norms, std::optional<Rare> rare_part, std::optional<Levels> integers,
@@ -29,10 +42,12 @@ struct OwnedTable {
         levels(integers) {
     view = {primitive,    Index(dense.shape(0)), Index(dense.shape(1)),
             dense.data(), center.data(),         norms.data()};
-    view.skip_zeros = skip_zeros;
+    view.skip_zeros = skip_zeros && !levels;
     view.guarded_above = guarded_above;
     require(Index(center.size()) == view.width && Index(norms.size()) == view.size,
             "the center or the norms do not match the table");
+    require(skip_zeros || primitive != Primitive::kExpandedManhattan,
+            "the expanded Manhattan distance must skip zeros");
     if (rare) {
       const auto& [starts, columns, values] = *rare;
       require(Index(starts.size()) == view.size + 1 && columns.size() == values.size() &&
@@ -49,7 +64,7 @@ struct OwnedTable {
               "the levels do not match the table");
       view.levels = values.data();
       view.quantum = quantum;
-      view.in_bytes = kByteProducts && fit_bytes && !skip_zeros;
+      view.in_bytes = kByteProducts && fit_bytes;
     }
   }
 };

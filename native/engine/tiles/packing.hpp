@@ -18,7 +18,7 @@ inline constexpr Index kStrip = 2 * kLanes<T>;
 template <class T>
 inline constexpr Index kPanel = 4 * kStrip<T>;
 
-// Returns the squared norm of a row's integer levels.
+// Returns the squared norm of a row's integer levels, or the count of its ones.
 inline std::int32_t level_norm(const Table& table, Index row) {
   return std::int32_t(table.norms[row] / (table.quantum * table.quantum) + 0.5);
 }
@@ -40,20 +40,6 @@ inline std::uint32_t write_bytes(const Table& table, Index row, int shift,
   return sum;
 }
 
-// Returns a mask whose bit k is set if value k is not zero, for up to 64 values.
-template <class Value>
-std::uint64_t nonzero_flags(const Value* values, Index count) {
-  std::uint8_t bytes[64] = {};
-  for (Index k = 0; k < count; ++k) bytes[k] = values[k] != 0;
-  std::uint64_t flags = 0;
-  for (Index k = 0; k < count; k += 8) {
-    std::uint64_t eight;
-    std::memcpy(&eight, bytes + k, 8);
-    flags |= (eight * 0x0102040810204080 >> 56) << k;  // gathers the low bits of eight bytes
-  }
-  return flags;
-}
-
 // Chosen rows, packed one after another in the precision T, with a copy for each pairwise term.
 template <class T>
 struct Sources {
@@ -61,11 +47,21 @@ struct Sources {
     std::int32_t column;
     T value;
   };
+  template <class Item>
+  struct Lists {
+    std::vector<std::span<const Item>> of;  // by source
+    std::vector<Buffer<Item>> store;        // by part
+
+    void resize(Index sources, Index parts) { of.resize(sources), store.resize(parts); }
+  };
   struct Term {
     Buffer<T> dense, bases;
     Buffer<std::uint8_t> bytes;
-    std::vector<std::span<const NonZero>> nonzeros;  // by source
-    std::vector<Buffer<NonZero>> nonzero_store;      // by part
+    Lists<NonZero> nonzeros;
+    // The columns that have a non-zero, if they are worth prefetching.
+    std::vector<std::int32_t> used_columns;
+    Lists<std::uint32_t> nibbles;  // each is 16 × its position + its value
+    Buffer<std::int32_t> ones;
   };
 
   const Rows& rows;
@@ -78,6 +74,7 @@ struct Sources {
     parallel_for(parts(), threads, [&](Index part) {
       for (std::size_t t = 0; t < terms.size(); ++t) pack(rows.tables[t], terms[t], part);
     });
+    for (std::size_t t = 0; t < terms.size(); ++t) list_used_columns(rows.tables[t], terms[t]);
   }
   Sources(const Sources&) = delete;
 
@@ -86,10 +83,15 @@ struct Sources {
   // Returns a `Cluster` for each batch, in the first term's features.
   std::vector<Cluster<T>> clusters(int threads) const {
     std::vector<Cluster<T>> all(ceil_div(size(), kBatch));
+    const Index width = rows.tables[0].width;
     parallel_for(parts(), threads, [&](Index part) {
-      for (Index first = part * kPart; first < end_of(part); first += kBatch)
-        all[first / kBatch] = Cluster<T>(terms[0].dense.data(), rows.tables[0].width, first,
-                                         min<Index>(kBatch, size() - first));
+      Buffer<T> points(kBatch * width);
+      for (Index first = part * kPart; first < end_of(part); first += kBatch) {
+        const int count = min<Index>(kBatch, size() - first);
+        for (int s = 0; s < count; ++s)
+          rows.tables[0].read(chosen[first + s], points.data() + s * width);
+        all[first / kBatch] = Cluster<T>(points.data(), width, first, count);
+      }
     });
     return all;
   }
@@ -102,41 +104,73 @@ struct Sources {
   Index end_of(Index part) const { return min(size(), (part + 1) * kPart); }
 
   void allocate(const Table& table, Term& term) const {
-    if (table.in_bytes) term.bytes.resize(size() * 4 * table.words());
-    if (table.levels && !table.skip_zeros) return;  // 16-bit levels are read in place
-    if (!table.is_binary()) term.dense.resize(size() * table.width), term.bases.resize(size());
-    if (!table.skip_zeros) return;
-    term.nonzeros.resize(size());
-    term.nonzero_store.resize(parts());
+    if (table.bits) {
+      term.nibbles.resize(size(), parts());
+      term.ones.resize(size());
+    } else if (table.levels) {  // 16-bit levels are read in place
+      if (table.in_bytes) term.bytes.resize(size() * 4 * table.words());
+    } else {
+      term.bases.resize(size());
+      if (table.skip_zeros)
+        term.nonzeros.resize(size(), parts());
+      else
+        term.dense.resize(size() * table.width);
+    }
   }
 
   void pack(const Table& table, Term& term, Index part) const {
-    const Index begin = part * kPart, end = end_of(part), width = table.width;
-    for (Index s = begin; s < end; ++s) {
+    if (table.bits) return list_nibbles(table, term, part);
+    if (table.skip_zeros) return list_nonzeros(table, term, part);
+    for (Index s = part * kPart; s < end_of(part); ++s) {
       if (table.in_bytes)
         write_bytes(table, chosen[s], kByteShift, term.bytes.data() + s * 4 * table.words());
-      if (term.bases.empty()) continue;
+      if (table.levels) continue;
       table.prefetch(chosen, s);
-      table.read(chosen[s], term.dense.data() + s * width);
+      table.read(chosen[s], term.dense.data() + s * table.width);
       term.bases[s] = table.base(chosen[s]);
     }
-    if (!table.skip_zeros) return;
-    auto& store = term.nonzero_store[part];
-    store.resize((end - begin) * width + 1);
+  }
+
+  void list_nonzeros(const Table& table, Term& term, Index part) const {
+    auto& store = term.nonzeros.store[part];
+    store.resize((end_of(part) - part * kPart) * table.width);
     NonZero* next = store.data();
-    for (Index s = begin; s < end; ++s) {
+    for (Index s = part * kPart; s < end_of(part); ++s) {
       const NonZero* first = next;
-      const auto collect = [&](const auto* row) {
-        for (Index k = 0; k < width; k += 64)
-          for (auto flags = nonzero_flags(row + k, min<Index>(64, width - k)); flags;
-               flags &= flags - 1) {
-            const Index column = k + std::countr_zero(flags);
-            *next++ = {std::int32_t(column), T(row[column])};
-          }
-      };
-      table.is_binary() ? collect(table.levels_of(chosen[s]))
-                        : collect(term.dense.data() + s * width);
-      term.nonzeros[s] = {first, next};
+      double length = 0;
+      table.prefetch(chosen, s);
+      table.for_each_nonzero(chosen[s], [&](Index column, double value) {
+        *next++ = {std::int32_t(column), T(value)};
+        length += std::abs(value);
+      });
+      term.nonzeros.of[s] = {first, next};
+      term.bases[s] = table.base(chosen[s], length);
+    }
+  }
+
+  void list_used_columns(const Table& table, Term& term) const {
+    // In a narrower panel nearly all are used, and the hardware prefetches them.
+    constexpr Index kLeastWidth = 64;
+    if (!table.skip_zeros || table.has_rare() || table.width < kLeastWidth) return;
+    std::vector<std::uint8_t> is_used(table.width);
+    for (const auto nonzeros : term.nonzeros.of)
+      for (const NonZero& each : nonzeros) is_used[each.column] = true;
+    for (Index k = 0; k < table.width; ++k)
+      if (is_used[k]) term.used_columns.push_back(k);
+  }
+
+  void list_nibbles(const Table& table, Term& term, Index part) const {
+    Index most = 0;
+    for (Index s = part * kPart; s < end_of(part); ++s)
+      most += min<Index>(term.ones[s] = level_norm(table, chosen[s]), table.nibbles());
+    auto& store = term.nibbles.store[part];
+    store.resize(most);
+    std::uint32_t* next = store.data();
+    for (Index s = part * kPart; s < end_of(part); ++s) {
+      const std::uint32_t* first = next;
+      for_each_nibble(table.bits_of(chosen[s]), table.bit_words(),
+                      [&](Index position, unsigned nibble) { *next++ = 16 * position + nibble; });
+      term.nibbles.of[s] = {first, next};
     }
   }
 };
@@ -145,11 +179,13 @@ struct Sources {
 template <class T>
 struct Targets {
   struct Term {
-    Buffer<T> strips, bases;                         // [strip][feature][target]
+    // [strip][feature][target]. Where zeros are skipped, a strip is a whole panel.
+    Buffer<T> strips, bases;
     Buffer<std::int32_t> level_strips, level_bases;  // [strip][word][target]
-    Buffer<std::uint8_t> flags;                      // [panel][feature][target]
-    std::vector<InvertedIndex<T>> rare;              // one for each chunk
-    double longest = 0;                              // of the rows, where dot products are guarded
+    Buffer<std::uint8_t> nibbles;                    // [panel][position][byte_of(target)]
+    Buffer<LaneOf<Bits<T>>> ones;
+    std::vector<InvertedIndex<T>> rare;  // one for each chunk
+    double longest = 0;                  // of the rows, where dot products are guarded
   };
 
   const Rows& rows;
@@ -168,11 +204,13 @@ struct Targets {
   Targets(const Rows& from, std::span<const Index> chosen, double squared_reach, int threads)
       : rows(from),
         size(chosen.size()),
-        panel(size <= kStrip<T> && !any(&Table::levels) ? kStrip<T> : kPanel<T>),
-        chunk(any(&Table::rare_starts) ? 2048
-              : size >= 16384          ? 512
-              : size > 512             ? 128
-                                       : kPanel<T>),
+        panel(size <= kStrip<T> && !rows.any(&Table::levels) && !rows.any(&Table::bits)
+                  ? kStrip<T>
+                  : kPanel<T>),
+        chunk(rows.any(&Table::rare_starts) ? 2048
+              : size >= 16384               ? 512
+              : size > 512                  ? 128
+                                            : kPanel<T>),
         reach(squared_reach),
         terms(rows.tables.size()) {
     for (std::size_t t = 0; t < terms.size(); ++t) allocate(rows.tables[t], terms[t]);
@@ -192,16 +230,11 @@ struct Targets {
   bool skips() const { return reach < kInfinity; }
 
  private:
-  template <class Member>
-  bool any(Member member) const {
-    return std::any_of(rows.tables.begin(), rows.tables.end(),
-                       [&](const Table& t) { return t.*member != nullptr; });
-  }
-
   void allocate(const Table& table, Term& term) const {
     const Index padded = round_up(size, panel);
-    if (table.is_binary()) {
-      term.flags.resize(padded * (table.width + 1));
+    if (table.bits) {
+      term.nibbles.resize(padded * table.nibbles());
+      term.ones.resize(padded);
     } else if (table.levels) {
       term.level_strips.resize(padded * table.words());
       term.level_bases.resize(padded);
@@ -230,12 +263,11 @@ struct Targets {
     Buffer<std::uint8_t> bytes(table.in_bytes ? 4 * table.words() : 0);
     for (Index i = 0, at = c * chunk; i < round_up(count, panel); ++i, ++at) {
       const Index row = part[min(i, count - 1)];
-      if (table.is_binary()) {
-        // The row's count of ones follows its flags, as one more feature.
-        std::uint8_t* to = term.flags.data() + at / panel * panel * (table.width + 1) + at % panel;
-        const std::int16_t* from = table.levels_of(row);
-        for (Index k = 0, width = table.width; k < width; ++k) to[k * kPanel<T>] = from[k];
-        to[table.width * kPanel<T>] = level_norm(table, row);
+      if (table.bits) {
+        scatter_nibbles(table, term, row, at);
+      } else if (table.skip_zeros) {
+        table.prefetch(part, i);
+        scatter_nonzeros(table, term, row, at);
       } else if (table.levels) {
         constexpr Index strip = kStrip<std::int32_t>;
         const Index words = table.words();
@@ -257,6 +289,29 @@ struct Targets {
       }
     }
     if (table.has_rare()) term.rare[c].build(table, part);
+  }
+
+  // The next two write a row as target `at`. The first target of a panel clears it.
+  void scatter_nibbles(const Table& table, Term& term, Index row, Index at) const {
+    const Index place = at % kPanel<T>;
+    std::uint8_t* to = term.nibbles.data() + (at - place) * table.nibbles();
+    if (place == 0) std::fill_n(to, kPanel<T> * table.nibbles(), 0);
+    to += byte_of<T>(place);
+    for_each_nibble(table.bits_of(row), table.bit_words(),
+                    [to](Index position, unsigned nibble) { to[position * kPanel<T>] = nibble; });
+    term.ones[at] = level_norm(table, row);
+  }
+
+  void scatter_nonzeros(const Table& table, Term& term, Index row, Index at) const {
+    const Index place = at & (panel - 1);
+    T* to = term.strips.data() + (at - place) * table.width;
+    if (place == 0) std::fill_n(to, panel * table.width, T(0));
+    double length = 0;
+    table.for_each_nonzero(row, [&](Index column, double value) {
+      to[column * panel + place] = value;
+      length += std::abs(value);
+    });
+    term.bases[at] = table.base(row, length);
   }
 
   // Computes the bounding boxes of chunk c and of its panels.

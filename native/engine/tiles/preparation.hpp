@@ -5,19 +5,22 @@
 #include <numeric>
 
 #include "common/threads.hpp"
+#include "engine/tiles/bits.hpp"
 
 namespace maxmargin {
 
 // A view of a dense row-major matrix.
-struct Matrix {
-  const double* values;
+template <class Value>
+struct MatrixOf {
+  const Value* values;
   Index rows, width;
 
-  const double* operator[](Index row) const { return values + row * width; }
+  const Value* operator[](Index row) const { return values + row * width; }
 };
+using Matrix = MatrixOf<double>;
 
-template <class Visit>
-void for_each_row(const Matrix& matrix, int threads, Visit visit) {
+template <class Value, class Visit>
+void for_each_row(const MatrixOf<Value>& matrix, int threads, Visit visit) {
   const Index step = ceil_div(1 << 17, matrix.width + 1);
   parallel_for(ceil_div(matrix.rows, step), threads, [&](Index part) {
     for (Index row = part * step; row < min(matrix.rows, (part + 1) * step); ++row) visit(row);
@@ -64,6 +67,36 @@ inline bool quantize(const Matrix& matrix, double quantum, std::int16_t* levels,
     if (misses) exact = false;
   });
   return exact;
+}
+
+// Packs each row into words of bits, and counts its ones. Returns whether every value is 0 or
+// `one`.
+template <class Value>
+bool pack_bits(const MatrixOf<Value>& matrix, Value one, std::uint64_t* bits, double* ones,
+               int threads) {
+  const Index width = matrix.width, words = ceil_div(width, 64);
+  std::atomic<bool> is_binary = true;
+  const auto pack = [&](Index row) {
+    if (!is_binary) return;
+    Index count = 0;
+    bool has_other = false;
+    const auto pack_word = [&](Index word, Index size) {
+      const Value* x = matrix[row] + 64 * word;
+      std::conditional_t<sizeof(Value) == 1, std::uint8_t, Index> others = 0;
+      for (Index k = 0; k < size; ++k) others += (x[k] != 0) & (x[k] != one);
+      has_other |= others != 0;
+      count += std::popcount(bits[row * words + word] =
+                                 mask_of(size, [x](Index k) { return x[k] != 0; }));
+    };
+    for (Index word = 0; word < width / 64; ++word) pack_word(word, 64);
+    if (width % 64) pack_word(words - 1, width % 64);
+    ones[row] = count;
+    if (has_other) is_binary = false;
+  };
+  // Most other data show it in their first row, before any thread is woken.
+  if (matrix.rows) pack(0);
+  if (is_binary) for_each_row(matrix, threads, pack);
+  return is_binary;
 }
 
 }  // namespace maxmargin

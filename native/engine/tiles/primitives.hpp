@@ -10,6 +10,9 @@ namespace maxmargin {
 // grow slowly.
 inline constexpr Index kFeatureRun = 128;
 
+// Up to this many features, a panel of targets takes at most half of the L1 cache.
+inline constexpr Index kWidestNarrow = 2048 / kVectorBytes;
+
 // Prefetches the strip of targets that is read next, evenly while the groups of a batch work
 // through the present one. Left to the hardware, the first group would wait for memory and the
 // others leave it idle.
@@ -47,10 +50,14 @@ struct TermTile {
   T* out;  // [source][target]
 
   void compute() const {
-    if (table.is_binary()) return counted_products();
+    if (table.bits) {
+      const bool is_product =
+          table.primitive == Primitive::kDot || table.primitive == Primitive::kMinimum;
+      return is_product ? counted_ones<false>() : counted_ones<true>();
+    }
     if (table.levels)
       return table.in_bytes ? exact_products<kByteProducts>() : exact_products<false>();
-    if (table.skip_zeros) return panel == kStrip<T> ? sparse_products<2>() : sparse_products<8>();
+    if (table.skip_zeros) return panel == kStrip<T> ? sparse_sums<2>() : sparse_sums<8>();
     const bool expanded = table.primitive == Primitive::kExpandedDistance;
     with_summand(expanded ? Primitive::kDot : table.primitive,
                  [&]<Primitive p>() { dense_sums<p>(); });
@@ -59,7 +66,7 @@ struct TermTile {
  private:
   static constexpr int lanes = kLanes<T>;
 
-  T factor() const { return table.primitive == Primitive::kExpandedDistance ? -2 : 1; }
+  T factor() const { return table.is_expanded() ? -2 : 1; }
 
   // Calls visit<group>(g) for each group of the batch's sources, of which g is the first. The last
   // group may be smaller. Two or three sources take as long as four, as each sum waits for itself.
@@ -71,96 +78,146 @@ struct TermTile {
     if (batch.count - g == 1) visit.template operator()<1>(g);
   }
 
-  // Sums over all the dense columns, for one run of features and one strip of targets at a time.
+  // Sums over all the dense columns. A narrow panel stays in the L1 cache, so each group of sources
+  // crosses all of it. A wide one is taken one run of features and one strip at a time.
   template <Primitive primitive>
   void dense_sums() const {
     const Index width = table.width;
+    if (width <= kWidestNarrow)
+      return for_each_group([&]<int group>(int g) { add_run<primitive, group>(g, 0, panel, 0); });
     const T* strips = target.strips.data() + first_target * width;
-    for (Index run = 0; run == 0 || run < width; run += kFeatureRun)
+    for (Index run = 0; run < width; run += kFeatureRun)
       for (Index t = 0; t < panel; t += kStrip<T>) {
         const Index next = t + kStrip<T> < panel       ? (t + kStrip<T>)*width + run * kStrip<T>
                            : run + kFeatureRun < width ? (run + kFeatureRun) * kStrip<T>
                                                        : panel * width;
         Prefetcher ahead(strips + next, batch.count);
-        for_each_group([&]<int group>(int g) { add_run<primitive, group>(g, t, run, ahead); });
+        for_each_group(
+            [&]<int group>(int g) { add_run<primitive, group>(g, t, t + kStrip<T>, run, ahead); });
       }
   }
 
-  // Adds one run of features to the sums of `group` sources from g, and of the strip from t.
+  // Adds one run of features to the sums of `group` sources from g, and of the targets from `begin`
+  // to `end`. `ahead` is a prefetcher or nothing. Inlined, its loop would run out of registers.
   template <Primitive primitive, int group>
-  [[gnu::always_inline]] void add_run(int g, Index t, Index run, Prefetcher& ahead) const {
-    const Index width = table.width, length = min(kFeatureRun, width - run);
-    const T* strip = target.strips.data() + (first_target + t) * width + run * kStrip<T>;
+  [[gnu::noinline]] void add_run(int g, Index begin, Index end, Index run, auto&... ahead) const {
+    constexpr bool is_whole = sizeof...(ahead) == 0;
+    const Index width = table.width, length = min(kFeatureRun, width - run), stride = panel;
+    const bool is_first = is_whole || run == 0;
     const T* x[group];
-    for (int s = 0; s < group; ++s) x[s] = source.dense.data() + batch[g + s] * width + run;
-    Vec<T> sums[group][2] = {};
-    for (Index k = 0; k < length; ++k) {
-      ahead.step();
-      const Vec<T> y0 = load(strip + k * kStrip<T>), y1 = load(strip + k * kStrip<T> + lanes);
-#pragma GCC unroll 6
-      for (int s = 0; s < group; ++s) {
-        sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
-        sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
-      }
-    }
-    const T scale = factor();
-    const T* bases = target.bases.data() + first_target + t;
+    T own[group];
 #pragma GCC unroll 6
     for (int s = 0; s < group; ++s) {
-      T* to = out + (g + s) * panel + t;
-      const T* from = run == 0 ? bases : to;
-      const T base = run == 0 ? source.bases[batch[g + s]] : 0;
-      store(to, sums[s][0] * scale + (load(from) + base));
-      store(to + lanes, sums[s][1] * scale + (load(from + lanes) + base));
+      x[s] = source.dense.data() + batch[g + s] * width + run;
+      own[s] = is_first ? source.bases[batch[g + s]] : 0;
+    }
+    const T* strip = target.strips.data() + (first_target + begin) * width + run * kStrip<T>;
+    const T* bases = target.bases.data() + first_target + begin;
+    const T scale = factor();
+    T* to = out + g * stride + begin;
+    for (T* const last = to + (end - begin); to < last; to += kStrip<T>, bases += kStrip<T>) {
+      Vec<T> sums[group][2] = {};
+      for (Index k = 0; k < length; ++k, strip += kStrip<T>) {
+        (ahead.step(), ...);
+        const Vec<T> y0 = load(strip), y1 = load(strip + lanes);
+#pragma GCC unroll 6
+        for (int s = 0; s < group; ++s) {
+          sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
+          sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
+        }
+      }
+#pragma GCC unroll 2
+      for (int v = 0; v < 2; ++v) {
+        const Vec<T> base = load(bases + v * lanes);
+#pragma GCC unroll 6
+        for (int s = 0; s < group; ++s) {
+          T* at = to + s * stride + v * lanes;
+          store(at, sums[s][v] * scale + (is_first ? base + own[s] : load(at)));
+        }
+      }
     }
   }
 
-  // Multiplies only each source's non-zeros by the dense targets.
   template <int vectors>
-  void sparse_products() const {
-    const T* strips = target.strips.data() + first_target * table.width;
+  void sparse_sums() const {
+    switch (table.primitive) {
+      case Primitive::kExpandedManhattan:
+        return sum_nonzeros<Primitive::kExpandedManhattan, vectors>();
+      case Primitive::kMinimum:
+        return sum_nonzeros<Primitive::kMinimum, vectors>();
+      default:
+        return sum_nonzeros<Primitive::kDot, vectors>();
+    }
+  }
+
+  // Sums over each source's non-zeros alone, for a summand that is zero where the source is.
+  template <Primitive primitive, int vectors>
+  [[gnu::noinline]] void sum_nonzeros() const {
+    const T* columns = target.strips.data() + first_target * table.width;
     const T* bases = target.bases.data() + first_target;
-    const Index next_strip = table.width * kStrip<T>;
+    const auto* lists = source.nonzeros.of.data();
     const T scale = factor();
-    for (int s = 0; s < batch.count; ++s) {
-      const Index member = batch.members[s];
+    const std::span<const std::int32_t> used = source.used_columns;
+    const bool has_next = (first_target + panel) * table.width < Index(target.strips.size());
+    const T* next = has_next ? columns + panel * table.width : columns;
+    T* to = out;
+    for (const Index member : std::span(batch.members, batch.count)) {
+      // The sources share out the prefetching of what they will read of the next panel.
+      for (std::size_t i = member; i < used.size(); i += sources.size())
+        for (Index t = 0; t < vectors * lanes; t += 64 / sizeof(T))
+          __builtin_prefetch(next + Index{used[i]} * vectors * lanes + t, 0, 2);
       Vec<T> sums[vectors] = {};
-      for (const auto [column, value] : source.nonzeros[member]) {
-        const T* y = strips + column * kStrip<T>;
+      for (const auto [column, value] : lists[member]) {
+        const T* y = columns + Index{column} * vectors * lanes;
 #pragma GCC unroll 8
         for (int v = 0; v < vectors; ++v)
-          sums[v] += value * load(y + v / 2 * next_strip + v % 2 * lanes);
+          sums[v] += summand<primitive>(splat(value), load(y + v * lanes));
       }
       const T base = source.bases[member];
 #pragma GCC unroll 8
-      for (int v = 0; v < vectors; ++v)
-        store(out + (s * vectors + v) * lanes, sums[v] * scale + (load(bases + v * lanes) + base));
+      for (int v = 0; v < vectors; ++v, to += lanes)
+        store(to, sums[v] * scale + (load(bases + v * lanes) + base));
     }
   }
 
-  // Counts the ones that binary rows have in common, in bytes.
-  void counted_products() const {
-    constexpr int bytes = kLanes<std::uint8_t>, vectors = kPanel<T> / bytes;
-    const std::uint8_t* flags = target.flags.data() + first_target * (table.width + 1);
-    const bool distance = table.primitive != Primitive::kDot;
-    alignas(64) std::uint8_t counts[kBatch * kPanel<T>];
-    for (int s = 0; s < batch.count; ++s) {
-      const auto nonzeros = source.nonzeros[batch.members[s]];
-      Vec<std::uint8_t> shared[vectors] = {};
-#pragma GCC unroll 4
-      for (const auto& flag : nonzeros)
-        for (int v = 0; v < vectors; ++v)
-          shared[v] += load(flags + flag.column * kPanel<T> + v * bytes);
-      for (int v = 0; v < vectors; ++v) {
-        const auto ones =
-            load(flags + table.width * kPanel<T> + v * bytes) + std::uint8_t(nonzeros.size());
-        store(counts + s * kPanel<T> + v * bytes,
-              distance ? ones - shared[v] - shared[v] : shared[v]);
-      }
+  // Counts the ones that binary rows share, or for a distance the features in which they differ.
+  template <bool distance>
+  [[gnu::noinline]] void counted_ones() const {
+    constexpr int vectors = kPanel<T> / lanes, byte_vectors = kPanel<T> / kVectorBytes;
+    const std::uint8_t* nibbles = target.nibbles.data() + first_target * table.nibbles();
+    const auto* ones = target.ones.data() + first_target;
+    const bool is_square = table.primitive == Primitive::kDot ||
+                           table.primitive == Primitive::kSquaredDistance ||
+                           table.primitive == Primitive::kExpandedDistance;
+    const T unit = is_square ? table.quantum * table.quantum : table.quantum;
+    T* to = out;
+    for (const Index member : std::span(batch.members, batch.count)) {
+      // The counts go to the low bits of `kRounder`, whose subtraction then converts them to T.
+      const Bits<T> start = Bits<T>(splat(kRounder<T>)) + (distance ? source.ones[member] : 0);
+      Bits<T> counts[vectors];
+#pragma GCC unroll 8
+      for (int v = 0; v < vectors; ++v)
+        counts[v] = distance ? start + load(ones + v * lanes) : start;
+      auto left = source.nibbles.of[member];
+      do {
+        const auto run = left.first(min<std::size_t>(left.size(), kNibbleRun));
+        Bytes shared[byte_vectors] = {};
+#pragma GCC unroll 2
+        for (const std::size_t entry : run)
+          for (int v = 0; v < byte_vectors; ++v)
+            shared[v] +=
+                shared_ones(entry % 16, load(nibbles + entry / 16 * kPanel<T> + v * kVectorBytes));
+#pragma GCC unroll 8
+        for (int v = 0; v < vectors; ++v) {
+          const Bits<T> both = widened<T>(shared, v);
+          counts[v] = distance ? counts[v] - (both + both) : counts[v] + both;
+        }
+        left = left.subspan(run.size());
+      } while (!left.empty());
+#pragma GCC unroll 8
+      for (int v = 0; v < vectors; ++v, to += lanes)
+        store(to, unit * (Vec<T>(counts[v]) - kRounder<T>));
     }
-    const T unit = table.quantum * table.quantum;
-    T* __restrict to = out;
-    for (Index i = 0, size = batch.count * kPanel<T>; i < size; ++i) to[i] = unit * T(counts[i]);
   }
 
   // Adds to each lane of `sum` the dot product of that lane in x and y, read as two 16-bit numbers
@@ -248,6 +305,8 @@ void add_overlaps(const Table& table, Index row, const InvertedIndex<T>& index, 
           out[target] += summand<p>(x, y);
         else if constexpr (p == Primitive::kSquaredDistance)
           out[target] -= 2 * x * y;
+        else if constexpr (p == Primitive::kManhattan)
+          out[target] -= 2 * summand<Primitive::kExpandedManhattan>(x, y);
         else
           out[target] += summand<p>(x, y) - (summand<p>(x, T(0)) + summand<p>(T(0), y));
       }

@@ -56,46 +56,20 @@ struct Sums {
   Index targets;
 };
 
-// `Finished` and `Decaying` are the last step from a tile's numbers to kernel values, taken while
-// they are summed. This one does nothing, for a tile that already holds kernel values.
-struct Finished {
-  template <class V>
-  void operator()(V&) const {}
-  template <class V>
-  static V magnitude(V k) {
-    return abs(k);
-  }
-};
-// Turns distances into 2^(rate × distance), which saves the RBF kernel a trip through memory.
-template <class T>
-struct Decaying {
-  T rate;
-  template <int vectors>
-  [[gnu::always_inline]] void operator()(Vec<T> (&distances)[vectors]) const {
-    for (Vec<T>& distance : distances) distance *= rate;
-    exp2_bounded<T>(distances);
-  }
-  static Vec<T> magnitude(Vec<T> k) { return k; }
-};
-
 // Adds Σ coefficient × row to one column of the sums, for `count` targets from `at`. A null row
 // belongs to a skipped source.
-template <int vectors, class T, class Last>
+template <int vectors, class T>
 inline void add_run(Index column, std::span<const typename Coefficients<T>::Entry> entries,
-                    const T* const* rows, Index offset, const Sums& sums, Index at, Index count,
-                    Last last) {
+                    const T* const* rows, Index offset, const Sums& sums, Index at, Index count) {
   constexpr int lanes = kLanes<T>, width = vectors * lanes;
   Vec<T> value[vectors] = {}, mass[vectors] = {};
   for (const auto& entry : entries) {
     if (!rows[entry.slot]) continue;
-    Vec<T> k[vectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < vectors; ++v) k[v] = load(rows[entry.slot] + offset + v * lanes);
-    last(k);
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; ++v) {
-      value[v] += entry.value * k[v];
-      mass[v] += entry.weight * Last::magnitude(k[v]);
+      const Vec<T> k = load(rows[entry.slot] + offset + v * lanes);
+      value[v] += entry.value * k;
+      mass[v] += entry.weight * abs(k);
     }
   }
   alignas(64) T values[width], masses[width];
@@ -113,40 +87,40 @@ inline void add_run(Index column, std::span<const typename Coefficients<T>::Entr
 
 // Adds one batch's products to the sums. rows[slot] points at a source's kernel values with `width`
 // targets from `at`.
-template <class T, class Last = Finished>
+template <class T>
 void add_batch(const typename Coefficients<T>::Part& part, const T* const* rows, const Sums& sums,
-               Index at, Index width, Last last = {}) {
+               Index at, Index width) {
   const Index count = min(width, sums.targets - at);
   part.for_each([&](Index column, auto entries) {
     if (width == kStrip<T>) {
-      add_run<2>(column, entries, rows, 0, sums, at, count, last);
+      add_run<2>(column, entries, rows, 0, sums, at, count);
     } else {
       for (Index t = 0; t < count; t += 4 * kLanes<T>)
-        add_run<4>(column, entries, rows, t, sums, at + t, count - t, last);
+        add_run<4>(column, entries, rows, t, sums, at + t, count - t);
     }
   });
 }
 
 // sums += K(targets, sources) × coefficients for one tile.
-template <class T, class Last = Finished>
+template <class T>
 void add_tile(const Coefficients<T>& coefficients, const Batch& batch, const T* tile, Index panel,
-              const Sums& sums, Index at, Last last = {}) {
-  const T* rows[kBatch] = {};
-  for (int s = 0; s < batch.count; ++s) rows[batch.members[s] % kBatch] = tile + s * panel;
-  add_batch<T>(coefficients.batches[batch.members[0] / kBatch], rows, sums, at, panel, last);
+              const Sums& sums, Index at) {
+  const Index number = batch.members[0] / kBatch;
+  const T* rows[kBatch];
+  if (batch.count == kBatch) {
+    for (int s = 0; s < kBatch; ++s) rows[s] = tile + s * panel;
+  } else {
+    std::fill_n(rows, kBatch, nullptr);
+    for (int s = 0; s < batch.count; ++s)
+      rows[batch.members[s] - number * kBatch] = tile + s * panel;
+  }
+  add_batch<T>(coefficients.batches[number], rows, sums, at, panel);
 }
 
 // sums += K(targets, sources) × coefficients. Returns the number of kernel values computed.
 template <class T>
 Index accumulate(const Sources<T>& sources, const Targets<T>& targets,
                  const Coefficients<T>& coefficients, const Sums& sums, int threads) {
-  const std::vector<Step>& steps = targets.rows.steps;
-  if (coefficients.columns == 1 && steps.size() == 1 && steps[0].operation == Operation::kDecay) {
-    const Decaying<T> decay{T(steps[0].a * std::numbers::log2e)};
-    return walk(sources, targets, threads, [&](Index, const Batch& batch, Index at, T* distances) {
-      add_tile(coefficients, batch, distances, targets.panel, sums, at, decay);
-    });
-  }
   return walk(sources, targets, threads, [&](Index, const Batch& batch, Index at, T* registers) {
     add_tile(coefficients, batch, finish(targets, batch, registers), targets.panel, sums, at);
   });

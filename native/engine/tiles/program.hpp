@@ -27,6 +27,17 @@ struct Step {
   double a, b;
 };
 
+// Writes 2^(rate × x) for this many vectors.
+template <int vectors, class T>
+[[gnu::always_inline]] inline void decay(T rate, const T* x, T* out) {
+  Vec<T> powers[vectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < vectors; ++v) powers[v] = rate * load(x + v * kLanes<T>);
+  exp2_bounded<T>(powers);
+#pragma GCC unroll 4
+  for (int v = 0; v < vectors; ++v) store(out + v * kLanes<T>, powers[v]);
+}
+
 template <class T>
 void run_step(const Step& step, const T* x, const T* y, T* out, Index count) {
   using V = Vec<T>;
@@ -47,12 +58,9 @@ void run_step(const Step& step, const T* x, const T* y, T* out, Index count) {
       return map([=](V u, V) { return a * u + b; });
     case Operation::kDecay: {
       const T rate = step.a * std::numbers::log2e;
-      for (Index i = 0; i < count; i += 2 * lanes) {
-        V both[] = {rate * load(x + i), rate * load(x + i + lanes)};
-        exp2_bounded<T>(both);
-        store(out + i, both[0]);
-        store(out + i + lanes, both[1]);
-      }
+      Index i = 0;
+      for (; i + 4 * lanes <= count; i += 4 * lanes) decay<4>(rate, x + i, out + i);
+      if (i < count) decay<2>(rate, x + i, out + i);
       return;
     }
     case Operation::kExp:

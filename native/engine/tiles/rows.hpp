@@ -1,8 +1,11 @@
 // A kernel bound to data: one table of features for each pairwise term, and the program.
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <span>
 
+#include "engine/tiles/bits.hpp"
 #include "engine/tiles/program.hpp"
 
 namespace maxmargin {
@@ -15,6 +18,7 @@ enum class Primitive {
   kManhattan,
   kChiSquared,
   kMinimum,
+  kExpandedManhattan,  // ‖x‖₁ + ‖y‖₁ − 2 Σ overlap(x, y), which can skip zeros and cancels too
 };
 
 // Returns one feature's contribution to a term.
@@ -26,16 +30,20 @@ inline V summand(V x, V y) {
   if constexpr (primitive == Primitive::kChiSquared)
     return x + y > 0 ? (x - y) * (x - y) / (x + y) : V{};
   if constexpr (primitive == Primitive::kMinimum) return min(x, y);
+  // The overlap is the length that the intervals from 0 to x and from 0 to y have in common.
+  if constexpr (primitive == Primitive::kExpandedManhattan)
+    return abs(min(max(y, min(x, V{})), max(x, V{})));
 }
 
-// Calls visit.operator()<primitive>() with the primitive as a compile-time constant. The expanded
-// distance counts as the squared distance.
+// Calls visit.operator()<primitive>() with the primitive as a compile-time constant. An expanded
+// distance counts as the plain one.
 template <class Visit>
 inline auto with_summand(Primitive primitive, Visit visit) {
   switch (primitive) {
     case Primitive::kDot:
       return visit.template operator()<Primitive::kDot>();
     case Primitive::kManhattan:
+    case Primitive::kExpandedManhattan:
       return visit.template operator()<Primitive::kManhattan>();
     case Primitive::kChiSquared:
       return visit.template operator()<Primitive::kChiSquared>();
@@ -57,13 +65,13 @@ inline constexpr bool kByteProducts = false;
 struct Table {
   Primitive primitive;
   Index size, width;
-  const double* dense;
+  const double* dense;   // null if there are bits
   const double* center;  // subtracted from each dense row
   const double* norms;   // ‖x − center‖², over all columns
   const Index* rare_starts = nullptr;
   const Index* rare_columns = nullptr;
   const double* rare_values = nullptr;
-  // Whether to skip the zeros in a source's dense columns.
+  // Whether to skip the dense columns in which a source equals the center.
   bool skip_zeros = false;
   // The dense columns as integers, or null. If given, dense = quantum × levels, and products are
   // exact.
@@ -71,6 +79,9 @@ struct Table {
   double quantum = 0;
   // Whether the levels lie from 0 to 255, and are multiplied as bytes.
   bool in_bytes = false;
+  // All the columns as packed bits, or null. If given, the features are quantum × bits, and the
+  // term follows exactly from counts of ones.
+  const std::uint64_t* bits = nullptr;
   // A dot product is checked for cancellation where ‖x‖ ‖y‖ is above this.
   double guarded_above = kInfinity;
 
@@ -82,9 +93,12 @@ struct Table {
            primitive == Primitive::kChiSquared;
   }
   bool has_rare() const { return rare_starts != nullptr; }
-  // Whether the levels are 0 and 1, with under 128 ones in a row. Products are then counts that fit
-  // in a byte.
-  bool is_binary() const { return levels && skip_zeros; }
+  bool is_expanded() const {
+    return primitive == Primitive::kExpandedDistance || primitive == Primitive::kExpandedManhattan;
+  }
+  Index bit_words() const { return ceil_div(width, 64); }
+  const std::uint64_t* bits_of(Index row) const { return bits + row * bit_words(); }
+  Index nibbles() const { return ceil_div(width, 4); }
   // Levels go in pairs, so their rows are padded to an even length.
   Index level_pairs() const { return ceil_div(width, 2); }
   const std::int16_t* levels_of(Index row) const { return levels + 2 * row * level_pairs(); }
@@ -108,14 +122,28 @@ struct Table {
     for (Index k = 0; k < width; ++k) out[k * stride] = from[k] - center[k];
   }
 
-  // Returns what a row adds to the term whatever the other row is: its squared norm in the expanded
+  // Calls visit(column, value less the center) for each dense column of a row where that is not 0.
+  template <class Visit>
+  void for_each_nonzero(Index row, Visit visit) const {
+    for (Index first = 0; first < width; first += 64) {
+      const double *x = dense + row * width + first, *origin = center + first;
+      const auto differs = [&](Index k) { return x[k] != origin[k]; };
+      for (auto mask = mask_of(min<Index>(64, width - first), differs); mask; mask &= mask - 1) {
+        const int k = std::countr_zero(mask);
+        visit(first + k, x[k] - origin[k]);
+      }
+    }
+  }
+
+  // Returns what a row adds to the term whatever the other row is: its norm in an expanded
   // distance, and otherwise its rare columns summed against zeros. `add_overlaps` corrects for the
-  // columns that both rows have.
-  double base(Index row) const {
+  // columns that both rows have. `dense_length` is the L1 norm of the dense columns, if the term is
+  // the expanded Manhattan distance.
+  double base(Index row, double dense_length = 0) const {
     if (primitive == Primitive::kExpandedDistance) return norms[row];
-    if (!has_rare()) return 0;
+    double total = primitive == Primitive::kExpandedManhattan ? dense_length : 0;
+    if (!has_rare()) return total;
     return with_summand(primitive, [&]<Primitive p>() {
-      double total = 0;
       for (Index e = rare_starts[row]; e < rare_starts[row + 1]; ++e)
         total += summand<p>(rare_values[e], 0.0);
       return total;
@@ -126,6 +154,7 @@ struct Table {
   double against_itself(Index row) const {
     if (primitive == Primitive::kDot) return norms[row];
     if (primitive != Primitive::kMinimum) return 0;
+    if (bits) return norms[row] / quantum;
     double total = 0;
     for (Index k = 0; k < width; ++k) total += dense[row * width + k];
     if (has_rare())
@@ -140,6 +169,11 @@ struct Rows {
 
   Index size() const { return tables.front().size; }
   Index registers() const { return tables.size() + steps.size(); }
+  // Returns whether this member is set, or returns true, for any table.
+  template <class Member>
+  bool any(Member member) const {
+    return std::any_of(tables.begin(), tables.end(), std::mem_fn(member));
+  }
 
   // Runs the program on registers that lie `stride` apart, and returns the last.
   template <class T>
@@ -170,8 +204,8 @@ struct Rows {
     for (std::size_t term = 0; term < tables.size(); ++term) {
       const Table &a = tables[term], &b = other.tables[term];
       if (a.primitive != b.primitive || a.width != b.width || a.has_rare() != b.has_rare() ||
-          !a.levels != !b.levels || a.is_binary() != b.is_binary() || a.quantum != b.quantum ||
-          a.in_bytes != b.in_bytes)
+          !a.levels != !b.levels || !a.bits != !b.bits || a.quantum != b.quantum ||
+          a.in_bytes != b.in_bytes || a.skip_zeros != b.skip_zeros)
         return false;
     }
     return true;

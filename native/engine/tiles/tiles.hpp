@@ -18,7 +18,7 @@ inline constexpr Index kParallelWork = 400'000;
 // Estimates the multiply-adds in one kernel value.
 inline Index cost_of(const Rows& rows) {
   Index cost = 16;
-  for (const Table& table : rows.tables) cost += table.width;
+  for (const Table& table : rows.tables) cost += table.bits ? table.width / 32 : table.width;
   return cost;
 }
 
@@ -55,64 +55,80 @@ inline void recompute_cancelled(const Sources<double>& sources, const Targets<do
   }
 }
 
-// Calls use(batch, first_target, registers) for each tile of one chunk, in ascending order of
-// sources, with the terms computed and the program still to run. Given `clusters`, it skips sources
-// that are out of reach. With `upper`, it skips tiles below the diagonal. Returns the number of
-// kernel values computed.
+// Writes a batch's overlaps in the rare columns with the `span` targets of a chunk, as
+// [term][source][target].
+template <class T>
+void find_overlaps(const Sources<T>& sources, const Targets<T>& targets, const Batch& batch,
+                   Index chunk, Index span, T* overlaps) {
+  for (std::size_t term = 0; term < targets.terms.size(); ++term) {
+    const Table& table = sources.rows.tables[term];
+    for (int s = 0; table.has_rare() && s < batch.count; ++s) {
+      T* out = overlaps + (term * kBatch + s) * span;
+      std::fill_n(out, span, T(0));
+      add_overlaps(table, sources.chosen[batch.members[s]], targets.terms[term].rare[chunk], out);
+    }
+  }
+}
+
+// Computes a tile's terms into its first registers. `overlaps` points at the tile's first target in
+// the output of `find_overlaps`.
+template <class T>
+void compute_terms(const Sources<T>& sources, const Targets<T>& targets, const Batch& batch,
+                   Index first_target, const T* overlaps, Index span, T* registers) {
+  const Index panel = targets.panel;
+  for (std::size_t term = 0; term < targets.terms.size(); ++term) {
+    const Table& table = sources.rows.tables[term];
+    T* out = registers + term * kBatch * panel;
+    TermTile<T>{table, sources, sources.terms[term], targets.terms[term], batch, first_target,
+                panel, out}
+        .compute();
+    const T* own = table.has_rare() ? overlaps + term * kBatch * span : nullptr;
+    if (own) add_rare(table, batch.count, panel, own, span, out);
+    if constexpr (std::is_same_v<T, double>)
+      recompute_cancelled(sources, targets, term, batch, first_target, own, span, out);
+  }
+}
+
+// Calls use(batch, first_target, registers) for each tile of one chunk, with the terms computed and
+// the program still to run. Each target meets the sources in ascending order, and each source the
+// targets. Given `clusters`, it skips sources that are out of reach. With `upper`, it skips tiles
+// below the diagonal. Returns the number of kernel values computed.
 template <class T, class Use>
 Index walk_chunk(const Sources<T>& sources, const Targets<T>& targets,
                  const std::vector<Cluster<T>>& clusters, Index chunk, bool upper, Use use) {
-  const bool skip = !clusters.empty();
   const Rows& rows = sources.rows;
+  const bool skip = !clusters.empty();
+  const bool rare = rows.any(&Table::has_rare);
+  const bool sparse = rows.any(&Table::skip_zeros) || rows.any(&Table::bits);
   const Index panel = targets.panel, begin = chunk * targets.chunk;
   const Index span = round_up(min(targets.chunk, targets.size - begin), panel);
-  const Index terms = rows.tables.size(), stride = kBatch * panel;
-  const bool rare =
-      std::any_of(rows.tables.begin(), rows.tables.end(), std::mem_fn(&Table::has_rare));
-  Buffer<T> registers(rows.registers() * stride), overlaps(rare ? terms * kBatch * span : 0);
+  // The targets that stay while the sources pass by. Sparse sources are small and read a panel out
+  // of order, so it should stay in the L1 cache. Overlaps and boxes are found for a whole chunk.
+  const Index stretch = sparse && !rare && !skip ? panel : span;
+  Buffer<T> registers(rows.registers() * kBatch * panel);
+  Buffer<T> overlaps(rare ? rows.tables.size() * kBatch * span : 0);
 
   Index computed = 0;
-  for (Index first = 0; first < (upper ? min(sources.size(), begin + span) : sources.size());
-       first += kBatch) {
-    Batch all;
-    all.count = min<Index>(kBatch, sources.size() - first);
-    std::iota(all.members, all.members + kBatch, first);
-    if (skip && !targets.chunk_boxes.within(targets.reach, chunk, clusters[first / kBatch]).count)
-      continue;
-    for (Index term = 0; term < terms; ++term) {
-      if (!rows.tables[term].has_rare()) continue;
-      for (int s = 0; s < all.count; ++s) {
-        T* out = overlaps.data() + (term * kBatch + s) * span;
-        std::fill_n(out, span, T(0));
-        add_overlaps(rows.tables[term], sources.chosen[all.members[s]],
-                     targets.terms[term].rare[chunk], out);
+  for (Index from = 0; from < span; from += stretch) {
+    const Index needed = upper ? min(sources.size(), begin + from + stretch) : sources.size();
+    for (Index first = 0; first < needed; first += kBatch) {
+      if (skip && !targets.chunk_boxes.within(targets.reach, chunk, clusters[first / kBatch]).count)
+        continue;
+      Batch all;
+      all.count = min<Index>(kBatch, sources.size() - first);
+      std::iota(all.members, all.members + kBatch, first);
+      if (rare) find_overlaps(sources, targets, all, chunk, span, overlaps.data());
+      for (Index at = from; at < from + stretch; at += panel) {
+        if (upper && begin + at + panel <= first) continue;
+        const Batch& batch = skip ? targets.panel_boxes.within(targets.reach, (begin + at) / panel,
+                                                               clusters[first / kBatch])
+                                  : all;
+        if (batch.count == 0) continue;
+        compute_terms(sources, targets, batch, begin + at, rare ? &overlaps[at] : nullptr, span,
+                      registers.data());
+        use(batch, begin + at, registers.data());
+        computed += batch.count * panel;
       }
-    }
-    for (Index at = 0; at < span; at += panel) {
-      if (upper && begin + at + panel <= first) continue;
-      const Batch& batch = skip ? targets.panel_boxes.within(targets.reach, (begin + at) / panel,
-                                                             clusters[first / kBatch])
-                                : all;
-      if (batch.count == 0) continue;
-      for (Index term = 0; term < terms; ++term) {
-        T* out = registers.data() + term * stride;
-        TermTile<T>{rows.tables[term],
-                    sources,
-                    sources.terms[term],
-                    targets.terms[term],
-                    batch,
-                    begin + at,
-                    panel,
-                    out}
-            .compute();
-        const T* own_overlaps = rare ? &overlaps[term * kBatch * span + at] : nullptr;
-        if (rows.tables[term].has_rare())
-          add_rare(rows.tables[term], batch.count, panel, own_overlaps, span, out);
-        if constexpr (std::is_same_v<T, double>)
-          recompute_cancelled(sources, targets, term, batch, begin + at, own_overlaps, span, out);
-      }
-      use(batch, begin + at, registers.data());
-      computed += batch.count * panel;
     }
   }
   return computed;
@@ -189,8 +205,7 @@ void store_gram(const Sources<T>& sources, const Targets<T>& targets, int thread
                 Index stride) {
   // From this many multiply-adds, copying a value across the diagonal is faster than computing it.
   constexpr Index kWorthMirroring = 64;
-  const bool mirrors = cost_of(targets.rows) >= kWorthMirroring && !targets.skips() &&
-                       !targets.rows.tables[0].is_binary();
+  const bool mirrors = cost_of(targets.rows) >= kWorthMirroring && !targets.skips();
   store_rows(sources, targets, threads, [&](Index s) { return out + s * stride; }, mirrors);
   if (mirrors) mirror(out, targets.size, stride, threads);
 }

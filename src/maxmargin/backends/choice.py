@@ -16,7 +16,7 @@ from maxmargin.kernels.base import bind, lowered
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.tiles.basis import Basis
 from maxmargin.tiles.expression import Program
-from maxmargin.tiles.features import needs_exact_dots
+from maxmargin.tiles.forms import needs_exact_dots
 from maxmargin.tiles.linear import LinearRows
 from maxmargin.tiles.python_kernel import remembered
 

@@ -50,6 +50,7 @@ from maxmargin.model.fitted import FittedModel
 from maxmargin.model.rkhs import RKHSFunction
 from maxmargin.optim.certificate import converged
 from maxmargin.runtime.kernel_choice import resolve_kernel
+from maxmargin.tiles.bits import is_bytes
 from maxmargin.training.fit import fit
 
 
@@ -137,7 +138,10 @@ class KernelEstimator(SVMEstimator[FittedModel[Any]]):
 
     def _predict_args(self, X: Any) -> tuple[Expansion, Data, int]:
         """Return a decision rule's arguments: the expansion on its device, valid X, and threads."""
-        X = self._check_X(X, reset=False)
+        if is_bytes(X) and self.device == "cpu" and self._as_fitted().expansion.takes_bytes():
+            self._check_X(X[:1], reset=False)  # every byte is finite, so one row stands for all
+        else:
+            X = self._check_X(X, reset=False)
         return on_device(self._fitted.expansion, str(self.device)), X, thread_count(self.n_jobs)
 
     @property

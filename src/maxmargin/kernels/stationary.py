@@ -48,10 +48,11 @@ from maxmargin.tiles.expression import (
     after_map,
     decay,
     multiply,
+    root,
 )
 
 _SQUARED_DISTANCE = Term("squared_distance")
-_DISTANCE = Step("sqrt", (_SQUARED_DISTANCE,))
+_DISTANCE = root(_SQUARED_DISTANCE)
 
 
 class _Radial(Kernel):
@@ -161,7 +162,9 @@ class Matern(_Radial):
         if nu == math.inf:
             return decay(_SQUARED_DISTANCE, 0.5 / scale**2)
         rate = math.sqrt(2 * nu) / scale
-        exponential, linear = decay(_DISTANCE, rate), affine(_DISTANCE, rate, 1)
+        # From ν = 3/2 on, log K changes by at most rate² / 2 for each unit of the squared distance.
+        distance = root(_SQUARED_DISTANCE, rate / 2) if nu > 1 else _DISTANCE
+        exponential, linear = decay(distance, rate), affine(distance, rate, 1)
         closed_forms: dict[float, Expression] = {
             0.5: exponential,
             1.5: multiply(linear, exponential),

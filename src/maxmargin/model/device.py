@@ -10,7 +10,7 @@ from maxmargin._types import Data, Floats
 from maxmargin.backends.choice import open_device, program_on
 from maxmargin.kernels import Linear
 from maxmargin.model.expansion import UNDERFLOW, Expansion
-from maxmargin.tiles.features import needs_exact_dots
+from maxmargin.tiles.forms import needs_exact_dots
 from maxmargin.tiles.interface import require_finite
 
 if TYPE_CHECKING:

@@ -18,7 +18,8 @@ from maxmargin._arrays import Streamed
 from maxmargin._idioms import lazy
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import Kernel, Linear
-from maxmargin.kernels.base import bind, lowered
+from maxmargin.kernels.base import bind, lowered, sample_form_of
+from maxmargin.kernels.samples import SampleForm
 from maxmargin.model.linear_weights import LinearScorer, weights_of
 from maxmargin.tiles.expression import Program
 from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows, Tiles, require_finite
@@ -105,7 +106,23 @@ class Expansion:
             return LinearScorer(self.w)
         if isinstance(rows := self._rows(threads, exact=False), BatchRows):
             return rows.scorer(self.coefficients)
+        if isinstance(rows, NativeRows) and (counting := rows.counting_tiles()) is not None:
+            return _TileSums(counting, self.coefficients, rows)
         return _TileSums(rows.float64(), self.coefficients)
+
+    def takes_bytes(self) -> bool:
+        """Return whether bool and uint8 samples may be scored as they are, without conversion."""
+
+        def decide() -> bool:
+            if (
+                isinstance(self.kernel, Linear)
+                or sample_form_of(self.kernel) is not SampleForm.STRICT
+            ):
+                return False
+            program = Program(lowered(self.kernel))
+            return program.is_native and not any(term.maps for term in program.terms)
+
+        return bool(self.cached("takes bytes", decide))
 
     def diagonal(self, X: Data, threads: int) -> Floats:
         """Return K(x, x) for each row of X."""
@@ -164,7 +181,7 @@ class Expansion:
         if not Program(lowered(self.kernel)).is_native:
             return 0
         rows = cast(NativeRows, self._rows(threads=1, exact=False))
-        return sum(features.dense.shape[1] for features in rows.features)
+        return sum(each.layout.bit_width or len(each.layout.center) for each in rows.features)
 
     def _rows(self, threads: int, *, exact: bool) -> KernelRows:
         """Return the centers prepared for computing kernel values, which is done once."""
@@ -180,8 +197,11 @@ class Expansion:
 class _TileSums:
     """The sums Σⱼ βⱼ K(zⱼ, x) over centers that have tiles. Each packing is made on first use."""
 
-    def __init__(self, tiles: Tiles, coefficients: sp.csc_array) -> None:
-        self._tiles, self._coefficients = tiles, coefficients
+    def __init__(
+        self, tiles: Tiles, coefficients: sp.csc_array, rows: KernelRows | None = None
+    ) -> None:
+        """If the tiles count bits, the centers' `rows` serve for batches that are not binary."""
+        self._tiles, self._coefficients, self._rows = tiles, coefficients, rows
         self._everyone = np.arange(coefficients.shape[0])
         self._sources: Any = None
         self._few_at_a_time: Any = None
@@ -189,8 +209,8 @@ class _TileSums:
     def __call__(self, batch: Data, threads: int) -> Floats:
         """Return the sums for a batch from float64 tiles, with a column for each output."""
         own, count = self._tiles, batch.shape[0]
-        other = own.alongside(batch, threads)
-        assert other is not None
+        if (other := own.alongside(batch, threads)) is None:
+            return self._plain(batch, threads)
         if count > _FEW_SAMPLES or not isinstance(own, NativeTiles):
             return self.with_mass(other, count, threads)[0].T
         if self._few_at_a_time is None:
@@ -215,6 +235,11 @@ class _TileSums:
     def sizes(self) -> Floats:
         """Each output's Σⱼ |βⱼ|."""
         return abs(self._coefficients).sum(axis=0)
+
+    @lazy
+    def _plain(self) -> _TileSums:
+        assert self._rows is not None
+        return _TileSums(self._rows.float64(), self._coefficients)
 
     @lazy
     def _packed_coefficients(self) -> Any:

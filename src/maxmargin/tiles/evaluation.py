@@ -12,7 +12,8 @@ import scipy.sparse as sp
 from maxmargin._arrays import entry_rows, row_squares
 from maxmargin._types import Data, Floats
 from maxmargin.tiles.expression import Expression, Program, Step, Term, ThreadedFunction, mapped
-from maxmargin.tiles.features import Form, arrange, noise_of
+from maxmargin.tiles.features import arrange
+from maxmargin.tiles.forms import Form, noise_of
 from maxmargin.tiles.interface import KernelRows, require_finite
 from maxmargin.tiles.native import NativeRows
 from maxmargin.tiles.python_kernel import BatchRows, call_checked
@@ -48,7 +49,7 @@ def _noise(term: Term, X: Data, threads: int, *, alone: bool) -> Noise:
     """
     if isinstance(term.primitive, str):
         features = arrange(mapped(X, term.maps), term.primitive, threads)
-        return noise_of(term, Form(term.primitive), features, features)
+        return noise_of(Program(term), term, Form(term.primitive), features, features)
     size = 0.0 if alone else np.abs(diagonal(term, X))
     if isinstance(term.primitive, ThreadedFunction):
         longest = math.sqrt(row_squares(mapped(X, term.maps)).max()) if term.rounded else 0.0

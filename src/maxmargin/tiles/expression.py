@@ -96,6 +96,16 @@ def decay(distance: Expression, rate: float) -> Step:
     return Step("decay", (distance,), -float(rate))
 
 
+def root(square: Expression, sensitivity: float = 0.0) -> Step:
+    """Return the expression √square.
+
+    A root magnifies an error near zero, but a kernel that is flat there does not. It may give a
+    `sensitivity` s, if an error δ in the square moves it by no more than the bound that follows
+    from an error s δ in the root.
+    """
+    return Step("sqrt", (square,), b=float(sensitivity))
+
+
 def add(x: Expression, y: Expression) -> Step:
     return Step("add", (x, y))
 

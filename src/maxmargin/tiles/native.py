@@ -16,14 +16,15 @@ from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tiles import interface as tiles
 from maxmargin.tiles.expression import Program, mapped
-from maxmargin.tiles.features import (
-    Features,
-    arrange,
-    arrange_like,
+from maxmargin.tiles.features import Features, arrange, arrange_like
+from maxmargin.tiles.forms import (
     effective_length,
+    extent_of,
     form_of,
     maps_round_too_much,
+    may_expand,
     noise_of,
+    table_of,
 )
 from maxmargin.tiles.rounding import (
     Rounding,
@@ -55,10 +56,12 @@ class NativeRows(tiles.KernelRows):
     def __init__(self, program: Program, X: Data, threads: int, *, exact: bool = True) -> None:
         """With `exact`, features on a grid are multiplied as integers, which changes last bits."""
         self.program = program
-        self.features = [
-            arrange(mapped(X, term.maps), str(term.primitive), threads) for term in program.terms
-        ]
-        for term, features in zip(program.terms, self.features, strict=True):
+        self.features: list[Features] = []
+        for term in program.terms:
+            features = _shared_bits(program, self.features) or arrange(
+                mapped(X, term.maps), str(term.primitive), threads, may_expand(program, term)
+            )
+            self.features.append(features)
             if term.rounded:
                 longest = features.longest_row
                 features.effective_length = effective_length(program, term, X, longest)
@@ -92,7 +95,7 @@ class NativeRows(tiles.KernelRows):
         features = self.features[0]
         if self.program.gaussian_rate is None or self.size < _LEAST_ORDERED:
             return None
-        if features.rare is not None or features.levels is not None:
+        if features.levels is not None or features.rare is not None:
             return None
         rows = sample_of(np.arange(self.size), 128)
         if np.median(self._float64.gram(rows, 1)) > NEGLIGIBLE[np.float32]:
@@ -107,6 +110,15 @@ class NativeRows(tiles.KernelRows):
 
     def native_tiles(self) -> NativeTiles:
         return self._float64
+
+    def counting_tiles(self) -> NativeTiles | None:
+        """Return float64 tiles that count bits, if the features are 0 and 1, and otherwise None.
+
+        Their terms are whole numbers, so their values equal those of plain arithmetic to the bit.
+        """
+        if all(features.has_bits and features.layout.quantum == 1 for features in self.features):
+            return NativeTiles(self.program, self.features, self.features, np.float64, True)
+        return None
 
     def float32(self) -> tiles.Tiles | None:
         return self._float32
@@ -138,7 +150,7 @@ class NativeTiles(tiles.Tiles):
             for term, model in zip(program.terms, reference, strict=True)
         ]
         self.native = engine.Rows(
-            [own.table(form) for own, form in zip(features, self._forms, strict=True)],
+            [table_of(own, form) for own, form in zip(features, self._forms, strict=True)],
             [
                 (engine.Operation[step.operation], *program.inputs(step), step.a, step.b)
                 for step in program.steps
@@ -150,17 +162,15 @@ class NativeTiles(tiles.Tiles):
         """The bound on the rounding of sums. Its floor is infinite if float32 has no bound."""
         program, size = self.program, len(self.features[0].norms)
         if self.dtype is np.float64:
-            noise = partial(noise_of, rate=program.gaussian_rate)
+            noise = partial(noise_of, program)
             terms = map(noise, program.terms, self._forms, self.features, self.reference)
             return float64_rounding(program, list(terms), size)
         unbounded = Rounding(np.zeros(size), math.inf)
         for term, sources in zip(program.terms, self.reference, strict=True):
             if term.rounded and maps_round_too_much(program, term, sources.longest_row):
                 return unbounded
-        exact = program.gaussian_rate is not None and self._forms[0].exact
         own, reference = (
-            [features.extent(exact=exact) for features in side]
-            for side in (self.features, self.reference)
+            list(map(extent_of, side, self._forms)) for side in (self.features, self.reference)
         )
         return float32_rounding(program, own, reference, engine.BATCH) or unbounded
 
@@ -223,15 +233,25 @@ class NativeTiles(tiles.Tiles):
         return values, error, computed
 
     def alongside(self, X: Data, threads: int) -> tiles.Tiles | None:
-        features = []
+        features: list[Features] = []
         for term, own, form in zip(self.program.terms, self.features, self._forms, strict=True):
             features.append(
-                arrange_like(mapped(X, term.maps), own.layout, threads, exact=form.exact)
+                _shared_bits(self.program, features)
+                or arrange_like(mapped(X, term.maps), own.layout, threads, exact=form.exact)
             )
             if form.exact and features[-1].levels is None:
                 return None
         other = NativeTiles(self.program, features, self.reference, self.dtype, self.exact)
         return other if self.dtype is np.float64 or other.rounding.floor < math.inf else None
+
+
+def _shared_bits(program: Program, earlier: list[Features]) -> Features | None:
+    """Return the packed bits of an earlier term that has the next term's maps, or None."""
+    wanted = program.terms[len(earlier)]
+    for term, features in zip(program.terms, earlier, strict=False):
+        if features.has_bits and term.maps == wanted.maps and not term.rounded:
+            return features
+    return None
 
 
 class _NativeTargets(tiles.PackedTargets):

@@ -200,7 +200,8 @@ def _propagate_interval(step: Step, x: _Interval, y: _Interval) -> _Interval:
         case "tanh":
             return _Interval(-1, 1, x.error + 16 * u)
         case "sqrt":
-            return _Interval(0, math.sqrt(x.size), math.sqrt(x.error) + u * math.sqrt(x.size))
+            inherited = min(math.sqrt(x.error), b * x.error if b else math.inf)
+            return _Interval(0, math.sqrt(x.size), inherited + u * math.sqrt(x.size))
         case "power":
             most = x.size**a
             return _Interval(0 if x.low >= 0 else -most, most, a * most * (x.error / x.size + u))
@@ -248,12 +249,13 @@ def minimum_noise(norms: Floats, width: int) -> Noise:
     return Noise(np.sqrt(width * norms), math.sqrt(width))
 
 
-def expanded_noise(norms: Floats, typical_norm: float, rate: float | None) -> Noise:
+def expanded_noise(norms: Floats, typical_norm: float, rate: float) -> Noise:
     """Return the noise of the expanded distance d = ‖x‖² + ‖y‖² − 2⟨x, y⟩ under exp(−rate × d).
 
-    It uses ‖x‖² + ‖y‖² ≤ (a + ‖x‖²)(a + ‖y‖²) / a, which holds for any a > 0.
+    It uses ‖x‖² + ‖y‖² ≤ (a + ‖x‖²)(a + ‖y‖²) / a, which holds for any a > 0. The expanded
+    Manhattan distance has the same noise, with L1 norms in place of the squared ones.
     """
-    a = max(typical_norm, _LEAST_EXPONENT / max(rate or 0.0, 1e-100), 1e-300)
+    a = max(typical_norm, _LEAST_EXPONENT / max(rate, 1e-100), 1e-300)
     return Noise(0.0, 0.0, (a + norms) * (1 + norms / a))
 
 
@@ -267,8 +269,10 @@ def steepness(program: Program, distance: Term) -> float:
 
     It is one over the kernel's length scale, read from the steps that use the term.
     """
-    root = Step("sqrt", (distance,))
-    readers = [step for step in program.steps if step.operands[0] in (distance, root)]
+    roots = [
+        step for step in program.steps if step.operation == "sqrt" and distance in step.operands
+    ]
+    readers = [step for step in program.steps if step.operands[0] in (distance, *roots)]
     return max(map(_steepness, readers), default=0.0)
 
 
@@ -316,7 +320,7 @@ def _propagate_noise(step: Step, x: Noise, y: Noise) -> Noise:
         case "tanh":  # its slope is at most 1, and at most 1 / 2|x|
             return Noise(1.0, 0.0, x.absolute + x.relative / 2 + 2, signed=True)
         case "sqrt":
-            return x
+            return x._replace(relative=np.maximum(x.relative, 1.0), absolute=b * x.absolute)
         case "power":
             absolute = a * x.absolute * np.power(x.size, a - 1) if a and np.any(x.absolute) else 0.0
             return Noise(np.power(x.size, a), a * x.relative + 1, absolute, x.signed)

@@ -26,7 +26,7 @@ from maxmargin.backends.torch.variables import Variables
 from maxmargin.kernels import RBF
 from maxmargin.kernels.base import lowered
 from maxmargin.tiles.expression import Program
-from maxmargin.tiles.features import float32_primitive
+from maxmargin.tiles.forms import float32_primitive
 from tests.backends.torch.families import KERNELS, STRING_KERNELS, samples, texts
 
 

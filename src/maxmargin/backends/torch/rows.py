@@ -24,7 +24,7 @@ from maxmargin.backends.torch.tables import (
 )
 from maxmargin.backends.torch.tiles import DeviceTable, Formula, PlainTiles, Precision, edges_of
 from maxmargin.tiles.expression import Program, mapped
-from maxmargin.tiles.features import effective_length, float32_primitive
+from maxmargin.tiles.forms import effective_length, float32_primitive
 from maxmargin.tiles.rounding import FLOAT64, is_accurate_enough
 
 #: The most variables of a problem that is solved as a single working set.

@@ -34,7 +34,7 @@ from maxmargin.backends.torch.tiles import (
     slices,
 )
 from maxmargin.tiles.expression import Program, Term
-from maxmargin.tiles.features import CANCELLATION, maps_round_too_much
+from maxmargin.tiles.forms import CANCELLATION, maps_round_too_much
 from maxmargin.tiles.rounding import (
     HUGE,
     Extent,

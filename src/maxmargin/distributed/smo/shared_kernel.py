@@ -66,6 +66,8 @@ class SharedKernel:
         for own, model in zip(self._arranged(X, threads), self.reference, strict=True):
             rows.append(int(own.norms.argmax()))
             rows.append(int(own.dense.min(axis=1, initial=0.0).argmin()))  # negative values cancel
+            if own.layout.skip_zeros:
+                rows.append(int(own.departures.argmax()))
             if own.rare is not None and len(own.rare[2]):
                 rows.append(int(np.searchsorted(own.rare[0], own.rare[2].argmin(), "right")) - 1)
                 rows.append(int(np.diff(own.rare[0]).argmax()))
