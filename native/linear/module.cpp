@@ -1,10 +1,11 @@
 // The `linear` extension module: the inner loops of the linear solvers, which keep w explicitly.
 // Arrays with several columns arrive flattened by rows.
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
 #include "common/arrays.hpp"
-#include "linear/small_problem.hpp"
+#include "linear/l1_problem.hpp"
+#include "linear/l2_problem.hpp"
+#include "linear/multiclass_problem.hpp"
 
 namespace maxmargin {
 namespace {
@@ -13,29 +14,64 @@ using namespace nb::literals;
 using In = Array<const double>;
 using Out = Array<double>;
 using Array2d = Array<const double, 2>;
+using Out2d = Array<double, 2>;
+
+// Returns a NumPy array that takes over the buffer's memory.
+template <class T>
+nb::ndarray<nb::numpy, T, nb::ndim<1>> to_numpy(Buffer<T> values) {
+  auto* kept = new Buffer<T>(std::move(values));
+  nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<Buffer<T>*>(p); });
+  return {kept->data(), {kept->size()}, owner};
+}
+using maxmargin::to_numpy;
 
 template <class... Arrays>
 void require_size(Index size, const Arrays&... arrays) {
   require(((Index(arrays.size()) == size) && ...), "an array has the wrong size");
 }
 
-// Fills the CSR arrays of [dense, constant], whose `starts` are known. A zero constant is left out.
-void compress(Array<const double, 2> dense, double constant, Array<const Index> starts, Out values,
-              Array<Column> columns, int threads) {
-  const Rows rows{dense.data(), nullptr, nullptr, Index(dense.shape(0)), Index(dense.shape(1))};
-  require_size(rows.count + 1, starts);
-  require_size(starts(rows.count), values, columns);
-  rows.in_parts(rows.parts(0), threads, [&](Index, Index i) {
-    Index at = starts(i);
-    const Index end = starts(i + 1);
-    const auto put = [&](Index j, double x) {
-      if (at == end) return;
-      values(at) = x;
-      columns(at) = j;
-      at += x != 0;
-    };
-    rows[i].for_each(put);
-    put(rows.features, constant);
+// Returns the CSR arrays of [X, constant]. A zero constant is left out. size_of(i) counts the
+// entries of row i, and write(i, values, columns) stores them.
+template <class Size, class Write>
+nb::tuple compressed(const Rows& X, double constant, int threads, Size&& size_of, Write&& write) {
+  const Index extra = constant != 0, parts = X.parts(0);
+  std::vector<Index> starts(X.count + 1);
+  Buffer<double> values;
+  Buffer<Column> columns;
+  {
+    nb::gil_scoped_release released;
+    X.in_parts(parts, threads, [&](Index, Index i) { starts[i + 1] = size_of(i) + extra; });
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    values.resize(starts.back()), columns.resize(starts.back());
+    X.in_parts(parts, threads, [&](Index, Index i) {
+      write(i, values.data() + starts[i], columns.data() + starts[i]);
+      if (extra) values[starts[i + 1] - 1] = constant, columns[starts[i + 1] - 1] = X.features;
+    });
+  }
+  return nb::make_tuple(to_numpy(std::move(values)), to_numpy(std::move(columns)),
+                        to_numpy(std::move(starts)));
+}
+
+template <class T>
+nb::tuple compress(Array<const T, 2> dense, double constant, int threads) {
+  const Rows shape{nullptr, nullptr, nullptr, Index(dense.shape(0)), Index(dense.shape(1))};
+  const auto size_of = [&](Index i) {
+    Column count = 0;
+    const T* x = &dense(i, 0);
+    for (Index j = 0; j < shape.features; ++j) count += x[j] != 0;
+    return count;
+  };
+  return compressed(shape, constant, threads, size_of, [&](Index i, double* values, Column* at) {
+    for_each_nonzero(&dense(i, 0), shape.features, [&](Index j, T x) { *values++ = x, *at++ = j; });
+  });
+}
+
+nb::tuple with_constant(const Rows& rows, double constant, int threads) {
+  require(rows.starts, "the rows must be sparse");
+  const auto size_of = [&](Index i) { return rows[i].size; };
+  return compressed(rows, constant, threads, size_of, [&](Index i, double* values, Column* at) {
+    const Row x = rows[i];
+    std::copy_n(x.values, x.size, values), std::copy_n(x.columns, x.size, at);
   });
 }
 
@@ -49,13 +85,33 @@ void times(const Rows& rows, In w, Index width, Out scores, int threads) {
   });
 }
 
+// Writes scores = X coefᵀ, with the same bits for any type of X.
+template <class T>
+void dense_scores(Array<const T, 2> X, Array2d coef, Out2d scores, int threads) {
+  const Rows shape{nullptr, nullptr, nullptr, Index(X.shape(0)), Index(X.shape(1))};
+  const Index d = shape.features, outputs = coef.shape(0), parts = shape.parts(0, outputs);
+  require_size(outputs * d, coef);
+  require_size(shape.count * outputs, scores);
+  parallel_for(parts, threads, [&](Index part) {
+    Buffer<double> widened(std::is_same_v<T, double> ? 0 : d);
+    for (Index i = shape.count * part / parts; i < shape.count * (part + 1) / parts; ++i) {
+      const double* x = widened.data();
+      if constexpr (std::is_same_v<T, double>) {
+        x = &X(i, 0);
+      } else {
+        std::copy_n(&X(i, 0), d, widened.data());
+      }
+      for (Index m = 0; m < outputs; ++m) scores(i, m) = dot(x, &coef(m, 0), d);
+    }
+  });
+}
+
 // Returns a view of the chosen rows.
 Rows among(const Rows& rows, Array<const Index> chosen) {
   require(!rows.chosen && chosen.size() > 0, "choose some rows, once");
   for (std::size_t k = 0; k < chosen.size(); ++k)
     require(0 <= chosen(k) && chosen(k) < rows.count, "no such row");
-  return {rows.values,          rows.columns,  rows.starts,
-          Index(chosen.size()), rows.features, chosen.data()};
+  return rows.among(chosen.data(), chosen.size());
 }
 
 // Writes w = Xᵀβ for dense rows, by compensated summation (Knuth's two-sum).
@@ -106,8 +162,7 @@ void gram_diagonal(const Rows& rows, In weights, Out diagonal, int threads) {
 
 void squared_norms(const Rows& rows, Out norms) {
   require_size(rows.count, norms);
-  for (Index i = 0; i < rows.count; ++i)
-    norms(i) = dot(rows[i].values, rows[i].values, rows[i].size);
+  for (Index i = 0; i < rows.count; ++i) norms(i) = rows[i].squared_norm();
 }
 
 // Runs one pass of dual coordinate descent, and returns the KKT violation.
@@ -146,41 +201,43 @@ auto sweep_simplex(const Rows& rows, In norms, In cost, Array<const Index> label
   require_size(rows.count, norms, cost, labels);
   require_size(rows.count * classes, beta);
   require_size(rows.features * classes, w);
-  return sweeps.pass(rows, SimplexStep{rows, norms.data(), cost.data(), labels.data(), classes,
-                                       beta.data(), w.data()});
+  const Simplex loss{labels.data(), cost.data(), classes};
+  return sweeps.pass(rows, SimplexStep(rows, norms.data(), loss, beta.data(), w.data()));
 }
 
-// Solves a batch of small problems on the same rows, with one problem to a thread. The arrays from
-// `target` on have a row for each problem. A problem that is not yet certified gets coordinate
-// descent until its count of steps reaches `passes`, and then Newton's method until it reaches
-// `steps`.
-void solve_small(const Rows& rows, In norms, In column_norms, std::optional<Array2d> row_gram,
-                 Array2d target, Array2d cost, Array2d lower, Array2d upper, double epsilon,
-                 bool smooth, double tol, double relative_gap, Array<double, 2> w,
-                 Array<double, 2> beta, Out iterations, Out violation, Out primal, Out dual,
-                 Index passes, Index steps, std::uint64_t seed, int threads) {
-  const Index count = iterations.size();
-  require_size(rows.count, norms);
-  require_size(rows.features, column_norms);
-  require_size(count * rows.count, target, cost, lower, upper, beta);
-  require_size(count * rows.features, w);
-  require_size(count, violation, primal, dual);
-  if (row_gram) require_size(rows.count * rows.count, *row_gram);
-  const SharedData shared{
-      rows, norms.data(), column_norms.data(), row_gram ? row_gram->data() : nullptr,
-      tol,  relative_gap};
+void write_bounds(const Bounds& bounds, double* to) {
+  std::ranges::copy(std::array{bounds.steps, bounds.violation, bounds.primal, bounds.dual}, to);
+}
+
+// Solves a batch of small problems, with one problem to a thread. Each array has a row for each
+// problem, and w must be zero. A row of `results` receives the fields of `Bounds`.
+void solve_boxes(const SharedData& data, const Budget& budget, Array2d target, Array2d cost,
+                 Array2d lower, Array2d upper, double epsilon, bool smooth, bool is_l1, Out2d w,
+                 Out2d beta, Out2d results, int threads) {
+  const Index count = results.shape(0);
+  require(smooth || !is_l1, "the L1 penalty needs a squared loss");
+  require_size(count * data.rows.count, target, cost, lower, upper, beta);
+  require_size(count * data.rows.features, w);
+  require_size(count * 4, results);
   parallel_for(count, threads, [&](Index p) {
-    Bounds bounds{iterations(p), violation(p), primal(p), dual(p)};
-    if (bounds.violation <= tol) return;
     const Box box{&target(p, 0), &cost(p, 0), &lower(p, 0), &upper(p, 0), epsilon, smooth};
-    SmallLinearProblem problem(shared, box, &w(p, 0), &beta(p, 0), bounds);
-    if (bounds.steps < passes) problem.coordinate_descent(passes, seed);
-    if (bounds.steps < steps && bounds.violation > tol) problem.newton(steps);
-    iterations(p) = bounds.steps;
-    violation(p) = bounds.violation;
-    primal(p) = bounds.primal;
-    dual(p) = bounds.dual;
+    write_bounds(is_l1 ? L1Problem(data, box, budget, &w(p, 0)).solve(&beta(p, 0))
+                       : L2Problem(data, box, budget, &w(p, 0)).solve(&beta(p, 0)),
+                 &results(p, 0));
   });
+}
+
+// Solves a small problem of Crammer and Singer. w and β have a column for each class, and must be
+// zero.
+void solve_simplex(const SharedData& data, const Budget& budget, Array<const Index> labels, In cost,
+                   Out2d w, Out2d beta, Out results) {
+  const Simplex loss{labels.data(), cost.data(), Index(w.shape(1))};
+  require_size(data.rows.count, labels, cost);
+  require_size(data.rows.count * loss.classes, beta);
+  require_size(data.rows.features * loss.classes, w);
+  require_size(4, results);
+  write_bounds(MulticlassProblem(data, loss, budget, w.data(), beta.data()).solve(),
+               results.data());
 }
 
 // Applies `project_on_simplex` to each row of `points`.
@@ -192,6 +249,11 @@ void project(Array<double, 2> points, Array<const Index> labels, In cost) {
 
 void define(nb::module_& module) {
   const auto in_place = [](const char* name) { return nb::arg(name).noconvert(); };
+
+  // The types that dense data may have, as in `as_native` of _arrays.py.
+  const auto for_types = [](auto&& define) {
+    define(double{}), define(float{}), define(std::uint8_t{});
+  };
 
   // A view: the caller keeps the arrays alive.
   nb::class_<Rows>(module, "Rows", nb::is_final())
@@ -225,14 +287,36 @@ void define(nb::module_& module) {
            "intercept"_a, "sweeps"_a, ReleaseGil())
       .def("sweep_simplex", sweep_simplex, "norms"_a, "cost"_a, "labels"_a, "classes"_a,
            in_place("beta"), in_place("w"), "sweeps"_a, ReleaseGil())
-      .def("solve_small", solve_small, "norms"_a, "column_norms"_a, "row_gram"_a.none(), "target"_a,
-           "cost"_a, "lower"_a, "upper"_a, "epsilon"_a, "smooth"_a, "tol"_a, "relative_gap"_a,
-           in_place("w"), in_place("beta"), in_place("iterations"), in_place("violation"),
-           in_place("primal"), in_place("dual"), "passes"_a, "steps"_a, "seed"_a, "threads"_a,
-           ReleaseGil());
+      .def("with_constant", with_constant, "constant"_a, "threads"_a);
   nb::class_<Sweeps>(module, "Sweeps").def(nb::init<Index, double, std::uint64_t>());
-  module.def("compress", compress, "dense"_a, "constant"_a, "starts"_a, in_place("values"),
-             in_place("columns"), "threads"_a, ReleaseGil());
+  nb::class_<Budget>(module, "Budget")
+      .def(nb::init<Index, Index, Index, Index, double, double, bool, double, double,
+                    std::uint64_t>());
+  // The caller keeps the rows' arrays and the norms alive.
+  nb::class_<SharedData>(module, "SmallProblems")
+      .def(
+          "__init__",
+          [](SharedData* self, const Rows& rows, In column_norms) {
+            require_size(rows.features, column_norms);
+            new (self) SharedData(rows, column_norms.data());
+          },
+          "rows"_a, in_place("column_norms"))
+      .def("solve_boxes", solve_boxes, "budget"_a, "target"_a, "cost"_a, "lower"_a, "upper"_a,
+           "epsilon"_a, "smooth"_a, "is_l1"_a, in_place("w"), in_place("beta"), in_place("results"),
+           "threads"_a, ReleaseGil())
+      .def("solve_simplex", solve_simplex, "budget"_a, "labels"_a, "cost"_a, in_place("w"),
+           in_place("beta"), in_place("results"), ReleaseGil());
+  module.def(
+      "drop_empty_columns",
+      [](Array<Column> columns, Index width) {
+        return to_numpy(drop_empty_columns(columns.data(), columns.size(), width));
+      },
+      in_place("columns"), "width"_a);
+  for_types([&]<class T>(T) {
+    module.def("dense_scores", dense_scores<T>, in_place("X"), "coef"_a, in_place("scores"),
+               "threads"_a, ReleaseGil());
+    module.def("compress", compress<T>, in_place("X"), "constant"_a, "threads"_a);
+  });
   module.def("project", project, in_place("points"), "labels"_a, "cost"_a, ReleaseGil());
 }
 

@@ -10,6 +10,9 @@ namespace maxmargin {
 
 using Column = std::int32_t;
 
+// A multiplication in a sparse row takes as long as this many in a dense one.
+inline constexpr double kSparseWork = 3;
+
 // A view of one row, dense or sparse.
 struct Row {
   const double* values;
@@ -31,6 +34,11 @@ struct Row {
       if (columns) __builtin_prefetch(columns + at);
     }
   }
+
+  // Returns the time of a product with the row, in multiplications of a dense one.
+  double work() const { return columns ? kSparseWork * size : size; }
+
+  double squared_norm() const { return dot(values, values, size); }
 
   // Returns ⟨row, w⟩.
   double times(const double* w) const {
@@ -55,21 +63,20 @@ struct Row {
   void times(const double* w, Index width, double* scores) const {
     if (width == 1) {
       *scores = times(w);
-    } else {
-      constexpr Index lanes = kLanes<double>, run = 4 * lanes;
-      Index first = 0;
-      for (; first + run <= width; first += run) {
+    } else if (constexpr Index lanes = kLanes<double>; width >= lanes) {
+      for (Index first = 0; first < width; first += 4 * lanes) {
+        // Vectors that would pass the end overlap the ones before instead.
+        Index at[4];
+        for (int v = 0; v < 4; ++v) at[v] = min(first + v * lanes, width - lanes);
         Vec<double> sums[4] = {};
         for_each([&](Index j, double x) {
-          for (int v = 0; v < 4; ++v) sums[v] += x * load(w + j * width + first + v * lanes);
+          for (int v = 0; v < 4; ++v) sums[v] += x * load(w + j * width + at[v]);
         });
-        for (int v = 0; v < 4; ++v) store(scores + first + v * lanes, sums[v]);
+        for (int v = 0; v < 4; ++v) store(scores + at[v], sums[v]);
       }
-      if (first == width) return;
-      std::fill(scores + first, scores + width, 0.0);
-      for_each([&](Index j, double x) {
-        add_scaled(scores + first, x, w + j * width + first, width - first);
-      });
+    } else {
+      std::fill_n(scores, width, 0.0);
+      for_each([&](Index j, double x) { add_scaled(scores, x, w + j * width, width); });
     }
   }
 
@@ -103,6 +110,13 @@ struct Rows {
     return !starts  ? count * features
            : chosen ? count * (*this)[0].size
                     : starts[count] - starts[0];
+  }
+
+  double work() const { return starts ? kSparseWork * stored() : stored(); }
+
+  // Returns a view of some rows. This matrix must not be such a view itself.
+  Rows among(const Index* rows, Index size) const {
+    return {values, columns, starts, size, features, rows};
   }
 
   // Returns how many parallel tasks to divide the rows into, if each costs `overhead` more

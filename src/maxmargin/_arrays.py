@@ -60,6 +60,13 @@ def is_numeric_frame(X: Any) -> bool:
     )
 
 
+def as_native(X: np.ndarray) -> np.ndarray:
+    """Return real numbers in C order and a type that native loops read: bytes, float32 or float64."""
+    if X.dtype.char in "?B":
+        return np.ascontiguousarray(X, np.uint8)
+    return np.ascontiguousarray(X, np.float32 if X.dtype.char == "f" else np.float64)
+
+
 def canonical_csr(X: Any) -> sp.csr_array:
     """Return X as float64 CSR, with sorted and unique indices. Copy only what must change."""
     csr = sp.csr_array(X, dtype=np.float64)

@@ -116,9 +116,9 @@ TABLE = [
     # Linear models
     ("LinearSVC", {}, [30_000], {}, {"method": f"batched {LINEAR}"}),
     ("LinearSVC", {}, [30_001], {}, {"method": LINEAR, "largest_small": 0}),
-    ("LinearSVR", {}, [100], {"descent_work": 1e10}, {"method": LINEAR}),
-    ("LinearSVC", {}, [100], {"is_crammer_singer": True}, {"method": LINEAR}),
-    ("LinearSVC", {}, [100] * 3, {"is_l1": True}, {"method": "proximal Newton", "workers": 1}),
+    ("LinearSVR", {}, [100], {"least_work": 1e10}, {"method": LINEAR}),
+    ("LinearSVC", {}, [100], {"is_l1": True}, {"method": "batched proximal Newton"}),
+    ("LinearSVC", {}, [40_000] * 3, {"is_l1": True}, {"method": "proximal Newton", "workers": 1}),
     ("LinearSVC", {}, [40_000] * 3, {"product_work": 1e6}, {"workers": 3}),
 ]
 # fmt: on
@@ -152,7 +152,7 @@ def test_the_table(name, parameters, sizes, facts, expected):
         (mm.SVC(kernel="linear", C=0.1), BLOCK, "coordinate descent", "float64"),
         (mm.ApproximateSVC(n_centers=10), "SMO on centers", "zero", "float64"),
         (mm.LinearSVC(), f"batched {LINEAR}", "zero", "float64"),
-        (mm.LinearSVC(penalty="l1"), "proximal Newton", "zero", "float64"),
+        (mm.LinearSVC(penalty="l1"), "batched proximal Newton", "zero", "float64"),
         (mm.SVCCV(Cs=[1], gammas=[1], cv=2), BLOCK, "zero", "mixed"),
     ],
     ids=repr,

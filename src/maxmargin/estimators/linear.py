@@ -65,7 +65,7 @@ class LinearEstimator(SVMEstimator[LinearModel]):
         check_parameters(self, formulation.rules)
         X, y, sample_weight = in_memory(X=X, y=y, sample_weight=sample_weight)
         with all_or_nothing(self):
-            data = dataset_for(self, self._check_X(X, reset=True), y, sample_weight)
+            data = dataset_for(self, self._check_X(X, reset=True, convert=False), y, sample_weight)
             model = fit_linear(formulation, data, settings)
             adopt(self, model)
         warn_if_short(model, settings)
@@ -84,8 +84,9 @@ class LinearEstimator(SVMEstimator[LinearModel]):
         """
         return self._current().predict(*self._predict_args(X))
 
-    def _check_X(self, X: Any, *, reset: bool) -> Data:
-        return check_features(self, X.compute() if is_collection(X) else X, reset=reset)
+    def _check_X(self, X: Any, *, reset: bool, convert: bool = True) -> Data:
+        X = X.compute() if is_collection(X) else X
+        return check_features(self, X, reset=reset, convert=convert)
 
     def _adopt(self, model: LinearModel) -> None:
         self.coef_, self.intercept_ = model.coef, model.intercept
@@ -101,7 +102,7 @@ class LinearEstimator(SVMEstimator[LinearModel]):
 
     def _predict_args(self, X: Any) -> tuple[Data, int]:
         """Return the arguments of the model's prediction methods: valid X, and threads."""
-        X, width = self._check_X(X, reset=False), np.shape(self.coef_)[-1]
+        X, width = self._check_X(X, reset=False, convert=False), np.shape(self.coef_)[-1]
         if X.shape[1] != width:  # weights that were assigned come without `n_features_in_`
             raise ValueError(
                 f"X has {X.shape[1]} features, but {type(self).__name__} is expecting {width} "

@@ -32,13 +32,20 @@ from maxmargin.kernels.base import sample_form_of, samples_for, takes_objects
 from maxmargin.kernels.samples import SampleForm, as_objects, as_table, is_padded, unwrapped
 
 
-def check_features(estimator: BaseEstimator, X: Any, *, reset: bool, finite: bool = True) -> Data:
+def check_features(
+    estimator: BaseEstimator, X: Any, *, reset: bool, finite: bool = True, convert: bool = True
+) -> Data:
     """Return X as a float64 C array or canonical CSR array, without writing to the caller's.
 
-    With `reset`, record the number and names of the features; otherwise check them.
+    With `reset`, record the number and names of the features; otherwise check them. Without
+    `convert`, an array of real numbers may keep its type and its order.
     """
     if (table := _plainly_valid(estimator, X := on_host(X), reset, finite=finite)) is not None:
-        return np.ascontiguousarray(table, np.float64) if type(table) is np.ndarray else table
+        return (
+            np.ascontiguousarray(table, np.float64)
+            if convert and type(table) is np.ndarray
+            else table
+        )
     if sp.issparse(X) and X.ndim == 2:
         check_structure(X)
         X = X if X.dtype.kind == "c" else canonical_csr(X)

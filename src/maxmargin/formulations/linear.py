@@ -45,6 +45,8 @@ class LinearTask(NamedTuple):
     is_l1: bool = False
     #: Whether the loss is that of Crammer and Singer, with a column of w for each class.
     is_joint: bool = False
+    #: The formulation's objective is this many times that of its problems.
+    objective_scale: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +80,6 @@ class LinearFormulation(ABC):
     def task(self, data: Dataset) -> LinearTask:
         """Return the problems that this formulation poses on `data`."""
 
-    @abstractmethod
-    def read(self, coef: Floats, intercept: Any) -> tuple[Floats, Any]:
-        """Convert the solver's weights and intercepts, a row per score, to the model's."""
-
     def _refuse(self, penalty: str, loss: str, cure: str) -> None:
         raise ValueError(
             f"Unsupported set of arguments: penalty={penalty!r}, loss={loss!r}, "
@@ -104,6 +102,10 @@ class LinearClassification(LinearFormulation):
     multi_class: str = "ovr"
     class_weight: dict[Any, float] | str | None = None
 
+    @property
+    def is_smooth(self) -> bool:
+        return super().is_smooth and self.multi_class == "ovr"
+
     def check_combination(self) -> None:
         if self.multi_class != "ovr":
             return
@@ -121,24 +123,22 @@ class LinearClassification(LinearFormulation):
         totals = totals if np.count_nonzero(totals) > 1 else np.ones(len(data.labels))
         factors, present = class_weights(self.class_weight, data.labels, totals), totals > 0
         classes, factors, y = data.labels[present], factors[present], (present.cumsum() - 1)[y]
-        if self.multi_class != "ovr":
+        binary, is_joint = len(classes) == 2, self.multi_class != "ovr"
+        if is_joint and not binary:
             joint = CrammerSinger(y, cost * factors[y], len(classes))
             return LinearTask(X, classes, 1, lambda _: joint, is_joint=True)
-        binary = len(classes) == 2
 
         def against_the_rest(problem: Any) -> Box:
             own = y == problem + binary
             factor = np.where(own, factors[problem + binary], factors[0] if binary else 1.0)
             return Box.hinge(2.0 * own - 1, cost * factor, squared=self.is_smooth)
 
+        if is_joint:
+            # The two classes' weights are ±w / 2, which gives half the hinge's objective at 2 C.
+            cost = 2 * cost
+            return LinearTask(X, classes, 1, against_the_rest, objective_scale=0.5)
         problems = 1 if binary else len(classes)
         return LinearTask(X, classes, problems, against_the_rest, self.penalty == "l1")
-
-    def read(self, coef: Floats, intercept: Any) -> tuple[Floats, Any]:
-        if len(coef) != 2:
-            return coef, intercept
-        # The joint problem has a score for each of two classes, and the model keeps one.
-        return np.diff(coef, axis=0), np.diff(intercept) if self.fit_intercept else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,9 +165,6 @@ class LinearRegression(LinearFormulation):
             )
 
         return LinearTask(X, None, 1, tube)
-
-    def read(self, coef: Floats, intercept: Any) -> tuple[Floats, Any]:
-        return coef[0], intercept
 
 
 def _weighted_rows(data: Dataset, C: float) -> tuple[Data, Any, Floats]:

@@ -11,8 +11,9 @@ import scipy
 import scipy.sparse as sp
 
 from maxmargin import _blas
-from maxmargin._arrays import dense
+from maxmargin._arrays import as_native, dense
 from maxmargin._idioms import public
+from maxmargin._native import linear as native
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.kernels import Kernel
 from maxmargin.model.decision_rules import DecisionRule, Sphere, Vote
@@ -22,6 +23,9 @@ from maxmargin.optim.control import Profile
 from maxmargin.optim.paths import Plan
 
 Rule = TypeVar("Rule", bound=DecisionRule, covariant=True)
+
+#: Up to this many outputs, reading X once in its own type beats converting it for BLAS.
+_FEW_OUTPUTS = 4
 
 
 @public
@@ -294,7 +298,14 @@ class LinearModel:
                 narrow = X.data, np.arange(X.nnz), X.indptr
                 X, w = sp.csr_array(narrow, (X.shape[0], X.nnz)), w[X.indices]
             scores = dense(X @ w) + self.intercept
+        elif self.coef.size <= _FEW_OUTPUTS * X.shape[1]:
+            coef = self.coef.reshape(-1, X.shape[1])
+            native.dense_scores(
+                as_native(X), coef, scores := np.empty((len(X), len(coef))), threads
+            )
+            scores += self.intercept
         else:
+            X = np.ascontiguousarray(X, np.float64)
             scores = _blas.product(X, self.coef.T, threads) + self.intercept
         return scores[:, 0] if scores.shape[1:] == (1,) else scores
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from maxmargin import _blas
-from maxmargin._arrays import sample_of
+from maxmargin._arrays import as_native, sample_of
+from maxmargin._idioms import lazy
 from maxmargin._native import linear as native
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.optim.control import Control
 
-#: Dense data is stored as sparse if at most this fraction of it is non-zero.
+#: Data is stored as sparse if at most this fraction of it is non-zero.
 _SPARSE_DENSITY = 0.3
 #: Data with fewer entries stays dense, since converting it would gain little.
 _LEAST_SPARSE_SIZE = 20_000
+#: The rows from which the fraction of non-zeros is estimated.
+_SAMPLE_ROWS = 16
 #: How many multiplications BLAS does in the time of one in a sparse loop.
 BLAS_SPEED = 16
 #: Multiplications in a sparse loop between two looks at the clock.
@@ -39,73 +42,107 @@ def largest(values: Floats) -> float:
     return float(np.abs(values).max(initial=0.0))
 
 
+def _is_mostly_zero(X: np.ndarray) -> bool:
+    return bool(np.count_nonzero(X != 0) <= _SPARSE_DENSITY * X.size)
+
+
+class CompressedRows(NamedTuple):
+    """The arrays of a canonical CSR matrix. SciPy's checks of them take as long as a small fit."""
+
+    data: Floats
+    indices: Any
+    indptr: Any
+    shape: tuple[int, int]
+
+
 class Design:
     """A float64 matrix X, dense or canonical CSR. No result depends on `threads`."""
 
-    def __init__(self, matrix: Data, threads: int = 1) -> None:
+    def __init__(self, matrix: Data | CompressedRows, threads: int = 1) -> None:
         self.threads = threads
         self.n_rows, self.n_features = matrix.shape
-        self.sparse = sp.issparse(matrix)
-        if self.sparse:
-            self.matrix = matrix
+        self.sparse = not isinstance(matrix, np.ndarray)
+        if isinstance(matrix, np.ndarray):
+            self.matrix = np.ascontiguousarray(matrix)
+            self.rows = native.Rows.dense(self.matrix)
+            #: The number of values that are stored.
+            self.stored = matrix.size
+            #: An estimate of the multiplications in `times`.
+            self.product_work = matrix.size / 2 + self.n_rows
+        else:
             self._arrays = (
                 np.ascontiguousarray(matrix.data),
                 np.ascontiguousarray(matrix.indices, np.int32),
                 np.ascontiguousarray(matrix.indptr, np.int64),
             )
             self.rows = native.Rows.sparse(*self._arrays, self.n_features)
-            lengths = np.diff(matrix.indptr).astype(float)
-            #: Estimates of the multiplications in `times` and in `gram`.
-            self.product_work = matrix.nnz + self.n_rows + self.n_features
-            self.gram_work = inner(lengths, lengths) / 2
-        else:
-            self.matrix = np.ascontiguousarray(matrix)
-            self.rows = native.Rows.dense(self.matrix)
-            self.product_work = matrix.size / 2 + self.n_rows
-            self.gram_work = matrix.size * (2 + self.n_features / (2 * BLAS_SPEED))
+            self.stored = int(matrix.indptr[-1])
+            self.product_work = self.stored + self.n_rows + self.n_features
 
     @classmethod
     def with_constant(cls, X: Data, constant: float, threads: int = 1) -> Design:
-        """Store X as dense or sparse, as suits it, with a last column of `constant` unless 0."""
+        """Copy X in dense or sparse form, as suits it, with a last column of `constant` unless 0.
+
+        A dense X may have any real dtype. It is not copied if it needs no change.
+        """
         n, d = X.shape
-        extra = int(constant != 0)
-        if d + extra > np.iinfo(np.int32).max:
+        shape = n, d + (constant != 0)
+        if shape[1] >= 2**31:
             raise ValueError(f"X has {d:,} features, which is over 2³¹. Drop its empty columns.")
-        column = np.full((n, extra), float(constant))
-        if sp.issparse(X):
-            return cls(sp.hstack([X, sp.csr_array(column)], format="csr"), threads)
-        if (
-            X.size < _LEAST_SPARSE_SIZE
-            or np.count_nonzero(sample_of(X, 64)) > _SPARSE_DENSITY * min(n, 64) * d
-        ):
-            return cls(np.concatenate([X, column], axis=1) if extra else X, threads)
-        starts = np.r_[0, np.cumsum(np.count_nonzero(X, axis=1) + extra)]
-        values, columns = np.empty(starts[-1]), np.empty(starts[-1], np.int32)
-        native.compress(X, constant, starts, values, columns, threads)
-        starts = starts.astype(sp.get_index_dtype(maxval=starts[-1]))
-        return cls(sp.csr_array((values, columns, starts), shape=(n, d + extra)), threads)
+        if not isinstance(X, np.ndarray):
+            if X.nnz <= _SPARSE_DENSITY * n * d:
+                given = cls(X)  # it owns the arrays that its rows view
+                arrays = given.rows.with_constant(constant, threads)
+                return cls(CompressedRows(*arrays, shape), threads)
+            X = X.toarray()
+        elif X.size >= _LEAST_SPARSE_SIZE and _is_mostly_zero(sample_of(X, _SAMPLE_ROWS)):
+            arrays = native.compress(as_native(X), constant, threads)
+            return cls(CompressedRows(*arrays, shape), threads)
+        if not constant:
+            return cls(np.asarray(X, np.float64), threads)
+        matrix = np.empty(shape)
+        matrix[:, :d], matrix[:, d] = X, constant
+        return cls(matrix, threads)
+
+    @lazy
+    def matrix(self) -> Data:
+        values, columns, starts = self._arrays
+        # With two types of index, SciPy would widen the columns.
+        starts = starts.astype(sp.get_index_dtype(maxval=self.stored), copy=False)
+        return sp.csr_array((values, columns, starts), (self.n_rows, self.n_features))
+
+    @lazy
+    def gram_work(self) -> float:
+        """An estimate of the multiplications in `gram`."""
+        if not self.sparse:
+            return self.stored * (2 + self.n_features / (2 * BLAS_SPEED))
+        lengths = np.diff(self._arrays[2]).astype(float)
+        return inner(lengths, lengths) / 2
 
     def transposed(self) -> Design:
         return Design(self.matrix.T.tocsr() if self.sparse else self.matrix.T, self.threads)
 
     def compact(self, rows: Indices) -> tuple[Design, Indices]:
         """Return these rows without the sparse columns that they leave empty, and those kept."""
-        part = self.matrix[rows]
-        if not self.sparse:
-            return Design(part, self.threads), np.arange(self.n_features)
-        used = np.bincount(part.indices, minlength=1) > 0
-        places, columns = np.cumsum(used, dtype=np.int32) - 1, np.flatnonzero(used)
-        shape = len(rows), len(columns)
-        narrow = sp.csr_array((part.data, places[part.indices], part.indptr), shape)
-        return Design(narrow, self.threads), columns
+        return Design(self.matrix[rows], self.threads).without_empty_columns()
 
-    @cached_property
+    def without_empty_columns(self) -> tuple[Design, Indices]:
+        """Return the matrix without its empty sparse columns, and the columns that are kept.
+
+        The result takes over this design's arrays, and overwrites them.
+        """
+        if not (self.sparse and self.stored):
+            return self, np.arange(self.n_features)
+        kept = native.drop_empty_columns(self._arrays[1], self.n_features)
+        return Design(CompressedRows(*self._arrays, (self.n_rows, len(kept))), self.threads), kept
+
+    @lazy
     def squared_row_norms(self) -> Floats:
         norms = np.empty(self.n_rows)
         self.rows.squared_norms(norms)
         return norms
 
-    @cached_property
+    @lazy
     def column_norms(self) -> Floats:
         return np.sqrt(self.gram_diagonal(np.ones(self.n_rows)))
 

@@ -17,6 +17,7 @@ Method = Literal[
     "smoothed Newton on centers",
     "batched coordinate descent and Newton",
     "coordinate descent and Newton",
+    "batched proximal Newton",
     "proximal Newton",
 ]
 #: The starts that are computed from the data alone.

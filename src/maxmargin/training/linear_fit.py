@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from numbers import Integral
 from typing import Any
 
@@ -22,8 +23,14 @@ from maxmargin.optim.design import Design
 from maxmargin.optim.paths import Plan
 from maxmargin.runtime.progress import MOST_NAMED, controlled
 from maxmargin.runtime.settings import LinearSettings
-from maxmargin.solvers.linear.batched import BatchedLinearSolver, Budget, blank_results, budget_for
-from maxmargin.solvers.linear.solve import solve_problem
+from maxmargin.solvers.linear.batched import (
+    BatchedLinearSolver,
+    Budget,
+    joint_budget,
+    l1_budget,
+    l2_budget,
+)
+from maxmargin.solvers.linear.solve import Progress, solve_problem
 from maxmargin.training.plan import Workload, choose_plan
 
 #: The code of the status "optimal" in a table of results.
@@ -45,31 +52,30 @@ def fit_linear(
     with controlled(settings) as control:
         design = Design.with_constant(task.X, formulation.constant, threads)
         # If rows without weight were dropped, task.X is a copy. Replacing it frees that memory.
-        is_sparse, task = sp.issparse(task.X), task._replace(X=design.matrix)
+        is_sparse, task = sp.issparse(task.X), task._replace(X=None)
         columns: Any = slice(None)
-        if design.sparse and design.n_features > design.n_rows and design.matrix.nnz:
-            design, columns = design.compact(np.arange(design.n_rows))
-        sizes = design.column_norms / np.sqrt(design.n_rows)
+        if design.sparse and design.n_features > design.n_rows:
+            design, columns = design.without_empty_columns()
+        sizes = design.column_norms / math.sqrt(design.n_rows)
         if not sizes.max() < _LARGEST_FEATURE:
             raise ValueError(
                 "X or intercept_scaling holds values so large that their squares overflow "
                 "float64. Scale the features, for example with StandardScaler."
             )
-        budget = budget_for(design, formulation.is_smooth, control)
+        budget = _budget_for(task, design, formulation.is_smooth)
         workload = Workload(
             np.full(task.problems, design.n_rows),
             rows=design.n_rows,
             is_l1=task.is_l1,
-            is_crammer_singer=task.is_joint,
             product_work=design.product_work,
-            descent_work=budget.descent_work,
+            least_work=budget.least_work,
         )
         plan, seed = choose_plan(formulation, workload, settings), _seed_of(settings.random_state)
         w, iterations, certificate = _solve_all(
             task, design, formulation.constant, plan, budget, control, seed
         )
 
-    if not np.isfinite(certificate.primal_objective):
+    if not math.isfinite(certificate.primal_objective):
         raise ValueError("The objective overflows float64. Lower C, or scale the data.")
     # Products with sparse rows read the weights feature by feature, hence Fortran order.
     weights = np.zeros(
@@ -77,16 +83,14 @@ def fit_linear(
     )
     weights[:, columns] = w
     coef = weights[:, :width] if is_sparse else weights[:, :width].copy()
-    coef, intercept = formulation.read(
-        coef, formulation.constant * weights[:, -1] if formulation.constant else 0.0
-    )
+    intercept = formulation.constant * weights[:, -1] if formulation.constant else 0.0
     advice = ""
     if certificate.status == "stalled":
         by_feature = np.zeros(weights.shape[1])
         by_feature[columns] = sizes
         advice = _stall_advice(by_feature[:width], data.schema)
     return LinearModel(
-        coef=coef,
+        coef=coef[0] if task.classes is None else coef,
         intercept=intercept,
         classes=task.classes,
         schema=data.schema,
@@ -94,6 +98,13 @@ def fit_linear(
         certificate=certificate,
         diagnostics=Diagnostics(plan=plan, stall_advice=advice),
     )
+
+
+def _budget_for(task: LinearTask, design: Design, smooth: bool) -> Budget:
+    """Return the limits that the task's problems would have in a batch."""
+    if task.is_joint:
+        return joint_budget(design, task.loss(0).n_classes)
+    return l1_budget(design) if task.is_l1 else l2_budget(design, task.problems, smooth)
 
 
 def _solve_all(
@@ -109,41 +120,46 @@ def _solve_all(
 
     The general solver takes whatever a batch leaves uncertified.
     """
-    w, results = np.zeros((task.problems, design.n_features)), blank_results(task.problems)
+    w: list[Floats | None] = []
+    # A row for each problem: its iterations, KKT violation, and primal and dual objectives.
+    results, rest, starts = np.zeros((task.problems, 4)), [], {}
     if plan.largest_small:
-        solver = BatchedLinearSolver(design, budget, control.tol, seed)
+        solver = BatchedLinearSolver(design, budget, control, seed, is_l1=task.is_l1)
         step = max(budget.at_once, design.threads)
-        for first in range(0, task.problems, step):
-            if control.out_of_time():
-                break
-            due = np.arange(first, min(first + step, task.problems))
-            w[due], _, found = solver.solve(task.loss(due[:, None]))
-            for name, values in found.items():
-                results[name][due] = values
-            control.report(int(found["iterations"].max()), found["violation"].max())
-    iterations, statuses = results["iterations"], np.full(task.problems, _OPTIMAL)
-    violation, primal, dual = results["violation"], results["primal"], results["dual"]
+        while len(w) < task.problems and not control.out_of_time():
+            first = len(w)
+            batch = solver.solve(
+                task.loss(np.arange(first, min(first + step, task.problems))[:, None])
+            )
+            w.extend(batch.w)
+            results[first : len(w)] = batch.results
+            for at, (steps, violation, primal, dual) in enumerate(batch.results.tolist()):
+                control.report(int(steps), violation)
+                if not is_optimal(violation, primal, dual, control.tol):
+                    rest.append(first + at)
+                    starts[first + at] = Progress(batch.w[at], batch.beta[at], int(steps))
+    rest += range(len(w), task.problems)
+    w += [None] * (task.problems - len(w))
+    statuses = np.full(task.problems, _OPTIMAL)
 
-    if rest := np.flatnonzero(~is_optimal(violation, primal, dual, control.tol)).tolist():
+    if rest:
         n_workers = min(plan.workers, len(rest))
         design.threads //= n_workers
         solutions = parallel_map(
             lambda k: solve_problem(
-                design, task.loss(k), control, seed, constant, is_l1=task.is_l1
+                design, task.loss(k), control, seed, constant, starts.get(k), is_l1=task.is_l1
             ),
             rest,
             n_workers,
             control.cancelled,
         )
-        for k, (_, part, steps) in zip(rest, solutions, strict=True):
-            iterations[k], statuses[k] = steps, STATUSES.index(part.status)
-            violation[k] = part.kkt_violation
-            primal[k], dual[k] = part.primal_objective, part.dual_objective
-        if task.is_joint:
-            w = solutions[0].w.T
-        else:
-            w[rest] = [solution.w for solution in solutions]
-    return w, int(iterations.max()), combine_table(np.array([statuses, violation, primal, dual]).T)
+        for k, (w[k], part, steps) in zip(rest, solutions, strict=True):
+            statuses[k] = STATUSES.index(part.status)
+            results[k] = steps, part.kkt_violation, part.primal_objective, part.dual_objective
+    iterations = int(results[:, 0].max())
+    results[:, 0] = statuses
+    results[:, 2:] *= task.objective_scale
+    return w[0].T if task.is_joint else np.array(w), iterations, combine_table(results)
 
 
 def _seed_of(random_state: Any) -> int:

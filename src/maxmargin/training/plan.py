@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -122,11 +122,10 @@ class Workload(NamedTuple):
     # `LinearSVC` and `LinearSVR`
 
     is_l1: bool = False
-    is_crammer_singer: bool = False
     #: The multiplications of one product with X.
     product_work: float = 0.0
-    #: The multiplications of the coordinate descent that a batch would give one problem.
-    descent_work: float = 0.0
+    #: The multiplications that a batch would have to allow one problem.
+    least_work: float = 0.0
 
     @property
     def largest(self) -> int:
@@ -318,12 +317,11 @@ def _reduced_set_plan(workload: Workload, settings: CenterSettings) -> Plan:
 def _linear_plan(workload: Workload, settings: Limits) -> Plan:
     """Plan `LinearSVC` or `LinearSVR`, whose problems all have the same rows."""
     threads, is_small = settings.threads, workload.rows <= settings.thresholds.largest_batched
-    is_plain = not (workload.is_l1 or workload.is_crammer_singer)
-    is_batched = is_plain and is_small and workload.descent_work <= MOST_WORK
+    is_batched = is_small and workload.least_work <= MOST_WORK
     method: Method = "proximal Newton" if workload.is_l1 else "coordinate descent and Newton"
     is_parallel = workload.product_work >= _LEAST_PARALLEL_PRODUCT
     return Plan(
-        "batched coordinate descent and Newton" if is_batched else method,
+        cast(Method, f"batched {method}") if is_batched else method,
         threads=threads,
         workers=min(threads, len(workload.sizes)) if is_parallel else 1,
         largest_small=workload.rows if is_batched else 0,

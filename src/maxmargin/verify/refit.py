@@ -84,7 +84,8 @@ def _compare_with_reference(
         loss = task.loss(problem)
         w, own = (_weights(formulation, each, loss, problem) for each in (model, reference))
         penalty = (l1_penalty if task.is_l1 else l2_penalty)(w)
-        primal = penalty + loss.value(*bounded_scores(design, w, extended=True))
+        objective = penalty + loss.value(*bounded_scores(design, w, extended=True))
+        primal = task.objective_scale * objective
         apart, error = bounded_scores(design, w - own, extended=True)
         violation = reference_part.kkt_violation + largest(np.abs(apart) + error)
         meets = is_optimal(violation, primal, reference_part.dual_objective, tol)
@@ -98,10 +99,7 @@ def _weights(formulation: LinearFormulation, model: LinearModel, loss: Any, prob
     w = np.atleast_2d(dense(model.coef)).astype(np.float64)
     if formulation.constant:
         w = np.column_stack([w, np.broadcast_to(model.intercept, len(w)) / formulation.constant])
-    if not isinstance(loss, CrammerSinger):
-        return w[problem]
-    # With two classes only the difference is kept, and the optimum's weights sum to zero.
-    return np.ascontiguousarray((np.vstack([-w, w]) / 2 if len(w) == 1 else w).T)
+    return np.ascontiguousarray(w.T) if isinstance(loss, CrammerSinger) else w[problem]
 
 
 @np.errstate(all="ignore")

@@ -71,9 +71,9 @@ def fit_with_multipliers(model, X, y, monkeypatch):
         return w, certificate
 
     def keeping_small_beta(solver, losses, plain=BatchedLinearSolver.solve):
-        w, beta, results = plain(solver, losses)
-        betas[results["primal"][0], results["dual"][0]] = beta[0]
-        return w, beta, results
+        batch = plain(solver, losses)
+        betas[tuple(batch.results[0, 2:])] = batch.beta[0]
+        return batch
 
     with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr(bounds, "_bounded_combination", watching)

@@ -1,4 +1,4 @@
-"""Batched solver for small linear problems with the L2 penalty.
+"""Batched solver for small linear problems, with any loss and penalty.
 
 One native call solves and certifies many problems, spread over the threads, with no Python per
 problem. Each problem gets dual coordinate descent and then Newton steps, as its `Budget` allows.
@@ -7,21 +7,22 @@ Work is counted in the multiplications of a pass over X.
 
 from __future__ import annotations
 
-from functools import partial
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from maxmargin import _blas
-from maxmargin._arrays import dense
+from maxmargin._native import linear as native
 from maxmargin._types import Floats
 from maxmargin.optim.certificate import GAP_FACTOR
 from maxmargin.optim.control import Control
 from maxmargin.optim.design import Design
-from maxmargin.optim.losses import Box
+from maxmargin.optim.losses import Box, CrammerSinger
 
 #: A tiled matrix product does this many multiplications in the time that a pass takes for one.
 _TILE_SPEED = 5
+#: A multiplication in a sparse row takes as long as this many in a dense one.
+_SPARSE_WORK = 3
 #: The work that a pass spends on each row besides its multiplications.
 _ROW_WORK = 30
 #: The most work for one problem, and roughly for one native call. Ctrl-C waits for the call to end.
@@ -30,32 +31,47 @@ MOST_WORK = 1.5e9
 _LEAST_PARALLEL = 3e5
 #: With at most this many rows per feature, the Newton systems are solved through X Xᵀ.
 _WIDE = 1.5
+#: Transposing X, and packing it for X Xᵀ, takes as long as this many passes.
+_TRANSPOSE_PASSES = 10
 #: The Newton steps that a smooth loss usually takes, for estimating the work.
 _USUAL_STEPS = 8
 #: The most Newton steps for a problem. One that needs more goes to the general solver.
 _MOST_STEPS = 200
-#: A smooth loss skips coordinate descent if Newton's method costs at most this many passes.
-_CHEAP_NEWTON = 25
+#: Coordinate descent is not tried if Newton's method costs at most this many passes.
+_CHEAP_NEWTON = 20
+#: Its rate of progress is judged once it has had this fraction of the work of Newton's method.
+_TRIAL_FRACTION = 0.25
 #: The most passes of coordinate descent before Newton's method takes over.
 _MOST_PASSES = 150
 #: The fewest passes for a nonsmooth loss. They find the rows near a kink, which would take Newton's
 #: method many steps.
 _FIRST_PASSES = 2
+#: The passes over X that the L1 penalty usually takes, for estimating the work.
+_USUAL_L1_PASSES = 30
+#: The Newton steps that the joint multiclass problem usually takes.
+_USUAL_JOINT_STEPS = 30
+#: The passes that the joint multiclass problem should be able to take.
+_USUAL_JOINT_PASSES = 300
+#: The most passes that it may take.
+_MOST_JOINT_PASSES = 700
 
 
 class Budget(NamedTuple):
     """The iteration limits and estimated work of each problem in a batch."""
 
-    #: The most passes of coordinate descent.
-    passes: int
-    #: The most iterations: the passes plus the Newton steps.
-    steps: int
-    #: Whether the Newton systems are solved through X Xᵀ rather than XᵀX.
-    is_wide: bool
-    #: The work of all the passes.
-    descent_work: float
+    #: The work that a problem should be allowed. If that is too much, it is not for a batch.
+    least_work: float
     #: The estimated work of a typical problem.
     work: float
+    #: Coordinate descent takes from the first to the second number of passes, unless it finishes.
+    least_passes: int = 0
+    most_passes: int = 0
+    #: Between the two, it gives way once it seems to need over this many more.
+    newton_passes: float = math.inf
+    #: The most Newton steps.
+    newton_steps: int = 0
+    #: Whether the Newton systems are solved through X Xᵀ rather than XᵀX.
+    is_wide: bool = False
 
     @property
     def at_once(self) -> int:
@@ -63,77 +79,99 @@ class Budget(NamedTuple):
         return int(MOST_WORK / max(self.work, MOST_WORK / 1024)) + 1
 
 
-def budget_for(design: Design, smooth: bool, control: Control) -> Budget:
-    """Divide the work of one problem on this matrix between coordinate descent and Newton."""
-    n, d = design.n_rows, design.n_features
-    stored = design.matrix.nnz * 3 if design.sparse else n * d
-    one_pass, is_wide = 2 * stored + _ROW_WORK * n, n <= _WIDE * d
+class Batch(NamedTuple):
+    """What the solver found, with a row for each problem."""
+
+    w: Floats
+    beta: Floats
+    #: The iterations, the KKT violation, and the primal and dual objectives. The violation is
+    #: infinite unless the problem is certified.
+    results: Floats
+
+
+def l2_budget(design: Design, n_problems: int, smooth: bool) -> Budget:
+    """Divide the work of a problem with the L2 penalty between coordinate descent and Newton."""
+    n, d, one_pass = design.n_rows, design.n_features, _pass_work(design)
+    is_wide = n <= _WIDE * d
     size = n if is_wide else d
-    # Sparse products have no tiles. Among the features, the matrix is summed about twice.
-    gram = stored * (n / 2 if is_wide else stored / n) / (3 if design.sparse else _TILE_SPEED)
-    step = one_pass + size**3 / (6 * _TILE_SPEED) / (1 + 3 * is_wide)
-    newton = gram + _USUAL_STEPS * step
-    passes = min(newton / one_pass / 2, _MOST_PASSES) if newton > _CHEAP_NEWTON * one_pass else 0
-    passes = int(passes if smooth else max(passes, _FIRST_PASSES))
-    work = passes * one_pass
-    steps = int(min((MOST_WORK - gram) / step, _MOST_STEPS)) if newton < MOST_WORK else 0
-    most = int(min(control.max_iter, passes + steps))
-    return Budget(min(passes, most), most, is_wide, work, work + newton * (steps > 0))
+    if design.sparse:  # the matrix sums the squares of the rows or of the columns
+        gram = _SPARSE_WORK * design.stored * (n / 8 if is_wide else design.stored / n)
+    else:  # among the features, it is summed about twice
+        gram = design.stored * (n / 2 if is_wide else d) / _TILE_SPEED
+    step = one_pass * (1 + is_wide) + size**3 / (6 * _TILE_SPEED) / (1 + 3 * (is_wide and smooth))
+    if gram + _USUAL_STEPS * step >= MOST_WORK:
+        work = _MOST_PASSES * one_pass
+        return Budget(work, work, _MOST_PASSES, _MOST_PASSES)
+    # X Xᵀ serves all the problems.
+    newton = (
+        (gram + _TRANSPOSE_PASSES * one_pass) / n_problems if is_wide else gram
+    ) + _USUAL_STEPS * step
+    passes, fewest = newton / one_pass, 0 if smooth else _FIRST_PASSES
+    most = min(int(passes), _MOST_PASSES) if passes > _CHEAP_NEWTON else fewest
+    least = min(max(int(_TRIAL_FRACTION * passes), _FIRST_PASSES), most)
+    steps = int(min((MOST_WORK - gram) / step, _MOST_STEPS))
+    return Budget(most * one_pass, least * one_pass + newton, least, most, passes, steps, is_wide)
 
 
-def blank_results(count: int) -> dict[str, Floats]:
-    """Return the iterations, KKT violations and objectives of problems that are not yet solved."""
-    return {
-        "iterations": np.zeros(count),
-        "violation": np.full(count, np.inf),
-        "primal": np.full(count, np.inf),
-        "dual": np.zeros(count),  # that of β = 0
-    }
+def l1_budget(design: Design) -> Budget:
+    """Return the limits of a problem with the L1 penalty, which counts its work as it goes."""
+    work = _USUAL_L1_PASSES * _pass_work(design)
+    return Budget(work, work, newton_steps=_MOST_STEPS)
+
+
+def joint_budget(design: Design, n_classes: int) -> Budget:
+    """Return the limits of Crammer and Singer's problem."""
+    size = n_classes * design.n_features
+    one_pass = n_classes * (_pass_work(design) + _ROW_WORK * design.n_rows) / 2
+    step = one_pass + size**2 * (_ROW_WORK + size / (6 * _TILE_SPEED))
+    newton, work = _USUAL_JOINT_STEPS * step, _USUAL_JOINT_PASSES * one_pass
+    most = int(min(MOST_WORK / one_pass, _MOST_JOINT_PASSES))
+    if newton >= MOST_WORK:
+        return Budget(work, work, most, most)
+    passes, steps = newton / one_pass, int(min(2 * MOST_WORK / step, _MOST_STEPS))
+    least = int(_TRIAL_FRACTION * passes)
+    return Budget(newton, newton, least, min(int(passes), most), passes, steps)
+
+
+def _pass_work(design: Design) -> float:
+    """Return the work of a pass of coordinate descent."""
+    return 2 * design.stored * (_SPARSE_WORK if design.sparse else 1) + _ROW_WORK * design.n_rows
 
 
 class BatchedLinearSolver:
     """Solves batches of small problems that share one data matrix."""
 
-    def __init__(self, design: Design, budget: Budget, tol: float, seed: int) -> None:
-        self._design, self._budget, self._tol, self._seed = design, budget, tol, seed
-        self._row_gram: Floats | None = None
-
-    def solve(self, losses: Box) -> tuple[Floats, Floats, dict[str, Floats]]:
-        """Solve a problem for each row of `losses`, and return w, β and `blank_results`, filled in.
-
-        All have an entry for each problem. The violation stays infinite if it was not certified.
-        """
-        design, budget, count = self._design, self._budget, len(losses.target)
-        w, beta = np.zeros((count, design.n_features)), np.zeros((count, design.n_rows))
-        results = blank_results(count)
-        run = partial(
-            design.rows.solve_small,
-            design.squared_row_norms,
-            design.column_norms,
-            **vars(losses),
-            tol=self._tol,
-            relative_gap=GAP_FACTOR * self._tol,
-            w=w,
-            beta=beta,
-            **results,
-            passes=budget.passes,
-            seed=self._seed,
-            threads=design.threads if count * budget.work > _LEAST_PARALLEL else 1,
+    def __init__(
+        self, design: Design, budget: Budget, control: Control, seed: int, *, is_l1: bool
+    ) -> None:
+        self._design, self._work, self._is_l1 = design, budget.work, is_l1
+        self._problems = native.SmallProblems(design.rows, design.column_norms)
+        self._budget = native.Budget(
+            budget.least_passes,
+            budget.most_passes,
+            budget.newton_steps,
+            int(min(control.max_iter, budget.most_passes + budget.newton_steps)),
+            budget.newton_passes,
+            MOST_WORK,
+            budget.is_wide,
+            control.tol,
+            GAP_FACTOR * control.tol,
+            seed,
         )
-        if budget.is_wide and budget.passes and self._row_gram is None:
-            run(row_gram=None, steps=0)  # coordinate descent may make X Xᵀ needless
-        if (
-            budget.is_wide
-            and budget.steps > budget.passes
-            and results["violation"].max() > self._tol
-        ):
-            self._prepare_row_gram()
-        run(row_gram=self._row_gram, steps=budget.steps)
-        return w, beta, results
 
-    def _prepare_row_gram(self) -> None:
-        """Compute X Xᵀ, unless an earlier batch already has."""
-        if self._row_gram is None:
-            X = self._design.matrix
-            with _blas.one_thread(X.size, numpy_only=True):
-                self._row_gram = dense(X @ X.T)
+    def solve(self, loss: Box | CrammerSinger) -> Batch:
+        """Solve a problem for each row of a `Box`, or the one problem of Crammer and Singer."""
+        n, d = self._design.n_rows, self._design.n_features
+        if isinstance(loss, CrammerSinger):
+            w, beta = np.zeros((1, d, loss.n_classes)), np.zeros((1, n, loss.n_classes))
+            results = np.empty((1, 4))
+            self._problems.solve_simplex(
+                self._budget, loss.labels, loss.cost, w[0], beta[0], results[0]
+            )
+            return Batch(w, beta, results)
+        count = len(loss.target)
+        batch = Batch(np.zeros((count, d)), np.empty((count, n)), np.empty((count, 4)))
+        box = loss.target, loss.cost, loss.lower, loss.upper, loss.epsilon, loss.smooth
+        threads = self._design.threads if count * self._work > _LEAST_PARALLEL else 1
+        self._problems.solve_boxes(self._budget, *box, self._is_l1, *batch, threads)
+        return batch

@@ -68,14 +68,32 @@ class LinearSolution(NamedTuple):
     iterations: int
 
 
+class Progress(NamedTuple):
+    """Where the batched solver left a problem that it did not certify."""
+
+    w: Floats
+    beta: Floats
+    iterations: int
+
+
 def solve_problem(
-    design: Design, loss: Loss, control: Control, seed: int, constant: float, *, is_l1: bool
+    design: Design,
+    loss: Loss,
+    control: Control,
+    seed: int,
+    constant: float,
+    progress: Progress | None = None,
+    *,
+    is_l1: bool,
 ) -> LinearSolution:
     """Minimize ½‖w‖² + loss(X w), or with `is_l1`, ‖w‖₁ + loss(X w) for a squared loss.
 
     `constant` is the value of the last column if that carries the intercept, and otherwise 0.
+    `progress` is carried on from, except where the batch has failed with the same methods as here.
     """
-    random, origin = np.random.default_rng(seed), _origin(design, loss)
+    random, origin, spent = np.random.default_rng(seed), _origin(design, loss), 0
+    if progress and (is_l1 or not isinstance(loss, Box)) and np.isfinite(progress.w).all():
+        origin, spent = Iterate(progress.w, progress.beta, np.inf), progress.iterations
     penalty, certifier = (l1_penalty, certify_l1) if is_l1 else (l2_penalty, certify_l2)
 
     def improve(w: Floats) -> Floats | None:
@@ -84,15 +102,20 @@ def solve_problem(
 
     # The largest matrix is X or the Hessian.
     with _blas.one_thread(max(design.n_rows * design.n_features, origin.w.size**2)):
-        steps = (_l1_steps if is_l1 else _l2_steps)(design, loss, control, random)
-        check = partial(certify, certifier, design, loss)
-        return _run(next(steps) if is_l1 else origin, steps, check, improve, control)
+        if is_l1:
+            origin = next(steps := _l1_steps(design, loss, origin.w, control, random))
+        else:
+            steps = _l2_steps(design, loss, origin, spent, control, random)
+        return _run(
+            origin, spent, steps, partial(certify, certifier, design, loss), improve, control
+        )
 
 
 # Overflow ends the run, and shows in the certificate.
 @np.errstate(all="ignore")
 def _run(
     iterate: Iterate,
+    iterations: int,
     steps: Iterator[Iterate],
     check: Callable[[Floats, Floats, float], tuple[Floats, Certificate]],
     improve: Callable[[Floats], Floats | None],
@@ -103,7 +126,7 @@ def _run(
     A run that stops short returns the checked iterate that came closest to optimal, or the better
     weights that `improve` finds from it.
     """
-    iterations, ended, closest = 0, False, None
+    ended, closest = False, None
     while True:
         limit = "stalled" if ended else control.limit_reached(iterations)
         if limit or iterate.violation <= max(control.tol, _NEAR):
@@ -135,30 +158,34 @@ def _l2_objective(design: Design, loss: Loss, w: Floats) -> float:
     return l2_penalty(w) + loss.value(design.times(w))
 
 
-def _l1_steps(design: Design, loss: Loss, control: Control, random: Generator) -> Iterator[Iterate]:
-    """Yield the iterates for the L1 penalty, starting with w = 0."""
+def _l1_steps(
+    design: Design, loss: Loss, w: Floats, control: Control, random: Generator
+) -> Iterator[Iterate]:
+    """Yield the iterates for the L1 penalty, starting with this w."""
     assert isinstance(loss, Box)
     first_gradient = largest(design.transposed_times(2 * loss.cost * loss.target))
     return _with_continuation(
         lambda loss, w: proximal_newton(design, loss, w, control, random),
         loss,
-        _origin(design, loss).w,
+        w,
         stiffness=first_gradient / 10,
         control=control,
     )
 
 
-def _l2_steps(design: Design, loss: Loss, control: Control, random: Generator) -> Iterator[Iterate]:
-    """Yield the iterates for the L2 penalty.
+def _l2_steps(
+    design: Design, loss: Loss, start: Iterate, spent: int, control: Control, random: Generator
+) -> Iterator[Iterate]:
+    """Yield the iterates for the L2 penalty, from a start that has had `spent` passes.
 
     Coordinate descent runs for about as long as a second-order method would take, and then a
     second-order method follows.
     """
-    w, beta, *_ = _origin(design, loss)
-    if passes := _descent_budget(design, loss):
+    w, beta = start.w.copy(), start.beta.copy()
+    if not spent and (passes := _descent_budget(design, loss)):
         yield from _first_order(design, loss, w, beta, passes, control, random)
-        if _l2_objective(design, loss, w) > loss.value(np.zeros_like(beta)):
-            w = np.zeros_like(w)
+    if _l2_objective(design, loss, w) > loss.value(np.zeros_like(beta)):
+        w = np.zeros_like(w)
     if design.n_rows <= min(design.n_features / 2, MAX_DIRECT_SIZE):
         for step in _in_row_space(design, loss, beta, control):
             yield step
