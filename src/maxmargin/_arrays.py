@@ -61,7 +61,7 @@ def is_numeric_frame(X: Any) -> bool:
 
 
 def as_native(X: np.ndarray) -> np.ndarray:
-    """Return real numbers in C order and a type that native loops read: bytes, float32 or float64."""
+    """Return real numbers as native loops read them: in C order, as bytes, float32 or float64."""
     if X.dtype.char in "?B":
         return np.ascontiguousarray(X, np.uint8)
     return np.ascontiguousarray(X, np.float32 if X.dtype.char == "f" else np.float64)

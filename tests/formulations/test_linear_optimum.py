@@ -9,6 +9,7 @@ from sklearn.datasets import load_breast_cancer, load_wine
 from maxmargin import LinearSVC, LinearSVR
 from maxmargin.optim import newton_step
 from maxmargin.solvers.linear import solve
+from tests.problems import force_general
 
 FORMULATIONS = {
     "squared hinge": (LinearSVC, {}),
@@ -108,6 +109,7 @@ def assert_agrees_with_clarabel(name, seed):
 
 @each_formulation
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.usefixtures("either_linear_path")
 def test_agrees_with_clarabel(name, seed):
     assert_agrees_with_clarabel(name, seed)
 
@@ -115,9 +117,26 @@ def test_agrees_with_clarabel(name, seed):
 @each_formulation
 @pytest.mark.parametrize("seed", range(3))
 def test_agrees_with_clarabel_where_nothing_can_be_factorized(name, seed, monkeypatch):
+    force_general(monkeypatch)
     for module in (newton_step, solve):
         monkeypatch.setattr(module, "MAX_DIRECT_SIZE", 0)
     assert_agrees_with_clarabel(name, seed)
+
+
+@pytest.mark.parametrize("n_classes", [2, 12])
+@pytest.mark.usefixtures("either_linear_path")
+def test_the_joint_problem_agrees_with_clarabel_for_any_classes(n_classes):
+    rng = np.random.default_rng(0)
+    y, weights = np.arange(36) % n_classes, rng.uniform(0.5, 2, 36)
+    X = rng.normal(size=(36, 8)) + rng.normal(size=(n_classes, 8))[y]
+    model = make("crammer-singer", C=0.3, tol=1e-7).fit(X, y, weights)
+    optimum, certificate = clarabel_optimum(model, X, y, weights), model.certificate_
+    assert certificate.dual_objective == pytest.approx(optimum, rel=2e-6)
+    assert certificate.primal_objective == pytest.approx(optimum, rel=2e-6)
+    if n_classes == 2:  # the model keeps only the difference of the two classes' weights
+        halves = np.array([-0.5, 0.5])
+        model.coef_, model.intercept_ = halves[:, None] * model.coef_, halves * model.intercept_
+    assert objective(model, X, y, weights) == pytest.approx(optimum, rel=2e-6)
 
 
 @each_formulation
@@ -146,6 +165,7 @@ AWKWARD = {
 
 @each_formulation
 @pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.usefixtures("either_linear_path")
 def test_ill_conditioned_data_is_solved(name, kind):
     n, d, distort = AWKWARD[kind]
     X, y = sample(name, np.random.default_rng(1), n, d)

@@ -21,8 +21,8 @@ from maxmargin.optim.certificate import relative_gap
 from maxmargin.optim.control import Control
 from maxmargin.optim.design import Design
 from maxmargin.optim.duality import KKTReport, assess, intercept_costs
-from maxmargin.solvers.linear.batched import BatchedLinearSolver, budget_for
-from maxmargin.solvers.linear.bounds import certify_l2
+from maxmargin.solvers.linear.batched import BatchedLinearSolver, Budget
+from maxmargin.solvers.linear.bounds import certify_l1, certify_l2
 from maxmargin.solvers.smo.batched import BatchedSolver
 from tests import problems
 
@@ -78,16 +78,29 @@ def test_the_kkt_report_field_by_field(formulation, max_iter):
         assert_allclose(solution.intercept_costs[0], costs, rtol=1e-6, atol=1e-11)
 
 
-@pytest.mark.parametrize("formulation", [LinearClassification(), LinearRegression(epsilon=0.1)])
-@pytest.mark.parametrize("is_squared", [False, True])
-def test_the_linear_certificate_field_by_field(formulation, is_squared):
-    loss = "squared_" * is_squared + formulation.loss.removeprefix("squared_")
+@pytest.mark.parametrize(
+    "formulation",
+    [
+        LinearClassification(),
+        LinearClassification(loss="hinge"),
+        LinearClassification(penalty="l1"),
+        LinearClassification(multi_class="crammer_singer"),
+        LinearRegression(epsilon=0.1),
+        LinearRegression(epsilon=0.1, loss="squared_epsilon_insensitive"),
+    ],
+)
+@pytest.mark.parametrize(("passes", "is_wide"), [(10**5, False), (2, False), (2, True)])
+def test_the_linear_certificate_field_by_field(formulation, passes, is_wide):
     data = dataset(isinstance(formulation, LinearRegression))
-    task = replace(formulation, loss=loss).task(data)
+    if getattr(formulation, "multi_class", "ovr") != "ovr":
+        data = replace(data, y=data.y + (data.X[:, 0] > 0), labels=np.arange(3))
+    task = formulation.task(data)
     design = Design.with_constant(task.X, 1.0, 1)
-    solver = BatchedLinearSolver(design, budget_for(design, is_squared, Control(TOL)), TOL, 0)
-    (w,), (beta,), results = solver.solve(task.loss(np.zeros((1, 1), int)))
-    expected = certify_l2(design, task.loss(0), w, beta, False).certificate
-    assert_allclose(results["violation"], expected.kkt_violation, atol=1e-11)
-    assert_allclose(results["primal"], expected.primal_objective, rtol=1e-11)
-    assert_allclose(results["dual"], expected.dual_objective, rtol=1e-11)
+    budget = Budget(0, 0, passes, passes, newton_steps=200, is_wide=is_wide)
+    solver = BatchedLinearSolver(design, budget, Control(TOL), 0, is_l1=task.is_l1)
+    (w,), (beta,), ((_, violation, primal, dual),) = solver.solve(task.loss(np.zeros((1, 1), int)))
+    certifier = certify_l1 if task.is_l1 else certify_l2
+    expected = certifier(design, task.loss(0), w, beta, False).certificate
+    assert_allclose(violation, expected.kkt_violation, atol=1e-11)
+    assert_allclose(primal, expected.primal_objective, rtol=1e-11)
+    assert_allclose(dual, expected.dual_objective, rtol=1e-11)
