@@ -63,9 +63,10 @@ def write_container(file: File, manifest: dict[str, Any], arrays: Sequence[np.nd
     if len(text) > MAX_MANIFEST_BYTES:
         raise ValueError(f"The model holds more text than the limit of {MAX_MANIFEST_BYTES:,} B.")
     header = _HEADER.pack(MAGIC, VERSION, len(text), sum(map(len, bodies)))
+    chunks: list[bytes | memoryview] = [header, text, *bodies]
     checksum = hashlib.sha256()
     with atomic_write(file) as stream:
-        for chunk in (header, text, *bodies):
+        for chunk in chunks:
             checksum.update(chunk)
             _write_all(stream, chunk)
         _write_all(stream, checksum.digest())

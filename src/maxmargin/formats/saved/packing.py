@@ -37,7 +37,7 @@ def pack(flat: np.ndarray, row_length: int) -> Packed | None:
     """
     if flat.dtype.kind not in _KINDS or flat.nbytes < _LEAST_BYTES:
         return None
-    words, is_float64 = _words(np.require(flat, requirements="CA")), flat.dtype == np.float64
+    words, is_float64 = _words(np.require(flat, None, ["C", "A"])), flat.dtype == np.float64
     columns, best = 1, engine.packer(words.reshape(-1, 1), is_float64)
     # Separate columns take at least a bit for each number, and four bytes each.
     if 1 < row_length <= flat.size // _LEAST_ROWS and best.nbytes > flat.size / 8 + 4 * row_length:
