@@ -56,6 +56,14 @@ def test_answers_keep_their_fractions_whatever_the_type_of_the_input(model, dtyp
     assert_allclose(run(model, rows)[-1].squeeze(), getattr(model, method)(rows), atol=1e-5)
 
 
+def test_many_classes_with_narrow_features():
+    rows = np.hstack([X, np.random.default_rng(1).random((90, 20)) < 0.3])
+    model = mm.SVC().fit(rows, np.arange(90) % 35)
+    labels, scores = run(model, rows)
+    assert_array_equal(labels, model.predict(rows))
+    assert_allclose(scores, model.decision_function(rows), atol=1e-10)
+
+
 def scaled(model):
     return make_pipeline(StandardScaler(), model)
 

@@ -56,6 +56,71 @@ def test_every_kernel(kernel, kind):
     assert_runtime_agrees(kind(kernel=kernel).fit(X, y), np.vstack([new, np.zeros(4)]))
 
 
+def many_classes(k, width=4):
+    """Classes of 1 to 9 rows, and one of 40."""
+    rng = np.random.default_rng(0)
+    y = np.arange(k).repeat([40, *rng.integers(1, 10, k - 1)])
+    return rng.normal(size=(k, width))[y] + rng.normal(size=(len(y), width)), y
+
+
+@pytest.mark.parametrize(
+    ("model", "k"),
+    [
+        (mm.SVC(probability=True, random_state=0), 11),
+        (mm.SVC(probability=True, random_state=0), 33),
+        (mm.SVC(kernel="laplacian", break_ties=True), 33),
+        (mm.SVC(kernel="precomputed", decision_function_shape="ovo"), 11),
+        (mm.ApproximateSVC(n_centers=5, random_state=0), 11),
+    ],
+    ids=repr,
+)
+def test_many_classes_of_unequal_sizes(model, k):
+    X, y = many_classes(k)
+    X = X @ X.T if model.kernel == "precomputed" else X
+    model = clone(model).fit(X, y)
+    assert_runtime_agrees(model, X[::4] + 0.1)
+    assert run(model, {"X": X[:0]})["prediction"].shape == (0,)
+
+
+def test_a_class_without_support_vectors():
+    X, y = many_classes(12)
+    theirs = mm.to_sklearn(mm.SVC(decision_function_shape="ovo").fit(X, y))
+    kept = y[theirs.support_] != 5
+    theirs._n_support[5] = 0
+    theirs.support_, theirs.support_vectors_ = theirs.support_[kept], theirs.support_vectors_[kept]
+    theirs.dual_coef_ = theirs._dual_coef_ = np.ascontiguousarray(theirs.dual_coef_[:, kept])
+    found = run(mm.from_sklearn(theirs), {"X": X})["scores"]
+    np.testing.assert_allclose(found, theirs.decision_function(X), atol=1e-12)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_a_graph_grows_with_the_model_and_not_with_the_pairs(kernel):
+    X, y = many_classes(50, width=100)
+    model = mm.SVC(kernel=kernel).fit(X, y)
+    own = model.support_vectors_.nbytes + model.dual_coef_.nbytes + model.intercept_.nbytes
+    assert mm.to_onnx(model).ByteSize() < 1.5 * own
+    assert_runtime_agrees(model, X[::9] + 0.1)
+
+
+def test_many_linear_classes_far_from_the_origin_keep_their_digits():
+    X, y = many_classes(50, width=100)
+    model = mm.SVC(kernel="linear", decision_function_shape="ovo").fit(X + 1e5, y)
+    found = run(model, {"X": X[::9] + 1e5})["scores"]
+    np.testing.assert_allclose(found, model.decision_function(X[::9] + 1e5), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "laplacian", kernels.Tanimoto()], ids=str)
+def test_each_feature_of_the_support_vectors_is_as_narrow_as_it_can_be(kernel):
+    rng = np.random.default_rng(0)
+    real = rng.random((200, 3))
+    late = np.append(np.zeros(199), 0.1)
+    others = [real[:, 0], real[:, 1].astype("f4"), (300 * real[:, 2]).round(), late]
+    X = np.column_stack([*others, rng.random((200, 96)) < 0.2])[:, rng.permutation(100)]
+    model = mm.SVR(kernel=kernel, gamma=0.01, epsilon=0).fit(X, rng.normal(size=200))
+    assert mm.to_onnx(model).ByteSize() < 2 * X.size
+    assert_runtime_agrees(model, X[-20:])
+
+
 @pytest.mark.parametrize("spread", [0, 1e6])
 def test_features_far_from_the_origin_keep_their_digits(spread):
     X, y, _ = data(mm.SVR())

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from maxmargin._arrays import row_squares
 from maxmargin._atomic import File, atomic_write
+from maxmargin._types import Indices
 from maxmargin.formats import exportable
 from maxmargin.formats import onnx_formulas as formulas
 from maxmargin.formats.bundle import Bundle
@@ -28,6 +30,12 @@ from maxmargin.tables.encode.encoding import AnyColumn, TableEncoding
 from maxmargin.tables.encode.matrices import MatrixFeatures
 from maxmargin.tables.encode.times import DateColumn, TimeColumn
 from maxmargin.tables.encode.warps import Warp
+
+#: Up to this many classes, the fastest sum is one product with a column for each pair, although
+#: only 2 in k of its coefficients can be other than zero.
+_MOST_DENSE_CLASSES = 10
+#: The rounding of a score that a smaller graph may cost.
+_HARMLESS_ROUNDING = 1e-10
 
 
 def export_onnx(bundle: Bundle, file: File | None, input_dtype: Any = "float64") -> Any:
@@ -85,7 +93,7 @@ def _scores(model: Model, X: Tensor) -> Tensor:
     if isinstance(model, LinearModel):
         return X @ model.coef.reshape(-1, model.coef.shape[-1]).T + model.intercept
     expansion = model.expansion
-    if isinstance(model.kernel, Linear):
+    if isinstance(model.kernel, Linear) and not _keeps_vectors(model):
         return X @ expansion.w + expansion.intercepts
     if expansion.centers.shape[0] == 0:
         return 0 * X.take([0], axis=1) + expansion.intercepts
@@ -93,7 +101,30 @@ def _scores(model: Model, X: Tensor) -> Tensor:
         values = X.take(expansion.centers, axis=1)
     else:
         values = formulas.kernel_values(lowered(model.kernel), X, expansion.centers)
-    return values @ expansion.coefficients + expansion.intercepts
+    if (counts := _many_classes(model)) is None:
+        return values @ expansion.coefficients + expansion.intercepts
+    return formulas.pair_sums(values, model.dual_coef(), counts) + expansion.intercepts
+
+
+def _many_classes(model: FittedModel[Any]) -> Indices | None:
+    """Return each class's number of support vectors, or None unless the classes are many."""
+    counts = model.decision_rule.counts if isinstance(model.decision_rule, Vote) else None
+    return counts if counts is not None and len(counts) > _MOST_DENSE_CLASSES else None
+
+
+def _keeps_vectors(model: FittedModel[Any]) -> bool:
+    """Return whether a linear kernel's support vectors are smaller than w, and accurate enough.
+
+    w has a column for each pair of classes. Without it, large features would cancel in the sums.
+    """
+    if (counts := _many_classes(model)) is None:
+        return False
+    expansion = model.expansion
+    size, width = expansion.centers.shape
+    if not 0 < 2 * size * (width + len(counts)) < width * len(expansion.intercepts):
+        return False
+    largest = row_squares(expansion.centers).max() * abs(expansion.coefficients).sum(axis=0).max()
+    return bool(largest * np.finfo(float).eps < _HARMLESS_ROUNDING)
 
 
 def _output(name: str, columns: Tensor, width: int) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from maxmargin._arrays import dense
-from maxmargin._types import Data, Floats
+from maxmargin._arrays import dense, row_squares
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.formats.exportable import python_feature_map
 from maxmargin.formats.onnx_graph import Tensor
 from maxmargin.kernels import algebra, standard, stationary
@@ -22,23 +22,27 @@ from maxmargin.model.pairwise_coupling import (
     SWEEP_TOLERANCE,
     platt_exponents,
 )
-from maxmargin.model.voting import Conventions, pairs
+from maxmargin.model.voting import Conventions, pairs, pairs_of_labels
 from maxmargin.tiles.evaluation import run_step
 from maxmargin.tiles.expression import Expression, FeatureMap, Program, Term, mapped
 
 #: A Gaussian kernel takes its distances from one matrix product while γ‖x − center‖² is below
 #: this, which keeps the rounding of its exponent near 1e-12.
 _SAFE_EXPONENT = 4096
+#: Up to this many classes, votes are counted fastest by a product with a pairs × classes matrix.
+_MOST_DENSE_VOTES = 32
 
 
 def kernel_values(expression: Expression, X: Tensor, vectors: Data) -> Tensor:
     """Return K(X, vectors), of shape (n_samples, n_vectors)."""
     program = Program(expression)
     X.graph.check_room(vectors.shape)
-    vectors, values = dense(vectors), []
+    vectors, values, stored = dense(vectors), [], {}
     for term in program.terms:
-        features = _features(term, X, vectors.shape[1])
-        values.append(_pairwise(term, features, mapped(vectors, term.maps), program.gaussian_rate))
+        features, own = _features(term, X, vectors.shape[1]), mapped(vectors, term.maps)
+        if term.maps not in stored:  # A row for each feature, since each has its narrowest type.
+            stored[term.maps] = X.graph.constant(own.T)
+        values.append(_pairwise(term, features, own, stored[term.maps], program.gaussian_rate))
     return _run(program, values)
 
 
@@ -59,19 +63,23 @@ def _run(program: Program, values: list[Tensor]) -> Tensor:
     return values[-1]
 
 
-def _pairwise(term: Term, X: Tensor, vectors: Floats, gaussian_rate: float | None) -> Tensor:
-    """Return a pairwise term, such as a dot product or distance, for all rows and vectors."""
+def _pairwise(
+    term: Term, X: Tensor, vectors: Floats, columns: Tensor, gaussian_rate: float | None
+) -> Tensor:
+    """Return a pairwise term, such as a dot product or distance, for all rows and vectors.
+
+    `columns` is the graph's constant for the transpose of the vectors.
+    """
     graph = X.graph
     if term.primitive == "dot":
-        return X @ vectors.T
+        return X @ columns
     if gaussian_rate is not None:
         center = vectors.mean(axis=0)
-        around = vectors - center
-        norms = (around**2).sum(axis=1)
+        norms = row_squares(vectors - center)
         if gaussian_rate * norms.max() < _SAFE_EXPONENT:
-            X = X - center
-            return graph.clip((X * X).sum(1) + norms - X @ (2 * around.T), 0, None)
-    stored = graph.constant(vectors)
+            X, columns = X - center, columns - center[:, None]
+            return graph.clip((X * X).sum(1) + norms - (X + X) @ columns, 0, None)
+    stored = columns.transposed()
     return graph.row_by_row(lambda x: _summands(term, x, stored).sum(1, keepdims=False), X)
 
 
@@ -125,27 +133,54 @@ def _inverse_root(squares: Tensor) -> Tensor:
     return squares.graph.where(squares > 0, 1 / squares.graph.sqrt(squares), 0)
 
 
-def _sum_by_class(for_first: Tensor, for_second: Tensor, k: int) -> Tensor:
-    """Sum, for each class, what each pair gives to its first and to its second class."""
-    first, second = pairs(k)
-    for_first.graph.check_room((2 * len(first), k))
-    return for_first @ np.eye(k)[first] + for_second @ np.eye(k)[second]
+def pair_sums(values: Tensor, dual_coef: Floats, counts: Indices) -> Tensor:
+    """Return each class pair's sum of coefficients times kernel `values`, from LIBSVM's layout.
+
+    Each class's vectors are summed against every other class, and a pair adds its two sides.
+    Classes of similar `counts` are padded to one length, and share a batched product.
+    """
+    k, by_vector = len(counts), values.transposed()
+    starts, groups = counts.cumsum() - counts, np.frexp(counts)[1]
+    sides = []
+    for group in np.unique(groups):
+        own = np.flatnonzero(groups == group)
+        places = np.arange(max(counts[own].max(), 1))
+        is_real = places < counts[own, None]
+        vectors = (starts[own, None] + places) * is_real
+        coefficients = (dual_coef[:, vectors] * is_real).transpose(1, 0, 2)
+        sides.append(values.graph.constant(coefficients) @ by_vector.take(vectors, axis=0))
+    by_side = values.graph.op("Concat", *sides, axis=0).reshape(k * (k - 1), -1)
+    (first, second), row = pairs(k), groups.argsort(kind="stable").argsort() * (k - 1)
+    sums = by_side.take(row[first] + second - 1, axis=0) + by_side.take(row[second] + first, axis=0)
+    return sums.transposed()
+
+
+def _signed_sums(values: Tensor, k: int) -> Tensor:
+    """Sum for each class the values of its pairs, negated where it is the pair's second class."""
+    if k <= _MOST_DENSE_VOTES:
+        first, second = pairs(k)
+        return values @ (np.eye(k)[first] - np.eye(k)[second])
+    own, signs = pairs_of_labels(np.arange(k), k)
+    sums = values.graph.constant(signs[:, None]) @ values.transposed().take(own, axis=0)
+    return sums.reshape(k, -1).transposed()
+
+
+def _votes(first_wins: Tensor, k: int) -> Tensor:
+    """Count each class's votes. Class c is the second of c pairs, and has those that it keeps."""
+    return _signed_sums(first_wins.astype(float), k) + np.arange(k, dtype=float)
 
 
 def winners(scores: Tensor, k: int) -> Tensor:
     """Return the index of the class with the most votes. Ties go to the first."""
     if k == 2:
         return (scores.take(0, axis=1) >= 0).astype(np.int64)
-    won = (scores > 0).astype(float)
-    return _sum_by_class(won, 1 - won, k).argmax()
+    return _votes(scores > 0, k).argmax()
 
 
 def one_against_rest(scores: Tensor, k: int) -> Tensor:
     """Return each class's votes, plus a confidence in (−1/3, 1/3) that breaks ties."""
-    won, confidence = (scores >= 0).astype(float), _sum_by_class(scores, 0 - scores, k)
-    return _sum_by_class(won, 1 - won, k) + confidence / (
-        3 * (scores.graph.op("Abs", confidence) + 1)
-    )
+    confidence = _signed_sums(scores, k)
+    return _votes(scores >= 0, k) + confidence / (3 * (scores.graph.op("Abs", confidence) + 1))
 
 
 def class_probabilities(

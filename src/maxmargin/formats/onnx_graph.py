@@ -19,6 +19,10 @@ OPSETS = {"": 17, "ai.onnx.ml": 3}
 _IR_VERSION = 8
 #: The most bytes of constants. A protocol buffer holds 2 GiB, and the nodes need some of that.
 MAX_BYTES = 2**31 - 2**24
+#: The types in which a constant may be stored, narrowest first.
+_STORED_TYPES = (np.uint8, np.int8, np.int16, np.int32, np.float32)
+#: Narrowing must save this many bytes, to pay for its nodes.
+_LEAST_SAVING = 1024
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -45,6 +49,22 @@ def _is_nearly(constant: Any, neutral: float) -> bool:
     return bool(0 < abs(np.asarray(constant).item() - neutral) < (1e-6 if neutral else 1e-37))
 
 
+def _narrowest(rows: np.ndarray) -> np.ndarray:
+    """Return for each row the first of `_STORED_TYPES` that is exact, or their number if none."""
+
+    def is_exact(part: np.ndarray, dtype: Any) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            again = part.astype(dtype).astype(part.dtype)
+        return ((again == part) & (np.signbit(again) == np.signbit(part))).all(axis=1)
+
+    chosen = np.full(len(rows), len(_STORED_TYPES))
+    for place, dtype in enumerate(_STORED_TYPES):
+        # A few numbers rule out most rows.
+        left = np.flatnonzero((chosen > place) & is_exact(rows[:, :16], dtype))
+        chosen[left[is_exact(rows if len(left) == len(rows) else rows[left], dtype)]] = place
+    return chosen
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """A value in the graph, with NumPy's operators. A Python number as operand is float64."""
@@ -69,6 +89,12 @@ class Tensor:
 
     def take(self, positions: Any, axis: int) -> Tensor:
         return self.graph.op("Gather", self, np.array(positions, dtype=np.int64), axis=axis)
+
+    def transposed(self) -> Tensor:
+        return self.graph.op("Transpose", self, perm=[1, 0])
+
+    def reshape(self, *shape: int) -> Tensor:
+        return self.graph.op("Reshape", self, np.array(shape))
 
     def new_axis(self, axis: int) -> Tensor:
         return self.graph.op("Unsqueeze", self, np.array([axis]))
@@ -151,10 +177,32 @@ class Graph:
         if isinstance(value, int | float):
             value = np.array(value, dtype=float)
         self.check_room(value.shape)
-        array, tensor = dense(value), self._new()
+        array = dense(value)
         self._size += array.nbytes
+        return self._narrowed(array) or self._stored(array)
+
+    def _stored(self, array: np.ndarray) -> Tensor:
+        tensor = self._new()
         self.constants.append(self._onnx.numpy_helper.from_array(array, tensor.name))
         return tensor
+
+    def _narrowed(self, array: np.ndarray) -> Tensor | None:
+        """Store each row in the narrowest type that keeps its bits, or return None if none gains.
+
+        A runtime widens and joins the rows once, when it folds the constants of a new session.
+        """
+        if array.dtype not in (np.float64, np.int64) or array.nbytes <= _LEAST_SAVING:
+            return None
+        types: list[Any] = [*_STORED_TYPES, array.dtype]
+        chosen = _narrowest(array if array.ndim == 2 else array.reshape(1, -1))
+        width = np.array([np.dtype(each).itemsize for each in types])[chosen].mean()
+        if width > 0.75 * array.itemsize or array.nbytes - width * array.size < _LEAST_SAVING:
+            return None
+        if len(used := np.unique(chosen)) == 1:
+            return self._stored(array.astype(types[used[0]])).astype(array.dtype)
+        groups = (self._stored(array[chosen == each].astype(types[each])) for each in used)
+        joined = self.op("Concat", *(group.astype(array.dtype) for group in groups), axis=0)
+        return joined.take(chosen.argsort(kind="stable").argsort(), axis=0)
 
     def op(self, operator: str, *operands: Any, **attributes: Any) -> Tensor:
         """Add a node with one output, and return that output."""
