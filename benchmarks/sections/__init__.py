@@ -23,6 +23,7 @@ SECTIONS = {
     "intervals": "the coverage of AutoSVR's prediction intervals",
     "detectors": "AutoOneClassSVM's false alarms, and its AUC beside OneClassSVM's",
     "tables": "reading a large CSV beside pandas, and the memory of the command's fit",
+    "files": "the sizes and times of saving, loading and ONNX, beside joblib and skl2onnx",
     "cli": "the command's start-up, and svm-train against LIBSVM",
     "cluster": "Dask workers against two threads, and the cost of a round",
     "launches": "the launches, waits and memory traffic of a round on a GPU, counted with no card",
