@@ -207,14 +207,14 @@ class ColumnWeights {
   auto sums(AnyFloats::Values values, int threads) const {
     const AnyFloats kernel(std::move(values));
     require(kernel.columns() >= width_, "the matrix has too few columns");
-    const Index count = kernel.rows(), work = count * (columns_.size() + values_.size() / kGroup);
+    const Index count = kernel.rows(), work = count * (columns_.size() + values_.size() / kSamples);
     auto* out = new Buffer<double>(max<Index>(count * outputs(), 1));
     nb::capsule owner(out, [](void* p) noexcept { delete static_cast<Buffer<double>*>(p); });
     without_gil([&] {
       kernel.visit([&](auto view) {
         if (count == 1) return sum_one(view, out->data());
-        parallel_for(ceil_div(count, kGroup), threads_for(work, threads), [&](Index group) {
-          sum_group(view, group * kGroup, min(kGroup, count - group * kGroup), out->data());
+        parallel_for(ceil_div(count, kSamples), threads_for(work, threads), [&](Index group) {
+          sum_group(view, group * kSamples, min(kSamples, count - group * kSamples), out->data());
         });
       });
     });
@@ -226,7 +226,7 @@ class ColumnWeights {
   // The vectors of samples that are summed side by side.
   static constexpr Index kVectors = 64 / kVectorBytes;
   // The samples that fill them.
-  static constexpr Index kGroup = kVectors * kLanes<double>;
+  static constexpr Index kSamples = kVectors * kLanes<double>;
 
   Index outputs() const { return starts_.size() - 1; }
 
@@ -243,9 +243,9 @@ class ColumnWeights {
   template <class T>
   void sum_group(Strided<T> kernel, Index first, Index count, double* out) const {
     constexpr int lanes = kLanes<double>;
-    const T* rows[kGroup];
-    for (Index t = 0; t < kGroup; ++t) rows[t] = &kernel(first + min(t, count - 1), 0);
-    Buffer<double> by_center(columns_.size() * kGroup);
+    const T* rows[kSamples];
+    for (Index t = 0; t < kSamples; ++t) rows[t] = &kernel(first + min(t, count - 1), 0);
+    Buffer<double> by_center(columns_.size() * kSamples);
     double* to = by_center.data();
     for (const Index column : columns_)
       for (const T* row : rows) *to++ = row[column * kernel.column_step];
@@ -253,8 +253,8 @@ class ColumnWeights {
       Vec<double> sums[kVectors] = {};
       for (Index e = starts_[output]; e < starts_[output + 1]; ++e)
         for (int v = 0; v < kVectors; ++v)
-          sums[v] += values_[e] * load(&by_center[centers_[e] * kGroup + v * lanes]);
-      double each[kGroup];
+          sums[v] += values_[e] * load(&by_center[centers_[e] * kSamples + v * lanes]);
+      double each[kSamples];
       for (int v = 0; v < kVectors; ++v) store(each + v * lanes, sums[v]);
       for (Index t = 0; t < count; ++t) out[(first + t) * outputs() + output] = each[t];
     }
