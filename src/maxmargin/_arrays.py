@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
 from numbers import Integral
 from typing import Any
@@ -76,6 +76,22 @@ def canonical_csr(X: Any) -> sp.csr_array:
     return csr
 
 
+def csr_of_entries(
+    parts: Iterable[tuple[Indices, Indices, np.ndarray]], shape: tuple[int, int]
+) -> sp.csr_array:
+    """Return the canonical CSR array of distinct entries, in parts of (rows, columns, values).
+
+    SciPy's way through the COO form takes longer than a row's prediction.
+    """
+    rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
+    index = np.int32 if max(len(rows), *shape) < 2**31 else np.int64
+    order = rows.argsort(kind="stable")
+    starts = rows[order].searchsorted(np.arange(shape[0] + 1)).astype(index)
+    arrays = values[order].astype(float, copy=False), columns[order].astype(index), starts
+    (matrix := sp.csr_array(arrays, shape)).sort_indices()
+    return matrix
+
+
 def random_state_of(seed: Any) -> np.random.RandomState:
     """Convert a `random_state` argument to a `RandomState`.
 
@@ -124,7 +140,7 @@ def row_squares(X: Any) -> np.ndarray:
 
 def entry_rows(X: Any) -> Indices:
     """Return the row of each stored entry of a CSR matrix."""
-    return np.arange(X.shape[0]).repeat(np.diff(X.indptr))
+    return np.arange(X.shape[0]).repeat(X.indptr[1:] - X.indptr[:-1])
 
 
 def stored_values(X: Any) -> np.ndarray:

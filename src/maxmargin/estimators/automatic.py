@@ -166,7 +166,8 @@ class AutomaticEstimator(EncodedModel, BaseEstimator):
         )
 
     def _parts(self) -> tuple[BaseEstimator, TableEncoding]:
-        check_is_fitted(self, "best_estimator_")
+        if not hasattr(self, "best_estimator_"):
+            check_is_fitted(self, "best_estimator_")
         return self.best_estimator_, self._encoding
 
     def _classes(self) -> tuple[np.ndarray, Indices]:

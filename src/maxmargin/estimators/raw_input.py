@@ -17,7 +17,7 @@ from maxmargin._types import Data
 from maxmargin.estimators.validation import on_host
 from maxmargin.model.fitted import Schema
 from maxmargin.tables.encode.encoding import TableEncoding
-from maxmargin.tables.frames import keys_of, table_of, table_of_array
+from maxmargin.tables.frames import by_columns, keys_of, table_of, table_of_array
 from maxmargin.tables.table import Table
 
 
@@ -30,12 +30,18 @@ class Columns(NamedTuple):
 
     def table(self, X: Any, encoding: TableEncoding, owner: str) -> Table:
         """Convert X, by name if both it and the training data have names, and else by position."""
-        keys, is_named = _keys(X), self.schema.names is not None
+        X = by_columns(X) if (is_table := _is_table(X)) else X
+        keys, is_named = keys_of(X) if is_table else None, self.schema.names is not None
         has_names = any(isinstance(key, str) for key in keys or ())
-        if keys and self.names is not None:
-            is_matched = {str(key).strip() for key in keys} >= set(encoding.column_names)
-            if is_matched or (is_named and has_names):
-                return table_of(X, encoding.column_names)
+        if (
+            keys
+            and self.names is not None
+            and (
+                (is_named and has_names)
+                or {str(key).strip() for key in keys} >= set(encoding.column_names)
+            )
+        ):
+            return table_of(X, encoding.column_names, keys)
         if has_names != is_named:
             problem = "has" if has_names else "does not have valid"
             fitted = f"{owner} was fitted {'with' if is_named else 'without'} feature names"
@@ -54,7 +60,7 @@ class Columns(NamedTuple):
 
 def training_table(X: Any) -> tuple[Table, Columns]:
     """Convert the X of a fit. Numbers without column names stay one matrix."""
-    keys = _keys(X)
+    keys = keys_of(X) if _is_table(X) else None
     has_names = any(isinstance(key, str) for key in keys or ())
     if keys is not None and (has_names or not is_numeric_frame(X)):
         table = table_of(X)
@@ -65,11 +71,11 @@ def training_table(X: Any) -> tuple[Table, Columns]:
     return table_of_array(array, numbers), Columns(Schema(width), numbers)
 
 
-def _keys(X: Any) -> list[Any] | None:
-    """Return the column labels of a frame, a dict of columns or records, and else None."""
+def _is_table(X: Any) -> bool:
+    """Return whether X is a frame, a dict of columns or records, whose columns have labels."""
     first = X[0] if isinstance(X, list | tuple) and X else X
     is_table = hasattr(X, "columns") or (isinstance(first, Mapping) and not sp.issparse(first))
-    return keys_of(X) if is_table or (isinstance(X, np.ndarray) and X.dtype.names) else None
+    return is_table or (isinstance(X, np.ndarray) and bool(X.dtype.names))
 
 
 def _is_numeric(array: Data) -> bool:
@@ -98,4 +104,6 @@ def _array(X: Any) -> Data:
     if array.dtype == object and not any(isinstance(value, str) for value in array.flat):
         with suppress(TypeError, ValueError, OverflowError):
             array = array.astype(float)
+    if _is_numeric(array) and array.ndim == 2 and array.size:
+        return array
     return check_array(array, dtype=None, ensure_all_finite=False, input_name="X")

@@ -254,7 +254,8 @@ class TableEstimator(_Wrapper, BaseEstimator):
             self.classes_ = known[self._order]
 
     def _parts(self) -> tuple[BaseEstimator, TableEncoding]:
-        check_is_fitted(self)
+        if not hasattr(self, "estimator_"):
+            check_is_fitted(self)
         return self.estimator_, self.encoding_
 
     def _classes(self) -> tuple[np.ndarray, Indices]:
@@ -366,7 +367,8 @@ def _table_for(encoding: TableEncoding, X: Any) -> Table:
     if sp.issparse(X):
         check_structure(X)
     if isinstance(encoding.indexed, MatrixFeatures):
-        X = check_array(X, accept_sparse="csr", ensure_all_finite=False)
+        if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"):
+            X = check_array(X, accept_sparse="csr", ensure_all_finite=False)
         return table_of_array(canonical_csr(X) if sp.issparse(X) else X)
     X = canonical_csr(check_array(X, accept_sparse="csr"))
     if encoding.indexed.indices[0] != 0:  # In the table, column j is the feature index j.

@@ -20,6 +20,7 @@ from maxmargin._arrays import (
     Streamed,
     canonical_csr,
     check_structure,
+    csr_of_entries,
     in_parts,
     is_numeric_frame,
     is_pandas,
@@ -327,13 +328,10 @@ def check_count(name: str, value: Any) -> int:
 def as_sparse(matrix: Any) -> Any:
     """Convert to CSR, as an array or a matrix according to scikit-learn's configuration."""
     kind = sp.csr_array if get_config().get("sparse_interface") == "sparray" else sp.csr_matrix
-    if type(matrix) is not np.ndarray or matrix.ndim != 2:
+    if type(matrix) is not np.ndarray or matrix.ndim != 2 or matrix.dtype != float:
         return kind(matrix)
-    # SciPy would go through the COO form, which takes a third of a small fit.
-    rows, columns = matrix.nonzero()
-    index = np.int32 if matrix.size < 2**31 else np.int64
-    starts = rows.searchsorted(np.arange(len(matrix) + 1)).astype(index)
-    return kind((matrix[rows, columns], columns.astype(index), starts), matrix.shape)
+    entries = *(places := matrix.nonzero()), matrix[places]
+    return kind(csr_of_entries([entries], matrix.shape))
 
 
 def on_host(values: Any) -> Any:

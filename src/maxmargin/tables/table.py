@@ -17,6 +17,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from maxmargin._arrays import concatenated
+from maxmargin._idioms import lazy
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tables import cells
 from maxmargin.tables.cells import EXACT_INTEGERS, Cell, quote
@@ -235,8 +236,13 @@ class Table:
 
     def with_missing(self, spellings: Iterable[str]) -> Table:
         """Return the table with further spellings that count as missing values."""
-        missing = self.origin.missing.union(spellings)
+        if (missing := self.origin.missing.union(spellings)) == self.origin.missing:
+            return self
         return replace(self, origin=replace(self.origin, missing=missing))
+
+    def only(self, position: int) -> Table:
+        """Return the table of the one column at this position."""
+        return Table(self.origin, [self.names[position]], [self.columns[position]], self.lines)
 
     def with_column(self, name: str, column: Column) -> Table:
         """Return the table with `column` last, in place of any that has this name."""
@@ -251,23 +257,20 @@ class Table:
     def __len__(self) -> int:
         return len(self.lines)
 
-    @cached_property
-    def _positions(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
-        """The columns' positions by exact name, and by name without case or spacing."""
-        exact: dict[str, list[int]] = {}
-        folded: dict[str, list[int]] = {}
-        for position, name in enumerate(self.names):
-            exact.setdefault(name, []).append(position)
-            folded.setdefault(_loose_name(name), []).append(position)
-        return exact, folded
+    @lazy
+    def _by_name(self) -> dict[str, list[int]]:
+        return _positions_by(self.names)
+
+    @lazy
+    def _by_loose_name(self) -> dict[str, list[int]]:
+        return _positions_by(map(_loose_name, self.names))
 
     def positions(self, name: str) -> list[int]:
         """Return the positions of the columns called `name`.
 
         Case and spacing are ignored, unless some name matches exactly.
         """
-        exact, folded = self._positions
-        return exact.get(name) or folded.get(_loose_name(name), [])
+        return self._by_name.get(name) or self._by_loose_name.get(_loose_name(name), [])
 
     def __contains__(self, name: str) -> bool:
         return bool(self.positions(name))
@@ -420,6 +423,13 @@ class Table:
                 f"is {value:g} with --decimal . and {other:g} with --decimal , so say which"
             )
         return value
+
+
+def _positions_by(names: Iterable[str]) -> dict[str, list[int]]:
+    positions: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        positions.setdefault(name, []).append(position)
+    return positions
 
 
 def _loose_name(name: str) -> str:

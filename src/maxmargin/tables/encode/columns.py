@@ -7,16 +7,15 @@ import datetime
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from maxmargin._idioms import require
+from maxmargin._idioms import lazy, require
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tables import cells, limits
 from maxmargin.tables.cells import quote, quote_some
@@ -30,6 +29,8 @@ _LEAST_UNCENTERED = 64
 _MAX_EXAMPLES = 5
 #: Sums of squares of larger values would overflow.
 LARGEST_VALUE = 1e140
+#: What an error says of a cell whose standardized value overflows.
+TOO_LARGE = "is too large to be scaled"
 #: An ISO date, with an optional time of day and no time zone.
 NAIVE_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}( [0-9:.]+)?")
 
@@ -87,34 +88,53 @@ def spelling_key(text: str, mark: str) -> str | float:
     return float(str(np.float32(number))) if is_single else number
 
 
-def _match_known(
-    table: Table, name: str, texts: list[str], known: Sequence[str], *, are_strings: bool
-) -> Indices:
-    """Return each text's index in `known`, or -1. Another spelling counts if it matches just one.
+class _KnownTexts:
+    """Categories or labels, in which other spellings are looked up. Its tables are built once.
 
     If both sides are declared to be strings, numbers are compared as text, so 007 is not 7.
     """
-    exact = {text: position for position, text in enumerate(known)}
-    if all(text in exact for text in texts):
-        return np.array([exact[text] for text in texts], dtype=np.intp)
-    dtype = table.column(name).dtype
 
-    def key(text: str, mark: str) -> str | float:
-        return cells.fold(text) if are_strings and dtype == "string" else spelling_key(text, mark)
+    def __init__(self, known: Sequence[str], *, are_strings: bool) -> None:
+        self._known, self._are_strings = known, are_strings
+        self._exact = {text: position for position, text in enumerate(known)}
 
-    # Lookups for ever looser spellings. -1 marks a spelling that matches several known values.
-    near: dict[str, int] = {}
-    loose: dict[str | float, int] = {}
-    for position, text in enumerate(map(cells.normalized, known)):
-        own = key(text, "." if cells.parse_number(text, ".") is not None else ",")
-        near[text] = -1 if text in near else position
-        loose[own] = -1 if own in loose else position
+    def positions(self, table: Table, name: str, texts: list[str]) -> Indices:
+        """Return each text's index, or -1. Another spelling counts if it matches just one."""
+        exact = self._exact
+        if all(text in exact for text in texts):
+            return np.array([exact[text] for text in texts], dtype=np.intp)
+        as_strings = self._are_strings and table.column(name).dtype == "string"
 
-    def position_of(text: str) -> int:
-        found = exact.get(text, exact.get(text.strip(), near.get(text := cells.normalized(text))))
-        return loose.get(key(text, table.decimal_mark(name)), -1) if found is None else found
+        def position_of(text: str) -> int:
+            found = exact.get(text, exact.get(text.strip()))
+            if found is None and (found := self._near.get(text := cells.normalized(text))) is None:
+                if as_strings:
+                    return self._folded.get(cells.fold(text), -1)
+                return self._loose.get(spelling_key(text, table.decimal_mark(name)), -1)
+            return found
 
-    return np.array(list(map(position_of, texts)), dtype=np.intp)
+        return np.array(list(map(position_of, texts)), dtype=np.intp)
+
+    @lazy
+    def _near(self) -> dict[str | float, int]:
+        return self._by(str)
+
+    @lazy
+    def _folded(self) -> dict[str | float, int]:
+        return self._by(cells.fold)
+
+    @lazy
+    def _loose(self) -> dict[str | float, int]:
+        return self._by(
+            lambda text: spelling_key(text, "," if cells.parse_number(text, ".") is None else ".")
+        )
+
+    def _by(self, key: Callable[[str], str | float]) -> dict[str | float, int]:
+        """Index the normalized texts by `key`. -1 marks a key that several of them have."""
+        positions: dict[str | float, int] = {}
+        for position, own in enumerate(map(key, map(cells.normalized, self._known))):
+            positions[own] = -1 if own in positions else position
+        return positions
 
 
 def mean_and_deviation(values: Floats, weights: Floats | None) -> tuple[float, float]:
@@ -155,15 +175,6 @@ def automatic_center(values: Floats, weights: Floats | None, n_columns: int) -> 
     return math.ldexp(float(np.float32(fraction)), exponent)
 
 
-def _standardize(table: Table, name: str, values: Floats, center: float, scale: float) -> Floats:
-    """Return (values − center) / scale, or raise an error that names a cell that overflows."""
-    with np.errstate(over="ignore"):
-        scaled = (values - center) / scale
-    if (overflowed := np.isinf(scaled)).any():
-        raise table.error(int(overflowed.argmax()), name, "is too large to be scaled")
-    return scaled
-
-
 @dataclass(frozen=True)
 class NumericColumn:
     """The feature (value − center) / scale, where a missing value counts as `fill`."""
@@ -182,17 +193,6 @@ class NumericColumn:
     @property
     def feature_names(self) -> list[str]:
         return [self.name, f"{self.name} (missing)"] if self.has_indicator else [self.name]
-
-    def encode(self, table: Table, findings: Findings) -> Floats:
-        """Return the column's features, with shape (n_rows, 1) or (n_rows, 2)."""
-        values = table.numbers(self.name)
-        is_missing = np.isnan(values)
-        values[is_missing] = self.fill
-        findings.add(
-            "Filled missing values in {} with the median", int(is_missing.sum()), column=self.name
-        )
-        values = _standardize(table, self.name, values, self.center, self.scale)
-        return np.column_stack([values, is_missing]) if self.has_indicator else values[:, None]
 
 
 @dataclass(frozen=True)
@@ -215,21 +215,44 @@ class CategoricalColumn:
         names = [f"{self.name}={category or '(missing)'}" for category in self.categories]
         return names + [f"{self.name} (unknown)"] * self.has_indicator
 
-    def encode(self, table: Table, findings: Findings) -> Data:
-        """Return the one-hot CSR matrix, in which an unknown category has at most the indicator."""
+    @lazy
+    def _known(self) -> _KnownTexts:
+        return _KnownTexts(self.categories, are_strings=self.are_strings)
+
+    @lazy
+    def _missing_spellings(self) -> frozenset[str]:
+        """If NA was missing in the training text, it is missing in a data frame's strings too."""
+        return cells.MISSING.difference(self.categories)
+
+    def places(self, table: Table, findings: Findings) -> Indices:
+        """Return the feature that is 1 in each row. An unknown value has the indicator, or -1."""
         codes, texts = table.categories(self.name, self.categories)
-        # If NA was missing in the training text, it is missing in a data frame's strings too.
-        missing_spellings = cells.MISSING.difference(self.categories)
-        texts = ["" if text.strip() in missing_spellings else text for text in texts]
-        found = _match_known(table, self.name, texts, self.categories, are_strings=self.are_strings)
-        is_known = (places := found[codes]) >= 0
-        unseen = [texts[at] or "(missing)" for at in np.flatnonzero(found < 0)]
+        texts = ["" if text.strip() in self._missing_spellings else text for text in texts]
+        found = self._known.positions(table, self.name, texts)
+        is_unseen = (places := found[codes]) < 0
+        unseen = [texts[at] or "(missing)" for at in (found < 0).nonzero()[0]]
         finding = "Unseen or rare categories in {} count as none of the known ones"
-        findings.add(finding, int((~is_known).sum()), unseen, column=self.name)
+        findings.add(finding, int(np.count_nonzero(is_unseen)), unseen, column=self.name)
         if self.has_indicator:
-            places[~is_known], is_known[:] = len(self.categories), True
-        parts = np.ones(is_known.sum()), places[is_known], np.append(0, is_known.cumsum())
-        return sp.csr_array(parts, shape=(len(table), len(self.categories) + self.has_indicator))
+            places[is_unseen] = len(self.categories)
+        return places
+
+    def plain_spellings(self, missing: Collection[str]) -> dict[str | None, int]:
+        """Return the texts for which `places` gives one category, whatever their column's type.
+
+        `missing` has the further spellings of a missing value.
+        """
+        numbers = {cells.parse_number(text, ".") for text in missing} - {None}
+        spellings: dict[str | None, int] = {
+            text: at
+            for at, text in enumerate(self.categories)
+            if text == text.strip()
+            and not (text in cells.MISSING or text in missing)
+            and not (numbers and cells.parse_number(text, ".") in numbers)
+        }
+        if "" in self.categories:
+            spellings |= dict.fromkeys(["", *self._missing_spellings], self.categories.index(""))
+        return spellings
 
 
 @dataclass(frozen=True)
@@ -268,11 +291,16 @@ class IndexedFeatures:
         """For each feature, its position in `indices`."""
         return np.arange(len(self.indices))
 
+    @lazy
+    def _arrays(self) -> tuple[Indices, Floats]:
+        return np.array(self.indices), np.array(self.scales)
+
     def encode(self, table: Table, findings: Findings) -> Data:
         """Return the scaled CSR matrix of the training indices. Other indices are dropped."""
-        matrix = select_features(table.sparse, np.array(self.indices))
+        indices, scales = self._arrays
+        matrix = select_features(table.sparse, indices)
         with np.errstate(over="ignore"):
-            matrix.data /= np.array(self.scales)[matrix.indices]
+            matrix.data /= scales[matrix.indices]
         require(bool(np.isfinite(matrix.data).all()), "a feature is too large to be scaled")
         n_wider = np.count_nonzero(np.diff(matrix.indptr) < np.diff(table.sparse.indptr))
         findings.add("Ignored feature indices that training never saw", int(n_wider))
@@ -302,7 +330,9 @@ class ClassTarget:
     def encode(self, table: Table, findings: Findings) -> tuple[Indices, NDArray[np.bool_]]:
         """Return each row's class number (-1 if unknown), and a mask of the rows with a label."""
         codes, texts = table.categories(self.name, self.labels)
-        found = _match_known(table, self.name, texts, self.labels, are_strings=self.are_strings)
+        found = _KnownTexts(self.labels, are_strings=self.are_strings).positions(
+            table, self.name, texts
+        )
         is_filled = np.array(list(map(bool, texts)))
         is_unseen = is_filled & (found < 0)
         unseen = [texts[at] for at in np.flatnonzero(is_unseen)]
@@ -324,6 +354,10 @@ class ClassTarget:
 
     def typed_labels(self) -> NDArray[Any]:
         """Return the labels as dates, booleans or numbers if all are such, and else as strings."""
+        return self._typed_labels.copy()
+
+    @lazy
+    def _typed_labels(self) -> NDArray[Any]:
         if self.are_dates:
             return np.array(self.labels, dtype="datetime64")
         values: list[Any] = []
@@ -362,7 +396,11 @@ class NumericTarget:
     def encode(self, table: Table, findings: Findings) -> tuple[Floats, NDArray[np.bool_]]:
         """Return the scaled targets, and a mask of the rows that have one."""
         values = table.numbers(self.name)
-        return _standardize(table, self.name, values, self.center, self.scale), ~np.isnan(values)
+        with np.errstate(over="ignore"):
+            scaled = (values - self.center) / self.scale
+        if (overflowed := np.isinf(scaled)).any():
+            raise table.error(int(overflowed.argmax()), self.name, TOO_LARGE)
+        return scaled, ~np.isnan(values)
 
     def decode(self, values: Floats) -> Floats:
         """Convert scaled values back to the target's units."""

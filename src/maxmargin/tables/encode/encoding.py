@@ -12,10 +12,11 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from maxmargin._arrays import canonical_csr, dense
+from maxmargin._arrays import dense
 from maxmargin._idioms import lazy
 from maxmargin._types import Data, Indices
 from maxmargin.tables.cells import quote, quote_some
+from maxmargin.tables.encode.column_set import ColumnSet
 from maxmargin.tables.encode.column_types import as_in_text
 from maxmargin.tables.encode.columns import (
     CategoricalColumn,
@@ -28,7 +29,7 @@ from maxmargin.tables.encode.columns import (
 )
 from maxmargin.tables.encode.matrices import MatrixFeatures
 from maxmargin.tables.encode.times import DateColumn, TimeColumn
-from maxmargin.tables.encode.warps import Warp, warped
+from maxmargin.tables.encode.warps import Warp, WarpSet
 from maxmargin.tables.encode.words import WordsColumn
 from maxmargin.tables.table import Table
 
@@ -95,7 +96,7 @@ class TableEncoding:
         """Convert the features without warps to those that `features` returns."""
         if not self.warps:
             return X
-        return warped(dense(X) if sp.issparse(X) and not self.is_sparse else X, self.warps)
+        return self._warp_set(dense(X) if sp.issparse(X) and not self.is_sparse else X)
 
     def to_json(self) -> dict[str, Any]:
         return _to_json(self)
@@ -113,7 +114,7 @@ class TableEncoding:
             return self.column_names
         return [name for column in self.columns for name in column.feature_names]
 
-    @property
+    @lazy
     def column_names(self) -> list[str]:
         """The names of the columns in use. Without names, they are the indices."""
         if self.indexed is not None:
@@ -185,26 +186,32 @@ class TableEncoding:
         table = table.with_missing(self.missing)
         if isinstance(self.indexed, MatrixFeatures):
             target = self.target.name if self.target else None
-            return self.indexed.encode(as_in_text(table), findings, target)
+            return self.indexed.encode(
+                as_in_text(table) if table.names else table, findings, target
+            )
         if (self.indexed is None) != (table.sparse is None):
             expected = "a table with named columns" if self.columns else "LIBSVM text"
             raise ValueError(f"the model was fitted on {expected}, and {table.origin.name} is not")
         if self.indexed is not None:
             return self.indexed.encode(table, findings)
-        self._check_columns(table := as_in_text(table) if self.automatic else table)
-        if isinstance(self.columns[0], TextColumn):
-            return self.columns[0].strings(table)
-        parts = (
-            each.encode(table, findings)
-            for each in self.columns
-            if not isinstance(each, TextColumn)
+        if not isinstance(self.columns[0], TextColumn):
+            return self._column_set.encode(table, findings)
+        table = table.only(self._column_set.positions(table)[0])
+        return self.columns[0].strings(as_in_text(table) if self.automatic else table)
+
+    @lazy
+    def _column_set(self) -> ColumnSet:
+        return ColumnSet(
+            self.columns,
+            self.starts,
+            self.missing,
+            is_sparse=self.is_sparse,
+            automatic=self.automatic,
         )
-        if self.is_sparse:
-            return canonical_csr(sp.hstack(list(map(sp.csr_array, parts)), format="csr"))
-        matrix, start = np.empty((len(table), len(self.owners))), 0
-        for part in parts:
-            matrix[:, start : (start := start + part.shape[1])] = dense(part)
-        return matrix
+
+    @lazy
+    def _warp_set(self) -> WarpSet:
+        return WarpSet(self.warps)
 
     def labeled(self, table: Table, findings: Findings) -> tuple[Data, NDArray[Any]]:
         """Return the features and targets of the rows with a target. An unseen label gives -1."""
@@ -287,22 +294,6 @@ class TableEncoding:
     def _names(self, kind: type) -> str:
         """Return the names of the columns of class `kind`, quoted for a message. "" if none."""
         return quote_some([column.name for column in self.columns if isinstance(column, kind)], 12)
-
-    def _check_columns(self, table: Table) -> None:
-        """Raise unless each column of the encoding matches a different column of `table`."""
-        if absent := [column.name for column in self.columns if column.name not in table]:
-            raise ValueError(
-                f"{table.origin.name} lacks {quote_some(absent)}, which the model needs; its "
-                f"columns are {quote_some(list(table.names), 20)} (see --header-line, --delimiter)"
-            )
-        owners: dict[int, str] = {}
-        for column in self.columns:
-            owner = owners.setdefault(table.position(column.name), column.name)
-            if owner != column.name:
-                raise ValueError(
-                    f"{table.origin.name} has one column for both {quote(owner)} and "
-                    f"{quote(column.name)}, which the model tells apart"
-                )
 
 
 def _to_json(value: Any) -> Any:

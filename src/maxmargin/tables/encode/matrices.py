@@ -93,6 +93,14 @@ class MatrixFeatures:
         return np.array(self.indices)
 
     @lazy
+    def _fills(self) -> Floats:
+        return np.array(self.fills)
+
+    @lazy
+    def _centers(self) -> Floats:
+        return np.array(self.centers)
+
+    @lazy
     def owners(self) -> Indices:
         """For each feature, the position in `indices` of the column that it comes from."""
         return np.sort(np.append(np.arange(len(self.indices)), self.indicated).astype(np.intp))
@@ -122,14 +130,14 @@ class MatrixFeatures:
         with np.errstate(over="ignore", invalid="ignore"):
             is_complete = np.isfinite((X.data if self.is_sparse else X).sum())
         if is_complete and not self.indicated:
-            return X - self.centers if self.centers else X
+            return X - self._centers if self.centers else X
         _check_range(table, X, np.finfo(float).max, self.columns)
         X, is_missing = self._filled(X)
         counts = np.asarray(is_missing.sum(axis=0))
         finding = f"Filled missing values in {{}} with {'0' if self.is_sparse else 'the median'}"
         for at in np.flatnonzero(counts):
             findings.add(finding, int(counts[at]), column=str(self.indices[at]))
-        parts = [X - self.centers if self.centers else X, is_missing[:, list(self.indicated)]]
+        parts = [X - self._centers if self.centers else X, is_missing[:, list(self.indicated)]]
         order = np.append(np.arange(X.shape[1]), self.indicated).argsort(kind="stable")
         if self.is_sparse:
             return canonical_csr(sp.hstack(parts, format="csr")[:, order])
@@ -149,7 +157,7 @@ class MatrixFeatures:
     def _filled(self, X: Data) -> tuple[Data, Data]:
         """Return X with its missing values filled, and a mask of those, both in the form of X."""
         if not self.is_sparse:
-            return np.where(is_missing := np.isnan(X), self.fills, X), is_missing
+            return np.where(is_missing := np.isnan(X), self._fills, X), is_missing
         filled, mask = X.copy(), X.copy()
         filled.data, mask.data = np.nan_to_num(X.data), 1.0 * np.isnan(X.data)
         mask.eliminate_zeros()

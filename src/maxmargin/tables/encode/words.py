@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._arrays import row_squares
-from maxmargin._idioms import require
+from maxmargin._idioms import lazy, require
 from maxmargin._types import Data, Floats
 from maxmargin.tables.cells import fold, quote
 from maxmargin.tables.encode.columns import Findings
@@ -130,16 +130,21 @@ class WordsColumn:
         names = [f"{self.name}:{word}" for word in self.words]
         return names + [f"{self.name} (unknown)"] * self.has_indicator
 
+    @lazy
+    def _places(self) -> dict[str, int]:
+        return {word: at for at, word in enumerate(self.words)}
+
+    @lazy
+    def _rarities(self) -> Floats:
+        return np.array(self.rarities)
+
     def encode(self, table: Table, findings: Findings) -> Data:
         """Return the CSR matrix of TF-IDF weights. Unknown words are ignored."""
         codes, texts = table.categories(self.name)
-        places, split = (
-            {word: at for at, word in enumerate(self.words)},
-            _TOKENIZERS[self.tokenizer],
-        )
+        places, split = self._places, _TOKENIZERS[self.tokenizer]
         found = [[places[word] for word in split(text) if word in places] for text in texts]
         columns = np.array([place for own in found for place in own], dtype=np.int32)
-        parts = np.array(self.rarities)[columns], columns, np.cumsum([0, *map(len, found)])
+        parts = self._rarities[columns], columns, np.cumsum([0, *map(len, found)])
         weights = sp.csr_array(parts, shape=(len(texts), len(self.words)))
         weights.sum_duplicates()
         weights.data /= np.sqrt(row_squares(weights)).repeat(counts := np.diff(weights.indptr))

@@ -1,0 +1,191 @@
+"""Encodes all the named columns of a table together, so that few rows cost little for each column.
+
+The numeric columns are scaled as one array. In memory, plain numbers and known categories are also
+read as one array, and only a column that has some other value is converted and parsed by itself.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from maxmargin._arrays import CELLS_AT_ONCE, csr_of_entries, dense
+from maxmargin._idioms import lazy
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.tables.cells import quote, quote_some
+from maxmargin.tables.encode.column_types import as_in_text
+from maxmargin.tables.encode.columns import (
+    TOO_LARGE,
+    CategoricalColumn,
+    Findings,
+    NumericColumn,
+)
+from maxmargin.tables.frames import ColumnsInMemory, plain_text
+from maxmargin.tables.table import Table
+
+#: Some features' numbers, and their values with a row for each feature and a column for each of the
+#: table's rows. The numbers are a vector, or have that shape too if they differ from row to row.
+#: The values may be sparse, and the features are then consecutive.
+Block = tuple[Indices, Data]
+
+
+class ColumnSet:
+    """The encoders of a table's columns, with their constants gathered into arrays."""
+
+    def __init__(
+        self,
+        columns: Sequence[Any],
+        starts: Sequence[int],
+        missing: Sequence[str],
+        *,
+        is_sparse: bool,
+        automatic: bool,
+    ) -> None:
+        """`starts` has each column's first feature, followed by the number of features."""
+        self._columns, self._starts, self._missing = columns, np.array(starts), missing
+        self._is_sparse, self._automatic = is_sparse, automatic
+        is_numeric, is_categorical = (
+            np.array([isinstance(column, kind) for column in columns])
+            for kind in (NumericColumn, CategoricalColumn)
+        )
+        self._numeric, self._categorical = is_numeric.nonzero()[0], is_categorical.nonzero()[0]
+        self._others = np.flatnonzero(~(is_numeric | is_categorical)).tolist()
+        numeric = [columns[at] for at in self._numeric]
+        self._fills, self._centers, self._scales, self._has_indicator = (
+            np.array([getattr(column, name) for column in numeric])[:, None]
+            for name in ("fill", "center", "scale", "has_indicator")
+        )
+        #: The latest table's names, and the position there of each column.
+        self._latest: tuple[Sequence[str] | None, Indices] = None, self._starts[:0]
+
+    def positions(self, table: Table) -> Indices:
+        """Return each column's position in `table`, or raise unless each has one of its own."""
+        names, positions = self._latest
+        if names != table.names:
+            self._latest = table.names, (positions := self._found_in(table))
+        return positions
+
+    def encode(self, table: Table, findings: Findings) -> Data:
+        """Return the features, as a dense or CSR matrix."""
+        shape, blocks = (len(table), self._starts[-1]), self._blocks(table, findings)
+        return _sparse_matrix(blocks, shape) if self._is_sparse else _dense_matrix(blocks, shape)
+
+    def _blocks(self, table: Table, findings: Findings) -> Iterator[Block]:
+        """Yield blocks that hold all features but zeros. Findings are recorded in column order."""
+        positions, n_missing = self.positions(table), dict[int, int]()
+
+        def alone(at: int) -> Table:
+            own = table.only(positions[at])
+            return as_in_text(own) if self._automatic else own
+
+        step = CELLS_AT_ONCE // max(len(table), 1) + 1
+        for start in range(0, len(self._numeric), step):
+            yield from self._numbers(table, slice(start, start + step), alone, n_missing)
+        places, unmatched = self._known_categories(table)
+        for at in sorted([*n_missing, *unmatched, *self._others]):
+            column = self._columns[at]
+            if at in n_missing:
+                finding = "Filled missing values in {} with the median"
+                findings.add(finding, n_missing[at], column=column.name)
+            elif at in unmatched:
+                places[unmatched[at]] = column.places(alone(at), findings)
+            else:
+                yield np.arange(*self._starts[at : at + 2]), column.encode(alone(at), findings).T
+        if len(places):
+            yield self._category_starts + np.maximum(places, 0), places >= 0
+
+    def _numbers(
+        self, table: Table, part: slice, alone: Callable[[int], Table], n_missing: dict[int, int]
+    ) -> Iterator[Block]:
+        """Yield the features of a part of the numeric columns, and count their missing values."""
+        own, values = self._numeric[part], None
+        if isinstance(table.columns, ColumnsInMemory):
+            values = table.columns.numbers(self.positions(table)[own], table.origin.missing_numbers)
+        values = np.full((len(own), len(table)), np.inf) if values is None else values
+        if np.count_nonzero(np.isfinite(values)) < values.size:
+            for row in np.isinf(values).any(axis=1).nonzero()[0]:
+                values[row] = alone(own[row]).numbers(self._columns[own[row]].name)
+            is_missing = np.isnan(values)
+            np.copyto(values, self._fills[part], where=is_missing)
+            has_missing = (counts := is_missing.sum(axis=1)) > 0
+            n_missing.update(
+                zip(own[has_missing].tolist(), counts[has_missing].tolist(), strict=True)
+            )
+            indicated = has_missing & self._has_indicator[part, 0]
+            yield self._starts[own[indicated]] + 1, is_missing[indicated]
+        with np.errstate(over="ignore"):
+            values -= self._centers[part]
+            values /= self._scales[part]
+        if np.count_nonzero(overflowed := np.isinf(values)):
+            row, line = divmod(int(overflowed.argmax()), len(table))
+            raise alone(own[row]).error(line, self._columns[own[row]].name, TOO_LARGE)
+        yield self._starts[own], values
+
+    def _known_categories(self, table: Table) -> tuple[Indices, dict[int, int]]:
+        """Look the cells up among their columns' categories, as they are spelled.
+
+        Return each cell's category, with a row for each categorical column. Also return the row of
+        each column that is still to be matched, by its index among all columns.
+        """
+        own, values = self._categorical, None
+        if len(own) and isinstance(table.columns, ColumnsInMemory):
+            values = table.columns.few_values(self.positions(table)[own])
+        if values is None:
+            places = np.empty((len(own), len(table)), np.intp)
+            return places, {at: row for row, at in enumerate(own.tolist())}
+        found = [
+            known.get(value if type(value) is str else plain_text(value), -1)
+            for known, row in zip(self._spellings, values.tolist(), strict=True)
+            for value in row
+        ]
+        places = np.array(found).reshape(values.shape)
+        unmatched = (places < 0).any(axis=1).nonzero()[0].tolist() if -1 in found else []
+        return places, {int(own[row]): row for row in unmatched}
+
+    @lazy
+    def _spellings(self) -> list[dict[str | None, int]]:
+        return [self._columns[at].plain_spellings(self._missing) for at in self._categorical]
+
+    @lazy
+    def _category_starts(self) -> Indices:
+        return self._starts[self._categorical, None]
+
+    def _found_in(self, table: Table) -> Indices:
+        if absent := [column.name for column in self._columns if column.name not in table]:
+            raise ValueError(
+                f"{table.origin.name} lacks {quote_some(absent)}, which the model needs; its "
+                f"columns are {quote_some(list(table.names), 20)} (see --header-line, --delimiter)"
+            )
+        owners: dict[int, str] = {}
+        for column in self._columns:
+            owner = owners.setdefault(table.position(column.name), column.name)
+            if owner != column.name:
+                raise ValueError(
+                    f"{table.origin.name} has one column for both {quote(owner)} and "
+                    f"{quote(column.name)}, which the model tells apart"
+                )
+        return np.array(list(owners))
+
+
+def _dense_matrix(blocks: Iterator[Block], shape: tuple[int, int]) -> Floats:
+    matrix = np.zeros(shape)
+    for features, values in blocks:
+        if features.ndim == 1:
+            matrix[:, features] = dense(values).T
+        else:
+            matrix[np.arange(shape[0]), features] = values
+    return matrix
+
+
+def _sparse_matrix(blocks: Iterator[Block], shape: tuple[int, int]) -> sp.csr_array:
+    """Return the canonical CSR matrix of the blocks, without their zeros."""
+    entries = []
+    for features, values in blocks:
+        if sp.issparse(values):
+            (own, rows), stored = (values := values.tocoo()).coords, values.data
+        else:
+            own, rows = values.nonzero()
+            stored = values[own, rows]
+        entries.append((rows, features[own] if features.ndim == 1 else features[own, rows], stored))
+    return csr_of_entries(entries, shape)
