@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn import get_config
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array, column_or_1d
+from sklearn.utils import assert_all_finite, check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
@@ -146,6 +146,7 @@ def check_gram(estimator: BaseEstimator, X: Any, *, reset: bool) -> Floats:
         )
     X = table
     if reset and X.shape[0] != X.shape[1]:
+        assert_all_finite(X, input_name="X")  # scikit-learn's checks expect this error first
         raise ValueError(
             f"Precomputed matrix must be a square matrix, and this one is {X.shape[0]}x"
             f"{X.shape[1]}. Pass the kernel's values between all pairs of training rows."
