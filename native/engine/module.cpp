@@ -9,6 +9,7 @@ void bind_coupling(nb::module_& module);
 void bind_duality(nb::module_& module);
 void bind_locality(nb::module_& module);
 void bind_packing(nb::module_& module);
+void bind_platt(nb::module_& module);
 void bind_scoring(nb::module_& module);
 void bind_manhattan(nb::module_& module);
 void bind_shapley(nb::module_& module);
@@ -28,6 +29,7 @@ MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   maxmargin::bind_batch(module);
   maxmargin::bind_ard(module);
   maxmargin::bind_manhattan(module);
+  maxmargin::bind_platt(module);
   maxmargin::bind_coupling(module);
   maxmargin::bind_packing(module);
   maxmargin::bind_shapley(module);

@@ -19,6 +19,8 @@ struct ProblemResult {
   KKTReport report;
   InterceptCosts intercept_costs;
   double iterations, kernel_values;
+  // Σβ, ‖β‖₁, and the same norm once each row's variables are added up.
+  double sum, l1, net_l1;
 };
 
 // The settings of a solve that `Goal` does not hold.
@@ -69,12 +71,13 @@ class SmallKernelProblem {
     recompute_residuals();
     NewtonSchedule schedule;
     SmoSolver<double> solver(v_, {.cache = &cache_}, schedule);
-    const double wanted = goal.violation;
-    bool is_due = solver.violation() > wanted * unit(solver);
+    bool is_due = solver.violation() > goal.violation * unit(solver);
     goal.violation *= settings.violation_fraction;
     for (int attempt = 1;; ++attempt, goal.violation /= 10, is_due = true) {
       if (is_due) {
-        solver.solve(kind == Kind::kNuMargin ? find_margin(solver, goal) : goal);
+        if (attempt == 1 && cache_.size() <= kLargestEarlyPolish) try_early_polish(solver, goal);
+        if (attempt > 1 || solver.steps == 0 || solver.violation() > goal.violation * unit(solver))
+          solver.solve(in_own_units(solver, goal));
         recompute_residuals();
       }
       const KKTReport state = assess(*this, settings.tol);
@@ -83,10 +86,7 @@ class SmallKernelProblem {
                             relative_gap(state.primal, state.dual) > settings.relative_gap);
       const bool is_hopeless = std::isnan(state.primal) || state.violation == kInfinity;
       if (!is_open || is_hopeless || !solver.may_step(goal) || attempt == kAttempts)
-        return {
-            state,
-            settings.is_shifted ? intercept_costs(*this, state, settings.tol) : InterceptCosts{},
-            double(solver.steps), 0};
+        return result(state, solver.steps, settings);
     }
   }
 
@@ -106,17 +106,47 @@ class SmallKernelProblem {
   // A smaller margin, as a fraction of the largest that a score could be, is lost in rounding.
   static constexpr double kLeastMargin = 1e-12;
 
+  // Up to this many rows, the final exact solve costs less than SMO's last digits.
+  static constexpr Index kLargestEarlyPolish = 128;
+  // At this violation SMO has usually found which variables are free.
+  static constexpr double kSettledViolation = 0.05;
+
+  // Runs SMO only roughly, and then the final exact solve, which usually lands on the optimum.
+  void try_early_polish(SmoSolver<double>& solver, Goal goal) const {
+    if (goal.violation >= kSettledViolation) return;
+    goal.violation = kSettledViolation;
+    solver.solve(in_own_units(solver, goal));
+  }
+
+  ProblemResult result(const KKTReport& state, Index steps, const BatchSettings& settings) const {
+    ProblemResult found{state, {}, double(steps), 0, 0, l1(), 0};
+    if (settings.is_shifted) found.intercept_costs = intercept_costs(*this, state, settings.tol);
+    found.sum = std::accumulate(v_.beta, v_.beta + v_.size, 0.0L);
+    for (Index j = 0; j < cache_.size(); ++j) found.net_l1 += std::abs(net(j));
+    return found;
+  }
+
+  double l1() const {
+    double sum = 0;
+    for (Index i = 0; i < v_.size; ++i) sum += std::abs(v_.beta[i]);
+    return sum;
+  }
+
+  // Returns the sum of a row's variables.
+  double net(Index j) const {
+    return v_.beta[j] + (cache_.size() < v_.size ? v_.beta[cache_.size() + j] : 0);
+  }
+
   // Estimates what the violation will be divided by: ν-classification's margin, and otherwise 1.
   double unit(const SmoSolver<double>& solver) const {
     return kind == Kind::kNuMargin ? (solver.multiplier(1) - solver.multiplier(0)) / 2 : 1;
   }
 
-  // Runs SMO until ν-classification's margin stands out from the violation, and meets the goal.
-  // Returns that goal in the units of the problem.
-  Goal find_margin(SmoSolver<double>& solver, const Goal& goal) const {
-    double l1 = 0;
-    for (Index i = 0; i < v_.size; ++i) l1 += std::abs(v_.beta[i]);
-    const double least = goal.violation * kLeastMargin * largest_diagonal * l1;
+  // Returns the goal in the units of the problem. In ν-classification that takes SMO, until the
+  // margin stands out from the violation.
+  Goal in_own_units(SmoSolver<double>& solver, const Goal& goal) const {
+    if (kind != Kind::kNuMargin) return goal;
+    const double least = goal.violation * kLeastMargin * largest_diagonal * l1();
     for (Goal own = goal;;) {
       const double reached = solver.violation(), margin = unit(solver);
       own.violation = max(goal.violation * margin, least);
@@ -132,9 +162,6 @@ class SmallKernelProblem {
   // Computes r = target − Kβ from scratch, and a bound on the rounding error of each entry.
   void recompute_residuals() {
     const Index count = cache_.size();
-    const auto net = [&](Index j) {
-      return v_.beta[j] + (count < v_.size ? v_.beta[count + j] : 0);
-    };
     std::vector<Index> support;
     support.reserve(count);
     double total = 0, spread = 0;
@@ -148,8 +175,8 @@ class SmallKernelProblem {
     std::copy_n(target_, count, residual_);
     std::fill_n(error_.data(), count, 0.0);
     std::size_t done = 0;
-    for (; done + 4 <= support.size(); done += 4) subtract_rows<4>(&support[done], net);
-    for (; done < support.size(); ++done) subtract_rows<1>(&support[done], net);
+    for (; done + 4 <= support.size(); done += 4) subtract_rows<4>(&support[done]);
+    for (; done < support.size(); ++done) subtract_rows<1>(&support[done]);
     for (Index i = 0; i < count; ++i) {
       error_[i] = error_[i] * rounding_.scale[rows_[i]] + rounding_.floor * total +
                   kSpacing / 2 * std::abs(target_[i]);
@@ -160,12 +187,12 @@ class SmallKernelProblem {
   }
 
   // Subtracts a few kernel rows, times their coefficients, in one pass, and adds up their mass.
-  template <int few, class Coefficient>
-  void subtract_rows(const Index* which, Coefficient coefficient) {
+  template <int few>
+  void subtract_rows(const Index* which) {
     const double* row[few];
     double beta[few], weight[few];
     for (int k = 0; k < few; ++k) {
-      row[k] = cache_.row(which[k]), beta[k] = coefficient(which[k]);
+      row[k] = cache_.row(which[k]), beta[k] = net(which[k]);
       weight[k] = std::abs(beta[k]) * rounding_.scale[rows_[which[k]]];
     }
     double* __restrict residual = residual_, * __restrict mass = error_.data();

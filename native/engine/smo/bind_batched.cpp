@@ -110,16 +110,20 @@ struct BatchedSolver {
       columns.resize(size);
       for (Index i = 0; i < size; ++i) columns[i] = std::get<1>(*known)(own[i]);
     }
-    const auto gather = [&](Index i, Index slot) {
-      std::get<0>(*known).gather(columns[i], columns, row_in(slot));
+    const auto gather = [&](Index i, Index slot, Index from) {
+      std::get<0>(*known).gather(columns[i], Span(columns).subspan(from), row_in(slot) + from);
     };
     if (size <= kLargestWholeGram) {
-      if (known)
-        for (Index i = 0; i < size; ++i) gather(i, i);
-      else
+      if (known) {
+        // The rows of a pair's first class are still in the processor's cache from the last pair,
+        // and the upper triangle reads little else.
+        for (Index i = 0; i < size; ++i) gather(i, i, i);
+        mirror(storage.data(), size, stride, 1);
+      } else {
         store_gram(Sources<double>(*kernel, own, threads),
                    Targets<double>(*kernel, own, kInfinity, threads), threads, storage.data(),
                    stride);
+      }
       for (Index i = 0; i < size; ++i)
         std::fill(row_in(i) + size, row_in(i) + round_up(size, kLanes<double>), 0.0);
       RowCache<double> cache(storage.data(), size, std::move(own_diagonal), 1, nullptr);
@@ -130,7 +134,7 @@ struct BatchedSolver {
       RowCache<double> cache(storage.data(), size, std::move(own_diagonal), 1,
                              [&](Span wanted, Span slots) {
                                for (std::size_t s = 0; s < wanted.size(); ++s)
-                                 gather(wanted[s], slots[s]);
+                                 gather(wanted[s], slots[s], 0);
                              });
       return work(cache);
     }

@@ -22,9 +22,9 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
-import scipy
 
 from maxmargin._arrays import Segments, random_state_of
+from maxmargin._native import engine
 from maxmargin._types import Floats
 from maxmargin.calibration.held_out import HeldOutScores, SolvedPairs, assign_folds
 from maxmargin.formulations.base import RowSource, Task
@@ -34,13 +34,6 @@ from maxmargin.model.decision_rules import Vote
 from maxmargin.model.fitted import FittedModel
 from maxmargin.optim.control import Control
 
-#: Newton's method ends with the step that promises less than this log-likelihood for each row.
-_LAST_GAIN = 1e-6
-#: The least slope, as log-odds at the largest score, or at 1 if that is larger. It is nearly flat,
-#: yet the probabilities still rank rows as the scores do.
-_LEAST_SLOPE = 1e-3
-#: Only a safeguard: Newton's method takes about ten.
-_MOST_STEPS = 100
 #: The folds' roughly solved scores are uncertain by this fraction of the margin, or of the scores'
 #: spread if that is smaller.
 _RESOLUTION = 0.1
@@ -72,72 +65,24 @@ class Outcomes(NamedTuple):
 Sigmoids = Floats
 
 
-def log_loss(
-    sigmoids: Sigmoids, scores: Floats, outcomes: Outcomes, targets: Floats | None = None
-) -> Floats:
-    """Return each pair's weighted cross-entropy, against `targets` or else the true labels."""
+def log_loss(sigmoids: Sigmoids, scores: Floats, outcomes: Outcomes) -> Floats:
+    """Return each pair's weighted cross-entropy against the true labels."""
     slope, shift = outcomes.pairs.spread(sigmoids)
-    z, targets = slope * scores + shift, outcomes.positive if targets is None else targets
-    losses = np.maximum(z, 0) - targets * z + np.log1p(np.exp(-np.abs(z)))
+    z = slope * scores + shift
+    losses = np.maximum(z, 0) - outcomes.positive * z + np.log1p(np.exp(-np.abs(z)))
     return outcomes.pairs.sum(outcomes.weight * losses)
 
 
 def platt_sigmoids(scores: Floats, outcomes: Outcomes, resolution: Floats) -> Sigmoids:
-    """Fit each pair's increasing sigmoid to Platt's targets, by Newton's method.
+    """Fit each pair's increasing sigmoid to Platt's targets, in native/engine/bind_platt.cpp.
 
     A difference in score under `resolution` may be the solver's error, so the slope has a normal
     prior of deviation 1 / `resolution`.
     """
     _, weight, pairs = outcomes = outcomes.as_counts()
-    targets, ridge, total = outcomes.platt_targets(), resolution**2, pairs.sum(weight)
-
-    def loss(sigmoids: Sigmoids) -> Floats:
-        return log_loss(sigmoids, scores, outcomes, targets) + ridge * sigmoids[0] ** 2 / 2
-
-    prior_log_odds = scipy.special.logit(pairs.sum(weight * targets) / total)
-    sigmoids, moving = np.array([0 * prior_log_odds, prior_log_odds]), np.ones(len(pairs), bool)
-    least = loss(sigmoids)
-    for _ in range(_MOST_STEPS):
-        step, gain = _newton_step(sigmoids, scores, targets, outcomes, ridge)
-        step *= moving
-        while (
-            overshot := moving
-            & (gain > _LAST_GAIN * total)
-            & ((value := loss(sigmoids + step)) > least)
-        ).any():
-            step, gain = step / (1 + overshot), gain / (1 + overshot)
-        sigmoids, least = sigmoids + step, value
-        if not (moving := moving & (gain > _LAST_GAIN * total)).any():
-            break
-    floor = _LEAST_SLOPE / np.maximum(pairs.max(np.abs(scores)), 1.0)
-    return np.where(sigmoids[0] > floor, sigmoids, [floor, prior_log_odds])
-
-
-def _newton_step(
-    sigmoids: Sigmoids, scores: Floats, targets: Floats, outcomes: Outcomes, ridge: Floats
-) -> tuple[Sigmoids, Floats]:
-    """Return the Newton step in slope and shift, and the decrease of the loss that it predicts."""
-    _, weight, pairs = outcomes
-    slope, shift = pairs.spread(sigmoids)
-    p = scipy.special.expit(slope * scores + shift)
-    misfit, curvature = weight * (targets - p), weight * (p * (1 - p) + 1e-12)
-    # About this center the Hessian is diagonal, however far from zero the scores cluster.
-    total_curvature = pairs.sum(curvature)
-    center = pairs.sum(curvature * scores) / total_curvature
-    centered = scores - pairs.spread(center)
-    shift_descent, slope_descent = (
-        pairs.sum(misfit),
-        pairs.sum(misfit * centered) - ridge * sigmoids[0],
-    )
-    slope_step = _ratio(slope_descent, pairs.sum(curvature * centered**2) + ridge)
-    return np.array([slope_step, shift_descent / total_curvature - slope_step * center]), (
-        slope_step * slope_descent + shift_descent**2 / total_curvature
-    ) / 2
-
-
-def _ratio(numerator: Floats, denominator: Floats) -> Floats:
-    """Return the quotient, or 0 where the denominator is not positive."""
-    return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)
+    targets, sigmoids = outcomes.platt_targets(), np.empty((2, len(pairs)))
+    engine.fit_sigmoids(pairs.edges, scores, targets, weight, resolution**2, sigmoids)
+    return sigmoids
 
 
 class Calibration:

@@ -10,7 +10,7 @@ import numpy as np
 
 from maxmargin._arrays import Segments
 from maxmargin._native import engine
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Floats
 from maxmargin.optim.problem import DualProblem
 
 #: Above this fraction of its bound, a coefficient is on the bound but for rounding.
@@ -49,13 +49,12 @@ def with_sums(
 
 def has_lost_its_sum(beta: Floats, harmless: float = np.inf) -> bool:
     """Return whether Σβ, which should be zero, exceeds `_LOST_SUM` × ‖β‖₁ or `harmless`."""
-    return bool(are_sums_lost(beta, np.zeros(1, np.intp), harmless)[0]) if len(beta) else False
+    return bool(is_sum_lost(beta.sum(dtype=np.longdouble), np.abs(beta).sum(), harmless))
 
 
-def are_sums_lost(beta: Floats, starts: Indices, harmless: float) -> np.ndarray:
-    """Return `has_lost_its_sum` for each of a batch's problems, which begin at `starts`."""
-    sums = np.abs(np.add.reduceat(beta, starts, dtype=np.longdouble))
-    return sums > np.minimum(_LOST_SUM * np.add.reduceat(np.abs(beta), starts), harmless)
+def is_sum_lost(total: Any, l1: Any, harmless: float) -> Any:
+    """Do as `has_lost_its_sum`, given Σβ and ‖β‖₁ as numbers or as arrays."""
+    return abs(total) > np.minimum(_LOST_SUM * l1, harmless)
 
 
 def harmless_sum(largest_diagonal: float, tol: float, *, is_linear: bool) -> float:

@@ -23,7 +23,7 @@ from maxmargin.optim.certificate import GAP_FACTOR
 from maxmargin.optim.control import Control, Profile
 from maxmargin.optim.duality import KKTReport
 from maxmargin.optim.duals import as_soft_margin
-from maxmargin.optim.feasible_points import are_sums_lost, harmless_sum, with_sums
+from maxmargin.optim.feasible_points import harmless_sum, is_sum_lost, with_sums
 from maxmargin.optim.problem import HARD_KINDS, ProblemBatch
 from maxmargin.optim.solution import Solution
 from maxmargin.solvers.smo.block_smo import WHOLE_PROBLEM_GOAL
@@ -32,6 +32,8 @@ from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows
 
 #: A problem of up to this size asks for most of its kernel rows.
 MOSTLY_SUPPORT = 256
+#: Up to this size, packing a problem's rows costs more than gathering their kernel values.
+_TINY = 64
 #: From this cost, gathering a kernel value from a shared matrix is faster than computing it.
 _WORTH_SHARING = 64
 #: A converged ν-SVR whose ‖α − α*‖₁ is under this fraction of Σ(α + α*) has lost digits.
@@ -40,10 +42,11 @@ LEAST_NET_IF_CONVERGED = 1e-4
 #: solver is quicker to tell.
 _HARD_STEPS_PER_ROW = 100
 _REPORT_FIELDS = [each.name for each in fields(KKTReport)]
-#: The native record of one problem: the fields of a `KKTReport`, and three more.
+#: The native record of one problem: `ProblemResult` in native/engine/smo/batched.hpp.
 _RESULT = np.dtype(
     [(name, float) for name in _REPORT_FIELDS]
-    + [("intercept_costs", float, 4), ("iterations", float), ("kernel_values", float)]
+    + [("intercept_costs", float, 4)]
+    + [(name, float) for name in ("iterations", "kernel_values", "sum", "l1", "net_l1")]
 )
 
 
@@ -96,8 +99,12 @@ class BatchedSolver:
         solved = batch.starting_at(beta[0]).first(len(results))
         report = KKTReport(*map(results.__getitem__, _REPORT_FIELDS))
         rows, coefficients, n_support = solved.net_by_row()
-        is_met = report.meets(tol) & ~self._has_lost_digits(solved, tol)
-        margin = report.margin
+        is_met, margin = report.meets(tol), report.margin
+        if kind != "novelty":
+            harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
+            is_met &= ~is_sum_lost(results["sum"], results["l1"], harmless)
+        if kind == "nu-tube":
+            is_met &= results["net_l1"] >= LEAST_NET_IF_CONVERGED * results["l1"]
         if kind == "nu-margin":
             margin = np.where(is_met, margin, 1.0)
             coefficients /= margin.repeat(n_support)
@@ -114,18 +121,6 @@ class BatchedSolver:
             profile=profile,
         )
         return solution, solved, residual[: solved.joined.size]
-
-    def _has_lost_digits(self, solved: ProblemBatch, tol: float) -> Any:
-        """Return for each problem whether Σβ has drifted from zero, or α − α* has cancelled."""
-        problem, segments = solved
-        if problem.kind == "novelty":
-            return np.False_
-        harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
-        is_lost = are_sums_lost(problem.start, segments.edges[:-1], harmless)
-        if problem.kind == "nu-tube":
-            up, down = problem.start.reshape(len(segments), 2, -1).swapaxes(0, 1)
-            is_lost |= np.abs(up + down).sum(axis=1) < 2 * LEAST_NET_IF_CONVERGED * up.sum(axis=1)
-        return is_lost
 
     def run(
         self,
@@ -177,7 +172,7 @@ class BatchedSolver:
 
 def _is_matrix_shared(task: Task, kernel: KernelRows, policy: Policy) -> bool:
     """Return whether to compute the kernel matrix of all rows once, for all problems."""
-    if len(task.sizes) == 1 or kernel.cost < _WORTH_SHARING:
+    if len(task.sizes) == 1 or (kernel.cost < _WORTH_SHARING and task.sizes.mean() > _TINY):
         return False
     values = int(task.lengths.sum()) ** 2
     has_room = 8 * values <= policy.cache_bytes and values * kernel.cost <= WORK_PER_CALL
