@@ -261,7 +261,7 @@ def test_the_bar_counts_cells(capsys):
     ],
 )
 def test_bad_arguments_are_refused_before_any_fit(params, message, monkeypatch):
-    monkeypatch.delattr(Continuation, "fit")
+    monkeypatch.delattr(Continuation, "solve")
     X, y = labeled()
     y[:3] = 2
     with pytest.raises(ValueError, match=message):
@@ -287,7 +287,7 @@ def test_cells_are_spread_over_a_cluster(monkeypatch):
     here = search.fit(X, y).cv_results_["mean_test_score"]
     walk = SVCCV(Cs=[1], cv=2)
     walked = walk.fit(X, y).cv_results_["mean_test_score"]
-    monkeypatch.delattr(Continuation, "fit")  # in this process only
+    monkeypatch.delattr(Continuation, "solve")  # in this process only
     with (
         distributed.LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None

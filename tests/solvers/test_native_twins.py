@@ -49,7 +49,7 @@ def batch_of_one(formulation):
     data = dataset(isinstance(formulation, Regression))
     data = replace(data, y=None, labels=None) if isinstance(formulation, OneClass) else data
     task, factory = formulation.task(data), factory_for(RBF(0.5), data.X, "cpu", Policy(2**20), 1)
-    solver = BatchedSolver(task, factory.rows, factory.policy, 1)
+    solver = BatchedSolver(factory.rows, factory.policy, 1)
     return solver, task.batch(np.arange(1), factory.rows.diagonal), factory
 
 

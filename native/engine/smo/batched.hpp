@@ -56,7 +56,8 @@ class SmallKernelProblem {
         rows_(rows),
         cache_(cache),
         rounding_(rounding),
-        error_(v_.size) {
+        error_(round_up(v_.size, kLanes<double>)),
+        padded_residual_(round_up(cache.size(), kLanes<double>)) {
     for (Index i = 0; i < cache.size(); ++i) {
       largest_target = max(std::abs(target[i]), largest_target);
       largest_diagonal = max(std::abs(cache.diagonal[i]), largest_diagonal);
@@ -162,17 +163,17 @@ class SmallKernelProblem {
   // Computes r = target − Kβ from scratch, and a bound on the rounding error of each entry.
   void recompute_residuals() {
     const Index count = cache_.size();
-    std::vector<Index> support;
-    support.reserve(count);
+    std::vector<Index> support(count);
+    Index found = 0;
     double total = 0, spread = 0;
     for (Index j = 0; j < count; ++j) {
-      if (net(j) == 0) continue;
-      support.push_back(j);
-      total += std::abs(net(j));
-      spread += rounding_.spread ? std::abs(net(j)) * rounding_.spread[rows_[j]] : 0;
+      const double size = std::abs(net(j));
+      support[found] = j, found += size != 0, total += size;
+      if (rounding_.spread && size != 0) spread += size * rounding_.spread[rows_[j]];
     }
+    support.resize(found);
     cache_.fetch(support);
-    std::copy_n(target_, count, residual_);
+    std::copy_n(target_, count, padded_residual_.data());
     std::fill_n(error_.data(), count, 0.0);
     std::size_t done = 0;
     for (; done + 4 <= support.size(); done += 4) subtract_rows<4>(&support[done]);
@@ -182,7 +183,8 @@ class SmallKernelProblem {
                   kSpacing / 2 * std::abs(target_[i]);
       if (rounding_.spread) error_[i] += rounding_.spread[rows_[i]] * spread;
     }
-    std::copy_n(residual_, v_.size - count, residual_ + count);
+    for (Index first = 0; first < v_.size; first += count)
+      std::copy_n(padded_residual_.data(), count, residual_ + first);
     std::copy_n(error_.data(), v_.size - count, error_.data() + count);
   }
 
@@ -195,11 +197,14 @@ class SmallKernelProblem {
       row[k] = cache_.row(which[k]), beta[k] = net(which[k]);
       weight[k] = std::abs(beta[k]) * rounding_.scale[rows_[which[k]]];
     }
-    double* __restrict residual = residual_, * __restrict mass = error_.data();
-    for (Index i = 0, count = cache_.size(); i < count; ++i) {
-      double r = residual[i], m = mass[i];
-      for (int k = 0; k < few; ++k) r -= beta[k] * row[k][i], m += weight[k] * std::abs(row[k][i]);
-      residual[i] = r, mass[i] = m;
+    double *const residual = padded_residual_.data(), *const mass = error_.data();
+    for (Index i = 0, count = cache_.size(); i < count; i += kLanes<double>) {
+      Vec<double> r = load(residual + i), m = load(mass + i);
+      for (int k = 0; k < few; ++k) {
+        const Vec<double> values = load(row[k] + i);
+        r -= beta[k] * values, m += weight[k] * abs(values);
+      }
+      store(residual + i, r), store(mass + i, m);
     }
   }
 
@@ -209,7 +214,8 @@ class SmallKernelProblem {
   const std::span<const Index> rows_;
   RowCache<double>& cache_;
   const Rounding& rounding_;
-  std::vector<double> error_;
+  // Both have room for whole vectors.
+  std::vector<double> error_, padded_residual_;
 };
 
 }  // namespace maxmargin

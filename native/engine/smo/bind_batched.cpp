@@ -92,6 +92,8 @@ struct BatchedSolver {
   static constexpr Index kLargestWholeGram = 192;
   // Below this many multiply-adds, a kernel matrix is finished before a sleeping thread would wake.
   static constexpr Index kLeastParallelWork = 3'000'000;
+  // A known matrix of up to this many rows stays in the processor's cache.
+  static constexpr Index kLargestCachedMatrix = 1024;
   // Reading a value from a matrix counts as this many multiply-adds.
   static constexpr Index kLookupCost = 16;
   // Below this many variables in all, a batch is solved before a second thread would wake.
@@ -114,7 +116,9 @@ struct BatchedSolver {
       std::get<0>(*known).gather(columns[i], Span(columns).subspan(from), row_in(slot) + from);
     };
     if (size <= kLargestWholeGram) {
-      if (known) {
+      if (known && std::get<0>(*known).size() <= kLargestCachedMatrix) {
+        for (Index i = 0; i < size; ++i) gather(i, i, 0);
+      } else if (known) {
         // The rows of a pair's first class are still in the processor's cache from the last pair,
         // and the upper triangle reads little else.
         for (Index i = 0; i < size; ++i) gather(i, i, i);

@@ -6,7 +6,7 @@ Neither needs an estimator.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -25,13 +25,14 @@ from maxmargin.formulations.data import Dataset, check_bounds
 from maxmargin.kernels import RBF, Kernel
 from maxmargin.kernels.base import lacks_width
 from maxmargin.model.fitted import FittedModel
+from maxmargin.optim.certificate import Status
 from maxmargin.optim.control import Control, Profile
 from maxmargin.optim.paths import Plan
 from maxmargin.optim.solution import Solution
 from maxmargin.runtime.kernel_choice import fitted_kernel
 from maxmargin.runtime.settings import Settings
-from maxmargin.solvers.smo.starts import WarmStart
 from maxmargin.solvers.smo.trainer import Trainer
+from maxmargin.training.batched_path import BatchedPath
 from maxmargin.training.c_path import (
     ChainedFoldsPath,
     FoldResult,
@@ -219,9 +220,12 @@ class Folds:
         factory, sizes = self._trainer.factory, [len(rows) for rows in self._members]
         if not factory.holds_several:
             return 1
-        kept = sum(_bytes_kept(factory, size, len(self.splits)) for size in sizes)
+        kept = sum(
+            count * _bytes_kept(factory, size, len(self.splits))
+            for size, count in Counter(sizes).items()
+        )
         room = int(factory.policy.cache_bytes // kept)
-        n_workers = factory.n_workers([max(sizes)] * tasks, self.threads)
+        n_workers = min(factory.n_workers(sizes * tasks, self.threads), tasks)
         # A single problem that exceeds the cache is not kept, so the cache limits no workers.
         return n_workers if room == 0 and len(sizes) == 1 else min(n_workers, max(room, 1))
 
@@ -281,9 +285,14 @@ class Continuation:
         fold_workers = 1
         if factory.shares_passes and not calibrates:
             fold_workers = factory.n_workers([max(sizes)] * len(tasks), trainer.threads)
+        distinct, which = np.unique(sizes, return_inverse=True)
         self._load = CPathLoad(
-            stores_kernel=np.array([_stores_kernel(factory, size) for size in sizes]),
-            bytes_kept=np.array([_bytes_kept(factory, size, len(tasks)) for size in sizes]),
+            stores_kernel=np.array([_stores_kernel(factory, size) for size in distinct.tolist()])[
+                which
+            ],
+            bytes_kept=np.array(
+                [_bytes_kept(factory, size, len(tasks)) for size in distinct.tolist()]
+            )[which],
             budget=budget,
             holds_several=factory.holds_several,
             calibrates=calibrates,
@@ -291,8 +300,14 @@ class Continuation:
         )
         self._plan = self._plan_for(task)
         self._paths = [self._path(output) for output in range(len(self._plan.folds))]
-        #: Each fold's last model, if the plan solves the problems as in any fit, without paths.
-        self._models: dict[int, FittedModel[Any]] = {}
+        #: The one path of all outputs, if the plan gives them none of their own.
+        self._batched = None
+        if not self._paths:
+            rows = np.unique(np.concatenate([each.grouped_rows for each in tasks.values()]))
+            rows = (
+                rows if task.summary.classes is None else rows[task.y[rows].argsort(kind="stable")]
+            )
+            self._batched = BatchedPath(trainer, self._plan, rows, budget)
         self._fold = 0
         self._results: list[FoldResult] = []
 
@@ -329,8 +344,8 @@ class Continuation:
             return ParallelFoldsPath(trainer, rows, self._load.fold_workers, keep=keep)
         return ChainedFoldsPath(trainer, rows, keep=keep, precise=self._load.stores_kernel[output])
 
-    def fit(self, C: float, fold: int = 0) -> FittedModel[Any]:
-        """Return the model of one fold at C. The values of C must come in rising order."""
+    def solve(self, C: float, fold: int = 0) -> Status:
+        """Solve one fold at C, and return the status. The values of C must come in rising order."""
         if self._tasks[fold].formulation.effective_C != C:
             for at, task in self._tasks.items():
                 self._tasks[at] = replace(task, formulation=replace(task.formulation, **{"C": C}))
@@ -338,12 +353,22 @@ class Continuation:
         if fold != self._fold:
             self._fold, self._results = fold, []
         trainer, task, plan = self._trainer, self._tasks[fold], self._plan
-        calibrator = Calibrator.for_task(task, trainer.control)
-        if not self._paths:
-            starts = [WarmStart(self._models[fold], task)] if fold in self._models else []
-            solution = trainer.solve_all(task, plan, calibrator, starts=starts)
-            self._models[fold] = finished_model(task, trainer, plan, solution, calibrator)
-            return self._models[fold]
+        self._calibrator = Calibrator.for_task(task, trainer.control)
+        if self._batched is not None:
+            self._solution = self._batched.solve(fold, task, plan, self._calibrator)
+        else:
+            self._solution = self._solve_by_paths(C, fold)
+        self._read = task.formulation.read(self._solution, task.summary, trainer.control.tol)
+        return self._read.certificate().status
+
+    def model(self) -> FittedModel[Any]:
+        """Return the model of the last solve."""
+        task = self._tasks[self._fold]
+        return finished_model(task, self._trainer, self._plan, self._solution, self._calibrator)
+
+    def _solve_by_paths(self, C: float, fold: int) -> Solution:
+        """Take each output's own path to C."""
+        trainer, plan = self._trainer, self._plan
         threads = max(trainer.threads // plan.workers, 1)
 
         def work(at: int) -> FoldResult:
@@ -353,13 +378,12 @@ class Continuation:
                 number: partial(each.problem, at, trainer.diagonal)
                 for number, each in self._tasks.items()
             }
-            stage = Stage(C, builders, threads, plan.cold_start, calibrator)
+            stage = Stage(C, builders, threads, plan.cold_start, self._calibrator)
             return self._paths[at].solve(stage, fold)
 
-        outputs = range(len(task.sizes))
+        outputs = range(len(self._paths))
         self._results = parallel_map(work, outputs, plan.workers, trainer.control.cancelled)
-        self._solution = Solution.of([result.solution for result in self._results])
-        return finished_model(task, trainer, plan, self._solution, calibrator)
+        return Solution.of([result.solution for result in self._results])
 
     def _unsolved(self, output: int) -> Solution:
         """Return an uncertified solution for an output that there is no time to solve.
@@ -372,21 +396,20 @@ class Continuation:
         return solution.with_beta(last.rows, last.coefficients, Profile())
 
     def scores(self, rows: Indices) -> Floats | None:
-        """Return the last fit's scores on `rows`, or None unless the residuals hold them all.
+        """Return the last solve's scores on `rows`, or None if it takes the model to find them.
 
         The shape is (len(rows), outputs).
         """
-        if not self._paths:
-            return None
+        if self._batched is not None:
+            sums = self._batched.sums(self._solution, rows)
+            return None if sums is None else sums + self._read.intercept
         columns = []
         for (_, sums), members in zip(self._results, self._members, strict=True):
             places = np.minimum(np.searchsorted(members, rows), len(members) - 1)
             if sums is None or (members[places] != rows).any():
                 return None
             columns.append(sums[places])
-        task = self._tasks[self._fold]
-        read = task.formulation.read(self._solution, task.summary, self._trainer.control.tol)
-        return np.column_stack(columns) + read.intercept
+        return np.column_stack(columns) + self._read.intercept
 
 
 def _members_of(task: Task) -> list[Indices]:

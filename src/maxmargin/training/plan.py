@@ -43,6 +43,8 @@ _MOST_COST_FOR_CENTERS = 64
 _EXPONENTIAL_COST = 20
 #: On a C path, problems whose kernel matrices take fewer multiply-adds than this are small.
 _LEAST_PATH_WORK = 3e7
+#: On a C path, a single problem of up to this many rows is batched too.
+_LARGEST_LONE_BATCH = 400
 #: On centers, a problem of up to this many rows is too small to split among threads.
 _MOST_ROWS_ON_ONE_THREAD = 1 << 15
 #: With fewer multiplications per product with X, threads would only queue for the interpreter lock.
@@ -243,7 +245,8 @@ def _c_path_plan(
     # Other problems are solved as in a plain fit, if that batches them or shares class blocks.
     typical = float(np.median(workload.sizes))
     is_small = typical**2 * (workload.kernel_cost + _EXPONENTIAL_COST) < _LEAST_PATH_WORK
-    if len(workload.sizes) > 1 and (is_small or kept < len(workload.sizes)):
+    are_many = len(workload.sizes) > 1 and (is_small or kept < len(workload.sizes))
+    if are_many or workload.largest <= _LARGEST_LONE_BATCH:
         plain = _smo_plan(formulation, workload, settings)
         if typical <= plain.largest_small or workload.shares_class_blocks:
             return replace(plain, start="previous C", forecasts=False)

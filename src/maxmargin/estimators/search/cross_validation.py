@@ -59,6 +59,7 @@ class _TestRows(NamedTuple):
 
     X: Any
     scores: Floats | None
+    classes: Any = None
 
 
 class _FoldSVC(SVC):
@@ -69,7 +70,7 @@ class _FoldSVC(SVC):
     predicted: np.ndarray | None = None
 
     def decision_function(self, X: Any) -> Floats:
-        if self.known.scores is None or X is not self.known.X:
+        if self.known.scores is None or X is not self.known.X or len(self.known.classes) > 2:
             return super().decision_function(X)
         return self.known.scores[:, 0].copy()
 
@@ -79,7 +80,10 @@ class _FoldSVC(SVC):
         if self.known.scores is None:
             self.predicted = super().predict(X)
         else:
-            self.predicted = self.classes_[voting.winners(self.known.scores, 2, break_ties=False)]
+            _, scores, classes = self.known
+            self.predicted = classes[
+                voting.winners(scores, len(classes), break_ties=self.break_ties)
+            ]
         return self.predicted.copy()
 
 
@@ -181,11 +185,16 @@ class CrossValidation:
                     return
                 started, model = time.perf_counter(), copy(prepared)
                 model.C = cell.C
-                adopt(model, continuation.fit(cell.C, at))
-                if not converged(status := model.certificate_.status) and control.out_of_time():
+                status, test = continuation.solve(cell.C, at), fold.test
+                scores = continuation.scores(test)
+                # Our own scorers ask only for predictions, which the scores give.
+                if scores is None or self._scorer not in (_accuracy, _r2):
+                    adopt(model, continuation.model())
+                    status = model.certificate_.status
+                if not converged(status) and control.out_of_time():
                     return
                 fitted = time.perf_counter()
-                score = self._score(model, fold.test, continuation.scores(fold.test))
+                score = self._score(model, test, scores)
                 times = fitted - started, time.perf_counter() - fitted
                 predicted = self._weight_predicted(model, fold.test)
                 found[self.folds.numbers[at]] = FoldScore(score, *times, status, predicted)
@@ -194,7 +203,7 @@ class CrossValidation:
     def _score(self, model: _FoldSVC | _FoldSVR, test: Indices, scores: Floats | None) -> float:
         """Score a fold's model on its test rows, reusing the solver's `scores` if given."""
         X, y = _rows_of(self._given_X, test), _rows_of(self._given_y, test)
-        model.known = _TestRows(X, scores if len(getattr(model, "classes_", ())) <= 2 else None)
+        model.known = _TestRows(X, scores, self.folds.task.summary.classes)
         weights = {"sample_weight": self.folds.sample_weight[test]} if self._weighted else {}
         score = self._scorer(model, X, y, **weights)
         if np.ndim(score) or np.asarray(score).dtype.kind not in "biuf":
@@ -205,9 +214,9 @@ class CrossValidation:
         """Return the weight of the test rows that a scored model gave to each class, if known."""
         if not isinstance(model, _FoldSVC) or model.predicted is None:
             return None
-        numbers = model.classes_.searchsorted(model.predicted)
+        numbers = model.known.classes.searchsorted(model.predicted)
         weights = self.folds.sample_weight[test]
-        return np.bincount(numbers, weights, len(model.classes_)).astype(float)
+        return np.bincount(numbers, weights, len(model.known.classes)).astype(float)
 
 
 class Job(NamedTuple):

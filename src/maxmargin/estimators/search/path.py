@@ -84,7 +84,10 @@ def regularization_path(
         data = dataset_for(prepared, checked_samples(prepared, X, reset=True), y, sample_weight)
         path = Continuation.on_all_rows(formulation, data, settings, control, max(Cs))
         rising = tqdm(sorted(set(Cs)), desc="Path", unit="C", disable=not estimator.verbose)
-        fitted = {C: path.fit(C) for C in rising}
+        fitted = {}
+        for C in rising:
+            path.solve(C)
+            fitted[C] = path.model()
     models = {C: clone(estimator).set_params(C=C) for C in fitted}
     for C, model in fitted.items():
         adopt(models[C], model)

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from maxmargin._arrays import Segments
 from maxmargin._native import engine
-from maxmargin._types import Floats
+from maxmargin._types import Floats, Indices
 from maxmargin.backends.policy import Policy
-from maxmargin.calibration.held_out import FOLDS, SolvedPairs, without_rows
+from maxmargin.calibration.held_out import SolvedPairs, without_rows
 from maxmargin.formulations.base import Task
 from maxmargin.optim.certificate import GAP_FACTOR
 from maxmargin.optim.control import Control, Profile
@@ -53,18 +52,20 @@ _RESULT = np.dtype(
 class BatchedSolver:
     """Solves batches of problems of any kind, on the rows of one kernel."""
 
-    def __init__(self, task: Task, kernel: KernelRows, policy: Policy, threads: int) -> None:
-        """Compute the kernel matrix of the task's rows beforehand, if its problems gain by it."""
+    def __init__(
+        self, kernel: KernelRows, policy: Policy, threads: int, shared: Indices | None = None
+    ) -> None:
+        """Compute the kernel matrix of the `shared` rows beforehand, if no problem has others."""
         started, tiles, known = time.perf_counter(), kernel.native_tiles(), None
         self._threads, self._thresholds, self._profile = threads, policy.thresholds, Profile()
         self._is_linear, self._largest_diagonal = kernel.keeps_w, float(kernel.diagonal().max())
         if kernel.stored is not None:
             known = kernel.stored, np.arange(kernel.size)
-        elif _is_matrix_shared(task, kernel, policy):
-            rows, places = task.grouped_rows, np.zeros(kernel.size, dtype=np.int64)
-            places[rows] = np.arange(len(rows))
-            known = engine.StoredMatrix(tiles.gram(rows, threads)[:, : len(rows)]), places
-            self._profile.kernel_values = len(rows) ** 2
+        elif shared is not None:
+            places, count = np.zeros(kernel.size, dtype=np.int64), len(shared)
+            places[shared] = np.arange(count)
+            known = engine.StoredMatrix(tiles.gram(shared, threads)[:, :count]), places
+            self._profile.kernel_values = count**2
         rounding = (tiles or kernel.float64()).rounding
         self._native = engine.BatchedSolver(
             kernel=tiles and tiles.native,
@@ -142,8 +143,11 @@ class BatchedSolver:
         problem, sizes = batch.joined, batch.segments.lengths
         residual, done = np.zeros(beta.shape), 0
         results = np.zeros((*goals.shape, _RESULT.itemsize // 8))
-        steps = np.minimum(self._thresholds.batch_work // (sizes + 64), steps_per_row * sizes)
-        steps = np.minimum(steps, control.max_iter).astype(np.int64)
+        steps = self._thresholds.batch_work // (sizes + 64)
+        if min(steps_per_row, control.max_iter) < math.inf:
+            steps = np.minimum(steps, np.minimum(steps_per_row * sizes, control.max_iter)).astype(
+                int
+            )
         while done < len(sizes) and not (done and control.out_of_time()):
             done = self._native.solve(
                 kind=problem.kind,
@@ -170,14 +174,20 @@ class BatchedSolver:
         return residual, results.view(_RESULT)[:, :done, 0]
 
 
-def _is_matrix_shared(task: Task, kernel: KernelRows, policy: Policy) -> bool:
-    """Return whether to compute the kernel matrix of all rows once, for all problems."""
-    if len(task.sizes) == 1 or (kernel.cost < _WORTH_SHARING and task.sizes.mean() > _TINY):
-        return False
-    values = int(task.lengths.sum()) ** 2
-    has_room = 8 * values <= policy.cache_bytes and values * kernel.cost <= WORK_PER_CALL
+def rows_to_share(task: Task, kernel: KernelRows, policy: Policy) -> Indices | None:
+    """Return the task's rows if its problems gain by one kernel matrix of them all, or None."""
+    sizes, rows = task.sizes, task.grouped_rows
+    if len(sizes) == 1 or not has_room_for_matrix(len(rows), kernel, policy.cache_bytes):
+        return None
     # Targets all have the same rows, and between them need most of the matrix.
-    return has_room and bool(len(task.groups) == 1 or task.sizes.max() <= MOSTLY_SUPPORT)
+    is_needed = len(task.lengths) == 1 or sizes.max() <= MOSTLY_SUPPORT
+    is_costly = kernel.cost >= _WORTH_SHARING or sizes.sum() <= _TINY * len(sizes)
+    return rows if is_needed and is_costly else None
+
+
+def has_room_for_matrix(size: int, kernel: KernelRows, memory: float) -> bool:
+    """Return whether a kernel matrix of this size fits in `memory` bytes and in one native call."""
+    return 8 * size * size <= memory and size * size * kernel.cost <= WORK_PER_CALL
 
 
 class SolvedBatch(SolvedPairs):
@@ -201,10 +211,9 @@ class SolvedBatch(SolvedPairs):
     ) -> tuple[Floats, np.ndarray]:
         folds = without_rows(self._problem, held)
         if self._beta is None:
-            every = Segments(np.append(0, np.tile(self.pairs.lengths, FOLDS).cumsum()))
-            guess, box = np.tile(folds.start, FOLDS), (folds.lower.ravel(), folds.upper.ravel())
-            self._beta = with_sums(guess, *box, np.zeros((1, len(every))), every).reshape(
-                held.shape
+            box, sums = (folds.lower, folds.upper), np.zeros((1, len(self.pairs)))
+            self._beta = np.array(
+                [with_sums(folds.start, *own, sums, self.pairs) for own in zip(*box, strict=True)]
             )
         residual, results = self._solver.run(
             ProblemBatch(folds, self.pairs), self._beta, goals, control, steps_per_row

@@ -38,7 +38,12 @@ from maxmargin.runtime.kernel_choice import fitted_kernel
 from maxmargin.runtime.settings import Settings
 from maxmargin.solvers.assembly import Space
 from maxmargin.solvers.separability import refuse_if_inseparable
-from maxmargin.solvers.smo.batched import LEAST_NET_IF_CONVERGED, BatchedSolver, SolvedBatch
+from maxmargin.solvers.smo.batched import (
+    LEAST_NET_IF_CONVERGED,
+    BatchedSolver,
+    SolvedBatch,
+    rows_to_share,
+)
 from maxmargin.solvers.smo.block_smo import approximate
 from maxmargin.solvers.smo.interior_point_start import Restart
 from maxmargin.solvers.smo.solve import solve
@@ -175,11 +180,13 @@ class Trainer:
         outputs: Indices | None = None,
         starts: Sequence[Start] = (),
         observers: Sequence[Observer] = (),
+        batched: BatchedSolver | None = None,
     ) -> Solution:
         """Solve and calibrate the problems of `outputs`, by default all, as the plan says.
 
         A problem takes the first of `starts` that has a guess for it. Once time is up, the problems
-        without one are left as the zero function, and are not calibrated.
+        without one are left as the zero function, and are not calibrated. `batched` is a solver
+        that other calls share.
         """
         sizes = task.sizes if outputs is None else task.sizes[outputs]
         outputs = np.arange(len(sizes)) if outputs is None else outputs
@@ -188,7 +195,11 @@ class Trainer:
         if not len(small) or self.control.out_of_time():
             return self._one_by_one(job, outputs.tolist(), {})
         unfinished: dict[int, _Unfinished] = {}
-        solution = Solution.joined(list(self._in_batches(job, small, unfinished)))
+        kernel, policy = self.factory.rows, self.factory.policy
+        batched = batched or BatchedSolver(
+            kernel, policy, self.threads, rows_to_share(task, kernel, policy)
+        )
+        solution = Solution.joined(list(self._in_batches(batched, job, small, unfinished)))
         if self.control.callback is not None:
             violation = float(solution.report.violation.max())
             self.control.report(int(solution.iterations.max()), violation)
@@ -203,14 +214,13 @@ class Trainer:
         return Solution.joined(both).take(np.argsort(np.concatenate([begun[is_finished], rest])))
 
     def _in_batches(
-        self, job: _Job, outputs: Indices, unfinished: dict[int, _Unfinished]
+        self, solver: BatchedSolver, job: _Job, outputs: Indices, unfinished: dict[int, _Unfinished]
     ) -> Iterator[Solution]:
         """Yield the solutions of `outputs` in order, a batch at a time, until time is up.
 
         Those that the general solver must finish are also put in `unfinished`.
         """
         task, policy, done = job.task, self.factory.policy, 0
-        solver = BatchedSolver(task, self.factory.rows, policy, self.threads)
         step = max(policy.thresholds.batch_variables // int(task.sizes[outputs].max()), 1)
         while done < len(outputs) and not (done and self.control.out_of_time()):
             due = outputs[done : done + step]
@@ -354,8 +364,8 @@ def _started_batch(batch: ProblemBatch, outputs: Indices, starts: Sequence[Start
         return batch
     (problem, segments), guess = batch, batch.joined.start
     for start in reversed(starts):
-        is_covered = segments.spread(start.covers[outputs])
-        guess = np.where(is_covered, start.guess_batch(outputs, batch), guess)
+        own, is_covered = start.guess_batch(outputs, batch), start.covers[outputs]
+        guess = own if is_covered.all() else np.where(segments.spread(is_covered), own, guess)
     return ProblemBatch(starting_near(problem, guess, segments), segments)
 
 
