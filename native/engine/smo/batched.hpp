@@ -18,7 +18,7 @@ struct Rounding {
 struct ProblemResult {
   KKTReport report;
   InterceptCosts intercept_costs;
-  double iterations, kernel_values;
+  double iterations;
   // Σβ, ‖β‖₁, and the same norm once each row's variables are added up.
   double sum, l1, net_l1;
 };
@@ -29,13 +29,15 @@ struct BatchSettings {
   double violation_fraction;
   // The fit's tolerance.
   double tol;
-  // The gap at which to stop. `gap_is_closed` in optim/certificate.py decides the status.
+  // The gap at which to stop, or infinity for a rough solve. `gap_is_closed` in
+  // optim/certificate.py decides the status.
   double relative_gap;
   // Whether the costs of rounding the intercept are wanted.
   bool is_shifted;
 };
 
-// A problem of any kind, whose kernel rows all fit its cache. It is the `Terms` of its own report.
+// A problem of any kind, whose whole kernel matrix fits in memory. It is the `Terms` of its own
+// report.
 class SmallKernelProblem {
  public:
   static constexpr bool precise = true;
@@ -43,10 +45,10 @@ class SmallKernelProblem {
   const double epsilon;
   double largest_target = 0, largest_diagonal = 0;
 
-  // β must be feasible. `rows` gives the index of each of the cache's rows in the arrays of
+  // β must be feasible. `rows` gives the index of each of the matrix's rows in the arrays of
   // `rounding`. In ν-regression each has two variables, as `SmoSolver` describes.
   SmallKernelProblem(Kind problem_kind, const Variables& variables, double* residual,
-                     const double* target, std::span<const Index> rows, RowCache<double>& cache,
+                     const double* target, std::span<const Index> rows, const Gram<double>& gram,
                      const Rounding& rounding)
       : kind(problem_kind),
         epsilon(variables.epsilon),
@@ -54,13 +56,13 @@ class SmallKernelProblem {
         residual_(residual),
         target_(target),
         rows_(rows),
-        cache_(cache),
+        gram_{gram.values, gram.stride, gram.cache, Index(rows.size())},
         rounding_(rounding),
         error_(round_up(v_.size, kLanes<double>)),
-        padded_residual_(round_up(cache.size(), kLanes<double>)) {
-    for (Index i = 0; i < cache.size(); ++i) {
+        padded_residual_(round_up(gram_.size, kLanes<double>)) {
+    for (Index i = 0; i < gram_.size; ++i) {
       largest_target = max(std::abs(target[i]), largest_target);
-      largest_diagonal = max(std::abs(cache.diagonal[i]), largest_diagonal);
+      largest_diagonal = max(std::abs(gram.diagonal(i)), largest_diagonal);
     }
   }
 
@@ -71,20 +73,22 @@ class SmallKernelProblem {
     if (is_hard(kind)) goal.largest_beta = 1e16 * largest_target / max(largest_diagonal, 1e-100);
     recompute_residuals();
     NewtonSchedule schedule;
-    SmoSolver<double> solver(v_, {.cache = &cache_}, schedule);
+    SmoSolver<double> solver(v_, gram_, schedule);
+    const bool is_certified = settings.relative_gap < kInfinity;
     bool is_due = solver.violation() > goal.violation * unit(solver);
     goal.violation *= settings.violation_fraction;
     for (int attempt = 1;; ++attempt, goal.violation /= 10, is_due = true) {
       if (is_due) {
-        if (attempt == 1 && cache_.size() <= kLargestEarlyPolish) try_early_polish(solver, goal);
+        if (attempt == 1 && is_certified && gram_.size <= kLargestEarlyPolish)
+          try_early_polish(solver, goal);
         if (attempt > 1 || solver.steps == 0 || solver.violation() > goal.violation * unit(solver))
           solver.solve(in_own_units(solver, goal));
         recompute_residuals();
       }
       const KKTReport state = assess(*this, settings.tol);
-      const bool is_open = settings.relative_gap < kInfinity &&
-                           (state.violation > settings.tol ||
-                            relative_gap(state.primal, state.dual) > settings.relative_gap);
+      const bool is_open =
+          is_certified && (state.violation > settings.tol ||
+                           relative_gap(state.primal, state.dual) > settings.relative_gap);
       const bool is_hopeless = std::isnan(state.primal) || state.violation == kInfinity;
       if (!is_open || is_hopeless || !solver.may_step(goal) || attempt == kAttempts)
         return result(state, solver.steps, settings);
@@ -120,10 +124,10 @@ class SmallKernelProblem {
   }
 
   ProblemResult result(const KKTReport& state, Index steps, const BatchSettings& settings) const {
-    ProblemResult found{state, {}, double(steps), 0, 0, l1(), 0};
+    ProblemResult found{state, {}, double(steps), 0, l1(), 0};
     if (settings.is_shifted) found.intercept_costs = intercept_costs(*this, state, settings.tol);
     found.sum = std::accumulate(v_.beta, v_.beta + v_.size, 0.0L);
-    for (Index j = 0; j < cache_.size(); ++j) found.net_l1 += std::abs(net(j));
+    for (Index j = 0; j < gram_.size; ++j) found.net_l1 += std::abs(net(j));
     return found;
   }
 
@@ -135,7 +139,7 @@ class SmallKernelProblem {
 
   // Returns the sum of a row's variables.
   double net(Index j) const {
-    return v_.beta[j] + (cache_.size() < v_.size ? v_.beta[cache_.size() + j] : 0);
+    return v_.beta[j] + (gram_.size < v_.size ? v_.beta[gram_.size + j] : 0);
   }
 
   // Estimates what the violation will be divided by: ν-classification's margin, and otherwise 1.
@@ -162,7 +166,7 @@ class SmallKernelProblem {
 
   // Computes r = target − Kβ from scratch, and a bound on the rounding error of each entry.
   void recompute_residuals() {
-    const Index count = cache_.size();
+    const Index count = gram_.size;
     std::vector<Index> support(count);
     Index found = 0;
     double total = 0, spread = 0;
@@ -172,7 +176,7 @@ class SmallKernelProblem {
       if (rounding_.spread && size != 0) spread += size * rounding_.spread[rows_[j]];
     }
     support.resize(found);
-    cache_.fetch(support);
+    gram_.fetch(support);
     std::copy_n(target_, count, padded_residual_.data());
     std::fill_n(error_.data(), count, 0.0);
     std::size_t done = 0;
@@ -194,11 +198,11 @@ class SmallKernelProblem {
     const double* row[few];
     double beta[few], weight[few];
     for (int k = 0; k < few; ++k) {
-      row[k] = cache_.row(which[k]), beta[k] = net(which[k]);
+      row[k] = gram_.row(which[k]), beta[k] = net(which[k]);
       weight[k] = std::abs(beta[k]) * rounding_.scale[rows_[which[k]]];
     }
     double *const residual = padded_residual_.data(), *const mass = error_.data();
-    for (Index i = 0, count = cache_.size(); i < count; i += kLanes<double>) {
+    for (Index i = 0, count = gram_.size; i < count; i += kLanes<double>) {
       Vec<double> r = load(residual + i), m = load(mass + i);
       for (int k = 0; k < few; ++k) {
         const Vec<double> values = load(row[k] + i);
@@ -212,7 +216,7 @@ class SmallKernelProblem {
   double* const residual_;
   const double* const target_;
   const std::span<const Index> rows_;
-  RowCache<double>& cache_;
+  const Gram<double> gram_;
   const Rounding& rounding_;
   // Both have room for whole vectors.
   std::vector<double> error_, padded_residual_;

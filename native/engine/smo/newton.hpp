@@ -31,14 +31,13 @@ class NewtonStep {
         size_(free.size()),
         factor_(size_),
         urgency_(size_) {
-    for (Vector* each : {&beta, &floor_, &ceiling_, &moving_[0]}) each->reserve(size_);
+    for (Vector* each : {&beta, &floor_, &ceiling_}) each->resize(size_);
+    for (int g = 0; g < v_.groups(); ++g) moving_[g].resize(size_);
     double stiffness = 0;
     for (Index a = 0; a < size_; ++a) {
-      beta.push_back(v_.beta[free[a]]);
-      floor_.push_back(v_.floor(free[a]));
-      ceiling_.push_back(v_.ceiling(free[a]));
+      beta[a] = v_.beta[free[a]], floor_[a] = v_.floor(free[a]), ceiling_[a] = v_.ceiling(free[a]);
       stiffness = max(stiffness, (ceiling_[a] - floor_[a]) * rows[a][columns[a]]);
-      for (int g = 0; g < v_.groups(); ++g) moving_[g].push_back(v_.group(free[a]) == g);
+      moving_[v_.group(free[a])][a] = 1;
     }
     double jitter = std::numeric_limits<T>::epsilon() * (2 + std::sqrt(size_));
     const bool batched = size_ >= kLeastBatched && (jitter >= kBatchedJitter ||
@@ -113,13 +112,14 @@ class NewtonStep {
 
   // Projects x on the constraints: zero in the pinned variables, and a zero sum in each group.
   void project(Vector& x) const {
-    Vector result(size_);
+    PerGroup means{};
     for (int g = 0; g < v_.groups(); ++g) {
       const double* moves = moving_[g].data();
-      const double mean = dot(x.data(), moves, size_) / max(dot(moves, moves, size_), 1.0);
-      for (Index a = 0; a < size_; ++a) result[a] += moves[a] * (x[a] - mean);
+      means[g] = dot(x.data(), moves, size_) / max(dot(moves, moves, size_), 1.0);
     }
-    x = std::move(result);
+    const double* second = moving_[v_.groups() - 1].data();
+    for (Index a = 0; a < size_; ++a)
+      x[a] = moving_[0][a] * (x[a] - means[0]) + (v_.split ? second[a] * (x[a] - means[1]) : 0);
   }
 
   // Moves β along the direction for a length of 1, or to the first bound on the way. Returns the

@@ -30,8 +30,14 @@ struct Gram {
   const T* values = nullptr;
   Index stride = 0;
   RowCache<T>* cache = nullptr;
+  // The number of rows, if it is not that of the variables.
+  Index size = 0;
 
   const T* row(Index i) const { return cache ? cache->row(i) : values + i * stride; }
+  // Makes sure that these distinct rows can be read.
+  void fetch(std::span<const Index> rows) const {
+    if (cache) cache->fetch(rows);
+  }
   double diagonal(Index i) const { return cache ? cache->diagonal[i] : row(i)[i]; }
 };
 
@@ -76,7 +82,7 @@ struct NewtonSchedule {
 // Solves the dual problem on a working set, changing β in place. It works on its own copy of the
 // residuals, less the ridge's part and in the precision T, and leaves the caller's as they were.
 //
-// A kernel cache may have half as many rows as there are variables. Row k then serves the first
+// The matrix may have half as many rows as there are variables. Row k then serves the first
 // group's variable k and the second group's variable k + half, which share their residual: they are
 // α and α* of ν-regression. The solver's own arrays have an entry for each column of the kernel.
 template <class T>
@@ -91,13 +97,16 @@ class SmoSolver {
       : v_(variables),
         gram_(gram),
         schedule_(schedule),
-        columns_(gram.cache ? gram.cache->size() : v_.size),
+        columns_(gram.size ? gram.size : v_.size),
         padded_(round_up(columns_, lanes)),
-        residual_(padded_, 0),
-        diagonal_(padded_, 0) {
+        storage_((2 + 2 * v_.groups()) * padded_, 0),
+        residual_(storage_.data()),
+        diagonal_(residual_ + padded_) {
     for (int g = 0; g < v_.groups(); ++g) {
-      up_offsets_[g].assign(padded_, -kInfinity);
-      low_offsets_[g].assign(padded_, kInfinity);
+      up_offsets_[g] = diagonal_ + (1 + 2 * g) * padded_,
+      low_offsets_[g] = up_offsets_[g] + padded_;
+      std::fill_n(up_offsets_[g], padded_, -kInfinity);
+      std::fill_n(low_offsets_[g], padded_, kInfinity);
     }
     PerGroup up{-kInfinity, -kInfinity}, low{kInfinity, kInfinity};
     for (Index i = 0; i < v_.size; ++i) {
@@ -121,7 +130,7 @@ class SmoSolver {
   void solve(const Goal& goal) {
     iterate(goal);
     if (goal.polish && may_step(goal)) {
-      if (const auto free = free_variables(); free.size() <= kLargestPolish) {
+      if (const auto free = free_variables(); 1 < free.size() && free.size() <= kLargestPolish) {
         newton(free, goal.threads);
         iterate(goal);
       }
@@ -226,9 +235,9 @@ class SmoSolver {
   // Runs up to `count` SMO iterations within one group. The pass that updates the residuals also
   // finds the next iteration's first variable.
   void smo_iterations(int group, const Goal& goal, Index count) {
-    const T* up = up_offsets_[group].data();
-    const T* low = low_offsets_[group].data();
-    T* residual = residual_.data();
+    const T* up = up_offsets_[group];
+    const T* low = low_offsets_[group];
+    T* residual = residual_;
     const Index padded = padded_;
     ArgMax first;
     for (Index k = 0; k < padded; k += lanes) first.offer(load(residual + k) + load(up + k));
@@ -262,7 +271,7 @@ class SmoSolver {
   // Second-order working-set selection: returns the column of the low set that gains most when
   // paired with column a, and the group's KKT violation.
   std::pair<Index, T> select_second_variable(int group, Index a, const T* row_i, T up_i) const {
-    const T* low = low_offsets_[group].data();
+    const T* low = low_offsets_[group];
     const T k_ii = diagonal_[a];
     const Vec<T> tau = splat(least_curvature(k_ii));
     ArgMax best;
@@ -307,12 +316,10 @@ class SmoSolver {
     std::vector<double> gradient;
     rows.reserve(free.size()), columns.reserve(free.size()), gradient.reserve(free.size());
     for (Index i : free) columns.push_back(column(i));
-    if (gram_.cache) {
-      // The rows of one fetch must be distinct.
-      const Index half = std::lower_bound(free.begin(), free.end(), columns_) - free.begin();
-      gram_.cache->fetch(std::span(columns).first(half));
-      gram_.cache->fetch(std::span(columns).subspan(half));
-    }
+    // The rows of one fetch must be distinct.
+    const Index half = std::lower_bound(free.begin(), free.end(), columns_) - free.begin();
+    gram_.fetch(std::span(columns).first(half));
+    gram_.fetch(std::span(columns).subspan(half));
     for (Index i : free) {
       rows.push_back(gram_.row(column(i)));
       gradient.push_back(double(residual_[column(i)]) + up_offsets_[v_.group(i)][column(i)]);
@@ -346,7 +353,8 @@ class SmoSolver {
   void snap_to_bounds(const Goal& goal) {
     double largest = 0;
     for (Index i = 0; i < v_.size; ++i) largest = max(largest, std::abs(v_.beta[i]));
-    for (Index i : free_variables()) {
+    for (Index i = 0; i < v_.size; ++i) {
+      if (!v_.is_free(i)) continue;
       const double harmless = 1e-3 * goal.violation / std::abs(diagonal_[column(i)]);
       const double snap_distance = min(1e-13 * min(largest, v_.upper[i] - v_.lower[i]), harmless);
       for (double end : {v_.floor(i), v_.ceiling(i)})
@@ -355,15 +363,15 @@ class SmoSolver {
   }
 
   std::vector<Index> free_variables() const {
-    std::vector<Index> free;
-    free.reserve(v_.size);
-    for (Index i = 0; i < v_.size; ++i)
-      if (v_.is_free(i)) free.push_back(i);
+    std::vector<Index> free(v_.size);
+    Index count = 0;
+    for (Index i = 0; i < v_.size; ++i) free[count] = i, count += v_.is_free(i);
+    free.resize(count);
     return free;
   }
 
   // Sets β_i, and updates its membership of the up and low sets.
-  void set(Index i, double beta) {
+  [[gnu::always_inline]] void set(Index i, double beta) {
     v_.beta[i] = beta;
     up_offsets_[v_.group(i)][column(i)] = up_offset(beta, v_.upper[i], v_.epsilon);
     low_offsets_[v_.group(i)][column(i)] = low_offset(beta, v_.lower[i], v_.epsilon);
@@ -384,45 +392,49 @@ class SmoSolver {
     return max_up - min_low;
   }
 
-  // Returns row i of the kernel matrix. A tile computes several rows as fast as one, so a cache
-  // miss also fetches the rows of the worst violators, which SMO is likely to ask for next.
+  // Returns row i of the kernel matrix, for a variable of group g.
   const T* row(int g, Index i) {
-    if (gram_.cache && !gram_.cache->holds(i) && gram_.cache->batch == 1) {
-      gram_.cache->fetch({&i, 1});
-    } else if (gram_.cache && !gram_.cache->holds(i)) {
-      const auto [max_up, min_low] = gradient_extremes(g);
-      // The more support vectors there are, the more rows will be needed, and large batches run
-      // faster.
-      const Index batch = gram_.cache->batch;
-      const Index support_count =
-          std::count_if(v_.beta, v_.beta + v_.size, [](double b) { return b != 0; });
-      TopK likeliest(batch * std::clamp<Index>(support_count / (12 * batch), 1, 16) - 1);
-      likeliest.threshold = (max_up - min_low) / 4;
-      for (Index k = begin_[g]; k < end_[g]; ++k) {
-        const T priority = max(residual_[k] + up_offsets_[g][k] - min_low,
-                               max_up - residual_[k] - low_offsets_[g][k]);
-        if (priority > likeliest.threshold && k != i && !gram_.cache->holds(k))
-          likeliest.offer(priority, k);
-      }
-      std::vector<Index> wanted{i};
-      for (const auto& entry : likeliest.ranked()) wanted.push_back(entry.second);
-      gram_.cache->fetch(wanted);
-    }
+    if (gram_.cache && !gram_.cache->holds(i)) fetch_with_likeliest(g, i);
     return gram_.row(i);
+  }
+
+  // Fetches row i. A tile computes several rows as fast as one, so it also fetches the rows of the
+  // worst violators, which SMO is likely to ask for next.
+  [[gnu::noinline]] void fetch_with_likeliest(int g, Index i) {
+    const Index batch = gram_.cache->batch;
+    if (batch == 1) return gram_.fetch({&i, 1});
+    const auto [max_up, min_low] = gradient_extremes(g);
+    // The more support vectors there are, the more rows will be needed, and large batches run
+    // faster.
+    const Index support_count =
+        std::count_if(v_.beta, v_.beta + v_.size, [](double b) { return b != 0; });
+    TopK likeliest(batch * std::clamp<Index>(support_count / (12 * batch), 1, 16) - 1);
+    likeliest.threshold = (max_up - min_low) / 4;
+    for (Index k = begin_[g]; k < end_[g]; ++k) {
+      const T priority = max(residual_[k] + up_offsets_[g][k] - min_low,
+                             max_up - residual_[k] - low_offsets_[g][k]);
+      if (priority > likeliest.threshold && k != i && !gram_.cache->holds(k))
+        likeliest.offer(priority, k);
+    }
+    std::vector<Index> wanted{i};
+    for (const auto& entry : likeliest.ranked()) wanted.push_back(entry.second);
+    gram_.fetch(wanted);
   }
 
   const Variables v_;
   const Gram<T> gram_;
   NewtonSchedule& schedule_;
   const Index columns_, padded_;
-  Buffer<T> residual_, diagonal_;
+  // The memory of the residuals, the diagonal and the offsets.
+  Buffer<T> storage_;
+  T *const residual_, *const diagonal_;
   // For each group, what was subtracted from its residuals.
   PerGroup centers_{};
   // For each group, the range of its columns, from the start of a vector.
   std::array<Index, 2> begin_{padded_, padded_}, end_{};
   // For each group, what to add to the residuals to get the up and low gradients. The offsets are
   // infinite outside the group, and outside the up or low set.
-  std::array<Buffer<T>, 2> up_offsets_, low_offsets_;
+  std::array<T*, 2> up_offsets_{}, low_offsets_{};
   bool diverged_ = false;
 };
 

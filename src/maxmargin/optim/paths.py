@@ -85,7 +85,7 @@ class Thresholds:
     #: The variables of one batch. With more, NumPy's passes would leave the processor's cache.
     batch_variables: int = 1 << 16
     #: A batched problem that takes more iterations times variables goes to the general solver.
-    batch_work: int = 10**8
+    batch_work: int = 2 * 10**8
     #: A native call begins no problem after this many seconds, so that limits and Ctrl-C are seen.
     batch_seconds: float = 0.05
 

@@ -45,7 +45,7 @@ _REPORT_FIELDS = [each.name for each in fields(KKTReport)]
 _RESULT = np.dtype(
     [(name, float) for name in _REPORT_FIELDS]
     + [("intercept_costs", float, 4)]
-    + [(name, float) for name in ("iterations", "kernel_values", "sum", "l1", "net_l1")]
+    + [(name, float) for name in ("iterations", "sum", "l1", "net_l1")]
 )
 
 
@@ -95,7 +95,6 @@ class BatchedSolver:
         profile, self._profile = self._profile, Profile()
         profile.charge("SMO iterations", started)
         profile.rounds += len(results)
-        profile.kernel_values += int(results["kernel_values"].sum())
 
         solved = batch.starting_at(beta[0]).first(len(results))
         report = KKTReport(*map(results.__getitem__, _REPORT_FIELDS))
@@ -149,7 +148,7 @@ class BatchedSolver:
                 int
             )
         while done < len(sizes) and not (done and control.out_of_time()):
-            done = self._native.solve(
+            done, computed = self._native.solve(
                 kind=problem.kind,
                 edges=batch.segments.edges,
                 rows=problem.rows,
@@ -171,6 +170,7 @@ class BatchedSolver:
                 seconds=self._thresholds.batch_seconds,
                 threads=self._threads,
             )
+            self._profile.kernel_values += computed
         return residual, results.view(_RESULT)[:, :done, 0]
 
 
