@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from sklearn.model_selection import GridSearchCV
 
+import maxmargin
 from benchmarks.bench import Bench, geometric_mean, speed_up
 from benchmarks.contenders import OURS, SKLEARN
+from benchmarks.duel import best_seconds, noisy_classes
 from benchmarks.isolation import Measurement
 from benchmarks.report import Report, duration, number, times
 from benchmarks.workloads import Data
@@ -20,9 +24,38 @@ _DATA_SETS = {"magic-hard": "magic", "a9a": "a9a", "california": "california"}
 #: The least mean speed-up over `GridSearchCV` on each contender's estimator.
 _GOALS = {SKLEARN: 25, OURS: 2.5}
 _TITLE = f"A 7 × 7 grid with five folds on {_ROWS:,} rows, in seconds"
+#: The least speed-up with many small classes.
+_CLASSES_GOAL = 3
 
 
 def run(bench: Bench, report: Report) -> None:
+    _large_problems(bench, report)
+    _many_classes(bench, report)
+
+
+def _many_classes(bench: Bench, report: Report) -> None:
+    label = "20 classes of 25 rows"
+    found = bench.run(label, _duel_on_many_classes)
+    lead = found["theirs"] / found["ours"]
+    cells = {"data": label, "SVCCV": duration(found, "ours")}
+    cells |= {f"`GridSearchCV`, {OURS}": duration(found, "theirs"), "speed-up": times(lead)}
+    report.row("The same grid on many small classes, with default `n_jobs`, in seconds", cells)
+    report.target(
+        f"at least {_CLASSES_GOAL}× as fast with many classes", label, lead >= _CLASSES_GOAL
+    )
+
+
+def _duel_on_many_classes() -> dict[str, Any]:
+    X, y = noisy_classes(np.random.default_rng(0), 500, 20, 20)[:2]
+    searches = (
+        maxmargin.SVCCV(Cs=_GRID["C"], gammas=_GRID["gamma"]),
+        GridSearchCV(maxmargin.SVC(), _GRID),
+    )
+    ours, theirs = best_seconds(*(partial(search.fit, X, y) for search in searches))
+    return {"ours": ours, "theirs": theirs}
+
+
+def _large_problems(bench: Bench, report: Report) -> None:
     leads: dict[str, list[float]] = {contender: [] for contender in _GOALS}
     for name in bench.chosen(_DATA_SETS):
         label, job = _DATA_SETS[name], bench.job(OURS, name, _ROWS)

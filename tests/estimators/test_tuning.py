@@ -110,6 +110,14 @@ def test_many_small_pairs_are_batched_and_match_cold_fits(monkeypatch):
     assert_matches_cold_search(search, X, y)
 
 
+@pytest.mark.parametrize("options", [{}, {"class_weight": "balanced", "break_ties": True}])
+def test_many_small_pairs_are_scored_without_a_model(options, monkeypatch):
+    monkeypatch.delattr(Continuation, "model")
+    X, y = make_blobs(170, 4, centers=8, cluster_std=4, random_state=0)
+    search = SVCCV(Cs=[0.3, 3, 30], gammas=[0.02], cv=3, tol=1e-9, **options)
+    assert_matches_cold_search(search, X, y)
+
+
 @pytest.mark.parametrize("several", [False, True])
 def test_regression_cells_match_cold_fits(several):
     X, y = targets()

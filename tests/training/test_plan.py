@@ -40,6 +40,9 @@ TABLE = [
     ("SVC", {"C": math.inf}, [100], {}, {"method": BATCHED}),
     ("NuSVC", {}, [100], {}, {"method": BATCHED}),
     ("OneClassSVM", {}, [100], {}, {"method": BATCHED}),
+    ("NuSVR", {"nu": 0.2}, [4096], {}, {"method": BATCHED}),
+    ("NuSVR", {"nu": 0.2, "cache_size": 100}, [4096], {}, {"method": BLOCK}),
+    ("NuSVR", {"nu": 0.5}, [4096], {}, {"method": BLOCK}),
     ("SVC", {}, [100], {"can_batch": False}, {"method": BLOCK}),
     ("SVC", {}, [256] * 6, {"shares_class_blocks": True}, {"method": BATCHED}),
     ("SVC", {}, [900] * 6, {"shares_class_blocks": True}, {"method": BLOCK, "largest_small": 256}),
@@ -89,6 +92,7 @@ TABLE = [
     # A C path
     ("SVC", {}, [5000], {"c_path": path()}, {"folds": ("joint",), "start": "previous C"}),
     ("SVC", {}, [50] * 2, {"c_path": path(True, outputs=2)}, {"method": BATCHED, "folds": ()}),
+    ("SVC", {}, [400], {"c_path": path(True)}, {"method": BATCHED, "start": "previous C"}),
     ("SVC", {}, [2000] * 2, {"c_path": path(True, outputs=2)}, {"folds": ("chained",) * 2}),
     ("SVC", {}, [2000] * 3, {"c_path": path(True, outputs=3)}, {"method": BATCHED}),
     ("SVC", {}, [50, 50, 3000], {"c_path": path(outputs=3)}, {"largest_small": 2048}),

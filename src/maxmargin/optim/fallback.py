@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxmargin._idioms import lazy
-from maxmargin._types import Floats
+from maxmargin._types import Floats, Indices
 from maxmargin.optim.backend import Certifiable, Snapshot
 from maxmargin.optim.certificate import GAP_FACTOR, converged, gap_is_closed
 from maxmargin.optim.design import Design, largest
@@ -92,15 +92,29 @@ class TrainingScores:
         is_right = self.problem.target * (values + scaling.intercepts[0]) > error
         return float(bounds_of(self.problem)[~is_right].sum())
 
+    @lazy
+    def _kinks(self) -> list[tuple[Indices, Floats, Floats, float]]:
+        """Each group's loss as a function of its intercept, with a kink for each non-zero bound.
+
+        It has each kink's variable, offset from that residual and step of the slope, and then the
+        slope before the first kink.
+        """
+        problem, found = self.problem, []
+        steps = np.array([problem.upper, -problem.lower])
+        for group in problem.groups():
+            side, variables = (group & (steps > 0)).nonzero()
+            total = problem.start[group].sum() if problem.split else 0.0
+            offsets, first_slope = (2 * side - 1) * problem.epsilon, total - steps[0, group].sum()
+            found.append((variables, offsets, steps[side, variables], first_slope))
+        return found
+
     def scaled(self, factor: float) -> Scaling:
         """Return the scaling with this factor and the intercepts that minimize the objective."""
         problem, residual = self.problem, self.problem.target - _times(factor, self.values)
-        intercepts = []
-        for group in problem.groups():
-            own, upper, lower = residual[group], problem.upper[group], problem.lower[group]
-            total = problem.start[group].sum() if problem.split else 0.0
-            kinks = np.r_[own - problem.epsilon, own + problem.epsilon]
-            intercepts.append(least_of_kinks(kinks, np.r_[upper, -lower], total - upper.sum()))
+        intercepts = [
+            least_of_kinks(residual[variables] + offsets, steps, first_slope)
+            for variables, offsets, steps, first_slope in self._kinks
+        ]
         if problem.smoothing:
             intercepts = [_smoothed_intercept(problem, residual, intercepts[0])]
         return Scaling(factor, intercepts)

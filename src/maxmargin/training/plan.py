@@ -35,6 +35,8 @@ _MOST_INTERIOR_FEATURES = 512
 _MOST_GROWTH = 8
 #: They may always take this many numbers, which is 128 MiB. So may a batch's rows on centers.
 _SMALL_TABLE = 1 << 24
+#: Up to this ν, a problem is batched at twice the usual size.
+_SMALL_NU = 0.25
 #: A start's work cannot count against max_iter, so max_iter must exceed this for each variable.
 _AMPLE_STEPS = 10
 #: A reduced-set start does not pay if a kernel value takes more multiply-adds than this.
@@ -153,7 +155,7 @@ def choose_plan(
 
 def _smo_plan(formulation: Formulation, workload: Workload, settings: Settings) -> Plan:
     """Plan an exact fit in this process."""
-    largest_small = _largest_batched(workload, settings)
+    largest_small = _largest_batched(formulation, workload, settings)
     is_batched, earlier = workload.largest <= largest_small, workload.earlier
     cold = "zero" if is_batched else _cold_start(formulation, workload, settings)
     # An interior point solves for every row, and so beats a guess that leaves some out.
@@ -173,11 +175,16 @@ def _smo_plan(formulation: Formulation, workload: Workload, settings: Settings) 
     )
 
 
-def _largest_batched(workload: Workload, settings: Settings) -> int:
+def _largest_batched(formulation: Formulation, workload: Workload, settings: Settings) -> int:
     """Return the size up to which SMO's problems are batched, or 0 if none is."""
     if not workload.can_batch:
         return 0
-    limit = min(workload.one_working_set, settings.thresholds.largest_batched)
+    limit = workload.one_working_set
+    # With a small ν few kernel rows are needed, so a larger problem is still quick in one piece.
+    is_sparse = getattr(formulation, "nu", 1.0) <= _SMALL_NU and workload.linear_kernel is None
+    if is_sparse and 8 * (2 * limit) ** 2 <= settings.cache_bytes:
+        limit *= 2
+    limit = min(limit, settings.thresholds.largest_batched)
     # Large pairs gain more from shared class blocks than they lose to Python's overhead.
     if workload.shares_class_blocks and workload.largest > MOSTLY_SUPPORT:
         limit = min(limit, MOSTLY_SUPPORT)
@@ -338,8 +345,8 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
     size = int(sizes[largest])
     factory = trainer.factory.for_pairs_of(task.groups, size)
     one_working_set = factory.policy.largest_single_set(kernel)
-    may_batch = int(sizes[sizes.argmin()]) <= one_working_set
-    is_large = size * (1 if may_batch else formulation.variables_per_row) > one_working_set
+    can_batch = (kernel.stored or kernel.native_tiles()) is not None
+    is_large = size * (1 if can_batch else formulation.variables_per_row) > one_working_set
     on_device = factory.least_device_size > 0
     suits_float32, linear = False, None
     # A Python kernel has no use for these facts, and its diagonal may be slow.
@@ -353,12 +360,12 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
             linear = LinearKernel(X.shape[1], X.shape[0] * X.shape[1], X.size, *hardness)
     return Workload(
         sizes,
-        rows=sum(map(len, task.groups)),
+        rows=len(task.grouped_rows),
         most_workers=factory.n_workers(sizes, trainer.threads),
         kernel_cost=kernel.cost,
         is_valid_kernel=trainer.space.kernel.is_valid,
         is_native=kernel.is_native,
-        can_batch=may_batch and (kernel.stored or kernel.native_tiles()) is not None,
+        can_batch=can_batch,
         one_working_set=one_working_set,
         suits_float32=suits_float32,
         shares_class_blocks=factory.shares_class_blocks,

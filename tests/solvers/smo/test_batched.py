@@ -9,8 +9,9 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics.pairwise import rbf_kernel
 
-from maxmargin import SVC, SVR, LinearSVC, LinearSVR, certify
+from maxmargin import SVC, SVDD, SVR, LinearSVC, LinearSVR, NuSVC, NuSVR, OneClassSVM, certify
 from maxmargin.backends.cpu.factory import CpuBackendFactory
 from maxmargin.optim.control import Control
 from maxmargin.training import linear_fit as fit
@@ -35,6 +36,14 @@ KERNEL_CASES = {
     "wide": (SVC(kernel="linear"), blobs(90, 3, features=700)),
     "far from zero": (SVC(kernel="linear"), (blobs(90, 3)[0] + 1e5, blobs(90, 3)[1])),
     "targets": (SVR(C=3), several_targets(150)),
+    "nu, many classes": (NuSVC(nu=0.3), blobs(200, 12)),
+    "nu, two classes": (NuSVC(nu=0.4, kernel="linear"), blobs(300)),
+    "nu, targets": (NuSVR(C=3), several_targets(150)),
+    "nu, rows on demand": (NuSVR(nu=0.2), task("SVR", 300)),
+    "one class": (OneClassSVM(nu=0.2), blobs(250)),
+    "sphere": (SVDD(nu=0.2, kernel="poly", coef0=1), blobs(100)),
+    "hard margin": (SVC(C=np.inf, gamma=2), blobs(90, 5)),
+    "hard tube": (SVR(C=np.inf, gamma=2), task("SVR", 60)),
 }
 
 
@@ -63,6 +72,37 @@ def test_a_batch_needs_no_backend_and_finds_the_same_optimum(case, monkeypatch):
     assert_same_optimum(model, general)
     assert_allclose(scores(model, X), scores(general, X), atol=1e-2)
     assert certify(model, X, y).status == "optimal"
+
+
+@pytest.mark.parametrize("model", [SVC(), NuSVC(nu=0.3), NuSVR(), OneClassSVM()], ids=str)
+@pytest.mark.parametrize("shape", [(250, 2), (1100, 30)], ids=str)
+@pytest.mark.parametrize("kernel", ["precomputed", rbf_kernel])
+def test_a_batch_reads_given_kernel_values(model, shape, kernel, monkeypatch):
+    X, y = blobs(*shape)
+    expected = clone(model).set_params(gamma="auto").fit(X, y)
+    monkeypatch.setattr(CpuBackendFactory, "load", None)
+    given = rbf_kernel(X) if kernel == "precomputed" else X
+    model = clone(model).set_params(kernel=kernel).fit(given, y)
+    assert model.certificate_.status == "stationary"
+    assert_allclose(scores(model, given[:50]), scores(expected, X[:50]), atol=1e-2)
+
+
+def test_a_nu_batch_is_calibrated_as_single_pairs_are(monkeypatch):
+    X, y = blobs(240, 6)
+    model = NuSVC(nu=0.4, probability="calibrated", random_state=0)
+    general = general_fit(model, X, y, monkeypatch)
+    monkeypatch.setattr(CpuBackendFactory, "load", None)
+    assert_allclose(model.fit(X, y).predict_proba(X), general.predict_proba(X), atol=5e-3)
+
+
+@pytest.mark.parametrize("model", [NuSVC(nu=0.3), NuSVR(), OneClassSVM()], ids=str)
+def test_a_warm_nu_batch_keeps_its_own_sums(model, monkeypatch):
+    X, y = blobs(150, 5)
+    monkeypatch.setattr(CpuBackendFactory, "load", None)
+    warm = clone(model).set_params(warm_start=True).fit(X, y)
+    assert np.max(warm.fit(X, y).n_iter_) == 0
+    cold = clone(model).set_params(nu=0.6).fit(X, y)
+    assert_same_optimum(warm.set_params(nu=0.6).fit(X, y), cold)
 
 
 @pytest.mark.parametrize("probability", [True, "calibrated"])
@@ -145,7 +185,9 @@ def test_small_linear_problems_find_the_same_optimum(model, shape, form, monkeyp
     assert_allclose(scores(model, X), scores(general, X), atol=1e-2)
 
 
-@pytest.mark.parametrize("model", [SVC(probability="calibrated", random_state=0), LinearSVC()])
+@pytest.mark.parametrize(
+    "model", [SVC(probability="calibrated", random_state=0), NuSVC(), LinearSVC()]
+)
 def test_same_bits_for_any_n_jobs(model):
     X, y = blobs(600, 20, features=30, spread=4)
     answers = [scores(clone(model).set_params(n_jobs=n).fit(X, y), X) for n in (1, 2, 5)]

@@ -226,12 +226,13 @@ class Trainer:
             due = outputs[done : done + step]
             batch = _started_batch(task.batch(due, self.diagonal), due, job.starts)
             solution, solved, residual = solver.solve(batch, self.control, **self._options)
-            for at in (solution.status == "suboptimal").nonzero()[0].tolist():
+            short = (solution.status == "suboptimal").nonzero()[0].tolist()
+            for at in short:
                 steps = int(solution.iterations[at])
                 unfinished[int(due[at])] = _Unfinished(solved.problem(at).start, steps)
             for observer in job.observers:
                 observer.after_batch(due[: len(solved.segments)], solved)
-            if job.calibrator is not None:
+            if job.calibrator is not None and len(short) < len(solved.segments):
                 job.calibrator.calibrate(SolvedBatch(solver, solution, solved, residual))
             done += len(solved.segments)
             yield solution
@@ -381,7 +382,9 @@ class SolvedProblem(SolvedPair):
         self._problem = replace(problem, start=backend.coefficients() / margin)
         self._solved, self._control = backend, control
         self._betas: dict[int, Floats] = {}
-        super().__init__(self._problem, scores, self._problem.start != 0)
+        # A fit that was replaced by a constant has no support vector, and needs no folds.
+        is_support = (self._problem.start != 0) & (len(solution.rows) > 0)
+        super().__init__(self._problem, scores, is_support)
 
     @lazy
     def _backend(self) -> LocalBackend:
