@@ -46,8 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--verify-all", action="store_true", help="recompute the violation of peers and at scale")
     add("--reuse-peers", action="store_true", help="take the peers' results from earlier runs")
     add("--rows", type=_positive, help="limit the training rows, for a rehearsal")
-    add("--seed", type=_positive, default=1, help="from which the sweep draws its problems")
+    add("--seed", type=_positive, default=1, help="from which the sweep and the survey draw")
     add("--problems", type=_positive, default=300, help="how many the sweep draws")
+    add("--features", default="", metavar="REGEX", help="only these rows of the survey")
     add("--timeout", type=_positive, metavar="SECONDS", help="stop a contender after this long")
     add("--results", type=Path, default=ROOT / "build/benchmarks", help="the folder for JSON")
     add(

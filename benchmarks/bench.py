@@ -30,6 +30,7 @@ class Bench:
     rows: int | None = None
     seed: int = 1
     problems: int = 300
+    features: str = ""
     timeout: float | None = None
     all_peers: bool = False
     verify_all: bool = False

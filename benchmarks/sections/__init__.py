@@ -6,6 +6,7 @@ SECTIONS = {
     "profile": "where a fit's time goes, and the gain from a second core",
     "small": "small fits against scikit-learn, and the threads inside a grid search",
     "sweep": "random problems for every estimator, kernel and form of input, against scikit-learn",
+    "survey": "every other feature and command, beside what a user would otherwise run",
     "many": "small problems with many classes or features, against scikit-learn",
     "scale": "all of covtype and Fashion-MNIST, memory, and growth with the rows",
     "large": "millions of rows: exact fits, few centers, SGD, LightGBM and Snap ML",
