@@ -76,6 +76,25 @@ def canonical_csr(X: Any) -> sp.csr_array:
     return csr
 
 
+def compressed(
+    kind: type, values: np.ndarray, indices: Indices, starts: Indices, shape: tuple[int, int]
+) -> Any:
+    """Return a CSR or CSC matrix of SciPy's class `kind`, from arrays that are known to be sound.
+
+    The constructor would check them, which takes a tenth of a small fit. So the matrix is filled in
+    as unpickling does. Its two arrays of indices must have one type.
+    """
+    matrix: Any = object.__new__(kind)
+    state = {"data": values, "indices": indices, "indptr": starts, "_shape": tuple(map(int, shape))}
+    vars(matrix).update(_state_of_empty(kind), **state)
+    return matrix
+
+
+@functools.cache
+def _state_of_empty(kind: type) -> dict[str, Any]:
+    return vars(kind((np.empty(0), np.empty(0, int), np.zeros(2, int)), (1, 1)))
+
+
 def csr_of_entries(
     parts: Iterable[tuple[Indices, Indices, np.ndarray]], shape: tuple[int, int]
 ) -> sp.csr_array:
@@ -88,7 +107,7 @@ def csr_of_entries(
     order = rows.argsort(kind="stable")
     starts = rows[order].searchsorted(np.arange(shape[0] + 1)).astype(index)
     arrays = values[order].astype(float, copy=False), columns[order].astype(index), starts
-    (matrix := sp.csr_array(arrays, shape)).sort_indices()
+    (matrix := compressed(sp.csr_array, *arrays, shape)).sort_indices()
     return matrix
 
 
@@ -151,7 +170,7 @@ def stored_values(X: Any) -> np.ndarray:
 def located(listed: Indices, wanted: Indices) -> tuple[Indices, np.ndarray]:
     """Return the place of each wanted index in a sorted list, and whether it is in that list."""
     places = np.searchsorted(listed, wanted)
-    return places, np.append(listed, [-1])[places] == wanted
+    return places, np.concatenate([listed, [-1]])[places] == wanted
 
 
 def column_medians(X: Any) -> np.ndarray:

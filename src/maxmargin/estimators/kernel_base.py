@@ -29,6 +29,7 @@ from maxmargin.estimators.exchange.counterparts import Stored
 from maxmargin.estimators.validation import (
     as_sparse,
     check_count,
+    check_features,
     check_gram,
     check_output,
     check_samples,
@@ -49,9 +50,12 @@ from maxmargin.model.expansion import Expansion
 from maxmargin.model.fitted import FittedModel
 from maxmargin.model.rkhs import RKHSFunction
 from maxmargin.optim.certificate import converged
-from maxmargin.runtime.kernel_choice import resolve_kernel
+from maxmargin.runtime.kernel_choice import WITH_GAMMA, resolve_kernel
 from maxmargin.tiles.bits import is_bytes
 from maxmargin.training.fit import fit
+
+#: The kernels with a name that take nothing but a table of finite numbers.
+_ON_TABLES = (*WITH_GAMMA, "linear")
 
 
 def lazy_on_collections(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -88,6 +92,8 @@ class KernelEstimator(SVMEstimator[FittedModel[Any]]):
 
     def _check_X(self, X: Any, *, reset: bool) -> Data:
         fitted = None if reset else self._as_fitted().expansion
+        if fitted.takes_tables if fitted else self.kernel in _ON_TABLES:
+            return check_features(self, X, reset=reset)
         kernel = self._unfitted_kernel() if fitted is None else fitted.kernel
         if isinstance(kernel, Precomputed):
             return check_gram(self, X, reset=reset)

@@ -24,7 +24,6 @@ from maxmargin.estimators.base import (
     adopt,
     all_or_nothing,
     dataset_for,
-    schema_of,
     spec_of,
     store_arguments,
     warn_if_short,
@@ -44,7 +43,7 @@ from maxmargin.formulations.parameters import (
     check_parameters,
     one_of,
 )
-from maxmargin.model.fitted import LinearModel
+from maxmargin.model.fitted import LinearModel, Schema
 from maxmargin.training.linear_fit import fit_linear
 
 
@@ -124,7 +123,7 @@ def linear_model_of(svm: BaseEstimator) -> LinearModel:
         coef=coef.reshape(1, -1) if classes is not None and coef.ndim == 1 else coef,
         intercept=np.asarray(intercept, dtype=np.float64) if np.ndim(intercept) else intercept,
         classes=None if classes is None else np.asarray(classes),
-        schema=schema_of(svm)._replace(width=coef.shape[-1]),
+        schema=Schema(coef.shape[-1], vars(svm).get("feature_names_in_")),
         iterations=getattr(svm, "n_iter_", 0),
         certificate=getattr(svm, "certificate_", None),
         softmax=getattr(svm, "_softmax", None),

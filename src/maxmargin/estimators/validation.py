@@ -90,8 +90,6 @@ def check_samples(
     In prediction, `fitted` holds the training samples that the kernel will compare X with.
     """
     intake = sample_form_of(kernel)
-    if intake is SampleForm.STRICT and not takes_objects(kernel, X):
-        return check_features(estimator, X, reset=reset)
     X = unwrapped(X) if SampleForm.RAW in intake else on_host(X)
     lenient = intake is SampleForm.LENIENT and not reset
     if lenient and not hasattr(estimator, "n_features_in_"):
@@ -283,12 +281,12 @@ def check_weights(sample_weight: Any, n_rows: int, first_row: int = 0) -> Floats
             f"sample_weight has shape {weights.shape}, and X has {n_rows} rows. "
             "Give one weight for each row."
         )
-    if weights.min() < 0:
+    if weights[weights.argmin()] < 0:
         raise ValueError(
             f"sample_weight is negative in row {first_row + int(weights.argmin())}. "
             "Use a weight of 0 to leave a row out."
         )
-    if not weights.any():
+    if not np.count_nonzero(weights):
         raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
     return weights
 
@@ -329,10 +327,9 @@ def check_count(name: str, value: Any) -> int:
 def as_sparse(matrix: Any) -> Any:
     """Convert to CSR, as an array or a matrix according to scikit-learn's configuration."""
     kind = sp.csr_array if get_config().get("sparse_interface") == "sparray" else sp.csr_matrix
-    if type(matrix) is not np.ndarray or matrix.ndim != 2 or matrix.dtype != float:
-        return kind(matrix)
-    entries = *(places := matrix.nonzero()), matrix[places]
-    return kind(csr_of_entries([entries], matrix.shape))
+    if type(matrix) is np.ndarray and matrix.ndim == 2 and matrix.dtype == float:
+        matrix = csr_of_entries([(*(places := matrix.nonzero()), matrix[places])], matrix.shape)
+    return kind(matrix)
 
 
 def on_host(values: Any) -> Any:

@@ -53,7 +53,7 @@ class Dataset:
 
         The other rows keep their numbers, but get zero weight and the values of a counted row.
         """
-        if counted.all():
+        if np.count_nonzero(counted) == len(counted):
             return self
         sources = np.where(counted, np.arange(len(counted)), counted.argmax())
         return replace(self, X=self.X[sources], weight=np.where(counted, self.weight, 0.0))
@@ -76,14 +76,19 @@ class DataSummary:
 
     def weigh(self, y: Any, weight: Floats) -> tuple[Any, Floats]:
         """Convert a data set's label numbers to class numbers, and apply the class weights."""
-        if self.classes is None or (self.factors == 1).all():
+        if self.classes is None or not np.count_nonzero(self.factors != 1):
             return y, weight
         return (np.cumsum(self.factors > 0) - 1)[y], weight * self.factors[y]
 
 
 def numbered(labels: np.ndarray) -> tuple[np.ndarray, Indices]:
     """Return the sorted distinct labels, and each row's position among them."""
-    distinct = np.unique(labels)
+    are_integers = labels.dtype.kind in "iu" and len(labels) > 0
+    if are_integers and 0 <= labels[labels.argmin()] <= labels[labels.argmax()] < len(labels):
+        # Counting takes a quarter of the time of `np.unique`.
+        distinct = np.bincount(labels.astype(np.intp, copy=False)).nonzero()[0].astype(labels.dtype)
+    else:
+        distinct = np.unique(labels)
     return distinct, distinct.searchsorted(labels)
 
 
@@ -126,7 +131,8 @@ def class_weights(
 
 def check_bounds(C: float, weight: Floats) -> None:
     """Raise ValueError if a finite C times some weight is too large or too small to square."""
-    low, high = float(weight.min(where=weight > 0, initial=np.inf)), float(weight.max())
+    low, high = float(weight[weight.argmin()]), float(weight[weight.argmax()])
+    low = low or float(weight.min(where=weight > 0, initial=np.inf))
     if np.inf > C and not (C * low > 1 / _LARGEST_BOUND and C * high < _LARGEST_BOUND):
         raise ValueError(
             f"C times the weights runs from {C * low:g} to {C * high:g}, and must lie between "

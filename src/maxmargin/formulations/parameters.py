@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+#: The concrete classes come first, since a test against an abstract one is ten times slower.
+_REAL, _INTEGRAL = (float, int, Real), (int, Integral)
+
 
 class ParameterError(ValueError, TypeError):
     """An argument has the wrong type or is out of range."""
@@ -33,12 +36,12 @@ class Rule(NamedTuple):
 
 def number(condition: Callable[[Any], bool], description: str) -> Rule:
     """Return a rule that accepts the real numbers that meet `condition`."""
-    return Rule(lambda value: isinstance(value, Real) and condition(value), description)
+    return Rule(lambda value: isinstance(value, _REAL) and condition(value), description)
 
 
 def integer(condition: Callable[[Any], bool], description: str) -> Rule:
     """Return a rule that accepts the integers that meet `condition`."""
-    return Rule(lambda value: isinstance(value, Integral) and condition(value), description)
+    return Rule(lambda value: isinstance(value, _INTEGRAL) and condition(value), description)
 
 
 def one_of(*options: str) -> Rule:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._idioms import public
+from maxmargin._idioms import lazy, public
 from maxmargin._types import Data, Floats
 from maxmargin.kernels import measures
 from maxmargin.kernels.base import Composite, Kernel, measure_of
@@ -123,6 +123,14 @@ class Selection:
 
     columns: tuple[int, ...]
 
+    @lazy
+    def _positions(self) -> np.ndarray:
+        return np.array(self.columns)
+
+    @lazy
+    def _least_width(self) -> int:
+        return max(max(self.columns) + 1, -min(self.columns))
+
     def within(self, width: int) -> list[int]:
         """Return the positions counted from 0, in a table of `width` columns. Check their range."""
         for column in self.columns:
@@ -138,6 +146,8 @@ class Selection:
             raise TypeError("OnColumns needs samples with columns. Pass an array or a data frame.")
         if isinstance(X, Given):
             return X.columns(self.within(shape[1]))
+        if isinstance(X, np.ndarray) and X.flags.c_contiguous and shape[1] >= self._least_width:
+            return X.take(self._positions, axis=1)
         chosen = X[:, self.within(X.shape[1])]
         return chosen.sorted_indices() if sp.issparse(chosen) else np.ascontiguousarray(chosen)
 

@@ -313,7 +313,7 @@ class ARDScales(ColumnwiseMap):
                 f"The kernel has {len(factors)} scales, and the data has {width // self.copies} "
                 "features. Give one scale for each feature, or one number for all."
             )
-        return np.tile(factors, self.copies)
+        return factors if self.copies == 1 else np.tile(factors, self.copies)
 
     def __call__(self, X: Data) -> Data:
         factors = self.factors(X.shape[1])
@@ -365,7 +365,7 @@ def _split_length_scale(owner: Parametrized) -> tuple[float, ARDScales | None]:
 
 
 def _is_sequence(value: Any) -> bool:
-    return not isinstance(value, Real | str | dict) and hasattr(value, "__len__")
+    return hasattr(value, "__len__") and not isinstance(value, Real | str | dict)
 
 
 def _checked_vector(

@@ -62,6 +62,11 @@ class Expansion:
         """The weights of the features under the linear kernel, with a column for each output."""
         return self.cached("w", lambda: weights_of(self.centers, self.coefficients))
 
+    @lazy
+    def takes_tables(self) -> bool:
+        """Whether new samples must be a table of finite numbers. A composite is slow to tell."""
+        return self.centers.ndim == 2 and sample_form_of(self.kernel) is SampleForm.STRICT
+
     def batches(self, X: Data, outputs: int = 0) -> Iterable[tuple[slice, Data]]:
         """Return (slice, rows) for batches of X that are small enough to bound memory and time.
 

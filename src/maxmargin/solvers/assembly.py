@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin._arrays import compressed
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.formulations.base import Task
 from maxmargin.kernels import Kernel
@@ -81,11 +82,10 @@ def _gathered(task: Task, solution: Solution) -> tuple[Indices, Indices, sp.csc_
     groups = [group[place[group] > 0] for group in task.groups]
     support = np.concatenate(groups)
     place[support] = np.arange(len(support))
-    starts, shape = (
-        np.concatenate([[0], solution.n_support.cumsum()]),
-        (len(support), len(solution.n_support)),
-    )
-    coefficients = sp.csc_array((solution.coefficients.copy(), place[solution.rows], starts), shape)
+    starts = np.zeros(len(solution.n_support) + 1, dtype=np.intp)
+    solution.n_support.cumsum(out=starts[1:])
+    arrays = solution.coefficients.copy(), place[solution.rows], starts
+    coefficients = compressed(sp.csc_array, *arrays, (len(support), len(starts) - 1))
     coefficients.sort_indices()
     return support, np.array(list(map(len, groups))), coefficients
 

@@ -115,7 +115,7 @@ class Features:
     @lazy
     def largest_norm(self) -> float:
         """The largest squared distance of a row from the center."""
-        return float(self.norms.max(initial=0.0))
+        return float(self.norms[self.norms.argmax()]) if len(self.norms) else 0.0
 
     @lazy
     def mean_norm(self) -> float:
@@ -253,7 +253,7 @@ def _split(X: Data, frequent: Indices | None) -> tuple[Floats, Rare | None]:
     dense = np.zeros((X.shape[0], len(frequent)))
     dense[entry_rows(X)[is_dense], place[is_dense]] = X.data[is_dense]
     is_rare = ~is_dense
-    starts = np.append(0, np.cumsum(is_rare))[X.indptr]
+    starts = np.concatenate([[0], is_rare.cumsum()])[X.indptr]
     return dense, (starts, X.indices[is_rare].astype(np.int64), X.data[is_rare])
 
 
@@ -273,8 +273,8 @@ def _grid_step(values: Floats) -> float:
 
     The gap is adjusted so that the largest magnitude is a whole multiple of it.
     """
-    values = np.unique(np.abs(values))
-    step = np.diff(values, prepend=0.0)
+    (values := np.abs(np.concatenate([[0.0], values]))).sort()
+    step = values[1:] - values[:-1]
     step = step[step > 0].min(initial=np.inf)
     return (
         float(values[-1] / round(values[-1] / step)) if step <= values[-1] < 2**15 * step else 0.0
@@ -284,7 +284,7 @@ def _grid_step(values: Floats) -> float:
 def _rare_norms(rare: Rare) -> Floats:
     """Return each row's squared norm in the rare columns."""
     starts, _, values = rare
-    row = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    row = np.arange(len(starts) - 1).repeat(starts[1:] - starts[:-1])
     with np.errstate(over="ignore"):
         return np.bincount(row, values * values, len(starts) - 1).astype(np.float64)
 

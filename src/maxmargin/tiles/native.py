@@ -18,6 +18,7 @@ from maxmargin.tiles import interface as tiles
 from maxmargin.tiles.expression import Program, mapped
 from maxmargin.tiles.features import Features, arrange, arrange_like
 from maxmargin.tiles.forms import (
+    Form,
     effective_length,
     extent_of,
     form_of,
@@ -141,21 +142,24 @@ class NativeTiles(tiles.Tiles):
         reference: list[Features],
         dtype: Any,
         exact: bool,
+        like: NativeTiles | None = None,
     ) -> None:
+        """`like` is other tiles of this reference and precision, whose arithmetic is reused."""
         self.program, self.features, self.reference = program, features, reference
         self.dtype, self.exact = dtype, exact
         self._types = tiles.native_types(dtype)
-        self._forms = [
-            form_of(program, term, model, dtype, exact=exact)
-            for term, model in zip(program.terms, reference, strict=True)
-        ]
-        self.native = engine.Rows(
-            [table_of(own, form) for own, form in zip(features, self._forms, strict=True)],
-            [
+        if like is None:
+            self._forms: list[Form] = [
+                form_of(program, term, model, dtype, exact=exact)
+                for term, model in zip(program.terms, reference, strict=True)
+            ]
+            self._steps: list[Any] = [
                 (engine.Operation[step.operation], *program.inputs(step), step.a, step.b)
                 for step in program.steps
-            ],
-        )
+            ]
+        else:
+            self._forms, self._steps = like._forms, like._steps
+        self.native = engine.Rows(list(map(table_of, features, self._forms)), self._steps)
 
     @lazy
     def rounding(self) -> Rounding:
@@ -241,7 +245,7 @@ class NativeTiles(tiles.Tiles):
             )
             if form.exact and features[-1].levels is None:
                 return None
-        other = NativeTiles(self.program, features, self.reference, self.dtype, self.exact)
+        other = NativeTiles(self.program, features, self.reference, self.dtype, self.exact, self)
         return other if self.dtype is np.float64 or other.rounding.floor < math.inf else None
 
 
