@@ -90,7 +90,7 @@ def shapley_values(
         Of raw columns, one of categories or text has one value, and an unused one has zeros.
     base_values : ndarray of shape (n_samples,), or (n_samples, n_outputs)
         Only with `return_base_values`. It is the same for each row, and with the row's values it
-        adds up to the row's score. ``shap.Explanation(values, base_values, X)`` takes both.
+        adds up to the row's score. ``shap.Explanation`` takes both.
 
     Examples
     --------
@@ -111,7 +111,7 @@ def shapley_values(
     wrapped = unwrap(model)
     prepare = _of_table if isinstance(wrapped.estimator, EncodedModel) else _of_matrix
     task = prepare(wrapped, X, background)
-    fitted, threads = model_of(task.estimator), thread_count(task.estimator.n_jobs)
+    fitted, threads = task.model, thread_count(task.n_jobs)
     others, sums = _weighted(task.background, weights), _class_sums(fitted) if by_class else None
     combinations = sums
     if task.encoding is not None:
@@ -130,7 +130,8 @@ def shapley_values(
 class _Task(NamedTuple):
     """The SVM inside a model, and the rows and the background as its features."""
 
-    estimator: Any
+    model: Model
+    n_jobs: int | None
     rows: Data
     background: Data
     #: The rest is for a model of a table's raw columns.
@@ -154,20 +155,17 @@ class _Task(NamedTuple):
 def _of_matrix(wrapped: Unwrapped, X: Any, background: Any) -> _Task:
     if background is None:
         raise TypeError("shapley_values needs a background. Pass some rows, such as X_train[:50].")
-    estimator = _explainable_estimator(wrapped)
+    estimator, fitted = _explainable(wrapped)
     rows, others = (
         checked_samples(estimator, wrapped.features(each), reset=False) for each in (X, background)
     )
-    return _Task(estimator, rows, others)
+    return _Task(fitted, estimator.n_jobs, rows, others)
 
 
 def _of_table(wrapped: Unwrapped, X: Any, background: Any) -> _Task:
     _check_steps(wrapped)
-    model = wrapped.estimator
-    estimator, reference = (
-        _explainable_estimator(unwrap(estimator_inside(model))),
-        reference_of(model),
-    )
+    model, reference = wrapped.estimator, reference_of(wrapped.estimator)
+    estimator, fitted = _explainable(unwrap(estimator_inside(model)))
     if background is not None:
         others = features_of(model, wrapped.features(background))
     elif reference is not None and reference.background is not None:
@@ -177,7 +175,7 @@ def _of_table(wrapped: Unwrapped, X: Any, background: Any) -> _Task:
     rows, width, places = features_and_places(model, wrapped.features(X))
     if not (rows.shape[0] and others.shape[0]):
         raise ValueError("X and background each need at least one row.")
-    return _Task(estimator, rows, others, encoding_of(model), width, places)
+    return _Task(fitted, estimator.n_jobs, rows, others, encoding_of(model), width, places)
 
 
 def _is_summary(background: Any) -> bool:
@@ -256,16 +254,16 @@ def _check_steps(wrapped: Unwrapped) -> None:
             )
 
 
-def _explainable_estimator(wrapped: Unwrapped) -> SVMEstimator:
-    """Return the final estimator. Raise if it, or a step before it, rules out exact values."""
+def _explainable(wrapped: Unwrapped) -> tuple[SVMEstimator, Model]:
+    """Return the final estimator and its model. Raise if it or a step rules out exact values."""
     _check_steps(wrapped)
     if not isinstance(last := wrapped.estimator, SVMEstimator):
         raise TypeError(
             f"shapley_values takes a fitted estimator of maxmargin, and got a {kind_of(last)}. "
             "Fit it, or convert a scikit-learn SVM with from_sklearn."
         )
-    check_explainable(model_of(last))
-    return last
+    check_explainable(fitted := model_of(last))
+    return last, fitted
 
 
 def _changes_columns(step: Any) -> bool:

@@ -153,7 +153,9 @@ def _linear_values(w: Floats, X: Data, background: Background, owners: Indices) 
     """Return the Shapley values (x − mean) × w of linear scores. `w` has a column per output."""
     mean = background.mean(background.rows)
     if not sp.issparse(X):
-        return _by_player((X - mean)[:, :, None] * w, owners)
+        changes = (X - mean)[:, :, None]
+        values = np.multiply(changes, w, out=changes if w.shape[1] == 1 else None)
+        return _by_player(values, owners)
     # Each feature's weights go in its player's columns, so that the rows stay sparse.
     n_players, n_outputs = owners.max() + 1, w.shape[1]
     columns = (n_outputs * owners[:, None] + np.arange(n_outputs)).ravel()
