@@ -42,7 +42,9 @@ def test_the_gradient_by_the_centers_is_that_of_differences(kernel):
     X[0] = centers[0]
     assert has_gradients(lowered(kernel))
     rise = (amounts * (kernel(X, centers + 1e-5 * way) - kernel(X, centers - 1e-5 * way))).sum()
-    found = (KernelMatrix(lowered(kernel), centers, X).gradient(amounts.T) * way).sum()
+    matrix = KernelMatrix(lowered(kernel), centers, X)
+    assert_allclose(matrix.scores(way), way.T @ kernel(centers, X), atol=1e-10)
+    found = (matrix.gradient(amounts.T) * way).sum()
     assert found == pytest.approx(rise / 2e-5, rel=1e-6)
 
 

@@ -37,7 +37,7 @@ def largest_scales(expression: Expression, width: int) -> Floats:
 
 
 class KernelMatrix:
-    """The matrix K(centers, X) as `values`, with the intermediate values that its gradient needs.
+    """The matrix K(centers, X), of which only the parts that a result needs are computed.
 
     The rows should lie around zero, or the gradient loses digits.
     """
@@ -45,10 +45,22 @@ class KernelMatrix:
     def __init__(self, expression: Expression, centers: Floats, X: Floats) -> None:
         self._expression, self._centers, self._X = expression, centers, X
         self._known: dict[Expression, Floats] = {}
-        self.values = self._value(expression)
+
+    def scores(self, coefficients: Floats) -> Floats:
+        """Return coefficientsᵀ K(centers, X), which has a row for each output."""
+
+        def of(node: Expression) -> Floats:
+            match node:
+                case Step("affine", (x,), a, b):
+                    return a * of(x) + b * coefficients.sum(axis=0)[:, None]
+                case Step("add", (x, y)):
+                    return of(x) + of(y)
+            return coefficients.T @ self._value(node)
+
+        return of(self._expression)
 
     def gradient(self, amounts: Floats) -> Floats:
-        """Return the gradient of Σⱼᵢ amounts[j, i] values[j, i] with respect to each center."""
+        """Return the gradient of Σⱼᵢ amounts[j, i] K(centers[j], X[i]) by each center."""
         total = np.zeros_like(self._centers)
         with np.errstate(all="ignore"):
             for term, factor, weights in self._by_term(self._expression, 1.0, amounts):
@@ -81,27 +93,27 @@ class KernelMatrix:
 
     def _partials(self, step: Step) -> list[tuple[float, Any]]:
         """Return a step's derivative by each operand, as a number times a matrix or None."""
-        value, x, y = self._value(step), step.operands[0], step.operands[-1]
+        value, x, y = self._value, step.operands[0], step.operands[-1]
         match step.operation:
             case "affine":
                 return [(step.a, None)]
             case "decay":
-                return [(step.a, value)]
+                return [(step.a, value(step))]
             case "exp":
-                return [(1.0, value)]
+                return [(1.0, value(step))]
             case "tanh":
-                return [(1.0, 1 - value**2)]
+                return [(1.0, 1 - value(step) ** 2)]
             case "sqrt":
-                return [(0.5, _finite(1 / value))]
+                return [(0.5, _finite(1 / value(step)))]
             case "power" | "real_power":
-                return [(step.a, _finite(self._value(x) ** (step.a - 1)))]
+                return [(step.a, _finite(value(x) ** (step.a - 1)))]
             case "add":
                 return [(1.0, None), (1.0, None)]
             case "multiply":
-                return [(1.0, self._value(y)), (1.0, self._value(x))]
+                return [(1.0, value(y)), (1.0, value(x))]
             case "ratio":
-                inverse = _finite(1 / self._value(y))
-                return [(1.0, inverse), (-1.0, value * inverse)]
+                inverse = _finite(1 / value(y))
+                return [(1.0, inverse), (-1.0, value(step) * inverse)]
 
     def _of_term(self, term: Term, weights: Floats) -> Floats:
         """Return the gradient of a term's weighted sum, by the centers' mapped features."""

@@ -33,14 +33,20 @@ from maxmargin.tiles.evaluation import matrix
 from maxmargin.tiles.expression import Expression, Program
 from maxmargin.tiles.interface import overflow
 
-#: Sets the ridge: the second term at g = 0 is this fraction of the first for the best constant.
+#: Sets the ridge: the second term at g = 0 is at least this fraction of the first for the best
+#: constant.
 _RIDGE = 1e-3
+#: The fraction is this times (centers / rows)² if that is more, since few rows per center would
+#: let g stray between them.
+_RIDGE_FOR_FEW_ROWS = 2.0
 #: The most L-BFGS iterations on the centers.
 _STEPS = 80
-#: The most Rprop iterations, whose gains end sooner.
+#: The most Rprop iterations.
 _RPROP_STEPS = 50
-#: There are fewer iterations if they would take more multiply-adds than about this.
+#: There are fewer L-BFGS iterations if they would take more multiply-adds than about this.
 _MOST_WORK = 1e12
+#: The same for Rprop, whose first few iterations gain the most.
+_RPROP_WORK = 1e11
 #: This many iterations are allowed whatever they cost.
 _LEAST_STEPS = 8
 #: A moved center is dense. Sparse centers move only if that makes them at most this many times
@@ -51,7 +57,7 @@ _LEAST_SCALE = 0.1
 #: The kernel values in one block of rows: few enough to stay in the CPU cache.
 _BLOCK_CELLS = 1 << 16
 #: The fewest rows in a block, however many centers there are.
-_LEAST_BLOCK = 512
+_LEAST_BLOCK = 256
 
 _Item = TypeVar("_Item")
 
@@ -164,7 +170,10 @@ class ReducedSetFit:
 
     @lazy
     def _ridge(self) -> float:
-        return _RIDGE * self._spread / (self.squared_norm or 1.0)
+        unknowns = np.count_nonzero(self.systems.centers >= 0)
+        ratio = unknowns / sum(own.weight.size for own in self.rows)
+        fraction = max(_RIDGE, _RIDGE_FOR_FEW_ROWS * ratio**2)
+        return fraction * self._spread / (self.squared_norm or 1.0)
 
     def _parts(self, count: int) -> list[slice]:
         """Split `count` rows into parts whose kernel values with the centers fit the cache."""
@@ -242,7 +251,7 @@ class ReducedSetFit:
         def of_rows(block: Rows) -> Floats:
             outputs = self.systems.outputs[block.systems].ravel()
             kernel, own = KernelMatrix(self._expression, centers, block.X), dense(c[:, outputs])
-            errors = own.T @ kernel.values + shifts[outputs, None]
+            errors = kernel.scores(own) + shifts[outputs, None]
             errors -= block.scores.transpose(0, 2, 1).reshape(errors.shape)
             return kernel.gradient(np.dot(own, errors * block.weight))
 
@@ -272,8 +281,9 @@ class ReducedSetFit:
         squares = len(self.rows[0].systems) * self.systems.centers.shape[1] ** 2
         work = len(X) * (squares + 6 * count * width)
         has_kinks = any(term.primitive == "manhattan" for term in Program(self._expression).terms)
-        descend, most = (rprop, _RPROP_STEPS) if has_kinks else (lbfgs, _STEPS)
-        value, moves = descend(
-            objective, start.shape, int(np.clip(_MOST_WORK / work, _LEAST_STEPS, most))
+        descend, most, most_work = (
+            (rprop, _RPROP_STEPS, _RPROP_WORK) if has_kinks else (lbfgs, _STEPS, _MOST_WORK)
         )
+        steps = int(np.clip(most_work / work, _LEAST_STEPS, most))
+        value, moves = descend(objective, start.shape, steps)
         return start + units * moves if value < 1 else start
