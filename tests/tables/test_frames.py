@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from maxmargin._arrays import dense
+from maxmargin.tables import frames
 from maxmargin.tables.encode.columns import CategoricalColumn, Findings, NumericColumn
 from maxmargin.tables.encode.encoding import TableEncoding
 from maxmargin.tables.encode.times import TimeColumn
@@ -24,6 +25,10 @@ FRAME = pd.DataFrame(
         "flag": [True, False] * 4,
         "answer": [True, False] * 4,
         "spelled": ["1", " 2 ", "1_0", "nan", "true", "3%", "4", "5"],
+        "kind": pd.Categorical([1, 2, None, 3] * 2),
+        "unused dates": pd.date_range("2024", periods=8),
+        "unused months": pd.period_range("2024-01", periods=8, freq="M"),
+        "unused lists": [[1]] * 8,
         "clock": ["01:30", None, *["12:00"] * 6],
     }
 )
@@ -38,6 +43,7 @@ def encoding_of(names, *, automatic, n_unused):
         CategoricalColumn("code", ("1", "2", str(LONG), "-999"), has_indicator=True),
         *(NumericColumn(name, 0.5, 2.0, 0.0) for name in ("count", "flag", "spelled")),
         CategoricalColumn("answer", ("False", "True")),
+        CategoricalColumn("kind", ("1", "2")),
         TimeColumn("clock"),
     )
     chosen = tuple(column for column in columns if column.name in names)
@@ -73,6 +79,13 @@ def test_one_row_has_the_features_and_the_messages_in_the_order_of_its_columns(n
     features, messages = outcome(encoding, table_of({"code": 2, "x": None, "word": "new"}))
     assert features == [[0] * (6 + n_unused) + [24, 1] + [0, 1, 0, 0, 0]]
     assert [message.split()[0] for message in messages] == ["Unseen", "Filled"]
+
+
+def test_a_row_of_plain_values_is_read_without_converting_a_column(monkeypatch):
+    names = ["word", "x", "code", "count", "flag", "answer", "kind"]
+    monkeypatch.setattr(frames, "column_of", None)
+    features, _ = outcome(encoding_of(names, automatic=True, n_unused=0), table_of(FRAME[:1]))
+    assert features == [[0, 1, 0, 0, 0, 0, 2, 0, 1, 0, 0, 0, 0, 0.25, 0.25, 0, 1, 1, 0]]
 
 
 def test_a_later_frame_may_have_its_columns_in_another_order():

@@ -3,6 +3,7 @@
 import datetime
 import math
 import re
+import sys
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain
@@ -32,6 +33,7 @@ _VALUE_TYPES: dict[DataType, Any] = {
 _NUMBERS = frozenset({type(None), int, float, *(np.dtype(code).type for code in "bBhHiIlLqQefd")})
 #: Likewise for truth values, which are numbers only in a column of their own.
 _TRUTHS = frozenset({type(None), bool, np.bool_})
+_LISTS = frozenset({list, tuple})
 _SCALARS = _NUMBERS | _TRUTHS | {str}
 #: Up to this many rows, it is quicker to go through Python's objects than to convert each column.
 _FEW_ROWS = 128
@@ -99,7 +101,9 @@ class ColumnsInMemory(Sequence[Column]):
             return None
         if isinstance(self._X, np.ndarray | _Record) or is_pandas(self._X, "DataFrame"):
             return None if (whole := self._whole) is None else whole.take(positions, axis=0)
-        columns = (_listed(self._X[self._keys[at]]) for at in positions.tolist())
+        columns = [self._X[self._keys[at]] for at in positions.tolist()]
+        if not _LISTS.issuperset(map(type, columns)):
+            columns = list(map(_listed, columns))
         shape = len(positions), self._length
         return np.fromiter(chain.from_iterable(columns), object, math.prod(shape)).reshape(shape)
 
@@ -122,11 +126,8 @@ class ColumnsInMemory(Sequence[Column]):
             return np.fromiter(X.record.values(), object, len(X))[:, None]
         if not isinstance(X, np.ndarray):
             try:
-                if self._length == 1:  # pandas gathers one row several times sooner
-                    X = X.iloc[0].to_numpy()[:, None]
-                else:
-                    X = X.to_numpy(None if is_numeric_frame(X) else object).T
-            except (TypeError, ValueError):  # Arrow refuses to round a long integer
+                X = _values_in_blocks(X)
+            except AttributeError:  # pandas has changed, and each column is read by itself
                 return None
         return X if X.dtype.kind in "biufOU" and X.dtype != np.longdouble else None
 
@@ -137,6 +138,31 @@ class ColumnsInMemory(Sequence[Column]):
         if is_pandas(X, "DataFrame") and is_numeric_frame(part := X.iloc[:, positions]):
             return part.to_numpy(float).T
         return None
+
+
+def _values_in_blocks(frame: Any) -> np.ndarray:
+    """Return a pandas frame's values with a row for each column. Dates are left as placeholders.
+
+    It reads the frame's blocks, since each public way takes longer than a row's prediction.
+    """
+    blocks = frame._mgr.blocks
+    if all(
+        isinstance(own := block.values, np.ndarray) and own.dtype.kind in "iuf" for block in blocks
+    ):
+        return frame.to_numpy().T
+    in_arrow = sys.modules["pandas"].arrays.ArrowExtensionArray
+    positions, values = [], []
+    for block in blocks:
+        positions += block.mgr_locs.as_array.tolist()
+        if isinstance(own := block.values, in_arrow):
+            values += own.__arrow_array__().to_pylist()
+        elif own.dtype.kind in "Mm" or (own.ndim == 2 and not isinstance(own, np.ndarray)):
+            values += [...] * own.size
+        else:
+            values += own.ravel().tolist()
+    whole = np.empty(frame.shape[::-1], object)
+    whole[positions] = np.fromiter(values, object, whole.size).reshape(whole.shape)
+    return whole
 
 
 class _Record(Mapping[Any, list[Any]]):
@@ -162,8 +188,11 @@ def plain_text(value: Any) -> str | None:
     """
     if type(value) not in _NUMBERS and type(value) not in _TRUTHS:
         return "" if type(value).__name__ == "NAType" else None
-    cell = as_cell(value)
-    return None if isinstance(cell, float) and abs(cell) >= EXACT_INTEGERS else as_text(cell)
+    if value is None or value != value:
+        return ""
+    if not isinstance(value, float | np.floating):
+        return str(value)
+    return as_text(number) if abs(number := float(value)) < EXACT_INTEGERS else None
 
 
 def table_of(X: Any, used: Collection[str] | None = None, keys: list[Any] | None = None) -> Table:
@@ -178,10 +207,9 @@ def table_of(X: Any, used: Collection[str] | None = None, keys: list[Any] | None
     require(are_distinct or len(set(keys)) == len(keys), "X names a column twice. Rename one.")
     lengths = {1 if isinstance(X, _Record) else len(X)}
     if isinstance(X, Mapping) and not isinstance(X, _Record):
-        for key in keys:
-            if not _is_column(X[key]):
-                raise ValueError(f"X[{key!r}] must be a column, as the others are.")
-        lengths = {len(X[key]) for key in keys}
+        for key in () if _LISTS.issuperset(map(type, X.values())) else keys:
+            require(_is_column(X[key]), f"X[{key!r}] must be a column, as the others are.")
+        lengths = set(map(len, X.values()))
     require(len(keys) > 0 and len(lengths) == 1, "X needs columns, all of one length.")
     require((length := lengths.pop()) > 0, "X has no rows. Give at least one.")
     positions = None if used is None else partial(_positions_of, names, tuple(used))
@@ -249,8 +277,6 @@ def column_of(values: Any) -> Column:
 
 def _listed(values: Any) -> Sequence[Any]:
     """Return a column's values as Python's objects."""
-    if isinstance(values, list | tuple):
-        return values
     # NumPy's own lists would turn dates in nanoseconds into integers.
     if isinstance(values, np.ndarray) and values.dtype.kind in "Mm":
         return list(values)
