@@ -18,10 +18,11 @@ TREES = {
     )
     for path in ROOT.rglob("*.py")
 }
-#: Modules that read the private state of scikit-learn's or argparse's own objects.
+#: Modules that read the private state of another library's own objects.
 FOREIGN = {
     "maxmargin.estimators.exchange.scikit_learn": "svm",
     "maxmargin.estimators.search.cross_validation": "scorer",
+    "maxmargin.tables.frames": "frame",
     "maxmargin.tables.read.workbook": "page",
 }
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}

@@ -328,7 +328,8 @@ def as_sparse(matrix: Any) -> Any:
     """Convert to CSR, as an array or a matrix according to scikit-learn's configuration."""
     kind = sp.csr_array if get_config().get("sparse_interface") == "sparray" else sp.csr_matrix
     if type(matrix) is np.ndarray and matrix.ndim == 2 and matrix.dtype == float:
-        matrix = csr_of_entries([(*(places := matrix.nonzero()), matrix[places])], matrix.shape)
+        rows, columns = matrix.nonzero()
+        matrix = csr_of_entries([(rows, columns, matrix[rows, columns])], matrix.shape)
     return kind(matrix)
 
 

@@ -51,7 +51,7 @@ class ColumnSet:
         )
         self._numeric, self._categorical = is_numeric.nonzero()[0], is_categorical.nonzero()[0]
         self._others = np.flatnonzero(~(is_numeric | is_categorical)).tolist()
-        numeric = [columns[at] for at in self._numeric]
+        numeric = [columns[at] for at in self._numeric.tolist()]
         self._fills, self._centers, self._scales, self._has_indicator = (
             np.array([getattr(column, name) for column in numeric])[:, None]
             for name in ("fill", "center", "scale", "has_indicator")
@@ -104,7 +104,7 @@ class ColumnSet:
             values = table.columns.numbers(self.positions(table)[own], table.origin.missing_numbers)
         values = np.full((len(own), len(table)), np.inf) if values is None else values
         if np.count_nonzero(np.isfinite(values)) < values.size:
-            for row in np.isinf(values).any(axis=1).nonzero()[0]:
+            for row in np.flatnonzero(np.isinf(values).any(axis=1)).tolist():
                 values[row] = alone(own[row]).numbers(self._columns[own[row]].name)
             is_missing = np.isnan(values)
             np.copyto(values, self._fills[part], where=is_missing)
@@ -132,7 +132,7 @@ class ColumnSet:
         if len(own) and isinstance(table.columns, ColumnsInMemory):
             values = table.columns.few_values(self.positions(table)[own])
         if values is None:
-            places = np.empty((len(own), len(table)), np.intp)
+            places: Indices = np.empty((len(own), len(table)), np.intp)
             return places, {at: row for row, at in enumerate(own.tolist())}
         found = [
             known.get(value if type(value) is str else plain_text(value), -1)
@@ -140,12 +140,14 @@ class ColumnSet:
             for value in row
         ]
         places = np.array(found).reshape(values.shape)
-        unmatched = (places < 0).any(axis=1).nonzero()[0].tolist() if -1 in found else []
+        unmatched = np.flatnonzero(places.min(axis=1) < 0).tolist() if -1 in found else []
         return places, {int(own[row]): row for row in unmatched}
 
     @lazy
     def _spellings(self) -> list[dict[str | None, int]]:
-        return [self._columns[at].plain_spellings(self._missing) for at in self._categorical]
+        return [
+            self._columns[at].plain_spellings(self._missing) for at in self._categorical.tolist()
+        ]
 
     @lazy
     def _category_starts(self) -> Indices:
