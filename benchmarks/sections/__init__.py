@@ -13,7 +13,7 @@ SECTIONS = {
     "compress": "the accuracy and the speed of compressed models",
     "formulations": "ν, one-class, linear and probability models against scikit-learn",
     "calibration": "the log-loss of probability=True, against scikit-learn",
-    "kernels": "the cost of composite and Matérn kernels beside RBF",
+    "kernels": "other kernels beside RBF, on one-hot tables and on fingerprints",
     "stalls": "BLAS's threads on an idle and a busy machine, and linear fits that are hard to end",
     "tuning": "SVCCV and SVRCV against GridSearchCV",
     "walk": "the default SVCCV and SVRCV, against scoring their whole grid",

@@ -57,6 +57,8 @@ DEVICES = {"device": "plain"} | {name: name for name in FUSED}
 IN_PYTHON = ("matern 1.2", "function", "precomputed")
 #: One seed in this many is also fitted as a precomputed matrix.
 PRECOMPUTED_EVERY = 8
+#: One seed in this many is also fitted on one-hot columns or on bits.
+CODED_EVERY = 7
 #: Sparse rows get this many columns, so that rare ones are not made dense.
 SPARSE_WIDTH = 1 << 13
 
@@ -101,7 +103,7 @@ class Case(NamedTuple):
         return f"{self.name}({self.params}) on {form} {self.data} {self.X.shape}, {self.path}"
 
 
-def draw(seed, fused=None, smoothed=SMOOTHED):
+def draw(seed, fused=None, smoothed=SMOOTHED, *, coded=False):
     random = np.random.default_rng(seed)
     name, path = (
         random.choice(KERNEL_ESTIMATORS),
@@ -117,6 +119,8 @@ def draw(seed, fused=None, smoothed=SMOOTHED):
     aside = np.random.default_rng([seed, 1])
     if is_mixed := aside.random() < MIXED_UNITS:
         kinds = [hostile_data.mixed_units, *kinds[1:]]
+    if coded:
+        kinds = [aside.choice([hostile_data.categories, hostile_data.fingerprints])]
     for kind in kinds[:1] if path == "large" else kinds:
         X = kind(random, X)
     y = signal > np.median(signal)
@@ -541,6 +545,9 @@ def judge(seed, fused=None, smoothed=SMOOTHED):
     if may_store and not faults and seed % PRECOMPUTED_EVERY == 0:
         faults = judge_case(as_precomputed(case, seed))[1]
         faults = faults and f"precomputed: {faults}"
+    if not (faults or fused) and seed % CODED_EVERY == 0:
+        faults = judge_case(coded := draw(seed, fused, smoothed, coded=True))[1]
+        faults = faults and f"{coded}: {faults}"
     return status, faults
 
 

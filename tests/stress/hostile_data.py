@@ -76,6 +76,25 @@ def scaled_flags(random, X):
     return np.c_[X, flags * steps - origins]
 
 
+def categories(random, X):
+    """Numbers beside one-hot groups that have a scale of either sign for each column."""
+    sizes = random.integers(2, 30, random.integers(2, 5))
+    flags = np.hstack([np.eye(size)[random.geometric(0.4, len(X)) % size] for size in sizes])
+    steps = 10 ** random.uniform(-2, random.choice([0, 1.5, 3]), flags.shape[1])
+    steps *= random.choice([1, random.choice([1, -1])], len(steps))
+    origins = random.choice([0, 1, 1e6]) * random.normal(size=len(steps))
+    return near_duplicates(random, np.c_[X, flags * steps - origins])
+
+
+def fingerprints(random, X):
+    """Bits of any density, with empty and repeated rows, and at times one value that is no bit."""
+    directions = random.normal(size=(X.shape[1], random.choice([32, 67, 300])))
+    bits = 1.0 * (X @ directions > random.uniform(-1, 3))
+    bits[random.integers(len(X))] = 0
+    bits[random.integers(len(X)), 0] = random.choice([1, 1, 0.5])
+    return bits * random.choice([1, 1, 0.1, 1e5])
+
+
 def mixed_units(random, X):
     """Columns in units of up to 1e13, at times with more columns of noise, or a distant origin."""
     X = np.c_[X, random.normal(size=(len(X), random.choice([0, 0, 3, 10])))]
