@@ -32,9 +32,28 @@ class InvertedIndex {
     });
   }
 
-  std::span<const Posting> find(Index column) const {
-    const Bucket& bucket = buckets_[locate(column)];
-    return {postings_.data() + bucket.begin, bucket.end - bucket.begin};
+  // Calls visit(i, postings) for each of the columns in turn. Buckets and then postings are
+  // prefetched for a run of columns, since one look-up after another would wait for memory twice.
+  template <class Visit>
+  void for_each_list(std::span<const Index> columns, Visit visit) const {
+    constexpr Index kRun = 32;
+    for (Index first = 0, count = columns.size(); first < count; first += kRun) {
+      const Index end = min(first + kRun, count);
+      for (Index i = first; i < end; ++i) __builtin_prefetch(&buckets_[home_of(columns[i])]);
+      struct {
+        Index i;
+        const Bucket* bucket;
+      } found[kRun];
+      Index kept = 0;
+      for (Index i = first; i < end; ++i) {
+        const Bucket& bucket = buckets_[locate(columns[i])];
+        __builtin_prefetch(postings_.data() + bucket.begin);
+        found[kept] = {i, &bucket};
+        kept += bucket.end > bucket.begin;
+      }
+      for (const auto [i, bucket] : std::span(found, kept))
+        visit(i, std::span(postings_.data() + bucket->begin, bucket->end - bucket->begin));
+    }
   }
 
  private:
@@ -51,10 +70,14 @@ class InvertedIndex {
         visit(t, table.rare_columns[e], table.rare_values[e]);
   }
 
+  std::size_t home_of(Index column) const {
+    return (std::uint64_t(column) * 0x9E3779B97F4A7C15u >> 32) & (buckets_.size() - 1);
+  }
+
   // Returns the column's bucket, or the empty one where it would go, by linear probing.
   std::size_t locate(Index column) const {
     const std::size_t mask = buckets_.size() - 1;
-    std::size_t at = (std::uint64_t(column) * 0x9E3779B97F4A7C15u >> 32) & mask;
+    std::size_t at = home_of(column);
     while (buckets_[at].column != column && buckets_[at].column != kEmpty) at = (at + 1) & mask;
     return at;
   }

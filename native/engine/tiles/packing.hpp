@@ -55,7 +55,7 @@ struct Sources {
     void resize(Index sources, Index parts) { of.resize(sources), store.resize(parts); }
   };
   struct Term {
-    Buffer<T> dense, bases;
+    Buffer<T> dense, bases;  // the first times `Table::factor`
     Buffer<std::uint8_t> bytes;
     Lists<NonZero> nonzeros;
     // The columns that have a non-zero, if they are worth prefetching.
@@ -88,8 +88,10 @@ struct Sources {
       Buffer<T> points(kBatch * width);
       for (Index first = part * kPart; first < end_of(part); first += kBatch) {
         const int count = min<Index>(kBatch, size() - first);
-        for (int s = 0; s < count; ++s)
+        for (int s = 0; s < count; ++s) {
+          rows.tables[0].prefetch(chosen, first + s);
           rows.tables[0].read(chosen[first + s], points.data() + s * width);
+        }
         all[first / kBatch] = Cluster<T>(points.data(), width, first, count);
       }
     });
@@ -121,12 +123,15 @@ struct Sources {
   void pack(const Table& table, Term& term, Index part) const {
     if (table.bits) return list_nibbles(table, term, part);
     if (table.skip_zeros) return list_nonzeros(table, term, part);
+    const T factor = table.factor();
     for (Index s = part * kPart; s < end_of(part); ++s) {
       if (table.in_bytes)
         write_bytes(table, chosen[s], kByteShift, term.bytes.data() + s * 4 * table.words());
       if (table.levels) continue;
       table.prefetch(chosen, s);
-      table.read(chosen[s], term.dense.data() + s * table.width);
+      T* row = term.dense.data() + s * table.width;
+      table.read(chosen[s], row);
+      for (Index k = 0, width = table.width; k < width; ++k) row[k] *= factor;
       term.bases[s] = table.base(chosen[s]);
     }
   }
@@ -151,7 +156,7 @@ struct Sources {
   void list_used_columns(const Table& table, Term& term) const {
     // In a narrower panel nearly all are used, and the hardware prefetches them.
     constexpr Index kLeastWidth = 64;
-    if (!table.skip_zeros || table.has_rare() || table.width < kLeastWidth) return;
+    if (!table.skip_zeros || table.width < kLeastWidth) return;
     std::vector<std::uint8_t> is_used(table.width);
     for (const auto nonzeros : term.nonzeros.of)
       for (const NonZero& each : nonzeros) is_used[each.column] = true;
@@ -263,10 +268,10 @@ struct Targets {
     Buffer<std::uint8_t> bytes(table.in_bytes ? 4 * table.words() : 0);
     for (Index i = 0, at = c * chunk; i < round_up(count, panel); ++i, ++at) {
       const Index row = part[min(i, count - 1)];
+      table.prefetch(part, i);
       if (table.bits) {
         scatter_nibbles(table, term, row, at);
       } else if (table.skip_zeros) {
-        table.prefetch(part, i);
         scatter_nonzeros(table, term, row, at);
       } else if (table.levels) {
         constexpr Index strip = kStrip<std::int32_t>;
@@ -283,7 +288,6 @@ struct Targets {
             table.primitive == Primitive::kDot ? lost : level_norm(table, row) - 2 * lost;
       } else {
         constexpr Index strip = kStrip<T>;
-        table.prefetch(part, i);
         table.read(row, term.strips.data() + at / strip * strip * table.width + at % strip, strip);
         term.bases[at] = table.base(row);
       }

@@ -50,11 +50,7 @@ struct TermTile {
   T* out;  // [source][target]
 
   void compute() const {
-    if (table.bits) {
-      const bool is_product =
-          table.primitive == Primitive::kDot || table.primitive == Primitive::kMinimum;
-      return is_product ? counted_ones<false>() : counted_ones<true>();
-    }
+    if (table.bits) return table.is_distance() ? counted_ones<true>() : counted_ones<false>();
     if (table.levels)
       return table.in_bytes ? exact_products<kByteProducts>() : exact_products<false>();
     if (table.skip_zeros) return panel == kStrip<T> ? sparse_sums<2>() : sparse_sums<8>();
@@ -63,10 +59,20 @@ struct TermTile {
                  [&]<Primitive p>() { dense_sums<p>(); });
   }
 
+  // Computes a distance between rows of zeros and ones from the tile of their dot products.
+  void differences_from(const T* shared) const {
+    const auto* ones = target.ones.data() + first_target;
+    T own_ones[kPanel<T>];
+    for (Index t = 0; t < kPanel<T>; ++t) own_ones[t] = std::int32_t(ones[t]);
+    for (int s = 0; s < batch.count; ++s) {
+      const T own = source.ones[batch.members[s]];
+      for (Index t = 0, at = s * kPanel<T>; t < kPanel<T>; t += lanes, at += lanes)
+        store(out + at, load(own_ones + t) + own - 2 * load(shared + at));
+    }
+  }
+
  private:
   static constexpr int lanes = kLanes<T>;
-
-  T factor() const { return table.is_expanded() ? -2 : 1; }
 
   // Calls visit<group>(g) for each group of the batch's sources, of which g is the first. The last
   // group may be smaller. Two or three sources take as long as four, as each sum waits for itself.
@@ -113,7 +119,6 @@ struct TermTile {
     }
     const T* strip = target.strips.data() + (first_target + begin) * width + run * kStrip<T>;
     const T* bases = target.bases.data() + first_target + begin;
-    const T scale = factor();
     T* to = out + g * stride + begin;
     for (T* const last = to + (end - begin); to < last; to += kStrip<T>, bases += kStrip<T>) {
       Vec<T> sums[group][2] = {};
@@ -132,7 +137,7 @@ struct TermTile {
 #pragma GCC unroll 6
         for (int s = 0; s < group; ++s) {
           T* at = to + s * stride + v * lanes;
-          store(at, sums[s][v] * scale + (is_first ? base + own[s] : load(at)));
+          store(at, sums[s][v] + (is_first ? base + own[s] : load(at)));
         }
       }
     }
@@ -156,7 +161,7 @@ struct TermTile {
     const T* columns = target.strips.data() + first_target * table.width;
     const T* bases = target.bases.data() + first_target;
     const auto* lists = source.nonzeros.of.data();
-    const T scale = factor();
+    const T scale = table.factor();
     const std::span<const std::int32_t> used = source.used_columns;
     const bool has_next = (first_target + panel) * table.width < Index(target.strips.size());
     const T* next = has_next ? columns + panel * table.width : columns;
@@ -167,7 +172,7 @@ struct TermTile {
         for (Index t = 0; t < vectors * lanes; t += 64 / sizeof(T))
           __builtin_prefetch(next + Index{used[i]} * vectors * lanes + t, 0, 2);
       Vec<T> sums[vectors] = {};
-      for (const auto [column, value] : lists[member]) {
+      for (const auto& [column, value] : lists[member]) {
         const T* y = columns + Index{column} * vectors * lanes;
 #pragma GCC unroll 8
         for (int v = 0; v < vectors; ++v)
@@ -297,20 +302,23 @@ struct TermTile {
 // `Table::base` from the rare columns in which both are non-zero.
 template <class T>
 void add_overlaps(const Table& table, Index row, const InvertedIndex<T>& index, T* out) {
+  const Index first = table.rare_starts[row], count = table.rare_starts[row + 1] - first;
+  const double* values = table.rare_values + first;
   with_summand(table.primitive, [&]<Primitive p>() {
-    for (Index e = table.rare_starts[row]; e < table.rare_starts[row + 1]; ++e) {
-      const T x = table.rare_values[e];
-      for (const auto [target, y] : index.find(table.rare_columns[e])) {
-        if constexpr (p == Primitive::kDot || p == Primitive::kMinimum)
-          out[target] += summand<p>(x, y);
-        else if constexpr (p == Primitive::kSquaredDistance)
-          out[target] -= 2 * x * y;
-        else if constexpr (p == Primitive::kManhattan)
-          out[target] -= 2 * summand<Primitive::kExpandedManhattan>(x, y);
-        else
-          out[target] += summand<p>(x, y) - (summand<p>(x, T(0)) + summand<p>(T(0), y));
-      }
-    }
+    index.for_each_list(
+        {table.rare_columns + first, std::size_t(count)}, [&](Index e, auto postings) {
+          const T x = values[e];
+          for (const auto& [target, y] : postings) {
+            if constexpr (p == Primitive::kDot || p == Primitive::kMinimum)
+              out[target] += summand<p>(x, y);
+            else if constexpr (p == Primitive::kSquaredDistance)
+              out[target] -= 2 * x * y;
+            else if constexpr (p == Primitive::kManhattan)
+              out[target] -= 2 * summand<Primitive::kExpandedManhattan>(x, y);
+            else
+              out[target] += summand<p>(x, y) - (summand<p>(x, T(0)) + summand<p>(T(0), y));
+          }
+        });
   });
 }
 

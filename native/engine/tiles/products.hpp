@@ -86,10 +86,10 @@ inline void add_run(Index column, std::span<const typename Coefficients<T>::Entr
 }
 
 // Adds one batch's products to the sums. rows[slot] points at a source's kernel values with `width`
-// targets from `at`.
+// targets from `at`. Inlined, its loop would run out of registers.
 template <class T>
-void add_batch(const typename Coefficients<T>::Part& part, const T* const* rows, const Sums& sums,
-               Index at, Index width) {
+[[gnu::noinline]] void add_batch(const typename Coefficients<T>::Part& part, const T* const* rows,
+                                 const Sums& sums, Index at, Index width) {
   const Index count = min(width, sums.targets - at);
   part.for_each([&](Index column, auto entries) {
     if (width == kStrip<T>) {

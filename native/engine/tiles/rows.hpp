@@ -93,8 +93,14 @@ struct Table {
            primitive == Primitive::kChiSquared;
   }
   bool has_rare() const { return rare_starts != nullptr; }
-  bool is_expanded() const {
-    return primitive == Primitive::kExpandedDistance || primitive == Primitive::kExpandedManhattan;
+  bool is_distance() const {
+    return primitive != Primitive::kDot && primitive != Primitive::kMinimum;
+  }
+  // Returns the factor on the sum of the summands: −2 in an expanded distance.
+  double factor() const {
+    return primitive == Primitive::kExpandedDistance || primitive == Primitive::kExpandedManhattan
+               ? -2
+               : 1;
   }
   Index bit_words() const { return ceil_div(width, 64); }
   const std::uint64_t* bits_of(Index row) const { return bits + row * bit_words(); }
@@ -105,14 +111,20 @@ struct Table {
   // Returns the number of 32-bit words that hold a row's levels.
   Index words() const { return ceil_div(width, in_bytes ? 4 : 2); }
 
-  // Prefetches a row a little after chosen[at], since chosen rows lie far apart in memory.
-  void prefetch(std::span<const Index> chosen, Index at) const {
-    constexpr Index kAhead = 4, kLine = 8;
-    if (at + kAhead >= Index(chosen.size())) return;
-    const Index row = chosen[at + kAhead];
-    __builtin_prefetch(norms + row);
-    for (Index k = 0; k < min(width, 16 * kLine); k += kLine)
-      __builtin_prefetch(dense + row * width + k);
+  // Prefetches a row a little after chosen[at], since chosen rows lie far apart in memory. Unless
+  // it is inlined, GCC takes it for a function without effect, and drops the call.
+  [[gnu::always_inline]] void prefetch(std::span<const Index> chosen, Index at) const {
+    constexpr Index kLine = 64, kMostBytes = 16 * kLine;
+    const Index bytes = bits ? 8 * bit_words() : levels ? 4 * level_pairs() : 8 * width;
+    const Index ahead = at + (bytes <= 4 * kLine ? 12 : 4);
+    if (ahead >= Index(chosen.size()) || bytes == 0) return;
+    const void* all = dense;
+    if (levels) all = levels;
+    if (bits) all = bits;
+    const char* row = static_cast<const char*>(all) + chosen[ahead] * bytes;
+    __builtin_prefetch(norms + chosen[ahead]);
+    for (Index k = 0; k < min(bytes, kMostBytes); k += kLine) __builtin_prefetch(row + k);
+    __builtin_prefetch(row + bytes - 1);
   }
 
   // Writes a row's dense columns, less the center, `stride` apart.

@@ -70,6 +70,13 @@ void find_overlaps(const Sources<T>& sources, const Targets<T>& targets, const B
   }
 }
 
+// Returns whether a term is a distance between the same zeros and ones of which an earlier term is
+// the dot product, as in Tanimoto's kernel.
+inline bool follows_from(const Table& term, const Table& earlier) {
+  return term.bits && term.bits == earlier.bits && term.quantum == 1 && term.is_distance() &&
+         !earlier.is_distance();
+}
+
 // Computes a tile's terms into its first registers. `overlaps` points at the tile's first target in
 // the output of `find_overlaps`.
 template <class T>
@@ -79,9 +86,12 @@ void compute_terms(const Sources<T>& sources, const Targets<T>& targets, const B
   for (std::size_t term = 0; term < targets.terms.size(); ++term) {
     const Table& table = sources.rows.tables[term];
     T* out = registers + term * kBatch * panel;
-    TermTile<T>{table, sources, sources.terms[term], targets.terms[term], batch, first_target,
-                panel, out}
-        .compute();
+    const TermTile<T> tile{
+        table, sources, sources.terms[term], targets.terms[term], batch, first_target, panel, out};
+    if (term > 0 && follows_from(table, sources.rows.tables[term - 1]))
+      tile.differences_from(out - kBatch * panel);
+    else
+      tile.compute();
     const T* own = table.has_rare() ? overlaps + term * kBatch * span : nullptr;
     if (own) add_rare(table, batch.count, panel, own, span, out);
     if constexpr (std::is_same_v<T, double>)
