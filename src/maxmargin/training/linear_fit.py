@@ -137,7 +137,8 @@ def _solve_all(
                 control.report(int(steps), violation)
                 if not is_optimal(violation, primal, dual, control.tol):
                     rest.append(first + at)
-                    starts[first + at] = Progress(batch.w[at], batch.beta[at], int(steps))
+                    if budget.is_resumed:
+                        starts[first + at] = Progress(batch.w[at], batch.beta[at], int(steps))
     rest += range(len(w), task.problems)
     w += [None] * (task.problems - len(w))
     statuses = np.full(task.problems, _OPTIMAL)

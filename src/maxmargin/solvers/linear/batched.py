@@ -72,6 +72,8 @@ class Budget(NamedTuple):
     newton_steps: int = 0
     #: Whether the Newton systems are solved through X Xᵀ rather than XᵀX.
     is_wide: bool = False
+    #: Whether the general solver carries on from an unfinished problem, and does not start afresh.
+    is_resumed: bool = False
 
     @property
     def at_once(self) -> int:
@@ -116,7 +118,7 @@ def l2_budget(design: Design, n_problems: int, smooth: bool) -> Budget:
 def l1_budget(design: Design) -> Budget:
     """Return the limits of a problem with the L1 penalty, which counts its work as it goes."""
     work = _USUAL_L1_PASSES * _pass_work(design)
-    return Budget(work, work, newton_steps=_MOST_STEPS)
+    return Budget(work, work, newton_steps=_MOST_STEPS, is_resumed=True)
 
 
 def joint_budget(design: Design, n_classes: int) -> Budget:
@@ -127,7 +129,7 @@ def joint_budget(design: Design, n_classes: int) -> Budget:
     newton, work = _USUAL_JOINT_STEPS * step, _USUAL_JOINT_PASSES * one_pass
     most = int(min(MOST_WORK / one_pass, _MOST_JOINT_PASSES))
     if newton >= MOST_WORK:
-        return Budget(work, work, most, most)
+        return Budget(work, work, most, most, is_resumed=True)
     passes, steps = newton / one_pass, int(min(2 * MOST_WORK / step, _MOST_STEPS))
     least = int(_TRIAL_FRACTION * passes)
     return Budget(newton, newton, least, min(int(passes), most), passes, steps)

@@ -69,7 +69,7 @@ class LinearSolution(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Where the batched solver left a problem that it did not certify."""
+    """Where the batched solver left a problem, for the general solver to carry on from."""
 
     w: Floats
     beta: Floats
@@ -89,10 +89,9 @@ def solve_problem(
     """Minimize ½‖w‖² + loss(X w), or with `is_l1`, ‖w‖₁ + loss(X w) for a squared loss.
 
     `constant` is the value of the last column if that carries the intercept, and otherwise 0.
-    `progress` is carried on from, except where the batch has failed with the same methods as here.
     """
     random, origin, spent = np.random.default_rng(seed), _origin(design, loss), 0
-    if progress and (is_l1 or not isinstance(loss, Box)) and np.isfinite(progress.w).all():
+    if progress and np.isfinite(progress.w).all():
         origin, spent = Iterate(progress.w, progress.beta, np.inf), progress.iterations
     penalty, certifier = (l1_penalty, certify_l1) if is_l1 else (l2_penalty, certify_l2)
 
