@@ -163,14 +163,19 @@ struct BoxStep {
   const double *squared_norms, *target, *lower, *upper, *ridge;
   double epsilon;
   double *beta, *w;
-  // The intercept acts as one more feature, which is constant and whose square is `intercept_rate`.
-  // Each step moves `intercept` by that rate times its change of β.
-  double intercept_rate = 0, intercept = 0;
+  // An intercept acts as one more feature, which is constant and whose square is `intercept_rate`.
+  // Each step moves it by that rate times its change of β. If `is_split`, the variables that cannot
+  // be positive have the second intercept to themselves.
+  double intercept_rate = 0, intercepts[2] = {};
+  bool is_split = false;
   // A step goes this many times its optimal length.
   double relaxation = 1;
 
+  int group_of(Index i) const { return is_split && !(upper[i] > 0); }
+
   double operator()(Index i) {
     const Row x = rows[i];
+    double& intercept = intercepts[group_of(i)];
     const double old = beta[i], gradient = target[i] - x.times(w) - intercept - ridge[i] * old;
     const double up = old < upper[i] ? gradient - (old >= 0 ? epsilon : -epsilon) : -kInfinity;
     const double down = old > lower[i] ? -gradient - (old <= 0 ? epsilon : -epsilon) : -kInfinity;

@@ -1,7 +1,5 @@
 // The `linear` extension module: the inner loops of the linear solvers, which keep w explicitly.
 // Arrays with several columns arrive flattened by rows.
-#include <nanobind/stl/pair.h>
-
 #include "common/arrays.hpp"
 #include "linear/l1_problem.hpp"
 #include "linear/l2_problem.hpp"
@@ -175,23 +173,29 @@ auto sweep_box(const Rows& rows, In norms, In target, In lower, In upper, In rid
                                    ridge.data(), epsilon, beta.data(), w.data()});
 }
 
-// Runs one pass of dual coordinate descent with an intercept b in the scores. Each step moves b by
-// `intercept_rate` times its change of β. Returns the KKT violation and b.
-std::pair<double, double> sweep_box_with_intercept(const Rows& rows, In norms, In target, In lower,
-                                                   In upper, In ridge, double epsilon,
-                                                   double intercept_rate, Out beta, Out w,
-                                                   double intercept, Sweeps& sweeps) {
+// Runs one pass of dual coordinate descent on a problem in which each of one or two groups of β must
+// reach its entry of `sums`, and has an intercept in its scores. Returns the KKT violation.
+double sweep_box_with_sums(const Rows& rows, In norms, In target, In lower, In upper, In ridge,
+                           double epsilon, In sums, double intercept_rate, Out beta, Out w,
+                           Out intercepts, Sweeps& sweeps) {
+  const Index groups = sums.size();
   require(sweeps.size == rows.count, "the sweeps are for other rows");
+  require(groups == 1 || groups == 2, "there must be one or two groups");
   require_size(rows.count, norms, target, lower, upper, ridge, beta);
   require_size(rows.features, w);
-  BoxStep step{rows,    norms.data(), target.data(), lower.data(),   upper.data(), ridge.data(),
-               epsilon, beta.data(),  w.data(),      intercept_rate, intercept};
-  // The method of multipliers: after each sweep, what is left of Σβ moves b once more.
-  const auto after_sweep = [&] {
-    step.intercept += intercept_rate * std::reduce(beta.data(), beta.data() + rows.count);
-  };
-  const double violation = sweeps.pass(rows, step, after_sweep);
-  return {violation, step.intercept};
+  require_size(groups, intercepts);
+  BoxStep step{rows,    norms.data(), target.data(), lower.data(),  upper.data(), ridge.data(),
+               epsilon, beta.data(),  w.data(),      intercept_rate};
+  step.is_split = groups == 2;
+  std::copy_n(intercepts.data(), groups, step.intercepts);
+  // The method of multipliers: after each sweep, what a sum misses by moves its intercept once more.
+  const double violation = sweeps.pass(rows, step, [&] {
+    double totals[2] = {};
+    for (Index i = 0; i < rows.count; ++i) totals[step.group_of(i)] += beta(i);
+    for (Index g = 0; g < groups; ++g) step.intercepts[g] += intercept_rate * (totals[g] - sums(g));
+  });
+  std::copy_n(step.intercepts, groups, intercepts.data());
+  return violation;
 }
 
 // Runs one pass on Crammer and Singer's problem, and returns the KKT violation.
@@ -282,9 +286,9 @@ void define(nb::module_& module) {
       .def("squared_norms", squared_norms, in_place("norms"), ReleaseGil())
       .def("sweep_box", sweep_box, "norms"_a, "target"_a, "lower"_a, "upper"_a, "ridge"_a,
            "epsilon"_a, in_place("beta"), in_place("w"), "sweeps"_a, ReleaseGil())
-      .def("sweep_box_with_intercept", sweep_box_with_intercept, "norms"_a, "target"_a, "lower"_a,
-           "upper"_a, "ridge"_a, "epsilon"_a, "intercept_rate"_a, in_place("beta"), in_place("w"),
-           "intercept"_a, "sweeps"_a, ReleaseGil())
+      .def("sweep_box_with_sums", sweep_box_with_sums, "norms"_a, "target"_a, "lower"_a, "upper"_a,
+           "ridge"_a, "epsilon"_a, "sums"_a, "intercept_rate"_a, in_place("beta"), in_place("w"),
+           in_place("intercepts"), "sweeps"_a, ReleaseGil())
       .def("sweep_simplex", sweep_simplex, "norms"_a, "cost"_a, "labels"_a, "classes"_a,
            in_place("beta"), in_place("w"), "sweeps"_a, ReleaseGil())
       .def("with_constant", with_constant, "constant"_a, "threads"_a);

@@ -5,6 +5,7 @@ from sklearn.datasets import load_breast_cancer
 
 from maxmargin.optim.control import Control
 from maxmargin.optim.problem import DualProblem
+from maxmargin.solvers.linear import interior_point
 from maxmargin.solvers.linear.interior_point import interior_point_start
 
 KINDS = ["classification", "regression", "novelty", "nu-margin", "nu-tube"]
@@ -50,6 +51,21 @@ def test_start_is_feasible_and_meets_the_kkt_conditions(kind, C, scales):
     for group in groups_of(problem):
         assert beta[group].sum() == pytest.approx(problem.start[group].sum(), abs=1e-12 * C)
         assert up[group].max() - down[group].min() <= 1e-4 * max(1, np.abs(scores).max())
+
+
+@pytest.mark.parametrize("kind", ["novelty", "nu-margin"])
+def test_an_optimum_of_zero_needs_no_interior_point(kind, monkeypatch):
+    monkeypatch.delattr(interior_point, "InteriorPoint")
+    rng = np.random.default_rng(0)
+    # One-hot columns are dependent, and a rare one forces its rows' β onto a bound.
+    X = np.c_[rng.normal(size=(400, 3)), np.eye(3)[rng.integers(3, size=400)] - 1 / 3]
+    X = np.c_[X, np.arange(400) == 0]
+    problem = formulate(kind, X[:, 0] + 4 * rng.normal(size=400), 1.0)
+    beta = interior_point_start(X, problem, Control(tol=1e-3))
+    assert ((problem.lower <= beta) & (beta <= problem.upper)).all()
+    assert beta @ X == pytest.approx(0, abs=1e-11)
+    for group in groups_of(problem):
+        assert beta[group].sum() == pytest.approx(problem.start[group].sum(), abs=1e-12)
 
 
 def test_unscaled_breast_cancer_closes_the_gap():

@@ -31,8 +31,12 @@ from maxmargin.optim.newton_step import (
 )
 from maxmargin.optim.problem import DualProblem
 
-#: The most passes spent on a start for SMO. Beyond these, SMO itself makes faster progress.
+#: The passes spent on a start for SMO. Beyond these, SMO itself makes faster progress.
 _START_PASSES = 10
+#: But SMO is slow among many free variables, so there is one more pass for every so many of them.
+_FREE_PER_PASS = 12
+#: The most passes, however many variables are free.
+_MOST_START_PASSES = 100
 #: The square of the constant feature that carries the intercept, relative to the median squared
 #: norm of a row.
 _INTERCEPT_FEATURE = 0.1
@@ -74,21 +78,24 @@ def coordinate_descent(
 def descent_start(
     design: Design, norms: Floats, problem: DualProblem, control: Control
 ) -> DualProblem:
-    """Return a linear kernel's soft-margin problem with a start near its optimum.
+    """Return a linear kernel's problem, whose box is finite, with a start near its optimum.
 
     The start comes from a few passes of coordinate descent, with the method of multipliers for the
-    constraint Σβ = 0. `norms` are the squared norms of the rows.
+    constraints on the sums of β. `norms` are the squared norms of the rows.
     """
     chosen, norms = np.ascontiguousarray(problem.rows, np.int64), norms[problem.rows]
     rows, sweeps = design.rows.among(chosen), native.Sweeps(problem.size, control.tol / 4, 0)
     given = norms, problem.target, problem.lower, problem.upper, problem.ridge, problem.epsilon
-    beta, w, intercept = np.zeros(problem.size), np.zeros(design.n_features), 0.0
-    constant_square = _INTERCEPT_FEATURE * np.median(norms)
-    for _ in range(_START_PASSES):
-        violation, intercept = rows.sweep_box_with_intercept(
-            *given, constant_square, beta, w, intercept, sweeps
-        )
-        if violation <= control.tol / 4 or control.out_of_time():
+    sums = np.array([problem.start[group].sum() for group in problem.groups()])
+    rate = _INTERCEPT_FEATURE * np.median(norms)
+    beta, w, intercepts = np.zeros(problem.size), np.zeros(design.n_features), -rate * sums
+    for passes in range(1, _MOST_START_PASSES + 1):
+        violation = rows.sweep_box_with_sums(*given, sums, rate, beta, w, intercepts, sweeps)
+        # A ν-SVC is judged in units of its margin, which is half the distance of its intercepts.
+        unit = abs(intercepts[0] - intercepts[1]) / 2 if problem.kind == "nu-margin" else 1.0
+        if not violation > unit * control.tol / 4 or control.out_of_time():
+            break
+        if (passes - _START_PASSES) * _FREE_PER_PASS >= np.count_nonzero(is_free(problem, beta)):
             break
     return starting_near(problem, beta) if np.isfinite(w).all() else problem
 

@@ -20,6 +20,7 @@ from maxmargin.optim.design import Design, inner
 from maxmargin.optim.feasible_points import starting_near
 from maxmargin.optim.newton_step import LinearMap, inverse_of, normal_root
 from maxmargin.optim.problem import DualProblem
+from maxmargin.solvers.linear.zero_optimum import zero_optimum
 
 #: The method stops at this relative gap, which is about the least that float64 allows.
 _RELATIVE_GAP = 1e-12
@@ -178,14 +179,13 @@ def interior_point_start(
     # nearly parallel to those of the constraints.
     points = np.asarray(X[problem.rows], dtype=float)
     mean = points.mean(axis=0)
-    method = InteriorPoint(
-        Design(np.column_stack([points - mean, *groups]), threads),
-        problem,
-        ridge=np.r_[np.ones_like(mean), np.zeros_like(sums)],
-        shift=np.r_[-sums.sum() * mean, sums],
-        control=control,
-    )
-    with _blas.one_thread(max(method.design.matrix.shape) * method.design.n_features):
+    design = Design(np.column_stack([points - mean, *groups]), threads)
+    ridge, shift = np.r_[np.ones_like(mean), np.zeros_like(sums)], np.r_[-sums.sum() * mean, sums]
+    with _blas.one_thread(max(design.matrix.shape) * design.n_features):
+        is_homogeneous = not (problem.target.any() or problem.epsilon)
+        if is_homogeneous and (beta := zero_optimum(design, problem, shift, control)) is not None:
+            return starting_near(problem, beta).start
+        method = InteriorPoint(design, problem, ridge, shift, control)
         for _ in method.steps():
             if control.out_of_time():
                 return problem.start.copy()
