@@ -38,6 +38,7 @@ class L1Problem {
       idle = violation < 0.9 * best || objective < lowest * (1 - 1e-10) ? 0 : idle + 1;
       best = min(best, violation), lowest = min(lowest, objective);
       choose_working_set(length);
+      if (working_set_.empty()) break;
       length = take_step(solve_model(max(kModelAccuracy * violation, budget_.tol / 4)));
     }
     std::copy_n(beta_.begin(), n_, beta);
@@ -63,7 +64,7 @@ class L1Problem {
   // The Hessian is computed at once if that costs at most this many passes over the working set.
   static constexpr double kCheapPasses = 10;
   // The most passes over the working set in one step.
-  static constexpr double kMostPasses = 300;
+  static constexpr double kMostPasses = 100;
   // This fraction of the Hessian's diagonal keeps rounding from moving w where columns are
   // dependent.
   static constexpr double kDamping = 1e-9;

@@ -27,36 +27,32 @@ class Lasso {
 
   // Runs coordinate descent on the columns of X, and returns whether it reached the goal.
   bool solve_by_columns(const Rows& columns, const Values& weights, Index most_passes) {
-    // `image` is diag(weights) X (v − start).
-    Values diagonal(size_, 0), image(columns.features, 0);
-    for (Index j = 0; j < size_; ++j)
-      columns[j].for_each([&](Index i, double x) { diagonal[j] += weights[i] * x * x; });
-    const auto slope = [&](Index j) {
-      work += columns[j].work();
-      return correlation_[j] - columns[j].times(image.data());
-    };
-    const auto move = [&](Index j, double step) {
-      work += columns[j].work();
-      double* __restrict to = image.data();
-      const double* __restrict scale = weights.data();
-      columns[j].for_each([=](Index i, double x) { to[i] += step * x * scale[i]; });
-    };
-    return descend(most_passes, diagonal, slope, move);
+    // With H = F Fᵀ, this is the dual of an ε-insensitive loss on the rows of F, without bounds.
+    const ScaledColumns factor(columns, weights.data());
+    const Rows& rows = factor.rows;
+    const Values lower(size_, -kInfinity), upper(size_, kInfinity), ridge(size_, 0);
+    Values norms(size_), image(rows.features + 1, 0);
+    for (Index j = 0; j < size_; ++j) norms[j] = rows[j].squared_norm();
+    BoxStep step{rows, norms.data(), correlation_.data(), lower.data(), upper.data(), ridge.data(),
+                 1,    v.data(),     image.data()};
+    Sweeps sweeps(size_, goal_, 0);
+    for (Index pass = 0; pass < most_passes; ++pass) {
+      work += 2 * rows.work();
+      if (sweeps.pass(rows, step) <= goal_) return true;
+    }
+    return false;
   }
 
   // Solves with H given: coordinate descent finds the signs, and Newton steps the sizes. A fraction
   // `damping` of H's diagonal is added to it.
   void solve_directly(const WeightedGram& gram, double damping) {
-    Values diagonal(size_);
     hessian_.resize(size_ * size_);
     for (Index j = 0; j < size_; ++j) {
       for (Index k = 0; k < size_; ++k) hessian_[j * size_ + k] = gram.symmetric(j, k);
-      diagonal[j] = hessian_[j * size_ + j] *= 1 + damping;
+      hessian_[j * size_ + j] *= 1 + damping;
     }
-    const auto slope = [&](Index j) { return correlation_[j]; };
-    const auto move = [&](Index j, double step) { subtract_column(j, step, correlation_); };
     for (int round = 0; round < kRounds; ++round) {
-      if (descend(kLeastPasses + size_ / kSizePerPass, diagonal, slope, move)) return;
+      if (descend(kLeastPasses + size_ / kSizePerPass)) return;
       for (int solve = 0; solve < kMostSolves && !step_on_support(); ++solve) continue;
     }
   }
@@ -71,24 +67,23 @@ class Lasso {
   static constexpr Index kLeastPasses = 3;
   static constexpr Index kSizePerPass = 30;
 
-  // Steps on each coordinate in random order, and returns whether a pass met the goal. slope(j)
-  // is the correlation at v, and move(j, step) records a step.
-  template <class Slope, class Move>
-  bool descend(Index most_passes, const Values& diagonal, Slope&& slope, Move&& move) {
+  // Runs coordinate descent with H given, and returns whether a pass met the goal.
+  bool descend(Index most_passes) {
     std::vector<Index> order(size_);
     std::iota(order.begin(), order.end(), 0);
     for (Index pass = 0; pass < most_passes; ++pass) {
       shuffle(order, random_);
       double worst = 0;
       for (const Index j : order) {
-        const double correlation = slope(j), violation = subgradient_violation(v[j], correlation);
+        const double correlation = correlation_[j],
+                     violation = subgradient_violation(v[j], correlation);
         if (!(violation > 0)) continue;
         worst = max(worst, violation);
-        const double aim = correlation + diagonal[j] * v[j], excess = std::abs(aim) - 1;
+        const double diagonal = hessian_[j * size_ + j];
+        const double aim = correlation + diagonal * v[j], excess = std::abs(aim) - 1;
         // A feature of no row with curvature has only its penalty.
-        const double best =
-            excess > 0 && diagonal[j] > 0 ? std::copysign(excess, aim) / diagonal[j] : 0;
-        move(j, best - std::exchange(v[j], best));
+        const double best = excess > 0 && diagonal > 0 ? std::copysign(excess, aim) / diagonal : 0;
+        subtract_column(j, best - std::exchange(v[j], best), correlation_);
       }
       if (worst <= goal_) return true;
     }

@@ -1,4 +1,5 @@
-// Copies of the data matrix in another form: transposed, compressed, or without its empty columns.
+// Copies of the data matrix in another form: transposed, scaled, compressed, or without its empty
+// columns.
 #pragma once
 
 #include <bit>
@@ -55,6 +56,36 @@ class Transposed {
       });
   }
 
+  Buffer<double> values_;
+  Buffer<Column> columns_;
+  Buffer<Index> starts_;
+};
+
+// The matrix X diag(√weights), which owns its values. Entries whose weight is zero are left out,
+// and in a dense matrix their columns are.
+class ScaledColumns {
+ public:
+  ScaledColumns(const Rows& from, const double* weights) : starts_(from.count + 1, 0) {
+    Buffer<double> roots(from.features);
+    for (Index j = 0; j < from.features; ++j) roots[j] = std::sqrt(weights[j]);
+    Index room = 1, at = 0;
+    for (Index i = 0; i < from.count; ++i) room += from[i].size;
+    values_.resize(room), columns_.resize(from.starts ? room : 0);
+    for (Index i = 0; i < from.count; starts_[++i] = at)
+      from[i].for_each([&](Index j, double x) {
+        values_[at] = roots[j] * x;
+        if (from.starts) columns_[at] = j;
+        at += roots[j] > 0;
+      });
+    rows = from.starts
+               ? Rows{values_.data(), columns_.data(), starts_.data(), from.count, from.features}
+               : Rows{values_.data(), nullptr, nullptr, from.count, starts_[1]};
+  }
+  ScaledColumns(const ScaledColumns&) = delete;
+
+  Rows rows;
+
+ private:
   Buffer<double> values_;
   Buffer<Column> columns_;
   Buffer<Index> starts_;

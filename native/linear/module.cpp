@@ -173,8 +173,8 @@ auto sweep_box(const Rows& rows, In norms, In target, In lower, In upper, In rid
                                    ridge.data(), epsilon, beta.data(), w.data()});
 }
 
-// Runs one pass of dual coordinate descent on a problem in which each of one or two groups of β must
-// reach its entry of `sums`, and has an intercept in its scores. Returns the KKT violation.
+// Runs one pass of dual coordinate descent on a problem in which each of one or two groups of β
+// must reach its entry of `sums`, and has an intercept in its scores. Returns the KKT violation.
 double sweep_box_with_sums(const Rows& rows, In norms, In target, In lower, In upper, In ridge,
                            double epsilon, In sums, double intercept_rate, Out beta, Out w,
                            Out intercepts, Sweeps& sweeps) {
@@ -184,11 +184,12 @@ double sweep_box_with_sums(const Rows& rows, In norms, In target, In lower, In u
   require_size(rows.count, norms, target, lower, upper, ridge, beta);
   require_size(rows.features, w);
   require_size(groups, intercepts);
-  BoxStep step{rows,    norms.data(), target.data(), lower.data(),  upper.data(), ridge.data(),
-               epsilon, beta.data(),  w.data(),      intercept_rate};
+  BoxStep step{rows,         norms.data(), target.data(), lower.data(), upper.data(),
+               ridge.data(), epsilon,      beta.data(),   w.data(),     intercept_rate};
   step.is_split = groups == 2;
   std::copy_n(intercepts.data(), groups, step.intercepts);
-  // The method of multipliers: after each sweep, what a sum misses by moves its intercept once more.
+  // The method of multipliers: after each sweep, what a sum misses by moves its intercept once
+  // more.
   const double violation = sweeps.pass(rows, step, [&] {
     double totals[2] = {};
     for (Index i = 0; i < rows.count; ++i) totals[step.group_of(i)] += beta(i);

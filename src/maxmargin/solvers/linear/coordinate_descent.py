@@ -33,7 +33,7 @@ from maxmargin.optim.problem import DualProblem
 
 #: The passes spent on a start for SMO. Beyond these, SMO itself makes faster progress.
 _START_PASSES = 10
-#: But SMO is slow among many free variables, so there is one more pass for every so many of them.
+#: But SMO is slow among many free variables, so there is a pass for every so many of them.
 _FREE_PER_PASS = 12
 #: The most passes, however many variables are free.
 _MOST_START_PASSES = 100
@@ -95,7 +95,7 @@ def descent_start(
         unit = abs(intercepts[0] - intercepts[1]) / 2 if problem.kind == "nu-margin" else 1.0
         if not violation > unit * control.tol / 4 or control.out_of_time():
             break
-        if (passes - _START_PASSES) * _FREE_PER_PASS >= np.count_nonzero(is_free(problem, beta)):
+        if passes >= _START_PASSES and passes * _FREE_PER_PASS >= is_free(problem, beta).sum():
             break
     return starting_near(problem, beta) if np.isfinite(w).all() else problem
 
