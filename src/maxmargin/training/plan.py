@@ -31,6 +31,8 @@ from maxmargin.solvers.smo.trainer import Trainer
 
 #: An interior-point step is cubic in the features, so it takes at most this many.
 _MOST_INTERIOR_FEATURES = 512
+#: With fewer features, SMO solves a ν formulation from zero sooner than coordinate descent does.
+_LEAST_NU_DESCENT_FEATURES = 200
 #: For a linear start, dense rows or w may take this many times the data's memory.
 _MOST_GROWTH = 8
 #: They may always take this many numbers, which is 128 MiB. So may a batch's rows on centers.
@@ -211,7 +213,8 @@ def _cold_start(formulation: Formulation, workload: Workload, settings: Settings
     if is_narrow and linear.stiffness > linear.features:
         return "zero" if linear.is_quick_from_zero else "interior point"
     has_room_for_w = linear.features <= min(room, np.iinfo(np.int32).max)
-    return "coordinate descent" if formulation.is_soft_margin and has_room_for_w else "zero"
+    is_worthwhile = formulation.is_soft_margin or linear.features >= _LEAST_NU_DESCENT_FEATURES
+    return "coordinate descent" if is_worthwhile and has_room_for_w else "zero"
 
 
 def _suits_reduced_set_start(
