@@ -11,7 +11,18 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
 
-from maxmargin import SVC, SVDD, SVR, LinearSVC, LinearSVR, NuSVC, NuSVR, OneClassSVM, certify
+from maxmargin import (
+    SVC,
+    SVDD,
+    SVR,
+    LinearSVC,
+    LinearSVR,
+    NuSVC,
+    NuSVR,
+    OneClassSVM,
+    certify,
+    regularization_path,
+)
 from maxmargin.backends.cpu.factory import CpuBackendFactory
 from maxmargin.optim.control import Control
 from maxmargin.training import linear_fit as fit
@@ -146,6 +157,22 @@ def test_a_warm_batch_starts_each_pair_from_its_own_labels(monkeypatch):
     model.fit(X, y, sample_weight=y != 3)
     assert model.n_iter_.max() <= 2 < cold_steps
     assert_same_optimum(model, SVC(gamma=0.3).fit(X, y, sample_weight=y != 3))
+
+
+@pytest.mark.parametrize("name", ["SVC", "SVR"])
+def test_a_path_keeps_a_solution_that_no_bound_holds_and_still_bounds_its_primal(name):
+    # Too many variables are free for the final exact solve, so the rows have small losses.
+    X, y = task(name, 380, 8)
+    model = {"SVC": SVC, "SVR": SVR}[name](gamma=3, tol=1e-4)
+    first, second = regularization_path(model, X, y, Cs=[20, 22]).models
+    assert np.max(second.n_iter_) == 0
+    assert_array_equal(second.dual_coef_, first.dual_coef_)
+    f, beta = scores(second, X).ravel(), second.dual_coef_[0]
+    slack = 1 - (2 * y - 1) * f if name == "SVC" else np.abs(y - f) - 0.1
+    primal = (
+        beta @ rbf_kernel(second.support_vectors_, gamma=3) @ beta / 2 + 22 * slack.clip(0).sum()
+    )
+    assert first.certificate_.primal_objective < primal <= second.certificate_.primal_objective
 
 
 def test_the_parts_of_a_certificate_survive_a_pickle():

@@ -55,7 +55,7 @@ class BatchedSolver:
     def __init__(
         self, kernel: KernelRows, policy: Policy, threads: int, shared: Indices | None = None
     ) -> None:
-        """Compute the kernel matrix of the `shared` rows beforehand, if no problem has others."""
+        """Compute the kernel matrix of any `shared` rows, which must include every problem's."""
         started, tiles, known = time.perf_counter(), kernel.native_tiles(), None
         self._threads, self._thresholds, self._profile = threads, policy.thresholds, Profile()
         self._is_linear, self._largest_diagonal = kernel.keeps_w, float(kernel.diagonal().max())
@@ -144,9 +144,8 @@ class BatchedSolver:
         results = np.zeros((*goals.shape, _RESULT.itemsize // 8))
         steps = self._thresholds.batch_work // (sizes + 64)
         if min(steps_per_row, control.max_iter) < math.inf:
-            steps = np.minimum(steps, np.minimum(steps_per_row * sizes, control.max_iter)).astype(
-                int
-            )
+            limits = np.minimum(steps_per_row * sizes, control.max_iter)
+            steps = np.minimum(steps, limits).astype(int)
         while done < len(sizes) and not (done and control.out_of_time()):
             done, computed = self._native.solve(
                 kind=problem.kind,
