@@ -3,6 +3,7 @@
 
 #include "common/duality_gap.hpp"
 #include "engine/smo/kkt_report.hpp"
+#include "engine/smo/lost_margin.hpp"
 #include "engine/smo/smo.hpp"
 
 namespace maxmargin {
@@ -21,6 +22,9 @@ struct ProblemResult {
   double iterations;
   // Σβ, ‖β‖₁, and the same norm once each row's variables are added up.
   double sum, l1, net_l1;
+  // Whether ν left no margin. The report is then of the fallback model, which is the intercept
+  // alone if the violation is infinite.
+  double has_no_margin = 0;
 };
 
 // The settings of a solve that `Goal` does not hold.
@@ -89,8 +93,12 @@ class SmallKernelProblem {
       const bool is_open =
           is_certified && (state.violation > settings.tol ||
                            relative_gap(state.primal, state.dual) > settings.relative_gap);
-      const bool is_hopeless = std::isnan(state.primal) || state.violation == kInfinity;
-      if (!is_open || is_hopeless || !solver.may_step(goal) || attempt == kAttempts)
+      if (is_certified && has_no_margin(state)) {
+        ProblemResult found = result(fallback(state, settings.tol), solver.steps, settings);
+        found.has_no_margin = 1;
+        return found;
+      }
+      if (!is_open || std::isnan(state.primal) || !solver.may_step(goal) || attempt == kAttempts)
         return result(state, solver.steps, settings);
     }
   }
@@ -111,6 +119,8 @@ class SmallKernelProblem {
   // A smaller margin, as a fraction of the largest that a score could be, is lost in rounding.
   static constexpr double kLeastMargin = 1e-12;
 
+  // A violation within this multiple of the residuals' error leaves no margin to be found.
+  static constexpr double kNoiseFloor = 32;
   // Up to this many rows, the final exact solve costs less than SMO's last digits.
   static constexpr Index kLargestEarlyPolish = 128;
   // At this violation SMO has usually found which variables are free.
@@ -121,6 +131,29 @@ class SmallKernelProblem {
     if (goal.violation >= kSettledViolation) return;
     goal.violation = kSettledViolation;
     solver.solve(in_own_units(solver, goal));
+  }
+
+  // Returns whether ν-classification has converged to a margin that is negative, as an indefinite
+  // kernel allows, or is lost in rounding.
+  bool has_no_margin(const KKTReport& state) const {
+    if (kind != Kind::kNuMargin || state.violation < kInfinity) return false;
+    const auto [first, second] = extremes();
+    const double violation = max(first.max_up - first.min_low, second.max_up - second.min_low);
+    const double noise = max(first.free_error, second.free_error);
+    return std::isfinite(state.primal) &&
+           violation <= max(kNoiseFloor * noise, -kSettledViolation * state.margin);
+  }
+
+  // Returns the report of the best rescaled model, or else of the best constant.
+  KKTReport fallback(KKTReport state, double tol) const {
+    if (const auto multipliers = best_multipliers(v_, error_.data())) {
+      KKTReport scaled = assess(*this, tol, multipliers);
+      scaled.violation = max(scaled.violation, scaled.misplacement);
+      if (scaled.violation < kInfinity) return scaled;
+    }
+    // w = 0 and ρ = 0 have an objective of zero.
+    state.intercept = best_constant(v_).intercept, state.margin = 1, state.primal = 0;
+    return state;
   }
 
   ProblemResult result(const KKTReport& state, Index steps, const BatchSettings& settings) const {
@@ -153,7 +186,7 @@ class SmallKernelProblem {
     if (kind != Kind::kNuMargin) return goal;
     const double least = goal.violation * kLeastMargin * largest_diagonal * l1();
     for (Goal own = goal;;) {
-      const double reached = solver.violation(), margin = unit(solver);
+      const double reached = solver.violation(), margin = std::abs(unit(solver));
       own.violation = max(goal.violation * margin, least);
       if (reached <= own.violation) return own;
       // The margin is known only to within the violation.

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import linprog
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
@@ -126,6 +127,35 @@ def test_a_batch_is_calibrated_as_single_pairs_are(probability, C, monkeypatch):
         monkeypatch.setattr(CpuBackendFactory, "load", None)
         model.fit(X, y)
     assert_allclose(model.predict_proba(X), general.predict_proba(X), atol=5e-3)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "sigmoid"])
+def test_pairs_with_no_margin_get_their_fallback_in_the_batch(kernel, monkeypatch):
+    random = np.random.default_rng(0)
+    y, weight = np.arange(240) % 6, random.uniform(0.5, 2, 240)
+    X = random.normal(size=(6, 4))[y] + random.normal(size=(240, 4))
+    model = NuSVC(nu=0.05, kernel=kernel, decision_function_shape="ovo", probability="calibrated")
+    monkeypatch.setattr(CpuBackendFactory, "load", None)
+    with pytest.warns(ConvergenceWarning, match="margin is zero"):
+        model.fit(X, y, sample_weight=weight)
+    assert np.isfinite(model.predict_proba(X)).all()
+    parts, values, gains = model.certificate_.parts, model.decision_function(X).T, []
+    for part, f, first, second in zip(parts, values, *np.triu_indices(6, 1), strict=True):
+        if part.status == "stalled":
+            sign = 1.0 * (y == first) - (y == second)
+            # The least hinge loss of t f + b, for t ≥ 0, is a linear program.
+            own, margins = sign != 0, np.c_[sign * f, sign]
+            best = linprog(
+                np.r_[0, 0, weight[own]],
+                A_ub=-np.c_[margins[own], np.eye(own.sum())],
+                b_ub=-np.ones(own.sum()),
+                bounds=[(0, None), (None, None)] + [(0, None)] * own.sum(),
+            )
+            loss = weight[own] @ (1 - sign * f)[own].clip(0)
+            assert loss == pytest.approx(best.fun, rel=1e-6)
+            gains.append(2 * min(weight[sign > 0].sum(), weight[sign < 0].sum()) - loss)
+    assert min(gains) > -1e-9
+    assert (max(gains) > 1) == (kernel == "sigmoid")
 
 
 def test_a_problem_that_a_batch_cannot_finish_takes_the_general_path(monkeypatch):

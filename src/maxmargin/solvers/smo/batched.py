@@ -45,7 +45,7 @@ _REPORT_FIELDS = [each.name for each in fields(KKTReport)]
 _RESULT = np.dtype(
     [(name, float) for name in _REPORT_FIELDS]
     + [("intercept_costs", float, 4)]
-    + [(name, float) for name in ("iterations", "sum", "l1", "net_l1")]
+    + [(name, float) for name in ("iterations", "sum", "l1", "net_l1", "has_no_margin")]
 )
 
 
@@ -84,7 +84,8 @@ class BatchedSolver:
         """Return the solutions, those problems with their β as `start`, and their residuals.
 
         Problems are begun in order, and only those begun in time are returned. One that misses the
-        tolerance has the status "suboptimal", and is only a start for the general solver.
+        tolerance has the status "suboptimal", and is only a start for the general solver. One whose
+        ν leaves no margin is "stalled", and has its fallback model.
         """
         started, tol, beta = time.perf_counter(), control.tol, batch.joined.start[None].copy()
         goals, kind = np.full((1, len(batch.segments)), FIRST_GOAL * tol), batch.joined.kind
@@ -99,18 +100,26 @@ class BatchedSolver:
         solved = batch.starting_at(beta[0]).first(len(results))
         report = KKTReport(*map(results.__getitem__, _REPORT_FIELDS))
         rows, coefficients, n_support = solved.net_by_row()
-        is_met, margin = report.meets(tol), report.margin
+        status = np.where(
+            report.meets(tol), "optimal" if valid_kernel else "stationary", "suboptimal"
+        )
+        margin = report.margin
+        if kind == "nu-margin":
+            is_stalled = results["has_no_margin"] > 0
+            status[is_stalled], margin = "stalled", np.where(report.violation < np.inf, margin, 1.0)
+            # The fallback model may be a constant.
+            is_kept = ~is_stalled | (report.violation < np.inf)
+            entries = is_kept.repeat(n_support)
+            rows, coefficients = rows[entries], (coefficients / margin.repeat(n_support))[entries]
+            n_support = n_support * is_kept
+        elif kind == "nu-tube":
+            status[results["net_l1"] < LEAST_NET_IF_CONVERGED * results["l1"]] = "suboptimal"
         if kind != "novelty":
             harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
-            is_met &= ~is_sum_lost(results["sum"], results["l1"], harmless)
-        if kind == "nu-tube":
-            is_met &= results["net_l1"] >= LEAST_NET_IF_CONVERGED * results["l1"]
-        if kind == "nu-margin":
-            margin = np.where(is_met, margin, 1.0)
-            coefficients /= margin.repeat(n_support)
+            status[is_sum_lost(results["sum"], results["l1"], harmless)] = "suboptimal"
         solution = Solution(
             report,
-            status=np.where(is_met, "optimal" if valid_kernel else "stationary", "suboptimal"),
+            status=status,
             iterations=results["iterations"].astype(int),
             intercept_costs=results["intercept_costs"],
             rows=rows,
@@ -196,12 +205,12 @@ class SolvedBatch(SolvedPairs):
         self, solver: BatchedSolver, solution: Solution, batch: ProblemBatch, residual: Floats
     ) -> None:
         (problem, pairs), margin = batch, batch.segments.spread(solution.margin)
-        scores = (problem.target - residual) / margin + pairs.spread(solution.intercept)
+        # An unfinished pair is calibrated again and a constant is final, so neither needs folds.
+        is_due = pairs.spread((solution.status != "suboptimal") & (solution.n_support > 0))
+        scores = is_due * (problem.target - residual) / margin + pairs.spread(solution.intercept)
         if problem.kind == "nu-margin":  # the same model as a soft margin, which any box can meet
             problem = replace(as_soft_margin(problem, margin), start=problem.start / margin)
-        # An unfinished pair is calibrated again, so its folds are not due.
-        is_support = (problem.start != 0) & pairs.spread(solution.status != "suboptimal")
-        super().__init__(problem, pairs, scores, is_support)
+        super().__init__(problem, pairs, scores, is_due & (problem.start != 0))
         self._solver, self._problem = solver, problem
         self._beta: Floats | None = None
 
