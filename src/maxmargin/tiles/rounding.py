@@ -249,13 +249,13 @@ def minimum_noise(norms: Floats, width: int) -> Noise:
     return Noise(np.sqrt(width * norms), math.sqrt(width))
 
 
-def expanded_noise(norms: Floats, typical_norm: float, rate: float) -> Noise:
+def expanded_noise(norms: Floats, typical_norm: float, rate: float | None) -> Noise:
     """Return the noise of the expanded distance d = ‖x‖² + ‖y‖² − 2⟨x, y⟩ under exp(−rate × d).
 
     It uses ‖x‖² + ‖y‖² ≤ (a + ‖x‖²)(a + ‖y‖²) / a, which holds for any a > 0. The expanded
     Manhattan distance has the same noise, with L1 norms in place of the squared ones.
     """
-    a = max(typical_norm, _LEAST_EXPONENT / max(rate, 1e-100), 1e-300)
+    a = max(typical_norm, _LEAST_EXPONENT / max(rate or 0.0, 1e-100), 1e-300)
     return Noise(0.0, 0.0, (a + norms) * (1 + norms / a))
 
 
