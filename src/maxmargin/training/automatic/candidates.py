@@ -48,6 +48,9 @@ _REDUNDANCY = 3
 _RARE_FRACTION = 0.01
 #: The pieces of a warp.
 _PIECES = 12
+#: Sines and cosines are rounded to this many decimals for learning. Two Mondays' sines differ by
+#: rounding error, and a warp with a knot at each would turn that error into a step.
+_CYCLIC_DECIMALS = 6
 
 #: A classifier's smoothing. At 2 the loss is Zhang's modified Huber loss, whose minimizer is
 #: 2p − 1. The hinge's is ±1, which says nothing of how likely the class is.
@@ -165,6 +168,8 @@ class FeatureRoles(NamedTuple):
     are_flags: np.ndarray
     #: Words and rare flags, which enter linearly.
     linear: Indices
+    #: For each scaled feature, whether it is the sine or cosine of a date or a time of day.
+    are_cyclic: np.ndarray
 
     @classmethod
     def of(cls, X: Data, encoding: TableEncoding) -> FeatureRoles | None:
@@ -180,12 +185,19 @@ class FeatureRoles(NamedTuple):
         are_linear = are_words | (are_flags & (fractions < _RARE_FRACTION))
         if not len(scaled := np.flatnonzero(varies & ~are_linear)):
             return None
-        return cls(scaled, are_flags[scaled], np.flatnonzero(varies & are_linear))
+        are_cyclic = np.zeros(X.shape[1], bool)
+        for start, date in encoding.columns_of(DateColumn).items():
+            are_cyclic[start + 1 : start + len(date.feature_names)] = True
+        for start in encoding.columns_of(TimeColumn):
+            are_cyclic[start : start + 2] = True
+        linear = np.flatnonzero(varies & are_linear)
+        return cls(scaled, are_flags[scaled], linear, are_cyclic[scaled])
 
     def learner(self, examples: Examples, random: np.random.Generator, **more: Any) -> Learner:
-        X = examples.X
+        scaled = dense((X := examples.X)[:, self.scaled])
+        scaled[:, self.are_cyclic] = scaled[:, self.are_cyclic].round(_CYCLIC_DECIMALS)
         return Learner(
-            examples._replace(X=dense(X[:, self.scaled])),
+            examples._replace(X=scaled),
             (LAPLACIAN, GAUSSIAN),
             pieces=_PIECES,
             random=random,
