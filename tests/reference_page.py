@@ -38,7 +38,7 @@ TOPICS = {
     "Saving": (maxmargin, "save load TableModel TableEstimator"),
     "Exchange": (
         maxmargin,
-        "to_libsvm from_libsvm to_sklearn from_sklearn to_onnx patch_sklearn unpatch_sklearn",
+        "to_libsvm from_libsvm to_sklearn from_sklearn to_onnx to_c patch_sklearn unpatch_sklearn",
     ),
     "Kernels": (kernels, " ".join(["Kernel", *sorted(set(kernels.__all__) - {"Kernel"})])),
     "Plots": (plots, " ".join(sorted(plots.__all__))),

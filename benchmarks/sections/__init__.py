@@ -11,6 +11,7 @@ SECTIONS = {
     "scale": "all of covtype and Fashion-MNIST, memory, and growth with the rows",
     "large": "millions of rows: exact fits, few centers, SGD, LightGBM and Snap ML",
     "compress": "the accuracy and the speed of compressed models",
+    "deploy": "one automatic model in Python, ONNX and C: its size, flash and time for a row",
     "formulations": "ν, one-class, linear and probability models against scikit-learn",
     "calibration": "the log-loss of probability=True, against scikit-learn",
     "kernels": "other kernels beside RBF, on one-hot tables and on fingerprints",

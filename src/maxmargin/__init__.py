@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from maxmargin.estimators.exchange.files import from_libsvm as from_libsvm
     from maxmargin.estimators.exchange.files import load as load
     from maxmargin.estimators.exchange.files import save as save
+    from maxmargin.estimators.exchange.files import to_c as to_c
     from maxmargin.estimators.exchange.files import to_libsvm as to_libsvm
     from maxmargin.estimators.exchange.files import to_onnx as to_onnx
     from maxmargin.estimators.exchange.scikit_learn import from_sklearn as from_sklearn
@@ -83,6 +84,7 @@ _DEFINING_MODULES = {
     "SVCCV": "estimators.search.tuning",
     "SVRCV": "estimators.search.tuning",
     "from_libsvm": "estimators.exchange.files",
+    "to_c": "estimators.exchange.files",
     "to_libsvm": "estimators.exchange.files",
     "to_onnx": "estimators.exchange.files",
     "load": "estimators.exchange.files",

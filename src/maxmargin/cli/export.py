@@ -2,6 +2,7 @@
 
 For example:
   maxmargin export model.mm -o model.onnx
+  maxmargin export model.mm -o model.c --float32
   maxmargin export saved-in-python.mm -o svm.model --to libsvm
 """
 
@@ -13,21 +14,28 @@ from typing import Any
 from maxmargin.cli.console import UsageError, refuse_overwriting
 
 #: The choices of --to.
-_FORMATS = ("onnx", "libsvm", "maxmargin")
+_FORMATS = ("onnx", "c", "libsvm", "maxmargin")
 #: The format that each file suffix implies, if --to is not given.
-_SUFFIXES = {".onnx": "onnx", ".model": "libsvm", ".libsvm": "libsvm", ".mm": "maxmargin"}
+_SUFFIXES = {
+    ".onnx": "onnx",
+    ".c": "c",
+    ".model": "libsvm",
+    ".libsvm": "libsvm",
+    ".mm": "maxmargin",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a saved model, or a LIBSVM model file")
     add("-o", "--output", metavar="FILE", required=True, help="where to write")
-    add("--float32", action="store_true", help="for ONNX: take numbers as float32")
+    add("--float32", action="store_true", help="ONNX takes float32, and C also computes in it")
     add("--to", choices=_FORMATS, help=f"default: by the suffix ({', '.join(_SUFFIXES)})")
 
 
 def run(arguments: Namespace) -> None:
     from maxmargin.cli.saved import open_model
+    from maxmargin.formats.c.export import export_c
     from maxmargin.formats.libsvm import write_libsvm_bundle
     from maxmargin.formats.onnx_export import export_onnx
     from maxmargin.formats.saved.files import write_bundle
@@ -36,8 +44,13 @@ def run(arguments: Namespace) -> None:
     if format is None:
         raise UsageError(f"name the format with --to: {', '.join(_FORMATS)}")
     refuse_overwriting([arguments.model], [arguments.output])
-    if arguments.float32 and format != "onnx":
-        raise UsageError("--float32 applies to ONNX alone; leave it out")
-    to_onnx = partial(export_onnx, input_dtype="float32" if arguments.float32 else "float64")
-    writers: Any = {"onnx": to_onnx, "libsvm": write_libsvm_bundle, "maxmargin": write_bundle}
+    if arguments.float32 and format not in ("onnx", "c"):
+        raise UsageError("--float32 applies to ONNX and C alone; leave it out")
+    dtype = "float32" if arguments.float32 else "float64"
+    writers: Any = {
+        "onnx": partial(export_onnx, input_dtype=dtype),
+        "c": partial(export_c, dtype=dtype),
+        "libsvm": write_libsvm_bundle,
+        "maxmargin": write_bundle,
+    }
     writers[format](open_model(arguments.model), arguments.output)

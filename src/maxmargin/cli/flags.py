@@ -30,7 +30,7 @@ ESTIMATORS = {
 }
 _Options = TypeVar("_Options", "TableOptions", "EncodingOptions")
 #: Suffixes of other formats, which a saved model must not be given.
-_OTHER_FORMATS = (".onnx", ".libsvm", ".csv", ".tsv", ".xlsx", ".parquet", ".html", ".json")
+_OTHER_FORMATS = (".onnx", ".c", ".libsvm", ".csv", ".tsv", ".xlsx", ".parquet", ".html", ".json")
 #: Names for the delimiters that are hard to type in a shell.
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 

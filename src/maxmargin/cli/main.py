@@ -23,7 +23,7 @@ COMMANDS = {
     "evaluate": "score a saved model on a table that has the answers",
     "inspect": "show a saved model's columns, parameters and certificate",
     "compress": "make a saved model smaller and faster, with far fewer centers",
-    "export": "convert a model to ONNX or to LIBSVM's format",
+    "export": "convert a model to ONNX, to C or to LIBSVM's format",
     "svm-train": "train on LIBSVM data, as LIBSVM's svm-train does",
     "svm-predict": "apply a LIBSVM model, as LIBSVM's svm-predict does",
     "svm-scale": "scale LIBSVM data to an interval, as LIBSVM's svm-scale does",

@@ -1,1 +1,1 @@
-"""Writes and reads fitted models: our own format, LIBSVM's and ONNX. This package is private."""
+"""Writes and reads fitted models: our own format, LIBSVM's, ONNX and C. This package is private."""

@@ -1,6 +1,7 @@
 """Counts the numbers that a model needs in order to predict, which `compress` keeps to a budget.
 
-The C export stores no more than is counted here. Names and labels are text, and do not count.
+The C export stores no more than is counted here, except that under the linear kernel it stores w in
+place of the centers. Names and labels are text, and do not count.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ import scipy.sparse as sp
 from maxmargin._types import Data
 from maxmargin.formats.bundle import Bundle
 from maxmargin.kernels import Kernel
+from maxmargin.kernels.algebra import InverseNorm, Selection, unit_rows
+from maxmargin.kernels.base import lowered
 from maxmargin.model.decision_rules import Vote
 from maxmargin.model.fitted import FittedModel, LinearModel, Model
 from maxmargin.tables.encode.columns import IndexedFeatures, NumericColumn, NumericTarget
@@ -21,6 +24,7 @@ from maxmargin.tables.encode.encoding import AnyColumn, TableEncoding
 from maxmargin.tables.encode.matrices import MatrixFeatures
 from maxmargin.tables.encode.times import DateColumn
 from maxmargin.tables.encode.words import WordsColumn
+from maxmargin.tiles.expression import Program
 
 #: The size of a float32, and of an index.
 _BYTES_PER_NUMBER = 4
@@ -56,6 +60,7 @@ def _in_kernel_model(model: FittedModel[Any]) -> int:
     centers, rule = model.expansion.centers, model.decision_rule
     per_center = n_outputs = len(model.expansion.intercepts)
     count = _in_matrix(centers) + n_outputs + _in_kernel(model.kernel)
+    count += _in_feature_maps(model.kernel, centers)
     if isinstance(rule, Vote):
         count += len(rule.slopes) + len(rule.shifts)
         if rule.counts is not None:  # LIBSVM's layout, with the bounds of each class's centers
@@ -67,6 +72,21 @@ def _in_kernel(kernel: Kernel) -> int:
     """Count the numbers among a kernel's parameters: its scales, weights and column positions."""
     parameters = map(np.asarray, kernel.get_params(deep=True).values())
     return sum(each.size for each in parameters if each.dtype.kind in "iuf")
+
+
+def _in_feature_maps(kernel: Kernel, centers: Data) -> int:
+    """Count what the kernel's feature maps need, beyond its parameters.
+
+    A normalization has each center's norm. Beside sparse centers, a choice of columns has a scale
+    for every column.
+    """
+    count = 0
+    for term in Program(lowered(kernel)).terms:
+        norms = sum(each is unit_rows or isinstance(each, InverseNorm) for each in term.maps)
+        count += norms * centers.shape[0]
+        if sp.issparse(centers) and any(isinstance(each, Selection) for each in term.maps):
+            count += centers.shape[1]
+    return count
 
 
 def _in_encoding(encoding: TableEncoding) -> int:
@@ -82,7 +102,7 @@ def _in_encoding(encoding: TableEncoding) -> int:
 def _in_column(column: AnyColumn) -> int:
     match column:
         case NumericColumn():
-            return 3  # the center, the scale and the fill
+            return 4  # the center, the scale, the fill, and its places in a row and in the features
         case DateColumn():
             return 2 + len(column.seasons)  # the center, the scale and the periods
         case WordsColumn():

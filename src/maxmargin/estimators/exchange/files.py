@@ -1,5 +1,6 @@
-"""The public functions that write and read models: our own format, LIBSVM's and ONNX."""
+"""The public functions that write and read models: our own format, LIBSVM's, ONNX and C."""
 
+import os
 from typing import Any
 
 from sklearn.base import BaseEstimator
@@ -143,3 +144,35 @@ def to_onnx(
     if not is_ours(last := unwrap(model, searches=False).estimator):
         raise not_a_predictor(kind_of(last), "ONNX")
     return export_onnx(bundle_of(model), file, input_dtype)
+
+
+@public
+def to_c(
+    model: BaseEstimator | TableModel, file: str | os.PathLike[str], *, dtype: Any = "float64"
+) -> None:
+    """Export a fitted model as a C99 file and its header, which need only ``math.h``.
+
+    For the file name.c, ``name_scores`` gives what `decision_function` does for one row, or a
+    regressor's prediction. Where the model has them, ``name_label`` and ``name_probabilities`` give
+    what `predict` and `predict_proba` do. A model that encodes a table takes a number for each
+    column: a category is its position in the header's list, and a missing value is NaN.
+
+    Parameters
+    ----------
+    model : estimator
+        Any that `to_onnx` takes.
+    file : path
+        It ends in .c, and the header is written beside it. Each is replaced atomically.
+    dtype : float64 or float32, default="float64"
+        The type of the arguments, of the constants and of all arithmetic.
+
+    Raises
+    ------
+    FileExistsError
+        If a header of that name exists, and is not from an earlier export.
+    """
+    from maxmargin.formats.c.export import export_c
+
+    if not is_ours(last := unwrap(model, searches=False).estimator):
+        raise not_a_predictor(kind_of(last), "C")
+    export_c(bundle_of(model), file, dtype)
