@@ -13,6 +13,7 @@ from maxmargin._idioms import lazy
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats
 from maxmargin.tiles.linear import distant_origin, moved
+from maxmargin.tiles.rounding import FLOAT64
 
 #: From this many outputs, they fill the SIMD lanes of the native product.
 _MANY_OUTPUTS = 4
@@ -70,16 +71,19 @@ def weights_of(centers: Data, coefficients: sp.csc_array) -> Any:
     if centers.shape[0] == 0:
         return np.zeros((centers.shape[1], coefficients.shape[1]))
     outputs, values = coefficients.shape[1], coefficients.data
-    column = np.arange(outputs).repeat(np.diff(coefficients.indptr))
-    sizes = np.bincount(column, np.abs(values), outputs)
-    # The origin must suit the centers that carry the weight, however many others hold a fill value.
-    cumulative = np.bincount(coefficients.indices, np.abs(values), centers.shape[0]).cumsum()
-    typical = centers[cumulative.searchsorted(_QUANTILES * cumulative[-1])]
-    origin = distant_origin(typical, float(sizes.max()), _HARMLESS_NOISE)
-    vectors = moved(centers, origin)
+    magnitudes, starts = np.abs(values), coefficients.indptr
+    column = np.arange(outputs).repeat(starts[1:] - starts[:-1])
+    sizes, squares = np.bincount(column, magnitudes, outputs), row_squares(centers)
+    size, origin, vectors = float(sizes.max()), None, centers
+    if FLOAT64 * size * float(squares.max()) > _HARMLESS_NOISE:
+        # The origin must suit the centers that carry the weight, however many hold a fill value.
+        cumulative = np.bincount(coefficients.indices, magnitudes, centers.shape[0]).cumsum()
+        typical = centers[cumulative.searchsorted(_QUANTILES * cumulative[-1])]
+        if (origin := distant_origin(typical, size, _HARMLESS_NOISE)) is not None:
+            squares = row_squares(vectors := moved(centers, origin))
     w = (coefficients.T @ vectors).T
     with np.errstate(all="ignore"):
-        lengths = np.abs(values) * np.sqrt(row_squares(vectors))[coefficients.indices]
+        lengths = magnitudes * np.sqrt(squares)[coefficients.indices]
         terms = np.bincount(column, lengths, outputs)
         cancels = not (terms <= _MOST_CANCELLATION * np.sqrt(row_squares(w.T))).all()
     if cancels:
