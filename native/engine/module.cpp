@@ -1,5 +1,6 @@
 // The `engine` extension module: kernel tiles, SMO, ARD, pairwise coupling, Shapley values, string
-// kernels and the packing of saved arrays. It is built once for each instruction set.
+// kernels, Fourier features, LIBSVM text and the packing of saved arrays. It is built once for each
+// instruction set.
 #include "engine/bindings.hpp"
 
 namespace maxmargin {
@@ -7,6 +8,8 @@ void bind_ard(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_coupling(nb::module_& module);
 void bind_duality(nb::module_& module);
+void bind_fourier(nb::module_& module);
+void bind_libsvm_text(nb::module_& module);
 void bind_locality(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_platt(nb::module_& module);
@@ -34,4 +37,6 @@ MAXMARGIN_DEFINE_MODULE(MAXMARGIN_MODULE, module) {
   maxmargin::bind_packing(module);
   maxmargin::bind_shapley(module);
   maxmargin::bind_strings(module);
+  maxmargin::bind_fourier(module);
+  maxmargin::bind_libsvm_text(module);
 }

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from scipy.integrate import quad
 from sklearn import kernel_approximation
@@ -152,3 +153,12 @@ def test_a_fit_on_strings_forgets_an_earlier_table():
 def test_a_kernel_s_name_is_told_the_kernel_to_use():
     with pytest.raises(ValueError, match=r"such as RBF\(gamma"):
         Nystroem("rbf").fit(X)
+
+
+@pytest.mark.parametrize("form", [np.array, sp.csr_array])
+def test_fourier_features_are_the_cosines_of_angles_of_any_size(form):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(3000, 1)) * 10.0 ** random.integers(-3, 12, (3000, 1))
+    fourier = RandomFourierFeatures(RBF(gamma=1.0), n_components=101, random_state=0).fit(X)
+    expected = np.cos(X * fourier.frequencies_.T + fourier.phases_)
+    assert_allclose(fourier.transform(form(X)) / fourier.amplitude_, expected, rtol=0, atol=1e-15)

@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
+from maxmargin._native import engine
 from maxmargin.tables.read import libsvm_data
 from maxmargin.tables.read.libsvm_data import (
     precomputed_kernel,
@@ -72,3 +73,32 @@ def test_precomputed_kernels_follow_the_serial_numbers():
 def test_a_malformed_kernel_row_is_named(line):
     with pytest.raises(ValueError, match="line 2: "):
         precomputed_kernel(read(f"1 0:1 1:1 2:1\n{line}\n"))
+
+
+def awkward_numbers():
+    """Numbers of every size and length, with ties and powers of ten and their neighbors."""
+    random = np.random.default_rng(0)
+    spread = random.normal(size=4000) * 10.0 ** random.integers(-30, 30, 4000)
+    short = random.integers(-(10**7), 10**7, 6000) / 10.0 ** random.integers(0, 13, 6000)
+    edges = np.outer([1, 9.999995, 9.9999949, 1.000005, 1.234565], 10.0 ** np.arange(-7, 8)).ravel()
+    extremes = [0.0, -0.0, 5e-324, 1.7976931348623157e308, 2.0**53, 2.0**53 + 2]
+    return np.r_[spread, short, edges, np.nextafter(edges, 0), np.nextafter(edges, 1e9), extremes]
+
+
+@pytest.mark.parametrize("layout", ["{!r}", "{:g}", "{:+.15e}", "{:.16E}", "{:.25f}", "{:#.0f}"])
+def test_numbers_are_read_as_python_reads_them(layout):
+    words = [layout.format(value) for value in awkward_numbers()[:-3].tolist()]
+    words += ["9007199254740993", "1e23", "1e-400", "-.5", "0e" + "9" * 400]
+    text = "".join(f"{word}\t +7:{word}\n" for word in words)
+    data, expected = read_libsvm(io.BytesIO(text.encode())), np.array(list(map(float, words)))
+    assert data.labels.tobytes() == data.features.data.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_numbers_are_written_as_python_writes_them(exact):
+    values = awkward_numbers()
+    text = engine.format_libsvm(
+        ["1"], np.array([0, len(values)]), np.zeros(len(values), int), values, exact=exact
+    )
+    words = [repr(each).removesuffix(".0") if exact else f"{each:g}" for each in values.tolist()]
+    assert text.decode().split(" ") == ["1", *(f"0:{word}" for word in words), "\n"]

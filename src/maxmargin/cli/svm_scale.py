@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> None:
     n_values = 0
     with atomic_write("-") as output:
         for labels, features in libsvm_scaling.scale_samples(data, scaling):
-            output.write(libsvm_scaling.format_samples(labels, features, scaling.indices).encode())
+            output.write(libsvm_scaling.format_samples(labels, features, scaling.indices))
             n_values += features.nnz
     if n_values > data.features.nnz:
         tell(

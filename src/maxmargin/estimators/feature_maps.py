@@ -22,6 +22,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from maxmargin import _blas
 from maxmargin._idioms import public
+from maxmargin._native import engine
 from maxmargin._threads import thread_count
 from maxmargin._types import Data, Floats
 from maxmargin.estimators.base import all_or_nothing
@@ -46,6 +47,10 @@ _RULES = {
 }
 #: The most kernel values that `transform` holds at once, which bounds its temporary memory.
 _VALUES_PER_BATCH = 1 << 22
+#: The Fourier features in a block, which stays in the cache between its product and its cosines.
+_VALUES_PER_BLOCK = 1 << 17
+#: With fewer rows in a block, its product spends its time on reading the frequencies.
+_LEAST_BLOCK_ROWS = 128
 #: Eigenvalues below this fraction of the largest are rounding, which their inverse would magnify.
 _EIGENVALUE_CUTOFF = 1e-12
 
@@ -157,13 +162,22 @@ class RandomFourierFeatures(_KernelApproximation):
         return len(self.phases_)
 
     def _features(self, X: Data) -> Floats:
-        if sp.issparse(X):
-            features = X @ self.frequencies_.T
-        else:
-            features = _blas.product(X, self.frequencies_.T, thread_count(None))
-        features += self.phases_
-        np.cos(features, out=features)
-        features *= self.amplitude_
+        features, frequencies = np.empty((X.shape[0], len(self.phases_))), self.frequencies_.T
+        step = max(_VALUES_PER_BLOCK // len(self.phases_), _LEAST_BLOCK_ROWS)
+        if sp.issparse(X):  # whose product would copy them for each block
+            frequencies = np.ascontiguousarray(frequencies)
+
+        @np.errstate(over="ignore", invalid="ignore")
+        def fill(top: int) -> None:
+            rows, block = X[top : top + step], features[top : top + step]
+            if sp.issparse(rows):
+                block[:] = rows @ frequencies
+            else:
+                np.matmul(rows, frequencies, out=block)
+            engine.cosines(block, self.phases_, self.amplitude_)
+
+        with _blas.one_thread(max(features.size, frequencies.size, X.size)):
+            list(_blas.in_order(fill, range(0, X.shape[0], step), thread_count(None)))
         return features
 
 

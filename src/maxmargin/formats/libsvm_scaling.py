@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from maxmargin._atomic import File
+from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tables import limits
 from maxmargin.tables.cells import quote
@@ -85,15 +86,10 @@ def scale_samples(data: LibsvmData, scaling: RangeScaling) -> Iterator[tuple[Flo
         yield labels[start : start + step], scaled
 
 
-def format_samples(labels: Floats, features: Data, indices: Indices) -> str:
+def format_samples(labels: Floats, features: Data, indices: Indices) -> bytes:
     """Return lines of LIBSVM text, with the digits and trailing space that `svm-scale` prints."""
-    numbered = zip(indices[features.indices].tolist(), features.data.tolist(), strict=True)
-    pairs = [f"{index}:{value:g} " for index, value in numbered]
-    starts = features.indptr.tolist()
-    return "".join(
-        f"{label:.17g} {''.join(pairs[start:stop])}\n"
-        for label, start, stop in zip(labels.tolist(), starts, starts[1:], strict=False)
-    )
+    heads, numbers = [f"{label:.17g}" for label in labels.tolist()], indices[features.indices]
+    return engine.format_libsvm(heads, features.indptr, numbers, features.data, exact=False)
 
 
 def format_scaling(scaling: RangeScaling) -> str:

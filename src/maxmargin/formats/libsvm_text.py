@@ -5,12 +5,12 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._atomic import File, atomic_write
+from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tables.cells import PLAIN_NUMBER, quote
 from maxmargin.tables.read.libsvm_data import join_chunks, parse_libsvm
@@ -33,6 +33,8 @@ _KEYS = (
 )
 #: The number of score thresholds from which LIBSVM estimates a novelty detector's probabilities.
 N_DENSITY_MARKS = 10
+#: About how many numbers are written at a time, which bounds the memory of their text.
+_VALUES_AT_ONCE = 1 << 17
 _NUMBER = re.compile(PLAIN_NUMBER)
 #: One past the largest C int, the type of LIBSVM's labels and counts.
 _INT_END = 2**31
@@ -92,18 +94,17 @@ def write_libsvm_model(model: LibsvmModel, file: File) -> None:
         for key, row in header.items()
         if row or key == "rho"
     ]
-    vectors = model.vectors
-    # Data repeat their values, and finding a float's shortest digits is the costly part.
-    distinct, codes = np.unique(vectors.data, return_inverse=True)
-    spelled = np.array([_format_value(value) for value in distinct.tolist()], dtype=object)
+    count, size = model.vectors.shape[0], model.vectors.nnz + model.coefficients.size
+    step = max(_VALUES_AT_ONCE * count // max(size, 1), 1)
     with atomic_write(file) as stream:
         stream.write("\n".join([*lines, "SV\n"]).encode())
-        for row, (start, stop) in enumerate(pairwise(vectors.indptr.tolist())):
-            pairs = map(
-                "{}:{}".format, vectors.indices[start:stop].tolist(), spelled[codes[start:stop]]
+        for start in range(0, count, step):
+            part = model.vectors[start : start + step]
+            rows = model.coefficients[:, start : start + step].T.tolist()
+            heads = [" ".join(map(_format_value, row)) for row in rows]
+            stream.write(
+                engine.format_libsvm(heads, part.indptr, part.indices, part.data, exact=True)
             )
-            words = [*map(_format_value, model.coefficients[:, row].tolist()), *pairs, "\n"]
-            stream.write(" ".join(words).encode())
 
 
 def _format_value(value: str | float) -> str:

@@ -8,17 +8,16 @@ import numpy as np
 from scipy import sparse
 
 from maxmargin._atomic import File
+from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tables import limits
 from maxmargin.tables.cells import PLAIN_NUMBER, is_plain_number, quote
 from maxmargin.tables.read.streams import open_input, text_lines
 
-#: This many characters are converted at a time, which bounds the memory of the split words.
+#: This many characters are converted at a time, which bounds the memory of a stream.
 _CHUNK_CHARACTERS = 1 << 20
 #: One `index:value` pair.
 _PAIR = re.compile(rf"\+?+[0-9]++:{PLAIN_NUMBER}")
-#: A well-formed line, which needs no closer check.
-_LINE = re.compile(rf"{PLAIN_NUMBER}(?:[ \t]++{_PAIR.pattern})*+")
 #: A line of multi-label data, which starts with a list of labels or with none.
 _SEVERAL_LABELS = re.compile(
     rf"(?:-?[0-9]++(?:,-?[0-9]++)++|{_PAIR.pattern})(?:[ \t]++{_PAIR.pattern})++"
@@ -72,10 +71,6 @@ def parse_libsvm(lines: Iterable[str], name: str) -> Iterator[LibsvmData]:
         text = line.partition("#")[0].strip()
         if not text:
             continue
-        if not _LINE.fullmatch(text):
-            # The test file of a precomputed kernel may leave the serial number open.
-            text = _UNKNOWN_SERIAL.sub("0", " ".join(text.split()).replace(": ", ":"))
-            _check_words(text, f"{name}, line {number}")
         if size > _CHUNK_CHARACTERS:
             yield _convert(texts, numbers, name)
             texts, numbers, size = [], [], 0
@@ -87,8 +82,10 @@ def parse_libsvm(lines: Iterable[str], name: str) -> Iterator[LibsvmData]:
     yield _convert(texts, numbers, name)
 
 
-def _check_words(text: str, place: str) -> None:
-    """Raise an error that names the first malformed word of a line, if there is one."""
+def _tidied(text: str, place: str) -> str:
+    """Return a line with plain spacing, or raise an error that names its first malformed word."""
+    # The test file of a precomputed kernel may leave the serial number open.
+    text = _UNKNOWN_SERIAL.sub("0", " ".join(text.split()).replace(": ", ":"))
     label, *pairs = text.split()
     if _SEVERAL_LABELS.fullmatch(text):
         raise ValueError(
@@ -102,16 +99,16 @@ def _check_words(text: str, place: str) -> None:
     for pair in pairs:
         if not _PAIR.fullmatch(pair):
             raise ValueError(f"{place}: {quote(pair)} is not index:number, such as 3:0.5")
+    return text
 
 
 def _convert(texts: list[str], lines: list[int], name: str) -> LibsvmData:
-    """Turn well-formed lines into arrays, all their numbers in one call."""
-    words = " ".join(texts).replace(":", " ").split()
-    numbers = np.array(words, dtype=float)
-    starts = np.cumsum([0, *(text.count(":") for text in texts)])
-    label_positions = 2 * starts[:-1] + np.arange(len(texts))
-    labels = numbers[label_positions]
-    indices, values = np.delete(numbers, label_positions).reshape(-1, 2).T
+    """Turn lines into arrays. They are checked word by word only if the native parser declines."""
+    if (parsed := engine.parse_libsvm("\n".join(texts))) is None:
+        places = (f"{name}, line {line}" for line in lines)
+        texts = [_tidied(*each) for each in zip(texts, places, strict=True)]
+        parsed = engine.parse_libsvm("\n".join(texts))
+    labels, starts, indices, values = parsed
     rows = np.repeat(np.arange(len(texts)), np.diff(starts))
 
     def refuse(bad_rows: Indices, problem: str) -> None:
@@ -129,8 +126,8 @@ def _convert(texts: list[str], lines: list[int], name: str) -> LibsvmData:
         "feature indices must rise from left to right, with no repeats",
     )
     shape = (len(texts), int(indices.max(initial=0)) + 1)
-    features = sparse.csr_array((values.copy(), indices.astype(np.int32), starts), shape=shape)
-    spellings = [words[position] for position in label_positions.tolist()]
+    features = sparse.csr_array((values, indices.astype(np.int32), starts), shape=shape)
+    spellings = [text.split(maxsplit=1)[0] for text in texts]
     return LibsvmData(name, labels, spellings, features, lines)
 
 
@@ -160,7 +157,7 @@ def select_features(features: Data, indices: Indices) -> Data:
     """
     kept = np.isin(features.indices, indices)
     columns = np.searchsorted(indices, features.indices[kept])
-    starts = np.concatenate([[0], np.cumsum(kept)])[features.indptr]
+    starts = features.indptr - np.flatnonzero(~kept).searchsorted(features.indptr)
     index_type = np.int32 if len(columns) < 2**31 else np.int64
     return sparse.csr_array(
         (features.data[kept], columns.astype(index_type), starts.astype(index_type)),
