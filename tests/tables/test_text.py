@@ -27,6 +27,7 @@ OTHERS = ["東京都港区", "Москва", "पानी", "😀", "ไทย"
 def test_short_files_in_each_encoding(encoding, monkeypatch):
     random = np.random.default_rng(0)
     for _ in range(60):
+        monkeypatch.setattr(streams, "_GROWTH", 2)
         monkeypatch.setattr(streams, "_FIRST_BLOCK", int(random.choice([16, 20, 1 << 14])))
         words = random.choice(LATIN + OTHERS * (encoding != "cp1252"), 2)
         texts = random.choice(["tea", *words], random.choice([1, 3, 40])).tolist()

@@ -70,6 +70,8 @@ def parse_number(cell: Cell, mark: str) -> float | None:
         return float(cell)
     if len(cell) > _LONGEST_NUMBER:
         return None
+    if mark == "." and is_plain_number(cell):
+        return float(cell)
     text = unicodedata.normalize("NFKC", cell) if _FULL_WIDTH.search(cell) else cell
     text = text.replace("−", "-").replace("–", "-")
     if text.startswith("(") and text.endswith(")"):

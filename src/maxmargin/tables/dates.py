@@ -184,6 +184,8 @@ def _day_readings(text: str) -> Readings:
         return _from_numbers(text, *numbers) if _are_weekdays(words) else _NO_DATE
     if not 0 < len(numbers) < 3 or len(numbers[0] + numbers[-1]) < 3:
         return _NO_DATE
+    if len(numbers) == 1 and not _may_be_year(numbers[0], text):
+        return _NO_DATE  # such as "11th", which then need not wait for `_foreign_names`
     # The search starts at the end, since a weekday in front may be spelled as a month is.
     name = next((word for word in words[::-1] if len(word.encode()) > 2 and _month(word)), "")
     if not (name and (month := _month(name))):
@@ -204,6 +206,13 @@ def _day_readings(text: str) -> Readings:
         return _unambiguous(last, month, first)
     day_first = _day(last, month, first)
     return Readings((day_first, day_first, _day(first, month, last)), separator="month")
+
+
+def _may_be_year(number: str, text: str) -> bool:
+    """Return whether the only number in `text` is written as a year beside a month's name is."""
+    if len(number) == 2:
+        return text.endswith(f"-{number}")
+    return len(number.lstrip("'")) in (2, 4)
 
 
 def _from_numbers(text: str, first: str, second: str, last: str) -> Readings:

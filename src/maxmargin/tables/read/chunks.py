@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
@@ -59,7 +60,8 @@ class RowBlock:
     """
 
     first: int
-    pieces: Sequence[Piece]
+    #: Read once, after the rows before them have had their say on the decimal mark.
+    pieces: Iterable[Piece]
 
 
 Item: TypeAlias = Row | RowBlock
@@ -141,8 +143,8 @@ class Chunker:
             if not isinstance(item, RowBlock):
                 rows.append(item)
                 continue
-            lines = item.first + np.arange(len(item.pieces[0]))
-            table = Table(self.origin, names, [Column([piece]) for piece in item.pieces], lines)
+            columns = [Column([piece]) for piece in item.pieces]
+            table = Table(self.origin, names, columns, item.first + np.arange(len(columns[0])))
             yield from table.in_batches(size) if splits else [table]
         if rows:
             yield packed(rows)
@@ -172,12 +174,12 @@ def _texts(column: Column) -> Iterator[str]:
 
 def _mark_of(column: Column, origin: Origin) -> str | None:
     """Return the mark of the first cell that only one mark can parse, if the column is numeric."""
-    texts = list(_texts(column))
-    for text in texts:
+    for text in _texts(column):
         if "." in text or "," in text:
             marks = [mark for mark in ".," if parse_number(text, mark) is not None]
             if len(marks) == 1:
-                sample = [cell for cell in texts[:100] if not origin.is_missing_number(cell)]
+                first = islice(_texts(column), 100)
+                sample = [cell for cell in first if not origin.is_missing_number(cell)]
                 is_numeric = 2 * sum(map(looks_numeric, sample)) > len(sample)
                 return marks[0] if is_numeric else None
     return None

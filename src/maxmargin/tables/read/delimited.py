@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from maxmargin._idioms import lazy
 from maxmargin.tables import limits
 from maxmargin.tables.cells import EXACT_INTEGERS, MISSING, fold, looks_numeric
 from maxmargin.tables.read.chunks import LEAST_ROWS, Item, RowBlock
@@ -40,7 +41,7 @@ _QUOTED_OR_TAB = re.compile(r'("[^"\n]*+")|\t')
 #: The start of a line of quoted cells that are separated by blanks.
 _QUOTED_BLANK_QUOTED = re.compile(r' *+"[^"]*+" ++"')
 #: A file has to be about this long to repay importing Arrow.
-_LEAST_CHARACTERS = 1 << 18
+_LEAST_CHARACTERS = 1 << 19
 #: If over half of a column's first this many cells are distinct, it holds measurements, not labels.
 _PROBE_CELLS = 200
 #: In text separated by blanks, the runs of white space to replace by one blank.
@@ -79,8 +80,14 @@ class DelimitedText:
     def __iter__(self) -> Iterator[Item]:
         dialect = csv.reader((), delimiter=self.delimiter, skipinitialspace=True).dialect
         reader = csv.reader(self._recorded_lines(), dialect)
+        had_shortcut = False
         try:
             while self._lines or (block := next(self._blocks, "")):
+                if self.shortcut and self._lines and not had_shortcut:
+                    # Seeking the header may have split a long block into lines.
+                    block = "".join(self._lines)
+                    self._lines.clear()
+                had_shortcut = self.shortcut is not None
                 if not self._lines:
                     if self.shortcut and (found := self.shortcut(block, self._number)):
                         yield from found[0]
@@ -213,22 +220,28 @@ class ColumnParser:
         The last `tail` rows of each block are returned as single rows, since they may be a footer.
         """
         self._grid, self._delimiter, self._origin, self._tail = grid, delimiter, origin, tail
-        self._width, kept = len(grid.sample[-1][1]), set(map(fold, spelled))
-        self._may_be_numbers = [
-            fold(name) not in kept
-            and any(looks_numeric(row[at]) for _, row in grid.sample if at < len(row))
-            for at, name in enumerate(grid.names)
+        self._width, self._spelled = len(grid.sample[-1][1]), set(map(fold, spelled))
+        self._least_characters = _LEAST_CHARACTERS
+
+    @lazy
+    def _may_be_numbers(self) -> list[bool]:
+        return [
+            fold(name) not in self._spelled
+            and any(looks_numeric(row[at]) for _, row in self._grid.sample if at < len(row))
+            for at, name in enumerate(self._grid.names)
         ]
 
     def __call__(self, text: str, first: int) -> tuple[list[Item], int] | None:
         """Parse `text`, which starts at line `first`, into (items, number of lines), or None."""
-        is_short = len(text) < max(_LEAST_CHARACTERS, LEAST_ROWS * text.find("\n"))
-        if is_short or (columns := self._split(text)) is None:
+        if len(text) < max(self._least_characters, LEAST_ROWS * text.find("\n")):
+            return None
+        self._least_characters = 0  # Arrow is imported from here on
+        if (columns := self._split(text)) is None:
             return None
         count, width = len(columns[0]), len(self._grid.names)
         if (end := count - self._tail) < 1 or not self._is_regular(columns):
             return None
-        pieces = [self._piece(columns[at][:end], at) for at in range(width)]
+        pieces = (self._piece(columns[at][:end], at) for at in range(width))
         last = zip(*(column[end:].to_pylist() for column in columns), strict=True)
         rows = [
             (line, [cell.strip() for cell in row]) for line, row in enumerate(last, first + end)

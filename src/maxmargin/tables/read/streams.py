@@ -29,7 +29,9 @@ _MAX_LAYERS = 3
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 #: The bytes in the first block of text. It is small, since the header is sought line by line.
 _FIRST_BLOCK = 1 << 14
-#: Blocks double in size up to this many bytes, which bounds the memory.
+#: The second block has this many times as many, so that a long file soon reaches the fast parser.
+_GROWTH = 64
+#: Blocks grow up to this many bytes, which bounds the memory.
 _LARGEST_BLOCK = 1 << 22
 #: The encodings that need no flag, in order of preference. The first two need a byte-order mark.
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
@@ -222,7 +224,7 @@ def _decoded(source: Input, encoding: str | None, notes: list[str]) -> Iterator[
             yield data.decode() if decoder is None else decoder.decode(data)
         except UnicodeError:
             yield "\0"
-        size = min(2 * size, _LARGEST_BLOCK)
+        size = min(_GROWTH * size, _LARGEST_BLOCK)
     if decoder is not None and decoder.getstate()[0]:
         yield "\0"  # The file ends within a character.
 
