@@ -32,6 +32,23 @@ def test_values_are_within_their_stated_error(name, form):
     assert np.median(ROUNDOFF * found.error / (1 + abs(truth))) < 1e-9
 
 
+@pytest.mark.parametrize("form", [np.array, sp.csr_array])
+@pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.parametrize(("width", "shift", "scale"), [(16, 0, 1), (900, 0, 1), (40, 1e7, 1e-3)])
+def test_a_wide_gaussian_is_within_its_stated_error(width, shift, scale, is_shared, form):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(60, width)) * (random.random((60, width)) < 0.6)
+    X[0] *= 8
+    X[1], X[2], X[3] = X[0] * (1 + 1e-9), 0, X[4]
+    X = X * scale + shift
+    rates = (1 if is_shared else random.exponential(size=width)) / (width * scale**2)
+    rows, exact = np.arange(60), X.astype(np.longdouble)
+    found = formula(k.RBF(gamma=rates), form(X))(rows, rows)
+    truth = np.exp(-(rates * (exact[:, None] - exact) ** 2).sum(axis=-1))
+    assert (abs(found.value - truth) <= 4 * ROUNDOFF * found.error).all()
+    assert ROUNDOFF * found.error.max() < 1e-12
+
+
 @pytest.mark.parametrize(
     "kernel", [k.Spectrum(2), k.WeightedDegree(3), k.Normalized(k.Spectrum(3)) + 1], ids=repr
 )

@@ -146,8 +146,8 @@ def _counterpart(model: BaseEstimator) -> SVMEstimator:
     for base in type(model).__mro__:
         if base.__name__ in FORMULATIONS and base.__module__.startswith(("maxmargin", "sklearn")):
             ours = ESTIMATORS[base.__name__]()
-            shared = ours.get_params().keys() & vars(model).keys()
-            ours.set_params(**{name: getattr(model, name) for name in shared})
+            for name in vars(ours).keys() & vars(model).keys():
+                setattr(ours, name, getattr(model, name))
             foreign = getattr(model, "certificate_", None) is None
             if foreign and isinstance(ours, NuSVC):
                 ours.class_weight = None  # scikit-learn's NuSVC ignores it

@@ -103,7 +103,8 @@ def _verify_outputs(
     stopped_short = model.certificate is not None and not converged(model.certificate.status)
     for output, sums in enumerate(sums_by_output(task, scores)):
         problem, coefficients = task.problem(output, diagonal), np.zeros(len(task.weight))
-        coefficients[support] = columns[:, [output]].toarray()[:, 0]
+        entries = slice(*columns.indptr[output : output + 2])
+        coefficients[support[columns.indices[entries]]] = columns.data[entries]
         scale = formulation.scale(problem, coefficients)
         # `max_time` skipped this output, or left a subsample fit, whose Σβ is not this problem's.
         if np.isnan(scale) or (is_unproven and problem.start.any()):
@@ -244,13 +245,13 @@ def _within_bounds(problem: DualProblem, coefficients: Floats, errors: Floats) -
         beta = _split_by_sign(problem, beta[: problem.size // 2], errors[: problem.size // 2])
     for bound in (lower, upper):
         rounding = np.where(np.abs(beta) > np.abs(bound), _BOUND_ROUNDING, _ON_BOUND)
-        beta = np.where(np.isclose(beta, bound, rtol=rounding, atol=0), bound, beta)
+        is_on = (np.abs(beta - bound) <= rounding * np.abs(bound)) & np.isfinite(bound)
+        beta = np.where(is_on, bound, beta)
 
-    outside = np.union1d(
-        problem.rows[(beta < lower) | (beta > upper)],
-        np.setdiff1d(np.flatnonzero(coefficients), problem.rows),
-    )
-    if len(outside):
+    is_outside = coefficients != 0
+    is_outside[problem.rows] = False
+    is_outside[problem.rows[(beta < lower) | (beta > upper)]] = True
+    if len(outside := is_outside.nonzero()[0]):
         raise ValueError(
             f"The model is not feasible for this data: the coefficient of row {outside[0]} is "
             f"outside the bounds that its label, its weight and C allow. {_ADVICE}"

@@ -2,7 +2,8 @@
 
 A kernel is computed from its parameters, as its documentation defines it. The lowered expression
 that the solvers use is avoided, so that a mistake in it would show. Sums over the features are
-taken term by term: in float64, or in extended precision if the rows are in it.
+taken term by term: in float64, or in extended precision if the rows are in it. Only the Gaussian
+kernel's distances may come from dot products, whose larger rounding is then counted.
 """
 
 from __future__ import annotations
@@ -37,6 +38,13 @@ _DIAGONAL_BLOCK = 32
 _VALUES_AT_ONCE = 512
 #: A dot product is computed exactly once cancellation multiplies its rounding by more than this.
 _MOST_LOSS = 1e4
+#: A Gaussian kernel's distances come from dot products only if the rows have this many features.
+_LEAST_PRODUCT_WIDTH = 12
+#: And only if the mean of γ‖x‖² is at most this, so that little cancels. A usual γ makes it 1.
+_MOST_MEAN_NORM = 4.0
+#: The rounding of such a distance, in units of the roundoff times γ (‖x‖² + ‖x′‖²): four for the
+#: sums, and the rest for centering and scaling the rows.
+_PRODUCT_ROUNDINGS = 12
 
 
 def one_rounding(value: Any) -> Any:
@@ -113,7 +121,7 @@ def formula(kernel: k.Kernel, X: Data) -> Formula:
         case k.ChiSquared(gamma=rate):
             return _decaying(rate, _sums(X, _chi_squared))
         case k.RBF(gamma=rate):
-            return _decaying(1, _squared_distances(X, rate))
+            return _gaussian_by_products(X, rate) or _decaying(1, _squared_distances(X, rate))
         case k.Laplacian(gamma=rate):
             return _decaying(1, _manhattan_distances(X, rate))
         case k.Matern(length_scale=length, nu=nu):
@@ -276,6 +284,36 @@ def _accurate_dots(X: Data, rate: float) -> Formula:
             found.value[i, j] = float(sum(Fraction(x[at]) * Fraction(y[at]) for at in shared))
             found.error[i, j] = abs(found.value[i, j])
         return found
+
+    return between
+
+
+def _gaussian_by_products(X: Data, rates: Any) -> Formula | None:
+    """Return the formula exp(2⟨z, z′⟩ − ‖z‖² − ‖z′‖²), or None if it does not suit these rows.
+
+    z is a row times √γ, and if dense it is measured from the mean.
+    """
+    if getattr(X, "dtype", None) == np.longdouble or X.shape[1] < _LEAST_PRODUCT_WIDTH:
+        return None
+    if sp.issparse(X):
+        X = canonical_csr(X)
+        scales = np.sqrt(rates if np.ndim(rates) == 0 else np.asarray(rates, float)[X.indices])
+        Z = _in_used_columns(sp.csr_array((X.data * scales, X.indices, X.indptr), X.shape))
+    else:
+        Z = _in_used_columns(X)
+        Z = (Z - Z.mean(axis=0)) * np.sqrt(rates)
+    norms = (Z * Z).sum(axis=1)
+    if not norms.mean() <= _MOST_MEAN_NORM:
+        return None
+    roundings = _PRODUCT_ROUNDINGS * norms + 0.5  # each row bears half of the exponential's
+
+    def between(a: Indices, b: Indices) -> Rounded:
+        value = dense((2 * Z[a]) @ Z[b].T)
+        value -= norms[a, None]
+        value -= norms[b]
+        error = roundings[a, None] + roundings[b]
+        error *= np.exp(value, out=value)
+        return Rounded(value, error)
 
     return between
 

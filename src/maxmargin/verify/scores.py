@@ -21,7 +21,9 @@ from maxmargin.tiles.expression import Program
 from maxmargin.verify.reference import ROUNDOFF, Rounded, diagonal, formula, one_rounding
 
 #: The shape (rows, support vectors) of a block of kernel values: small enough for the CPU's cache.
-_BLOCK_SHAPE = 128, 512
+_BLOCK_SHAPE = 128, 256
+#: Up to this many outputs, a dense product with the coefficients is faster than a sparse one.
+_MOST_DENSE_OUTPUTS = 32
 
 
 class KernelScores:
@@ -44,7 +46,8 @@ class KernelScores:
 
     def at(self, rows: Indices, outputs: Indices) -> Rounded:
         """Return the scores of these rows and outputs, of shape (len(rows), len(outputs))."""
-        chosen, (height, width) = self._coefficients[:, outputs].tocsr(), _BLOCK_SHAPE
+        chosen, (height, width) = self._coefficients[:, outputs], _BLOCK_SHAPE
+        chosen = chosen.toarray("C") if len(outputs) <= _MOST_DENSE_OUTPUTS else chosen.tocsr()
         parts = [slice(left, left + width) for left in range(0, len(self._support), width)]
         blocks = [(self._support[part], chosen[part], abs(chosen[part])) for part in parts]
 
