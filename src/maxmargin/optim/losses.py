@@ -153,18 +153,25 @@ def is_free(box: Box | DualProblem, beta: Floats) -> np.ndarray:
 def kkt_violation(
     box: Box | DualProblem, gradient: Floats, beta: Floats, error: Floats | float = 0.0
 ) -> float:
-    """Return the steepest gain of the dual objective from moving one variable within the box.
+    """Return the largest of the `kkt_gains`, or zero."""
+    return float(kkt_gains(box, gradient, beta, error).max(initial=0.0))
+
+
+def kkt_gains(
+    box: Box | DualProblem, gradient: Floats, beta: Floats, error: Floats | float = 0.0
+) -> Floats:
+    """Return the steepest gain of the dual objective from moving each variable within the box.
 
     `gradient` is that of the objective without −ε‖β‖₁, and is taken at its worst within `error`.
     """
 
-    def worst(gain: Floats, is_outward: np.ndarray, has_room: np.ndarray) -> float:
+    def worst(gain: Floats, is_outward: np.ndarray, has_room: np.ndarray) -> Floats:
         if box.epsilon:
             gain -= np.where(is_outward, box.epsilon, -box.epsilon)
-        return np.multiply(gain, has_room, out=gain).max(initial=0.0)
+        return np.multiply(gain, has_room, out=gain)
 
     up = worst(error + gradient, beta >= 0, beta < box.upper)
-    return float(np.maximum(up, worst(error - gradient, beta <= 0, beta > box.lower)))
+    return np.maximum(up, worst(error - gradient, beta <= 0, beta > box.lower), out=up)
 
 
 @dataclass(frozen=True)

@@ -196,7 +196,7 @@ class Basis(Centers):
 
         L⁻¹ turns the kernel values of rows into their coordinates in an orthonormal basis.
         """
-        with _blas.one_thread(self.factor.size):
+        with _blas.one_thread(max(self.factor.size, values.size)):
             return scipy.linalg.solve_triangular(
                 self.factor, values, trans=int(back), lower=True, check_finite=False
             )

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,9 @@ import scipy.sparse as sp
 
 from maxmargin import _blas
 from maxmargin._arrays import Streamed, random_state_of
-from maxmargin._types import Data, Floats
+from maxmargin._deadline import TimeIsUp
+from maxmargin._threads import parallel_map
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.choice import placing
 from maxmargin.calibration.platt_scaling import Calibrator
 from maxmargin.formulations.base import Formulation, RowSource, Task
@@ -27,13 +30,14 @@ from maxmargin.model.fitted import Diagnostics, FittedModel, Schema
 from maxmargin.optim.certificate import combine
 from maxmargin.optim.control import Control, Round
 from maxmargin.optim.paths import EarlierWork, Plan
-from maxmargin.optim.problem import SparseBeta
+from maxmargin.optim.problem import ProblemBatch
 from maxmargin.optim.solution import Solution
 from maxmargin.runtime.checkpoint import fingerprint_in_parts
 from maxmargin.runtime.kernel_choice import fitted_kernel, resolve_kernel
 from maxmargin.runtime.progress import Progress, controlled
 from maxmargin.runtime.settings import CenterSettings, Settings
 from maxmargin.solvers.assembly import cut_short, with_late_calibration_reported
+from maxmargin.solvers.reduced_set.bounds import compute_batch_bounds
 from maxmargin.solvers.reduced_set.centers import (
     center_count,
     centers_for,
@@ -52,6 +56,8 @@ from maxmargin.training.plan import Workload, choose_plan, workload_of
 _WARM_WIDTH = 1 / 16
 #: Solving on all rows takes about this many times as long as the samples did.
 _WHOLE_OVER_SAMPLES = 4
+#: Small problems are bounded together, about this many variables at a time, which fit the cache.
+_VARIABLES_AT_ONCE = 1 << 14
 
 
 class Source(NamedTuple):
@@ -244,24 +250,39 @@ def _solve_as_batch(problems: Problems, like: Settings) -> tuple[list[Outcome], 
         middle = middle + trainer.space.origin
 
     starts = np.append(0, solution.n_support.cumsum())
-    w = (
-        sp.csr_array(
-            (solution.coefficients, solution.rows, starts), (len(solution.n_support), len(rows))
-        )
-        @ features
-    ).T
+    shape = len(solution.n_support), len(rows)
+    coefficients = sp.csr_array((solution.coefficients, solution.rows, starts), shape)
+    w = (coefficients @ features).T
     with _blas.one_thread():
         points = np.vstack(
             [problems.basis.whitened(w, back=True), solution.intercept - middle @ w]
         ).T
 
-    def certify(own: Problems, output: int) -> Outcome:
-        entries = slice(starts[output], starts[output + 1])
-        beta = SparseBeta(rows[solution.rows[entries]], solution.coefficients[entries])
-        outcome = own.proved(output, Estimate(points[output], 0.0, 1), beta)
-        return own.no_worse_than_constant(output, outcome)
+    X = problems.X[rows]
 
-    return problems.each(certify), calibrator
+    def certify(outputs: Indices) -> list[Outcome]:
+        estimates = [Estimate(point, 0.0, 1) for point in points[outputs]]
+        outcomes = list(map(Outcome, estimates))
+        with suppress(TimeIsUp):
+            if not problems.control.out_of_time():
+                batch = _solved_batch(part, outputs, coefficients[outputs])
+                bounds = compute_batch_bounds(batch, X, problems.basis, points[outputs])
+                outcomes = list(map(problems.judged, estimates, bounds))
+        return list(map(alone.no_worse_than_constant, outputs.tolist(), outcomes))
+
+    ends = np.flatnonzero(np.diff(part.sizes.cumsum() // _VARIABLES_AT_ONCE)) + 1
+    batches, workers = np.split(np.arange(len(points)), ends), problems.plan.workers
+    alone = replace(problems, threads=problems.threads // workers)
+    found = parallel_map(certify, batches, workers, problems.control.cancelled)
+    return list(chain.from_iterable(found)), calibrator
+
+
+def _solved_batch(task: Task, outputs: Indices, coefficients: sp.csr_array) -> ProblemBatch:
+    """Pose the outputs' problems, each started from its row of `coefficients`."""
+    batch = task.batch(outputs)
+    coefficients.sort_indices()  # so that each is found by bisection
+    owners = batch.segments.spread(np.arange(len(outputs)))
+    return batch.starting_at(coefficients[owners, batch.joined.rows])
 
 
 def solve_quietly(

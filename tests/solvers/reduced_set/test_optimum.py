@@ -10,6 +10,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import maxmargin
 from maxmargin import SVC, SVR, ApproximateSVC, ApproximateSVR, certify, kernels
 from maxmargin.solvers.reduced_set import newton, shard
+from maxmargin.training import reduced_set_fit
 from tests import oracle
 from tests.problems import blobs, scores, task, use_thresholds
 from tests.stress import false_bounds
@@ -118,6 +119,23 @@ def test_many_classes_at_one_go_are_as_pair_by_pair(probability, monkeypatch):
     use_thresholds(monkeypatch, least_batch_on_centers=100)
     expected = getattr(model.fit(X, y, weight), output)(X)
     assert np.abs(found - expected).mean() < (0.005 if probability else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "settings"), [(ApproximateSVC, {"smoothing": 0.5}), (ApproximateSVR, {})]
+)
+def test_bounds_of_many_problems_at_once_are_as_one_by_one(estimator, settings, monkeypatch):
+    monkeypatch.setattr(reduced_set_fit, "_VARIABLES_AT_ONCE", 400)
+    X, y = blobs(180, 6, spread=2)
+    y = y if estimator is ApproximateSVC else np.sin(np.c_[X, 2 * X]) + 100
+    weight = np.random.default_rng(0).choice([0, 1, 2], len(y))
+    model = estimator(n_centers=15, random_state=0, tol=1e-7, **settings)
+    together = model.fit(X, y, weight).certificate_
+    assert (model.plan_.method, together.status) == ("batched SMO on centers", "approximate")
+    use_thresholds(monkeypatch, least_batch_on_centers=100)
+    for own, alone in zip(together.parts, model.fit(X, y, weight).certificate_.parts, strict=True):
+        assert own.dual_objective <= alone.primal_objective <= own.dual_objective * (1 + 3e-7)
+        assert alone.dual_objective <= own.primal_objective
 
 
 def test_too_many_coefficients_are_refused_at_once():

@@ -255,6 +255,10 @@ class Problems:
             )
         except TimeIsUp:
             return Outcome(estimate)
+        return self.judged(estimate, bounds)
+
+    def judged(self, estimate: Estimate, bounds: Bounds) -> Outcome:
+        """Return the outcome of a solution of the exact solver that has these bounds."""
         self.control.report(estimate.iterations, bounds.relative_gap)
         return Outcome(
             estimate, bounds, "approximate" if bounds.meets(self.control.tol) else "stalled"
