@@ -16,7 +16,7 @@ from maxmargin.formats.saved.state import TrustedFields, describe_kernel_model, 
 from maxmargin.kernels.samples import Given, unwrapped
 from maxmargin.model.fitted import FittedModel
 from maxmargin.optim.paths import Plan
-from maxmargin.runtime.settings import EstimatorSpec
+from maxmargin.runtime.settings import EstimatorSpec, defaults
 from maxmargin.tables.encode.encoding import TableEncoding
 
 #: The version of the pickled state. A pickle with a higher one is refused.
@@ -97,9 +97,8 @@ class Picklable:
                 name, state, is_given = plain
                 given = {"support_vectors": Given(state["support_vectors"])} if is_given else {}
                 fields = TrustedFields(state | given)
-                return restore_kernel_model(
-                    EstimatorSpec.of(name), fields, imported="certificate" not in state
-                )
+                spec = EstimatorSpec(name, defaults(name))
+                return restore_kernel_model(spec, fields, imported="certificate" not in state)
             case "plan":  # less any fields that another release had
                 return Plan(**{name: plain[name] for name in plain.keys() & Plan.__annotations__})
             case "samples":

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin._arrays import runs
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.model.expansion import Expansion
@@ -126,16 +127,20 @@ def _certain_winners(scores: Floats, error: Floats, n_classes: int) -> tuple[Ind
 
 def by_pair(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
     """Convert LIBSVM's `dual_coef`, with a row for each *other* class, to a column per pair."""
-    k = len(n_support)
-    own = np.arange(k).repeat(n_support)
-    other, vector = dual_coef.nonzero()
-    values, own = dual_coef[other, vector], own[vector]
-    column = _pairs_by_class(k)[own, other]
-    order = np.lexsort((vector, column))
-    starts = column[order].searchsorted(np.arange(k * (k - 1) // 2 + 1))
-    return sp.csc_array(
-        (values[order], vector[order], starts), (dual_coef.shape[1], len(starts) - 1)
-    )
+    (first, second), size = pairs(len(n_support)), dual_coef.shape[1]
+    places = (dual_coef != 0).ravel().nonzero()[0]
+    # A pair has two runs of those: each class's vectors, in the row for the other class.
+    edges = places.searchsorted(size * np.arange(len(dual_coef))[:, None] + _edges(n_support))
+    rows, own = np.stack([second - 1, first], 1).ravel(), np.stack([first, second], 1).ravel()
+    counts = edges[rows, own + 1] - (starts := edges[rows, own])
+    places = places[runs(starts, counts)]
+    vectors, columns = places - (size * rows).repeat(counts), _edges(counts)[::2].copy()
+    return sp.csc_array((dual_coef.take(places), vectors, columns), (size, len(first)))
+
+
+def _edges(counts: Indices) -> Indices:
+    """Return where each run of these lengths starts, and where the last ends."""
+    return np.concatenate([[0], counts.cumsum()])
 
 
 def by_other_class(coefficients: sp.csc_array, n_support: Indices) -> Floats:
