@@ -6,6 +6,7 @@ that do the same job: ours, and the rival's.
 
 from __future__ import annotations
 
+import compileall
 import copy
 import pickle
 import subprocess
@@ -98,6 +99,7 @@ def _write_libsvm(random: Generator, rows: int) -> None:
 
 
 def _command(*words: str) -> Callable[[], object]:
+    compileall.compile_dir(Path(mm.__file__).parent, quiet=1)  # as installing does
     return partial(subprocess.run, words, check=True, capture_output=True)
 
 

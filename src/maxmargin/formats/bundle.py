@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from maxmargin._idioms import require
 from maxmargin._types import Data, Floats, Indices
-from maxmargin.formats.reference import Reference
 from maxmargin.kernels import Kernel
 from maxmargin.model.fitted import FittedModel, Model, Schema
 from maxmargin.runtime.settings import EstimatorSpec
-from maxmargin.tables.encode.encoding import TableEncoding
+
+if TYPE_CHECKING:  # slow to import, and LIBSVM's commands have no tables
+    from maxmargin.formats.reference import Reference
+    from maxmargin.tables.encode.encoding import TableEncoding
 
 #: For each supported scaler, its fitted attributes that have a number per column, or are None.
 VECTORS = {

@@ -34,8 +34,6 @@ from maxmargin.solvers.smo.starts import SavedStart, Start, WarmStart
 from maxmargin.solvers.smo.trainer import Trainer
 from maxmargin.training.linear_fit import fit_linear
 from maxmargin.training.plan import choose_plan, workload_of
-from maxmargin.training.reduced_set_fit import fit_on_centers
-from maxmargin.training.reduced_set_start import reduced_set_start
 from maxmargin.training.subsample_fits import fit_with_forecast
 
 
@@ -53,6 +51,8 @@ def fit(
     """
     previous = previous if settings.warm_start else None
     if isinstance(settings, CenterSettings):
+        from maxmargin.training.reduced_set_fit import fit_on_centers  # slow to import
+
         assert not isinstance(previous, Mapping)
         return fit_on_centers(formulation, data, settings, previous)
     is_followed = settings.verbose or len(data.weight) >= settings.thresholds.least_forecast
@@ -138,6 +138,8 @@ def _fit_as_planned(
 ) -> FittedModel[Any]:
     """Solve and calibrate the task's problems, and build the model."""
     if plan.start == "reduced-set model":
+        from maxmargin.training.reduced_set_start import reduced_set_start  # slow to import
+
         if start := reduced_set_start(task, data, trainer):
             starts = [start]
         else:
