@@ -73,6 +73,13 @@ nb::tuple with_constant(const Rows& rows, double constant, int threads) {
   });
 }
 
+// Adds the rows to the first columns of `dense`.
+void expand(const Rows& rows, Out2d dense) {
+  require(Index(dense.shape(0)) == rows.count && Index(dense.shape(1)) >= rows.features,
+          "an array has the wrong size");
+  for (Index i = 0; i < rows.count; ++i) rows[i].add_to(&dense(i, 0), 1.0);
+}
+
 // Writes scores = X w, for a w of `width` columns.
 void times(const Rows& rows, In w, Index width, Out scores, int threads) {
   require_size(rows.features * width, w);
@@ -292,6 +299,7 @@ void define(nb::module_& module) {
            in_place("intercepts"), "sweeps"_a, ReleaseGil())
       .def("sweep_simplex", sweep_simplex, "norms"_a, "cost"_a, "labels"_a, "classes"_a,
            in_place("beta"), in_place("w"), "sweeps"_a, ReleaseGil())
+      .def("expand", expand, in_place("dense"), ReleaseGil())
       .def("with_constant", with_constant, "constant"_a, "threads"_a);
   nb::class_<Sweeps>(module, "Sweeps").def(nb::init<Index, double, std::uint64_t>());
   nb::class_<Budget>(module, "Budget")

@@ -49,10 +49,10 @@ def _is_mostly_zero(X: np.ndarray) -> bool:
 class CompressedRows(NamedTuple):
     """The arrays of a canonical CSR matrix. SciPy's checks of them take as long as a small fit."""
 
+    shape: tuple[int, int]
     data: Floats
     indices: Any
     indptr: Any
-    shape: tuple[int, int]
 
 
 class Design:
@@ -60,7 +60,8 @@ class Design:
 
     def __init__(self, matrix: Data | CompressedRows, threads: int = 1) -> None:
         self.threads = threads
-        self.n_rows, self.n_features = matrix.shape
+        self.n_rows: int = matrix.shape[0]
+        self.n_features: int = matrix.shape[1]
         self.sparse = not isinstance(matrix, np.ndarray)
         if isinstance(matrix, np.ndarray):
             self.matrix = np.ascontiguousarray(matrix)
@@ -90,18 +91,23 @@ class Design:
         if shape[1] >= 2**31:
             raise ValueError(f"X has {d:,} features, which is over 2³¹. Drop its empty columns.")
         if not isinstance(X, np.ndarray):
-            if X.nnz <= _SPARSE_DENSITY * n * d:
-                given = cls(X)  # it owns the arrays that its rows view
-                arrays = given.rows.with_constant(constant, threads)
-                return cls(CompressedRows(*arrays, shape), threads)
-            X = X.toarray()
+            given = cls(X)  # it owns the arrays that its rows view
+            if given.stored <= _SPARSE_DENSITY * n * d:
+                return cls(
+                    CompressedRows(shape, *given.rows.with_constant(constant, threads)), threads
+                )
+            given.rows.expand(matrix := np.zeros(shape))
         elif X.size >= _LEAST_SPARSE_SIZE and _is_mostly_zero(sample_of(X, _SAMPLE_ROWS)):
-            arrays = native.compress(as_native(X), constant, threads)
-            return cls(CompressedRows(*arrays, shape), threads)
-        if not constant:
-            return cls(np.asarray(X, np.float64), threads)
-        matrix = np.empty(shape)
-        matrix[:, :d], matrix[:, d] = X, constant
+            return cls(
+                CompressedRows(shape, *native.compress(as_native(X), constant, threads)), threads
+            )
+        elif constant:
+            matrix = np.empty(shape)
+            matrix[:, :d] = X
+        else:
+            matrix = np.ascontiguousarray(X, np.float64)
+        if constant:
+            matrix[:, d] = constant
         return cls(matrix, threads)
 
     @lazy
@@ -134,7 +140,7 @@ class Design:
         if not (self.sparse and self.stored):
             return self, np.arange(self.n_features)
         kept = native.drop_empty_columns(self._arrays[1], self.n_features)
-        return Design(CompressedRows(*self._arrays, (self.n_rows, len(kept))), self.threads), kept
+        return Design(CompressedRows((self.n_rows, len(kept)), *self._arrays), self.threads), kept
 
     @lazy
     def squared_row_norms(self) -> Floats:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
@@ -120,30 +121,18 @@ def _solve_all(
 
     The general solver takes whatever a batch leaves uncertified.
     """
-    w: list[Floats | None] = []
+    w, starts = {}, {}
     # A row for each problem: its iterations, KKT violation, and primal and dual objectives.
-    results, rest, starts = np.zeros((task.problems, 4)), [], {}
-    if plan.largest_small:
-        solver = BatchedLinearSolver(design, budget, control, seed, is_l1=task.is_l1)
-        step = max(budget.at_once, design.threads)
-        while len(w) < task.problems and not control.out_of_time():
-            first = len(w)
-            batch = solver.solve(
-                task.loss(np.arange(first, min(first + step, task.problems))[:, None])
-            )
-            w.extend(batch.w)
-            results[first : len(w)] = batch.results
-            for at, (steps, violation, primal, dual) in enumerate(batch.results.tolist()):
-                control.report(int(steps), violation)
-                if not is_optimal(violation, primal, dual, control.tol):
-                    rest.append(first + at)
-                    if budget.is_resumed:
-                        starts[first + at] = Progress(batch.w[at], batch.beta[at], int(steps))
-    rest += range(len(w), task.problems)
-    w += [None] * (task.problems - len(w))
-    statuses = np.full(task.problems, _OPTIMAL)
+    results, statuses = np.empty((task.problems, 4)), np.full(task.problems, _OPTIMAL)
+    batched = _in_batches(task, design, budget, control, seed) if plan.largest_small else ()
+    for k, (weights, beta, (steps, violation, primal, dual)) in enumerate(batched):
+        control.report(int(steps), violation)
+        if is_optimal(violation, primal, dual, control.tol):
+            w[k], results[k] = weights, (steps, violation, primal, dual)
+        elif budget.is_resumed:
+            starts[k] = Progress(weights, beta, int(steps))
 
-    if rest:
+    if rest := [k for k in range(task.problems) if k not in w]:
         n_workers = min(plan.workers, len(rest))
         design.threads //= n_workers
         solutions = parallel_map(
@@ -154,13 +143,28 @@ def _solve_all(
             n_workers,
             control.cancelled,
         )
-        for k, (w[k], part, steps) in zip(rest, solutions, strict=True):
-            statuses[k] = STATUSES.index(part.status)
+        for k, (weights, part, steps) in zip(rest, solutions, strict=True):
+            w[k], statuses[k] = weights, STATUSES.index(part.status)
             results[k] = steps, part.kkt_violation, part.primal_objective, part.dual_objective
     iterations = int(results[:, 0].max())
     results[:, 0] = statuses
     results[:, 2:] *= task.objective_scale
-    return w[0].T if task.is_joint else np.array(w), iterations, combine_table(results)
+    by_score = w[0].T if task.is_joint else np.array([w[k] for k in range(task.problems)])
+    return by_score, iterations, combine_table(results)
+
+
+def _in_batches(
+    task: LinearTask, design: Design, budget: Budget, control: Control, seed: int
+) -> Iterator[tuple[Floats, Floats, list[float]]]:
+    """Yield each problem's row of a `Batch`, in order, until time is up."""
+    solver = BatchedLinearSolver(design, budget, control, seed, is_l1=task.is_l1)
+    step = max(budget.at_once, design.threads)
+    for first in range(0, task.problems, step):
+        if control.out_of_time():
+            return
+        due = np.arange(first, min(first + step, task.problems))
+        w, beta, results = solver.solve(task.loss(due[:, None]))
+        yield from zip(w, beta, results.tolist(), strict=True)
 
 
 def _seed_of(random_state: Any) -> int:
