@@ -4,6 +4,7 @@
 #include "linear/l1_problem.hpp"
 #include "linear/l2_problem.hpp"
 #include "linear/multiclass_problem.hpp"
+#include "linear/scores.hpp"
 
 namespace maxmargin {
 namespace {
@@ -90,23 +91,22 @@ void times(const Rows& rows, In w, Index width, Out scores, int threads) {
   });
 }
 
-// Writes scores = X coefᵀ, with the same bits for any type of X.
+// Writes scores = X coefᵀ, for an X in C or Fortran order.
 template <class T>
-void dense_scores(Array<const T, 2> X, Array2d coef, Out2d scores, int threads) {
-  const Rows shape{nullptr, nullptr, nullptr, Index(X.shape(0)), Index(X.shape(1))};
-  const Index d = shape.features, outputs = coef.shape(0), parts = shape.parts(0, outputs);
+void dense_scores(nb::ndarray<const T, nb::ndim<2>, nb::any_contig, nb::device::cpu> X,
+                  Array2d coef, Out2d scores, int threads) {
+  // The rows of a parallel task. A shorter run of a column would be slow to fetch.
+  constexpr Index kTaskRows = 1024;
+  const Index n = X.shape(0), d = X.shape(1), outputs = coef.shape(0);
   require_size(outputs * d, coef);
-  require_size(shape.count * outputs, scores);
-  parallel_for(parts, threads, [&](Index part) {
-    Buffer<double> widened(std::is_same_v<T, double> ? 0 : d);
-    for (Index i = shape.count * part / parts; i < shape.count * (part + 1) / parts; ++i) {
-      const double* x = widened.data();
-      if constexpr (std::is_same_v<T, double>) {
-        x = &X(i, 0);
-      } else {
-        std::copy_n(&X(i, 0), d, widened.data());
-      }
-      for (Index m = 0; m < outputs; ++m) scores(i, m) = dot(x, &coef(m, 0), d);
+  require_size(n * outputs, scores);
+  const DenseScorer scorer(coef.data(), outputs, d);
+  parallel_for(ceil_div(n, kTaskRows), threads, [&](Index task) {
+    const Index first = task * kTaskRows, count = min(kTaskRows, n - first);
+    if (n > 1 && d > 1 && X.stride(0) == 1) {
+      scorer.score_columns(X.data() + first, n, count, &scores(first, 0));
+    } else {
+      scorer.score_rows(X.data() + first * d, count, &scores(first, 0));
     }
   });
 }

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse as sp
@@ -60,11 +60,11 @@ def is_numeric_frame(X: Any) -> bool:
     )
 
 
-def as_native(X: np.ndarray) -> np.ndarray:
-    """Return real numbers as native loops read them: in C order, as bytes, float32 or float64."""
+def as_native(X: np.ndarray, order: Literal["C", "F"] = "C") -> np.ndarray:
+    """Return real numbers as native loops read them: contiguous, as bytes, float32 or float64."""
     if X.dtype.char in "?B":
-        return np.ascontiguousarray(X, np.uint8)
-    return np.ascontiguousarray(X, np.float32 if X.dtype.char == "f" else np.float64)
+        return np.asarray(X, np.uint8, order)
+    return np.asarray(X, np.float32 if X.dtype.char == "f" else np.float64, order)
 
 
 def canonical_csr(X: Any) -> sp.csr_array:

@@ -299,13 +299,11 @@ class LinearModel:
                 X, w = sp.csr_array(narrow, (X.shape[0], X.nnz)), w[X.indices]
             scores = dense(X @ w) + self.intercept
         elif self.coef.size <= _FEW_OUTPUTS * X.shape[1]:
-            coef = self.coef.reshape(-1, X.shape[1])
-            native.dense_scores(
-                as_native(X), coef, scores := np.empty((len(X), len(coef))), threads
-            )
+            X, coef = as_native(X, "F" if X.flags.fnc else "C"), self.coef.reshape(-1, X.shape[1])
+            native.dense_scores(X, coef, scores := np.empty((len(X), len(coef))), threads)
             scores += self.intercept
         else:
-            X = np.ascontiguousarray(X, np.float64)
+            X = np.asarray(X, np.float64, "F" if X.flags.fnc else "C")
             scores = _blas.product(X, self.coef.T, threads) + self.intercept
         return scores[:, 0] if scores.shape[1:] == (1,) else scores
 

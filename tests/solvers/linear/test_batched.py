@@ -43,8 +43,8 @@ def test_nearly_equal_rows_do_not_hold_up_coordinate_descent(monkeypatch):
 @pytest.mark.parametrize("density", [0.05, 0.5])
 def test_any_type_and_order_gives_the_bits_of_float64(dtype, density):
     rng = np.random.default_rng(0)
-    X = (rng.random((90, 300)) < density) * rng.integers(1, 256, (90, 300))
-    X, y = np.asfortranarray(X.astype(dtype)), np.arange(90) % 3
+    X = (rng.random((270, 91)) < density) * rng.integers(1, 256, (270, 91))
+    X, y = np.asfortranarray(X.astype(dtype)), np.arange(270) % 3
     plain = np.ascontiguousarray(X, np.float64)
     model, expected = LinearSVC().fit(X, y), LinearSVC().fit(plain, y)
     assert_array_equal(model.coef_, expected.coef_)

@@ -41,8 +41,10 @@ _MOST_STEPS = 200
 _CHEAP_NEWTON = 20
 #: Its rate of progress is judged once it has had this fraction of the work of Newton's method.
 _TRIAL_FRACTION = 0.25
-#: The most passes of coordinate descent before Newton's method takes over.
-_MOST_PASSES = 150
+#: The passes that coordinate descent may take where Newton's method is costly or out of reach.
+_AMPLE_PASSES = 150
+#: The most passes, if its rate promises to beat Newton's method.
+_MOST_PASSES = 700
 #: The fewest passes for a nonsmooth loss. They find the rows near a kink, which would take Newton's
 #: method many steps.
 _FIRST_PASSES = 2
@@ -52,8 +54,6 @@ _USUAL_L1_PASSES = 30
 _USUAL_JOINT_STEPS = 30
 #: The passes that the joint multiclass problem should be able to take.
 _USUAL_JOINT_PASSES = 300
-#: The most passes that it may take.
-_MOST_JOINT_PASSES = 700
 
 
 class Budget(NamedTuple):
@@ -102,15 +102,15 @@ def l2_budget(design: Design, n_problems: int, smooth: bool) -> Budget:
         gram = design.stored * (n / 2 if is_wide else d) / _TILE_SPEED
     step = one_pass * (1 + is_wide) + size**3 / (6 * _TILE_SPEED) / (1 + 3 * (is_wide and smooth))
     if gram + _USUAL_STEPS * step >= MOST_WORK:
-        work = _MOST_PASSES * one_pass
-        return Budget(work, work, _MOST_PASSES, _MOST_PASSES)
+        work = _AMPLE_PASSES * one_pass
+        return Budget(work, work, _AMPLE_PASSES, _AMPLE_PASSES)
     # X Xᵀ serves all the problems.
     newton = (
         (gram + _TRANSPOSE_PASSES * one_pass) / n_problems if is_wide else gram
     ) + _USUAL_STEPS * step
     passes, fewest = newton / one_pass, 0 if smooth else _FIRST_PASSES
     most = min(int(passes), _MOST_PASSES) if passes > _CHEAP_NEWTON else fewest
-    least = min(max(int(_TRIAL_FRACTION * passes), _FIRST_PASSES), most)
+    least = min(max(int(_TRIAL_FRACTION * passes), _FIRST_PASSES), _AMPLE_PASSES, most)
     steps = int(min((MOST_WORK - gram) / step, _MOST_STEPS))
     return Budget(most * one_pass, least * one_pass + newton, least, most, passes, steps, is_wide)
 
@@ -127,7 +127,7 @@ def joint_budget(design: Design, n_classes: int) -> Budget:
     one_pass = n_classes * (_pass_work(design) + _ROW_WORK * design.n_rows) / 2
     step = one_pass + size**2 * (_ROW_WORK + size / (6 * _TILE_SPEED))
     newton, work = _USUAL_JOINT_STEPS * step, _USUAL_JOINT_PASSES * one_pass
-    most = int(min(MOST_WORK / one_pass, _MOST_JOINT_PASSES))
+    most = int(min(MOST_WORK / one_pass, _MOST_PASSES))
     if newton >= MOST_WORK:
         return Budget(work, work, most, most, is_resumed=True)
     passes, steps = newton / one_pass, int(min(2 * MOST_WORK / step, _MOST_STEPS))
