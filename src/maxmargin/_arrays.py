@@ -103,7 +103,7 @@ def csr_of_entries(
     SciPy's way through the COO form takes longer than a row's prediction.
     """
     rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
-    index = np.int32 if max(len(rows), *shape) < 2**31 else np.int64
+    index: Any = np.int32 if max(len(rows), *shape) < 2**31 else np.int64
     order = rows.argsort(kind="stable")
     starts = rows[order].searchsorted(np.arange(shape[0] + 1)).astype(index)
     arrays = values[order].astype(float, copy=False), columns[order].astype(index), starts
