@@ -61,7 +61,7 @@ def test_the_relative_gap():
 
 @pytest.mark.parametrize("formulation", FORMULATIONS, ids=repr)
 @pytest.mark.parametrize("max_iter", [0, 5, math.inf])
-def test_the_kkt_report_field_by_field(formulation, max_iter):
+def test_a_batch_and_a_backend_give_the_same_kkt_report(formulation, max_iter):
     (solver, batch, factory), control = batch_of_one(formulation), Control(TOL, max_iter)
     solution, solved, _ = solver.solve(batch, control, valid_kernel=True, shifted=True)
     backend = factory.load(solved.joined, control, 1)

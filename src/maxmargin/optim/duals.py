@@ -68,8 +68,8 @@ def nu_classification(
     box, count = classification(rows, sign, weight, 1.0), 1 if pairs is None else len(pairs)
     pair = 0 if pairs is None else pairs.spread(np.arange(count))
     here = np.bincount(count * (sign < 0) + pair, weight, 2 * count).reshape(2, count)
-    totals = here if totals is None else totals
-    sums = nu * (totals[0] + totals[1]) / 2 * (here / totals)
+    whole = here if totals is None else totals
+    sums = nu * (whole[0] + whole[1]) / 2 * (here / whole)
     sums[1] *= -1
     start = with_sums(box.start, box.lower, box.upper, sums, pairs)
     return DualProblem(rows, box.start, box.lower, box.upper, start, kind="nu-margin")
@@ -93,7 +93,8 @@ def nu_regression(rows: Indices, y: Floats, weight: Floats, C: float, nu: float)
     bound, zero = C * weight, np.zeros(len(rows))
     alpha = fill(bound, nu * bound.sum() / 2)
     halves = (rows, rows), (y, y), (zero, -bound), (bound, zero), (alpha, -alpha)
-    return DualProblem(*map(np.concatenate, halves), kind="nu-tube")  # type: ignore[arg-type]
+    rows, y, lower, upper, start = (np.concatenate(both) for both in halves)
+    return DualProblem(rows, y, lower, upper, start, kind="nu-tube")
 
 
 def without_tube(problem: DualProblem, beta: Floats) -> DualProblem:

@@ -77,13 +77,12 @@ class _FoldSVC(SVC):
     def predict(self, X: Any) -> np.ndarray:
         if X is not self.known.X:
             return super().predict(X)
-        if self.known.scores is None:
+        _, scores, classes = self.known
+        if scores is None:
             self.predicted = super().predict(X)
         else:
-            _, scores, classes = self.known
-            self.predicted = classes[
-                voting.winners(scores, len(classes), break_ties=self.break_ties)
-            ]
+            winners = voting.winners(scores, len(classes), break_ties=self.break_ties)
+            self.predicted = classes[winners]
         return self.predicted.copy()
 
 
