@@ -107,7 +107,8 @@ def _of_columns(encoding: TableEncoding) -> Inputs:
             others.append(Placed(source, target, column))
         else:
             raise exportable.column_of_words(column.name, "C")
-    numbers = (
-        Numbers._make([*map(np.array, zip(*numeric, strict=True)), indicated]) if numeric else None
-    )
+    numbers = None
+    if numeric:
+        sources, targets, centers, scales, fills = map(np.array, zip(*numeric, strict=True))
+        numbers = Numbers(sources, targets, centers, scales, fills, indicated)
     return Inputs(len(encoding.columns), encoding.column_names, numbers, others)

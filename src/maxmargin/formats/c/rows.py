@@ -1,4 +1,4 @@
-"""Stores a model's centers or weights in C, once, in the smallest of a few exact layouts."""
+"""Stores a model's centers or weights in C, once, in a compact and exact layout."""
 
 from __future__ import annotations
 
@@ -42,7 +42,8 @@ def stored_rows(source: Source, name: str, X: Data) -> DenseRows | SparseRows:
     n_cells, levels = math.prod(rows.shape), np.unique(values)
     with_zero = np.union1d(levels, np.zeros(int(rows.nnz < n_cells), source.dtype))
     is_binary = bool(np.isin(levels, (0, 1)).all())
-    dense_bytes = n_cells / 8 if is_binary else _bytes(with_zero, n_cells)
+    # Bits count double, since they are read far more slowly than a few positions of ones.
+    dense_bytes = 2 * n_cells / 8 if is_binary else _bytes(with_zero, n_cells)
     sparse_bytes = narrowest(rows.indices).nbytes + narrowest(rows.indptr).nbytes
     sparse_bytes += _bytes(levels, rows.nnz) if len(levels) > 1 else 0
     if rows.nnz < _DENSE_FRACTION * n_cells and sparse_bytes < dense_bytes:
