@@ -164,8 +164,10 @@ class RandomFourierFeatures(_KernelApproximation):
     def _features(self, X: Data) -> Floats:
         features, frequencies = np.empty((X.shape[0], len(self.phases_))), self.frequencies_.T
         step = max(_VALUES_PER_BLOCK // len(self.phases_), _LEAST_BLOCK_ROWS)
-        if sp.issparse(X):  # whose product would copy them for each block
-            frequencies = np.ascontiguousarray(frequencies)
+        if sp.issparse(X):  # whose product would copy all the frequencies, for each block
+            used, columns = np.unique(X.indices, return_inverse=True)
+            X = sp.csr_array((X.data, columns, X.indptr), (X.shape[0], len(used)))
+            frequencies = np.ascontiguousarray(self.frequencies_.take(used, axis=1).T)
 
         @np.errstate(over="ignore", invalid="ignore")
         def fill(top: int) -> None:

@@ -30,6 +30,8 @@ ROUNDOFF = 2.0**-53
 
 #: The relative error of SciPy's Bessel function, in units of the roundoff.
 _BESSEL_ROUNDINGS = 100
+#: An error below this does not change the slope of tanh by enough to matter.
+_FIRST_ORDER = 1e-9
 #: A diagonal is read from square blocks of this size, since a formula gives only whole blocks.
 _DIAGONAL_BLOCK = 32
 
@@ -78,6 +80,8 @@ class Rounded:
         return Rounded.once(self.value * other.value, inherited)
 
     def __pow__(self, exponent: float) -> Rounded:
+        if exponent == 3:  # the usual degree, at which a call of `pow` would take most of the time
+            return Rounded.once(self.value**2, 2 * np.abs(self.value) * self.error) * self
         slope = abs(exponent) * np.abs(self.value) ** (exponent - 1) if exponent else 0.0
         return Rounded.once(self.value**exponent, slope * self.error)
 
@@ -86,8 +90,10 @@ class Rounded:
         return Rounded.once(value, value * self.error)
 
     def tanh(self) -> Rounded:
-        steepest = 1 - np.tanh(np.maximum(np.abs(self.value) - ROUNDOFF * self.error, 0)) ** 2
-        return Rounded.once(np.tanh(self.value), np.minimum(steepest * self.error, 2 / ROUNDOFF))
+        value, shift = np.tanh(self.value), ROUNDOFF * self.error
+        is_slight = np.max(shift, initial=0.0) <= _FIRST_ORDER
+        least = value if is_slight else np.tanh(np.maximum(np.abs(self.value) - shift, 0))
+        return Rounded.once(value, np.minimum((1 - least**2) * self.error, 2 / ROUNDOFF))
 
     def inverse(self, power: float) -> Rounded:
         """Return 1 / value ** power for non-negative values, and zero where they are zero."""
