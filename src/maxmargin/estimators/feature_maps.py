@@ -167,7 +167,7 @@ class RandomFourierFeatures(_KernelApproximation):
         if sp.issparse(X):  # whose product would copy all the frequencies, for each block
             used, columns = np.unique(X.indices, return_inverse=True)
             X = sp.csr_array((X.data, columns, X.indptr), (X.shape[0], len(used)))
-            frequencies = np.ascontiguousarray(self.frequencies_.take(used, axis=1).T)
+            frequencies = np.ascontiguousarray(frequencies[used])
 
         @np.errstate(over="ignore", invalid="ignore")
         def fill(top: int) -> None:

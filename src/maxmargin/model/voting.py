@@ -127,15 +127,23 @@ def _certain_winners(scores: Floats, error: Floats, n_classes: int) -> tuple[Ind
 
 def by_pair(dual_coef: Floats, n_support: Indices) -> sp.csc_array:
     """Convert LIBSVM's `dual_coef`, with a row for each *other* class, to a column per pair."""
-    (first, second), size = pairs(len(n_support)), dual_coef.shape[1]
+    (rows, own), size = _runs_of_pairs(len(n_support)), dual_coef.shape[1]
     places = (dual_coef != 0).ravel().nonzero()[0]
-    # A pair has two runs of those: each class's vectors, in the row for the other class.
     edges = places.searchsorted(size * np.arange(len(dual_coef))[:, None] + _edges(n_support))
-    rows, own = np.stack([second - 1, first], 1).ravel(), np.stack([first, second], 1).ravel()
     counts = edges[rows, own + 1] - (starts := edges[rows, own])
     places = places[runs(starts, counts)]
     vectors, columns = places - (size * rows).repeat(counts), _edges(counts)[::2].copy()
-    return sp.csc_array((dual_coef.take(places), vectors, columns), (size, len(first)))
+    return sp.csc_array((dual_coef.take(places), vectors, columns), (size, len(own) // 2))
+
+
+@functools.lru_cache(maxsize=16)
+def _runs_of_pairs(n_classes: int) -> tuple[Indices, Indices]:
+    """Return the row and the class of each pair's two runs in `dual_coef`, pair after pair.
+
+    A run is one class's vectors, in the row for the other class.
+    """
+    first, second = pairs(n_classes)
+    return np.stack([second - 1, first], 1).ravel(), np.stack([first, second], 1).ravel()
 
 
 def _edges(counts: Indices) -> Indices:

@@ -392,7 +392,12 @@ def _restore_certificate(values: Any) -> Certificate:
 
 def _certificate_in(fields: Fields) -> Certificate | None:
     """Take the certificate, or return None if there is none, as in an imported model."""
-    return _restore_certificate(fields.take("certificate")) if "certificate" in fields else None
+    if "certificate" not in fields:
+        return None
+    values = fields.take("certificate")
+    if isinstance(fields, TrustedFields) and isinstance(values["parts"], np.ndarray):
+        return Certificate(**values)
+    return _restore_certificate(values)
 
 
 def _restore_samples(schema: Schema, fields: Fields, name: str, kernel: Kernel, n: int) -> Data:

@@ -60,6 +60,9 @@ _FRACTION_OF_SMOOTHING = 0.25
 _STEPS_PER_ROW = 12
 #: This many candidates are compared at a time.
 _BATCH = 512
+#: The gains are updated until the residual's trace has fallen to this fraction. They would then
+#: lose their digits, and are computed afresh.
+_LEAST_REMAINDER = 1e-3
 #: This many of a batch become centers, or more if too few candidates are left.
 _TAKEN = 128
 #: The weight of what a candidate explains of itself. It stands for many rows like it, but explains
@@ -192,17 +195,29 @@ def _greedy_pivots(residual: Floats, least: Floats, count: int) -> tuple[list[in
     entry of `least`.
     """
     unit = max(float(np.abs(residual).max()), 1e-300)  # so that no square overflows
-    residual, least = np.asfortranarray(residual / unit), least / unit
-    taken, columns = [], np.zeros((len(least), count))
+    residual, least = residual / unit, least / unit
+    taken: list[int] = []
+    # What is left is `residual` less the products of the columns from `applied` on.
+    columns, own, applied, trace = np.zeros((count, len(least))), residual.diagonal().copy(), 0, 0.0
     for at in range(count):
-        own = residual.diagonal()
         if not (usable := own > least).any():
             break
-        explained = np.einsum("ij,ij->j", residual, residual) - (1 - _SELF_WEIGHT) * own**2
-        divisors = own + _DUPLICATE_PENALTY * own[usable].mean()
+        remainder = own[usable].sum()
+        if not at or remainder < _LEAST_REMAINDER * trace:
+            if at:
+                residual -= columns[applied:at].T @ columns[applied:at]
+                residual[taken] = residual[:, taken] = 0
+            squares, applied, trace = np.vecdot(residual, residual), at, remainder
+        explained = squares - (1 - _SELF_WEIGHT) * own**2
+        divisors = own + _DUPLICATE_PENALTY * remainder / np.count_nonzero(usable)
         gains = np.divide(explained, divisors, out=np.full(len(own), -np.inf), where=usable)
-        taken.append(pivot := int(gains.argmax()))
-        columns[:, at] = column = residual[:, pivot] / np.sqrt(own[pivot])
-        residual = scipy.linalg.blas.dger(-1.0, column, column, a=residual, overwrite_a=True)
-        residual[pivot] = residual[:, pivot] = 0
-    return taken, columns[:, : len(taken)] * math.sqrt(unit)
+        pivot, pending = int(gains.argmax()), columns[applied:at]
+        column = residual[pivot] - pending[:, pivot] @ pending
+        column[taken], column[pivot] = 0, own[pivot]
+        columns[at] = column = column / math.sqrt(own[pivot])
+        overlaps = residual @ column - (pending @ column) @ pending
+        squares += column * (column * (column @ column) - 2 * overlaps)
+        own -= column**2
+        own[pivot] = 0
+        taken.append(pivot)
+    return taken, columns[: len(taken)].T * math.sqrt(unit)
