@@ -24,13 +24,14 @@ EXTRAS := dask,onnx,plots,tables
 # Folders are listed too, so that a deleted file counts as a change.
 SOURCES := CMakeLists.txt $(shell find native src -name __pycache__ -prune -o -print)
 NATIVE_TESTS := tests/kernels tests/tiles tests/model tests/formulations/test_optimum.py \
-	tests/estimators/test_input.py tests/estimators/test_linear.py \
+	tests/estimators/test_input.py tests/estimators/test_linear.py tests/formats/test_packing.py \
+	tests/backends/test_kernel_cache.py tests/solvers/smo/test_batched.py tests/calibration \
 	tests/runtime/test_running.py $(patsubst %,tests/solvers/smo/test_%.py,ill_conditioned hostile_data) \
 	tests/estimators/test_tuning.py::test_folds_that_descend_together_match_cold_fits
 # Tests that take about a minute and need no cluster, device or ONNX runtime, and their packages.
 QUICK_TESTS := $(addprefix tests/,calibration estimators formats formulations io kernels tables \
 	tiles cli/test_fit.py cli/test_automatic.py compatibility/test_like_sklearn.py \
-	runtime/test_checkpoint_protocol.py) --ignore-glob='*onnx*'
+	runtime/test_checkpoint_protocol.py) --ignore-glob='*onnx*' --ignore tests/formats/test_c.py
 QUICK_PACKAGES := numpy scipy scikit-learn pandas pyarrow matplotlib clarabel pytest pytest-xdist \
 	onnx openpyxl defusedxml xlsxwriter
 # `newest` builds one instruction set of the three: that which most machines run.
@@ -102,6 +103,7 @@ stress: $(VENV)/product $(VENV)/extras ## Threads, leaks, a memory cap, a full d
 	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.random_problems
 	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.false_certificates
 	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.false_bounds
+	OPENBLAS_NUM_THREADS=1 $(PY) -m tests.stress.false_linear_certificates
 
 sanitize: sanitize-address sanitize-thread ## Test under the sanitizers (needs Linux and GCC)
 
