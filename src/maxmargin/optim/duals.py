@@ -92,9 +92,9 @@ def nu_regression(rows: Indices, y: Floats, weight: Floats, C: float, nu: float)
     """
     bound, zero = C * weight, np.zeros(len(rows))
     alpha = fill(bound, nu * bound.sum() / 2)
-    halves = (rows, rows), (y, y), (zero, -bound), (bound, zero), (alpha, -alpha)
-    rows, y, lower, upper, start = (np.concatenate(both) for both in halves)
-    return DualProblem(rows, y, lower, upper, start, kind="nu-tube")
+    lower, upper = np.concatenate([zero, -bound]), np.concatenate([bound, zero])
+    rows, y = np.concatenate([rows, rows]), np.concatenate([y, y])
+    return DualProblem(rows, y, lower, upper, np.concatenate([alpha, -alpha]), kind="nu-tube")
 
 
 def without_tube(problem: DualProblem, beta: Floats) -> DualProblem:
