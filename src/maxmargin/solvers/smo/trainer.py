@@ -128,11 +128,8 @@ class Trainer:
         kernel, gamma = fitted_kernel(settings, data.X, data.weight, self.threads)
         formulation.check_kernel(kernel)
         if origin is None and isinstance(kernel, Linear) and formulation.ignores_origin:
-            beta_size = (
-                formulation.effective_C * float(data.weight.sum())
-                if formulation.is_soft_margin
-                else math.inf
-            )
+            # Without a C, the model's coefficients are rescaled and have no bound.
+            beta_size = getattr(formulation, "C", math.inf) * float(data.weight.sum())
             origin = distant_origin(data.X, beta_size, _HARMLESS_NOISE * control.tol)
         X = moved(data.X, origin)
         self.space = Space(kernel, gamma, data.X, data.schema, origin)
