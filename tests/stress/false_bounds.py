@@ -56,6 +56,8 @@ def judge(seed, fused=None):
         if method != "exactly":
             use_thresholds(patch, largest_exact_on_centers=4)
             patch.setattr(shard, "_MOST_ROWS", 64)
+        elif seed % 2:
+            use_thresholds(patch, least_batch_on_centers=1)
         if method == "by Newton":
             patch.setattr(newton, "FEW_SUPPORT_VECTORS", -1)
         try:

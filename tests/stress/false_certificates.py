@@ -390,7 +390,7 @@ def nearly_overflows(case):
 def certificate_faults(case, model, truth):
     claims = {
         "fit": model.certificate_,
-        "certify": maxmargin.certify(model, given(case, case.X), case.y, case.weight),
+        "certify": certified(case, model),
     }
     if case.name == "NuSVC" and not len(model.support_):  # a constant, which has no multipliers
         if any(claim.kkt_violation < np.inf for claim in claims.values()):
@@ -433,6 +433,14 @@ def certificate_faults(case, model, truth):
         for source, claim in claims.items():
             if claim.status in ("stalled", "suboptimal") and not nearly_overflows(case):
                 yield f"{source} is {claim.status} at {claim.kkt_violation:.3g} on an easy problem"
+
+
+def certified(case, model):
+    """The verdict of `certify`. Half of the cases are checked as wide rows are, by products."""
+    with pytest.MonkeyPatch.context() as patch:
+        if len(case.y) % 2:
+            patch.setattr("maxmargin.verify.reference._LEAST_PRODUCT_WIDTH", 1)
+        return maxmargin.certify(model, given(case, case.X), case.y, case.weight)
 
 
 def score_faults(case, model, truth):
