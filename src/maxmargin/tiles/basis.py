@@ -14,7 +14,7 @@ import scipy
 import scipy.sparse as sp
 
 from maxmargin import _blas
-from maxmargin._arrays import cells_per_row, sample_of
+from maxmargin._arrays import cells_per_row, concatenated, sample_of
 from maxmargin._idioms import lazy
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
@@ -139,11 +139,17 @@ class Centers:
         if not isinstance(other, NativeTiles):
             return self.scores(X, coefficients, precise=True), self.k_beta(X, beta, precise=True)
         rows, order, amounts = np.arange(X.shape[0]), self._order, coefficients[self._order]
+        sources = self._packed_centers(own)[0]
+        if any(features.effective_length < np.inf for features in other.reference):
+            # The bound discounts a huge value that is far from all others, and a row's may be near.
+            joint: Any = bind(self.expression, concatenated([self.centers, X]), 1, exact=False)
+            own, other = (joint.float64().alongside(each, 1) for each in (self.centers, X))
+            sources = own.sources(order)
         targets: Any = other.targets(rows, 1, skip=self.is_narrow)
         here, there, transposed = np.zeros((2, len(rows))), *np.zeros((2, 2, self.size))
         engine.accumulate_both_ways(
             targets.native,
-            self._packed_centers(own)[0],
+            sources,
             own.coefficients(order, amounts),
             *(*here, beta, other.rounding.scale[rows]),
             *there,

@@ -9,6 +9,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import maxmargin
 from maxmargin import SVC, SVR, ApproximateSVC, ApproximateSVR, certify, kernels
+from maxmargin.kernels import Laplacian
 from maxmargin.solvers.reduced_set import newton, shard
 from maxmargin.training import reduced_set_fit
 from tests import oracle
@@ -136,6 +137,27 @@ def test_bounds_of_many_problems_at_once_are_as_one_by_one(estimator, settings, 
     for own, alone in zip(together.parts, model.fit(X, y, weight).certificate_.parts, strict=True):
         assert own.dual_objective <= alone.primal_objective <= own.dual_objective * (1 + 3e-7)
         assert alone.dual_objective <= own.primal_objective
+
+
+@pytest.mark.parametrize("form", [np.array, sp.csr_array])
+def test_rows_near_a_lone_huge_center_count_in_the_rounding(form):
+    random, gamma = np.random.default_rng(0), np.array([2.5, 0.35])
+    X, y = 1e12 + random.normal(size=(30, 2)), random.normal(size=30)
+    model = ApproximateSVR(n_centers=1, kernel=Laplacian(gamma=gamma), C=500, random_state=0)
+    found = model.set_params(tol=0.05).fit(form(X), y).certificate_
+    center, c = oracle.dense(model.support_vectors_), model.dual_coef_[0, 0]
+    errors = y - c * np.exp(-abs(X - center) @ gamma) - model.intercept_
+    objective = c * c / 2 + 500 * np.maximum(abs(errors) - 0.1, 0).sum()
+    assert found.dual_objective <= objective <= found.primal_objective
+
+
+def test_a_code_for_missing_values_does_not_loosen_the_bounds():
+    X, y = blobs(200)
+    X[::5, 1] = 1e30
+    kernel = Laplacian(gamma=[0.3, 0.1, 0.2, 0.1])
+    model = ApproximateSVC(n_centers=30, kernel=kernel, random_state=0).fit(X, y)
+    assert model.support_vectors_.max() == 1e30
+    assert model.certificate_.status == "approximate"
 
 
 def test_too_many_coefficients_are_refused_at_once():

@@ -96,7 +96,8 @@ def compute_batch_bounds(
     scores, k_beta = zip(*products, strict=True)
     joined, intercepts = BoundedProduct(*np.hstack(scores)), segments.spread(points[:, -1])
     *added, gains = _row_terms(problem, beta, joined, intercepts)
-    terms = _BoundTerms(*segments.sum(added), *np.stack(k_beta, axis=1), [segments.max(gains)])
+    (loss, loss_error, linear), (values, errors) = segments.sum(added), np.stack(k_beta, axis=1)
+    terms = _BoundTerms(loss, loss_error, linear, values, errors, [segments.max(gains)])
     return list(map(Bounds, *_bounds_from(terms, basis, points[:, :-1]).tolist()))
 
 
@@ -145,8 +146,9 @@ def _bound_terms(
     problem = shard.problem
     beta = problem.start * np.where(problem.start > 0, *factors)
     scores, k_beta = basis.both(shard.X[problem.rows], point[:-1], beta)
-    *added, gains = _row_terms(problem, beta, scores, point[-1])
-    return shard, _BoundTerms(*map(np.sum, added), *k_beta, [gains.max(initial=0.0)])
+    loss, error, linear, gains = _row_terms(problem, beta, scores, point[-1])
+    violation = gains.max(initial=0.0)
+    return shard, _BoundTerms(loss.sum(), error.sum(), linear.sum(), *k_beta, [violation])
 
 
 def _row_terms(
