@@ -93,8 +93,10 @@ def nu_regression(rows: Indices, y: Floats, weight: Floats, C: float, nu: float)
     bound, zero = C * weight, np.zeros(len(rows))
     alpha = fill(bound, nu * bound.sum() / 2)
     lower, upper = np.concatenate([zero, -bound]), np.concatenate([bound, zero])
-    rows, y = np.concatenate([rows, rows]), np.concatenate([y, y])
-    return DualProblem(rows, y, lower, upper, np.concatenate([alpha, -alpha]), kind="nu-tube")
+    start = np.concatenate([alpha, -alpha])
+    return DualProblem(
+        np.concatenate([rows, rows]), np.concatenate([y, y]), lower, upper, start, kind="nu-tube"
+    )
 
 
 def without_tube(problem: DualProblem, beta: Floats) -> DualProblem:
