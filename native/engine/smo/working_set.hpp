@@ -5,6 +5,7 @@
 // learning practical". The second-order choice of a pair within the working set is in smo.hpp.
 #pragma once
 
+#include <bit>
 #include <span>
 
 #include "common/threads.hpp"
@@ -114,9 +115,15 @@ inline Selection select_working_set(const Variables& v, Index size, std::span<co
     scan(v, v.size * p / part_count, v.size * (p + 1) / part_count, parts[p]);
   });
 
-  Selection result{.working_set = {kept.begin(), kept.end()}};
-  std::vector<bool> taken(v.size);
-  for (Index i : kept) taken[i] = true;
+  Selection result;
+  // A bit for each variable, from which the working set is read in order without a sort.
+  std::vector<std::uint64_t> taken(ceil_div(v.size, 64));
+  Index taken_count = 0;
+  const auto take = [&](Index i) {
+    taken_count += !(taken[i / 64] >> i % 64 & 1);
+    taken[i / 64] |= std::uint64_t{1} << i % 64;
+  };
+  for (Index i : kept) take(i);
   std::vector<std::vector<std::pair<double, Index>>> ranks;
   for (int side = 0; side < side_count; ++side) {
     for (Index p = 1; p < part_count; ++p) parts[0][side].merge(parts[p][side]);
@@ -125,14 +132,13 @@ inline Selection select_working_set(const Variables& v, Index size, std::span<co
     const double best = ranks[side][0].first;
     side % 2 ? result.min_low[side / 2] = best : result.max_up[side / 2] = -best;
   }
-  for (Index place = 0; place < size && (place == 0 || Index(result.working_set.size()) < size);
-       ++place)
+  for (Index place = 0; place < size && (place == 0 || taken_count < size); ++place)
     for (const auto& rank : ranks)
-      if (place < Index(rank.size()) && !taken[rank[place].second]) {
-        taken[rank[place].second] = true;
-        result.working_set.push_back(rank[place].second);
-      }
-  std::sort(result.working_set.begin(), result.working_set.end());
+      if (place < Index(rank.size())) take(rank[place].second);
+  result.working_set.reserve(taken_count);
+  for (std::size_t word = 0; word < taken.size(); ++word)
+    for (std::uint64_t bits = taken[word]; bits; bits &= bits - 1)
+      result.working_set.push_back(64 * word + std::countr_zero(bits));
   return result;
 }
 

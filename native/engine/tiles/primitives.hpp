@@ -116,6 +116,11 @@ struct TermTile {
     for (int s = 0; s < group; ++s) {
       x[s] = source.dense.data() + batch[g + s] * width + run;
       own[s] = is_first ? source.bases[batch[g + s]] : 0;
+      // Each strip of a panel prefetches its part of the sources' next run.
+      constexpr Index part = kFeatureRun * kStrip<T> / kPanel<T>, line = 64 / sizeof(T);
+      if (!is_whole && run + kFeatureRun < width)
+        for (Index k = 0; k < part; k += line)
+          __builtin_prefetch(x[s] + min(kFeatureRun + begin / kStrip<T> * part + k, width - run));
     }
     const T* strip = target.strips.data() + (first_target + begin) * width + run * kStrip<T>;
     const T* bases = target.bases.data() + first_target + begin;

@@ -122,7 +122,9 @@ def worst_losses(problem: DualProblem, residual: Floats, error: Floats) -> Float
 
 def nonzero_columns(values: np.ndarray) -> Indices:
     """Return the indices of the variables that are non-zero, in any row if `values` is 2-D."""
-    return (values if values.ndim == 1 else np.asarray(values.any(axis=0))).nonzero()[0]
+    # NumPy searches booleans many times faster than floats.
+    is_set = values.astype(bool, copy=False) if values.ndim == 1 else values.any(axis=0)
+    return np.asarray(is_set).nonzero()[0]
 
 
 def net_by_row(problem: DualProblem, amounts: Floats) -> tuple[Indices, Floats]:

@@ -102,7 +102,7 @@ class CpuBackend:
         backend.given_problem = given
         if known is not None:
             backend.residual[:], backend._error[:] = map(backend._in_own_order, known)
-        elif np.count_nonzero(problem.start):
+        elif problem.start.any():
             backend._apply_start()
         return backend
 
@@ -274,7 +274,8 @@ class CpuBackend:
 
     def _settle_error(self) -> Floats:
         """Add the rounding of recent updates to the residuals' error bounds, and return those."""
-        self._error += self._updater.take_error()
+        if self._updater.has_error:
+            self._error += self._updater.take_error()
         return self._error
 
     def verify(self, *, everything: bool = False) -> None:
@@ -287,7 +288,7 @@ class CpuBackend:
         verifier = self._verifier = self._verifier or Verifier(self._context, self.problem)
         verifier.begin(self.beta, from_scratch=self.precise)
         # The objective needs every support vector.
-        support = np.arange(self.size) if everything else np.flatnonzero(self.beta)
+        support = np.arange(self.size) if everything else nonzero_columns(self.beta)
         verifier.check(support, self.residual, error)
         _, max_up, min_low = self._variables.select(1, support[:0], 1)
         verifier.check(self._doubtful(max_up, min_low), self.residual, error)

@@ -138,6 +138,11 @@ class Updater:
         self.cache.gather(positions, computed, whole, context.threads)
         return whole
 
+    @property
+    def has_error(self) -> bool:
+        """Whether anything was subtracted since `take_error` was last called."""
+        return bool(self._weights[0] != 0)
+
     def take_error(self) -> Floats:
         """Return a bound on the error that each residual has gained since the last call."""
         error = self.tiles.rounding.error(self.rows, self._mass, self._weights) + self._skipped

@@ -49,7 +49,7 @@ class Verifier:
         self._change = beta - self._beta
         self._beta = beta.copy()
         # From scratch, symmetry halves the work.
-        from_scratch |= bool(2 * np.count_nonzero(self._change) > np.count_nonzero(beta))
+        from_scratch |= bool(2 * np.count_nonzero(self._change != 0) > np.count_nonzero(beta != 0))
         self._known_before = self._known & (not from_scratch)
         self._known = np.zeros_like(self._known)
         self._started = time.monotonic()
