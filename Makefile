@@ -28,7 +28,7 @@ NATIVE_TESTS := tests/kernels tests/tiles tests/model tests/formulations/test_op
 	tests/backends/test_kernel_cache.py tests/solvers/smo/test_batched.py tests/calibration \
 	tests/solvers/test_native_twins.py tests/solvers/linear/test_batched.py tests/tables/test_libsvm_data.py \
 	tests/runtime/test_running.py $(patsubst %,tests/solvers/smo/test_%.py,ill_conditioned hostile_data) \
-	tests/estimators/test_tuning.py::test_folds_that_descend_together_match_cold_fits
+	tests/estimators/test_tuning.py::test_joint_folds_match_cold_fits
 # Tests that take about a minute and need no cluster, device or ONNX runtime, and their packages.
 QUICK_TESTS := $(addprefix tests/,calibration estimators formats formulations io kernels tables \
 	tiles cli/test_fit.py cli/test_automatic.py compatibility/test_like_sklearn.py \
