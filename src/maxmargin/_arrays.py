@@ -17,6 +17,8 @@ from maxmargin._types import Data, Floats, Indices
 
 #: The numbers in one batch of rows: few enough to stay in a processor's last-level cache.
 CELLS_AT_ONCE = 1 << 20
+#: Above this many stored values, SciPy's loop gathers rows sooner than NumPy's indexing does.
+_MOST_GATHERED = 1 << 14
 
 
 def check_structure(X: Any) -> None:
@@ -132,16 +134,34 @@ def sample_of(X: Any, count: int) -> Any:
     """Return at most `count` rows spread over X, the same ones on every call."""
     if X.shape[0] <= count:
         return X
-    return X[(_golden_ratio_points(count) * X.shape[0]).astype(np.int64)]
+    return rows_of(X, _golden_ratio_rows(count, X.shape[0]))
 
 
 @functools.lru_cache(maxsize=64)
-def _golden_ratio_points(count: int) -> np.ndarray:
-    """Return `count` sorted points of the golden-ratio sequence in [0, 1).
+def _golden_ratio_rows(count: int, total: int) -> Indices:
+    """Return `count` sorted numbers below `total`, from the golden-ratio sequence.
 
     Its irrational stride cannot line up with a period in the rows.
     """
-    return np.sort(np.arange(count) * 0.6180339887498949 % 1)
+    return (np.sort(np.arange(count) * 0.6180339887498949 % 1) * total).astype(np.int64)
+
+
+def rows_of(X: Data, rows: Indices) -> Data:
+    """Return ``X[rows]``, without the overhead of indexing, which dominates if X is small."""
+    if type(X) is np.ndarray and X.flags.carray:  # `take` would first copy any other array whole
+        return X.take(rows, axis=0)
+    if type(X) is not sp.csr_array or len(X.data) > _MOST_GATHERED:
+        return X[rows]
+    firsts, starts = X.indptr[rows], np.zeros(len(rows) + 1, X.indptr.dtype)
+    lengths = X.indptr[1:][rows] - firsts
+    lengths.cumsum(out=starts[1:])
+    entries = runs(firsts, lengths)
+    return sp.csr_array((X.data[entries], X.indices[entries], starts), (len(rows), X.shape[1]))
+
+
+def largest(values: np.ndarray) -> Any:
+    """Return ``values.max()`` as a Python number, in a third of its time on a small array."""
+    return values.item(values.argmax())
 
 
 def dense(X: Any) -> np.ndarray:
@@ -164,7 +184,7 @@ def entry_rows(X: Any) -> Indices:
 
 def stored_values(X: Any) -> np.ndarray:
     """Return the stored entries of a sparse matrix, or a dense one as it is."""
-    return X.data if sp.issparse(X) else X
+    return X.data if type(X) is not np.ndarray and sp.issparse(X) else X
 
 
 def located(listed: Indices, wanted: Indices) -> tuple[Indices, np.ndarray]:

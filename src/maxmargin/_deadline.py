@@ -4,8 +4,7 @@ A kernel outlives its fit and knows nothing of the solver, so the clock is a con
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 
 _clock: ContextVar[Callable[[], float]] = ContextVar("seconds_left", default=lambda: math.inf)
@@ -26,11 +25,14 @@ def stop_if_late() -> None:
         raise TimeIsUp
 
 
-@contextmanager
-def limited_by(clock: Callable[[], float]) -> Iterator[None]:
-    """Make `clock` answer `seconds_left` in this thread. The caller must handle `TimeIsUp`."""
-    token = _clock.set(clock)
-    try:
-        yield
-    finally:
-        _clock.reset(token)
+class limited_by:
+    """Makes `clock` answer `seconds_left` in this thread. The caller must handle `TimeIsUp`."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+
+    def __enter__(self) -> None:
+        self._token = _clock.set(self._clock)
+
+    def __exit__(self, *error: object) -> None:
+        _clock.reset(self._token)

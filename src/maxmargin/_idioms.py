@@ -29,7 +29,7 @@ class lazy(Generic[Value]):
         self._compute = compute
 
     def __get__(self, instance: Any, owner: type | None = None) -> Value:
-        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
 
 
 def require(condition: Any, problem: str) -> None:

@@ -22,6 +22,22 @@ class Cancelled(Exception):
     """Another thread has abandoned the fit."""
 
 
+class Flag:
+    """A `threading.Event` that cannot be waited for, and so needs no locks."""
+
+    _is_set = False
+
+    def set(self) -> None:
+        self._is_set = True
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+
+#: What one thread sets to make the others abandon a fit.
+Cancellation = Flag | threading.Event
+
+
 @functools.cache
 def _usable_cores(process: int) -> int:
     """Count the cores that affinity and the CPU quota allow.
@@ -52,7 +68,7 @@ def parallel_imap(
     work: Callable[[Item], Result],
     items: Iterable[Item],
     threads: int,
-    cancelled: threading.Event | None = None,
+    cancelled: Cancellation | None = None,
 ) -> Iterator[Result]:
     """Map `work` over `items` on several threads, and yield the results in order.
 
@@ -92,7 +108,7 @@ def _pop_result(pending: deque[Future[Result]]) -> Result:
 
 
 def parallel_map(
-    work: Callable[[Item], Result], items: Sequence[Item], threads: int, cancelled: threading.Event
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int, cancelled: Cancellation
 ) -> list[Result]:
     """Return `work` of each item, where some may take far longer than others.
 

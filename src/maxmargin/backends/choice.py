@@ -34,7 +34,8 @@ def factory_for(
     if device == "cpu":
         rows = LinearRows(X, threads) if isinstance(kernel, Linear) else bind(kernel, X, threads)
         kept, cache_bytes = remembered(rows, policy.cache_bytes, threads, n_classes)
-        return CpuBackendFactory(kept, replace(policy, cache_bytes=cache_bytes))
+        policy = policy if kept is rows else replace(policy, cache_bytes=cache_bytes)
+        return CpuBackendFactory(kept, policy)
     opened = open_device(device)
     from maxmargin.backends.torch import DeviceRows
     from maxmargin.backends.torch.backend import TorchBackendFactory

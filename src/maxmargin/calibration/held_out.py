@@ -38,7 +38,7 @@ def assign_folds(task: Task, random: np.random.RandomState) -> Indices:
     If that puts a whole class in one fold, no model could learn it there, so its rows are dealt one
     by one.
     """
-    rows, folds = np.flatnonzero(task.weight), np.zeros(len(task.weight), dtype=np.intp)
+    rows, folds = task.weight.nonzero()[0], np.zeros(len(task.weight), dtype=np.intp)
     if task.group_ids is not None:
         folds[rows] = deal_folds(task.y[rows], FOLDS, random, task.group_ids[rows])
         is_spread = np.array([(folds[own] != folds[own[:1]]).any() for own in task.groups])
@@ -124,7 +124,7 @@ class HeldOutScores:
 
     def _solve(self, goals: Floats, steps_per_row: float = np.inf) -> tuple[Floats, np.ndarray]:
         """Solve the folds whose goal is finite. Return their scores, and which were solved."""
-        if self._control.out_of_time() or not np.isfinite(goals).any():
+        if self._control.out_of_time() or not np.count_nonzero(np.isfinite(goals)):
             return np.zeros(self._held.shape), np.zeros(goals.shape, bool)
         return self._solved.solve_folds(self._held, goals, steps_per_row, self._control)
 
@@ -137,7 +137,7 @@ class HeldOutScores:
         """Return the held-out scores, solved finely enough and put on the full model's scale."""
         # With a wider spread, the margins set the scale and the intercept of every fold alike.
         pairs, is_due = self._pairs, self._is_solved & (self.spread < 1)
-        if not is_due.any():
+        if not np.count_nonzero(is_due):
             return self.rough
         goals = np.where(is_due & self.are_too_rough, _FRACTION_OF_SPREAD * self.spread, np.inf)
         # Where the optimum is a constant, no number of iterations would be enough.
@@ -160,6 +160,7 @@ def _aligned(scores: Floats, full: Floats, seen: np.ndarray, pairs: Segments) ->
 
 def _mean_and_spread(scores: Floats, counted: Floats, pairs: Segments) -> tuple[Floats, Floats]:
     """Return each pair's mean and standard deviation of clipped scores, over the `counted` rows."""
-    near, count = scores.clip(-_SCORE_CLIP, _SCORE_CLIP), np.maximum(pairs.sum(counted), 1)
+    near = np.minimum(np.maximum(scores, -_SCORE_CLIP), _SCORE_CLIP)
+    count = np.maximum(pairs.sum(counted), 1)
     mean = pairs.sum(near * counted) / count
     return mean, np.sqrt(pairs.sum(np.square(near - pairs.spread(mean)) * counted) / count)

@@ -49,7 +49,7 @@ class Outcomes(NamedTuple):
     def as_counts(self) -> Outcomes:
         """Scale each pair's weights up to a mean of at least 1, lest the smoothing swamp them."""
         factors = np.maximum(1.0, self.pairs.lengths / self.pairs.sum(self.weight))
-        return self._replace(weight=self.weight * self.pairs.spread(factors))
+        return Outcomes(self.positive, self.weight * self.pairs.spread(factors), self.pairs)
 
     def label_smoothing(self) -> Floats:
         """Return how far Platt's smoothing moves each label: 1 / (its class's weight + 2)."""
@@ -154,7 +154,7 @@ def _fitted_sigmoids(held_out: HeldOutScores, outcomes: Outcomes) -> Sigmoids:
     """
     resolution, scores = _RESOLUTION * np.minimum(held_out.spread, 1.0), held_out.refined()
     sigmoids = platt_sigmoids(scores, outcomes, resolution)
-    if not held_out.are_too_rough.any():
+    if not np.count_nonzero(held_out.are_too_rough):
         return sigmoids
     on_seen = platt_sigmoids(held_out.full, outcomes, resolution)
     is_worse = log_loss(on_seen, held_out.full, outcomes) > log_loss(sigmoids, scores, outcomes)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -132,15 +130,18 @@ def set_schema(estimator: BaseEstimator, schema: Schema) -> None:
             setattr(estimator, name, value)
 
 
-@contextmanager
-def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
-    """Restore the estimator's attributes if the body fails or is interrupted."""
-    before = dict(vars(estimator))
-    try:
-        yield
-    except BaseException:
-        estimator.__dict__ = before
-        raise
+class all_or_nothing:
+    """Restores the estimator's attributes if the body fails or is interrupted."""
+
+    def __init__(self, estimator: BaseEstimator) -> None:
+        self._estimator = estimator
+
+    def __enter__(self) -> None:
+        self._before = vars(self._estimator).copy()
+
+    def __exit__(self, failure: type | None, *details: object) -> None:
+        if failure is not None:
+            self._estimator.__dict__ = self._before
 
 
 def warn_if_short(model: Model, limits: Limits, stacklevel: int = 3) -> None:

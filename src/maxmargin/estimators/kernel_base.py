@@ -116,13 +116,12 @@ class KernelEstimator(SVMEstimator[FittedModel[Any]]):
             self.compression_ = model.compression
         self.n_support_ = np.array([len(model.support)], dtype=np.int32)
         self.intercept_ = model.expansion.intercepts
-        self.dual_coef_ = (
-            as_sparse(model.dual_coef()) if sp.issparse(vectors) else model.dual_coef()
-        )
-        is_function = not isinstance(self.kernel, str | Kernel)
+        is_sparse = sp.issparse(vectors)
+        self.dual_coef_ = as_sparse(model.dual_coef()) if is_sparse else model.dual_coef()
+        is_function = not isinstance(self.kernel, (str, Kernel))
         if self.kernel == "precomputed" or (is_function and not model.on_centers):
-            vectors = np.empty((0, 0))
-        self.support_vectors_ = as_sparse(vectors) if sp.issparse(vectors) else unwrapped(vectors)
+            vectors, is_sparse = np.empty((0, 0)), False
+        self.support_vectors_ = as_sparse(vectors) if is_sparse else unwrapped(vectors)
         self.certificate_ = certificate = model.certificate
         self.fit_status_ = int(certificate is not None and not converged(certificate.status))
         is_single = len(model.iterations) == 1 and model.classes is None

@@ -32,6 +32,9 @@ from maxmargin.kernels import Kernel
 from maxmargin.kernels.base import sample_form_of, samples_for, takes_objects
 from maxmargin.kernels.samples import SampleForm, as_objects, as_table, is_padded, unwrapped
 
+#: Up to this many numbers, testing each for finiteness is quicker than summing them.
+_MOST_TESTED_SINGLY = 1 << 13
+
 
 def check_features(
     estimator: BaseEstimator, X: Any, *, reset: bool, finite: bool = True, convert: bool = True
@@ -202,10 +205,12 @@ def _is_real(values: np.ndarray) -> bool:
 
 
 def _is_plainly_finite(values: np.ndarray) -> bool:
-    """Return whether real numbers have a finite sum, which takes one pass and no memory."""
-    return values.dtype.kind != "f" or math.isfinite(
-        np.einsum("ij->" if values.ndim == 2 else "i->", values)
-    )
+    """Return whether real numbers are finite. Many are summed, which takes no memory."""
+    if values.dtype.kind != "f":
+        return True
+    if values.size <= _MOST_TESTED_SINGLY:
+        return bool(np.count_nonzero(np.isfinite(values)) == values.size)
+    return math.isfinite(np.einsum("ij->" if values.ndim == 2 else "i->", values))
 
 
 def _plain_vector(values: Any) -> np.ndarray | None:

@@ -114,8 +114,9 @@ class Formulation(ABC):
     ) -> Solution:
         """Convert a linear kernel's fits on X − `origin` to fits on the rows as given."""
         columns = np.flatnonzero(origin)
-        terms = origin[columns, None] * dense(expansion.w[columns]).astype(np.longdouble)
-        errors = np.finfo(np.longdouble).eps * np.abs(terms).sum(axis=0)
+        offsets, w = origin[columns, None], dense(expansion.w[columns])
+        terms = offsets * w.astype(np.longdouble)
+        errors = np.finfo(np.longdouble).eps * np.abs(offsets * w).sum(axis=0)
         return solution.shifted(-terms.sum(axis=0), tol, errors)
 
     def stall_advice(self, solution: Solution, tol: float, of_features: str) -> str:
@@ -164,7 +165,7 @@ class RowSource(ABC):
     @lazy
     def sizes(self) -> Indices:
         """The number of rows in each output."""
-        return self.lengths[self.outputs].sum(axis=1)
+        return np.add.reduce(self.lengths[self.outputs], axis=1)
 
     @abstractmethod
     def sample(
@@ -224,7 +225,10 @@ class Task(RowSource):
 
     @lazy
     def lengths(self) -> Indices:
-        rows = self.grouped_rows
+        return self.counts_by_group(self.grouped_rows)
+
+    def counts_by_group(self, rows: Indices) -> Indices:
+        """Return how many of these rows, which must have weight, are in each group."""
         if self.summary.classes is None:
             return np.array([len(rows)])
         return np.bincount(self.y[rows], minlength=len(self.summary.classes))

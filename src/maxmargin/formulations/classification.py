@@ -13,6 +13,7 @@ the duals.
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ from maxmargin.optim.solution import Solution
 
 #: A stalled violation over this fraction of the margin means that there is hardly a margin.
 _LOST_MARGIN = 0.1
+#: The sign of each of two classes.
+_SIGNS = np.array([-1.0, 1.0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,27 +64,34 @@ class Classification(Formulation):
         assert label_counts.labels is not None
         factors = class_weights(self.class_weight, label_counts.labels, label_counts.totals)
         # A class without weight is a class without rows.
-        present = factors * label_counts.totals > 0
+        totals = factors * label_counts.totals
+        if np.count_nonzero(totals) == len(totals):
+            return DataSummary(
+                totals, classes=label_counts.labels.copy(), class_weights=factors, factors=factors
+            )
+        present = totals > 0
         return DataSummary(
-            (factors * label_counts.totals)[present],
+            totals[present],
             classes=label_counts.labels[present],
             class_weights=factors[present],
             factors=factors * present,
         )
 
     def outputs(self, summary: DataSummary) -> Indices:
-        return np.array(voting.pairs(len(summary.totals))).T
+        return _pair_table(len(summary.totals))
 
     def batch(self, task: Task, outputs: Indices, diagonal: Diagonal | None) -> ProblemBatch:
         if len(task.outputs) == 1:  # a positive score favors the second class, if there are two
             rows, classes = task.grouped_rows, task.outputs[:, ::-1]
-            sign, pairs = 2.0 * task.y[rows] - 1, Segments.single(len(rows))
+            sign, pairs = _SIGNS.take(task.y[rows]), Segments.single(len(rows))
         else:  # and otherwise a pair's first
             classes, lengths = task.outputs[outputs], task.lengths
             starts, counts = (lengths.cumsum() - lengths)[classes.ravel()], lengths[classes.ravel()]
-            rows, signs = task.grouped_rows[runs(starts, counts)], np.ones(len(counts))
-            signs[1::2] = -1
-            sign, pairs = signs.repeat(counts), Segments(np.append(0, counts.cumsum()[1::2]))
+            rows, signs = task.grouped_rows[runs(starts, counts)], np.empty(len(counts))
+            signs[::2], signs[1::2] = 1, -1
+            edges = np.zeros(len(classes) + 1, np.intp)
+            edges[1:] = counts.cumsum()[1::2]
+            sign, pairs = signs.repeat(counts), Segments(edges)
         return ProblemBatch(self._pairs(task, rows, sign, classes, pairs), pairs)
 
     def decision_rule(self, summary: DataSummary, counts: Indices | None) -> Vote:
@@ -94,6 +104,13 @@ class Classification(Formulation):
             break_ties=bool(self.break_ties),
             pairwise=pairwise,
         )
+
+
+@functools.lru_cache(maxsize=16)
+def _pair_table(n_classes: int) -> Indices:
+    """Return a row for each class pair, holding its two classes."""
+    (table := np.array(voting.pairs(n_classes)).T).flags.writeable = False
+    return table
 
 
 def wants_probabilities(probability: bool | str) -> bool:
@@ -131,7 +148,7 @@ class NuClassification(Classification):
 
     def summary(self, label_counts: LabelCounts) -> DataSummary:
         summary = super().summary(label_counts)
-        least, most = summary.totals.min(), summary.totals.max()
+        least, most = min(totals := summary.totals.tolist()), max(totals)
         largest = duals.largest_nu(least, most)
         if self.nu > largest * (1 + 1e-15):
             # Rounded down, so that the number shown is itself feasible.

@@ -44,8 +44,10 @@ class Dataset:
 
     def label_counts(self) -> LabelCounts:
         if self.labels is not None:
-            return LabelCounts(self.labels, np.bincount(self.y, self.weight).astype(float))
-        targets = None if self.y is None else self.y[self.weight > 0]
+            return LabelCounts(
+                self.labels, np.bincount(self.y, self.weight).astype(float, copy=False)
+            )
+        targets = None if self.y is None else self.y.compress(self.weight > 0, axis=0)
         return LabelCounts(None, self.weight.sum(keepdims=True), targets)
 
     def only(self, counted: np.ndarray) -> Dataset:
@@ -107,7 +109,6 @@ def class_weights(
     """Return the factor on C for each class, given each class's total sample weight."""
     require_two(classes)
     factors = np.ones(len(classes))
-    present = totals > 0
     if isinstance(class_weight, dict):
         labels = classes.tolist()
         unknown = [label for label in class_weight if label not in labels]
@@ -120,6 +121,7 @@ def class_weights(
         if not (np.isfinite(factors).all() and factors.min() >= 0):
             raise ValueError(f"class_weight must be finite and not negative; got {class_weight}.")
     elif class_weight == "balanced":
+        present = totals > 0
         factors[present] = totals.sum() / (present.sum() * totals[present])
     if np.count_nonzero(factors * totals) < 2:
         raise ValueError(

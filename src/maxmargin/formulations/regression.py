@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from maxmargin._arrays import largest
 from maxmargin._types import Floats, Indices
 from maxmargin.formulations.base import Diagonal, Formulation, Task
 from maxmargin.formulations.data import DataSummary, LabelCounts
@@ -51,9 +52,9 @@ class Regression(Formulation):
     def summary(self, label_counts: LabelCounts) -> DataSummary:
         assert label_counts.targets is not None
         ordered = np.sort(label_counts.targets, axis=0)
-        if np.abs(ordered[[0, -1]]).max() > _LARGEST_TARGET:
+        if largest(np.maximum(-ordered[0], ordered[-1])) > _LARGEST_TARGET:
             raise ValueError("The targets are so large that the objective overflows. Scale y.")
-        low, middle, high = ordered[[len(ordered) * quarters // 4 for quarters in (1, 2, 3)]]
+        low, middle, high = (ordered[len(ordered) * quarters // 4] for quarters in (1, 2, 3))
         # Targets that lie around zero have no digits to gain.
         return DataSummary(
             label_counts.totals, middles=np.where(np.abs(middle) > high - low, middle, 0.0)
@@ -64,14 +65,15 @@ class Regression(Formulation):
 
     def batch(self, task: Task, outputs: Indices, diagonal: Diagonal | None) -> ProblemBatch:
         rows = task.grouped_rows
-        targets = task.y[rows, outputs[:, None]] - task.summary.middles[outputs, None]
+        targets = task.y[rows, outputs[:, None]] - task.summary.middles[outputs][:, None]
         first = self._target(rows, targets[0], task.weight[rows])
         if len(outputs) == 1:
             return ProblemBatch.single(first)
         return ProblemBatch.repeated(first, np.tile(targets, self.variables_per_row))
 
     def read(self, solution: Solution, summary: DataSummary, tol: float) -> Solution:
-        return solution.shifted(summary.middles, tol) if summary.middles.any() else solution
+        is_shifted = np.count_nonzero(summary.middles)
+        return solution.shifted(summary.middles, tol) if is_shifted else solution
 
     def decision_rule(self, summary: DataSummary, counts: Indices | None) -> Targets:
         return Targets()

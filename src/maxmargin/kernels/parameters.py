@@ -11,6 +11,9 @@ from inspect import Parameter, signature
 from numbers import Integral, Real
 from typing import Any, Self
 
+#: `float` comes first, since the test for an abstract class is slow.
+_REAL = (float, Real)
+
 
 class Parametrized:
     """An object with scikit-learn's parameter protocol, so that it can be cloned and tuned."""
@@ -103,7 +106,7 @@ def number(
     owner: Parametrized, name: str, accepts: Callable[[Any], bool], description: str
 ) -> float:
     """Return the parameter `name` as a float, checked to be a real number that `accepts` passes."""
-    return float(checked(owner, name, lambda x: isinstance(x, Real) and accepts(x), description))
+    return float(checked(owner, name, lambda x: isinstance(x, _REAL) and accepts(x), description))
 
 
 def finite(owner: Parametrized, name: str) -> float:

@@ -216,8 +216,8 @@ def weighted_variance(X: Data, weight: Floats, threads: int) -> float:
     fraction = weight / weight.sum() / width
     with np.errstate(over="ignore", invalid="ignore"):
         if sp.issparse(X):
-            stored = np.diff(X.indptr)
-            each = np.repeat(fraction, stored)
+            stored = X.indptr[1:] - X.indptr[:-1]
+            each = fraction.repeat(stored)
             mean = (each * X.data).sum()
             variance = (each * (X.data - mean) ** 2).sum() + (
                 fraction * (width - stored)

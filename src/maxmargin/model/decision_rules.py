@@ -38,8 +38,10 @@ class DecisionRule:
         """Convert coefficients with a column for each output to LIBSVM's dense layout."""
         count, outputs = coefficients.shape
         dual_coef, starts = np.zeros((outputs, count)), coefficients.indptr
-        output = np.arange(outputs).repeat(starts[1:] - starts[:-1])
-        dual_coef[output, coefficients.indices] = coefficients.data
+        places = coefficients.indices
+        if outputs > 1:
+            places = places + (count * np.arange(outputs)).repeat(starts[1:] - starts[:-1])
+        dual_coef.ravel()[places] = coefficients.data
         return dual_coef
 
     def coefficients(self, dual_coef: Floats) -> sp.csc_array:

@@ -166,8 +166,12 @@ def combine(parts: Sequence[Certificate]) -> Certificate:
 
 def combine_table(parts: Floats) -> Certificate:
     """Do as `combine`, for a table with the columns status position, violation, primal and dual."""
-    status, violation = parts[:, :2].max(axis=0).tolist()
-    return Certificate(STATUSES[int(status)], violation, *parts[:, 2:].sum(axis=0).tolist(), parts)  # type: ignore[call-arg]
+    if len(parts) == 1:
+        status, violation, primal, dual = parts.tolist()[0]
+    else:
+        status, violation = parts[:, :2].max(axis=0).tolist()
+        primal, dual = parts[:, 2:].sum(axis=0).tolist()
+    return Certificate(STATUSES[int(status)], violation, primal, dual, parts)
 
 
 def table_of_parts(certificate: Certificate) -> Floats:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from maxmargin._threads import Cancelled
+from maxmargin._threads import Cancellation, Cancelled, Flag
 from maxmargin._types import Indices
 from maxmargin.optim.certificate import Status
 from maxmargin.optim.problem import DualProblem, ProblemBatch
@@ -42,8 +41,8 @@ class Control:
     steps_per_round: float = math.inf
     #: Whether a round may at most double the iterations so far, so that abandoning it loses little.
     cautious: bool = False
-    #: Only the main thread sees Ctrl-C, and sets this event to stop the others.
-    cancelled: threading.Event = field(default_factory=threading.Event)
+    #: Only the main thread sees Ctrl-C, and sets this flag to stop the others.
+    cancelled: Cancellation = field(default_factory=Flag)
 
     def out_of_time(self) -> bool:
         """Return whether the deadline has passed, or raise `Cancelled` if the fit is abandoned.

@@ -54,7 +54,7 @@ def has_lost_its_sum(beta: Floats, harmless: float = np.inf) -> bool:
 
 def is_sum_lost(total: Any, l1: Any, harmless: float) -> Any:
     """Do as `has_lost_its_sum`, given Σβ and ‖β‖₁ as numbers or as arrays."""
-    return abs(total) > np.minimum(_LOST_SUM * l1, harmless)
+    return (abs(total) > _LOST_SUM * l1) | (abs(total) > harmless)
 
 
 def harmless_sum(largest_diagonal: float, tol: float, *, is_linear: bool) -> float:

@@ -163,7 +163,8 @@ class ProblemBatch(NamedTuple):
         rows, beta, edges = self.joined.rows, self.joined.start, self.segments.edges
         if self.joined.kind == "nu-tube":  # whose problems all have α, then α*, on the same rows
             shape = len(self.segments), 2, -1
-            rows, beta = rows.reshape(shape)[:, 0].ravel(), beta.reshape(shape).sum(axis=1).ravel()
+            rows, halves = rows.reshape(shape)[:, 0].ravel(), beta.reshape(shape)
+            beta = (halves[:, 0] + halves[:, 1]).ravel()
             edges = edges // 2
         support = beta.nonzero()[0]
         ends = support.searchsorted(edges)
@@ -176,7 +177,7 @@ class ProblemBatch(NamedTuple):
         return self.joined.take(np.arange(*self.segments.edges[at : at + 2]))
 
     def starting_at(self, beta: Floats) -> ProblemBatch:
-        return ProblemBatch(replace(self.joined, start=beta), self.segments)
+        return ProblemBatch(DualProblem(**vars(self.joined) | {"start": beta}), self.segments)
 
     def first(self, count: int) -> ProblemBatch:
         """Return the batch of the first `count` problems."""

@@ -152,7 +152,7 @@ class Solution:
 
         One that then misses `tol` becomes "stalled".
         """
-        if not errors.any():
+        if not np.count_nonzero(errors):
             return self
         old, is_off, error = self.report, errors > 0, errors[:, None]
         moves, costs = self.intercept_costs[:, ::2], self.intercept_costs[:, 1::2]

@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -133,9 +133,8 @@ class Progress:
         bar.set_postfix_str(", ".join(fact for fact in facts if isinstance(fact, str)))
 
 
-@contextmanager
-def controlled(limits: Limits, progress: Progress | None = None) -> Iterator[Control]:
-    """Yield a `Control` for these limits, with the clock started, and a bar if `verbose`."""
+def controlled(limits: Limits, progress: Progress | None = None) -> AbstractContextManager[Control]:
+    """Provide a `Control` for these limits, with the clock started, and a bar if `verbose`."""
     if progress is None and limits.verbose:
         progress = Progress(limits)
     control = Control(
@@ -144,7 +143,12 @@ def controlled(limits: Limits, progress: Progress | None = None) -> Iterator[Con
         deadline=time.monotonic() + (limits.max_time or math.inf),
         callback=progress,
     )
-    with progress.shown() if progress and limits.verbose else nullcontext():
+    return _with_bar(control, progress) if progress and limits.verbose else nullcontext(control)
+
+
+@contextmanager
+def _with_bar(control: Control, progress: Progress) -> Iterator[Control]:
+    with progress.shown():
         yield control
 
 

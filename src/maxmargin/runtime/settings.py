@@ -142,7 +142,9 @@ class EstimatorSpec:
 
     def _built(self, kind: type, **more: Any) -> Any:
         """Construct the dataclass `kind` from the parameters that it has as fields."""
-        return kind(**{name: self.parameters[name] for name in _defaults_of(kind)}, **more)
+        for name in _defaults_of(kind):
+            more[name] = self.parameters[name]
+        return kind(**more)
 
 
 @functools.cache

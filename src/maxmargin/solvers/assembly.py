@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import compressed
+from maxmargin._arrays import compressed, rows_of
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.formulations.base import Task
 from maxmargin.kernels import Kernel
@@ -44,7 +44,7 @@ def assemble(
     solution = formulation.read(solution, summary, tol)
     support, counts, coefficients = _gathered(task, solution)
     is_precomputed = isinstance(space.kernel, Precomputed)
-    centers = support if is_precomputed else space.X[support]
+    centers = support if is_precomputed else rows_of(space.X, support)
     expansion = Expansion(space.kernel, centers, coefficients, solution.intercept)
     decision_rule = formulation.decision_rule_of(solution, summary, counts)
     if space.origin is not None:
@@ -77,17 +77,16 @@ def _gathered(task: Task, solution: Solution) -> tuple[Indices, Indices, sp.csc_
 
     Return their rows, the count in each group, and the coefficients with a column for each output.
     """
-    place = np.zeros(len(task.weight), dtype=np.intp)
-    place[solution.rows] = 1
-    groups = [group[place[group] > 0] for group in task.groups]
-    support = np.concatenate(groups)
+    is_support, place = np.zeros(len(task.weight), bool), np.empty(len(task.weight), np.intp)
+    is_support[solution.rows] = True
+    support = task.grouped_rows[is_support[task.grouped_rows]]
     place[support] = np.arange(len(support))
     starts = np.zeros(len(solution.n_support) + 1, dtype=np.intp)
-    solution.n_support.cumsum(out=starts[1:])
+    np.add.accumulate(solution.n_support, out=starts[1:])
     arrays = solution.coefficients.copy(), place[solution.rows], starts
     coefficients = compressed(sp.csc_array, *arrays, (len(support), len(starts) - 1))
     coefficients.sort_indices()
-    return support, np.array(list(map(len, groups))), coefficients
+    return support, task.counts_by_group(support), coefficients
 
 
 def cut_short(model: FittedModel[Any], step: str) -> FittedModel[Any]:

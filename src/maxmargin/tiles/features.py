@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import canonical_csr, column_medians, entry_rows, located, sample_of
+from maxmargin._arrays import canonical_csr, column_medians, located, sample_of
 from maxmargin._idioms import lazy
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
@@ -42,9 +42,11 @@ _LEAST_INTEGER_FILL = 0.4
 _LEAST_SPARSE_WIDTH = 12
 #: The rows whose median gives a column's typical value. Sorting more would slow down small fits.
 MEDIAN_ROWS = 15
-#: The values in a quick first test for a grid. So many random real numbers almost always have a gap
-#: too fine for 16 bits.
-_GRID_TEST_VALUES = 768
+#: The values in a quick first test for a grid.
+_GRID_TEST_VALUES = 6
+#: Among multiples of a step that fit 16 bits, rounding keeps Euclid's last remainder under this
+#: fraction of their sum.
+_EUCLID_NOISE = 1e-8
 #: The layout is guessed from one row in this many. A poor guess costs only speed.
 _SAMPLE_STRIDE = 8
 #: The fewest rows in that sample, if the data have as many.
@@ -132,7 +134,7 @@ class Features:
         if self.has_bits:
             return False
         stored = [self.dense] if self.rare is None else [self.dense, self.rare[2]]
-        return any(values.min(initial=0.0) < 0 for values in stored)
+        return any(values.size and values.item(values.argmin()) < 0 for values in stored)
 
     @lazy
     def longest_rare_row(self) -> int:
@@ -218,7 +220,9 @@ def _center_of(sample: Floats) -> Floats:
         # Off the mean, rows are longer and round worse, so only a sparse layout is worth that.
         if 1 - matches[is_common].sum() / sample.size < _sparse_threshold(sample.shape[1]):
             center = np.where(is_common, median, center)
-    return np.where(2 * (sample != 0).sum(axis=0) > count, center, 0.0)
+    if 2 * (sample.size - np.count_nonzero(is_filled := sample != 0)) < count:
+        return center  # too few zeros to be half of any column
+    return np.where(is_filled.sum(axis=0) > count // 2, center, 0.0)
 
 
 def arrange_like(X: Data, layout: Layout, threads: int, *, exact: bool) -> Features:
@@ -248,24 +252,37 @@ def _split(X: Data, frequent: Indices | None) -> tuple[Floats, Rare | None]:
     if frequent is None:
         return np.ascontiguousarray(X.toarray() if sp.issparse(X) else X, dtype=np.float64), None
     X = canonical_csr(X)
-    # By search and not by a table, since hashed features can number 2⁶² columns.
-    place, is_dense = located(frequent, X.indices)
-    dense = np.zeros((X.shape[0], len(frequent)))
-    dense[entry_rows(X)[is_dense], place[is_dense]] = X.data[is_dense]
-    is_rare = ~is_dense
-    starts = np.concatenate([[0], is_rare.cumsum()])[X.indptr]
-    return dense, (starts, X.indices[is_rare].astype(np.int64), X.data[is_rare])
+    if X.shape[1] <= X.nnz:
+        places = np.full(X.shape[1], -1, X.indices.dtype)
+        places[frequent] = np.arange(len(frequent))
+        is_dense = (place := places.take(X.indices)) >= 0
+    else:  # hashed features can number 2⁶² columns
+        place, is_dense = located(frequent, X.indices)
+    in_dense, in_rare = is_dense.nonzero()[0], (~is_dense).nonzero()[0]
+    starts = in_rare.searchsorted(X.indptr)
+    dense, dense_starts = np.zeros((X.shape[0], len(frequent))), X.indptr - starts
+    rows = np.arange(X.shape[0]).repeat(dense_starts[1:] - dense_starts[:-1])
+    dense[rows, place.take(in_dense)] = X.data.take(in_dense)
+    return dense, (starts, X.indices.take(in_rare).astype(np.int64), X.data.take(in_rare))
 
 
 def _quantum(sample: Floats) -> float:
     """Return the step of the grid on which the values seem to lie (1/255 for pixels), or 0."""
-    few = sample_of(sample, 16).ravel()
-    # The first few values are enough to rule out a grid for real-valued data.
-    return (
-        _grid_step(few)
-        if not few[:_GRID_TEST_VALUES].any() or _grid_step(few[:_GRID_TEST_VALUES])
-        else 0.0
-    )
+    if not len(sample):
+        return 0.0
+    first = sample[0][sample[0].nonzero()]
+    # A few values are enough to rule out a grid for real-valued data.
+    few = first[:: len(first) // _GRID_TEST_VALUES + 1].tolist()
+    return _grid_step(sample_of(sample, 16).ravel()) if all(map(_share_step, few, few[1:])) else 0.0
+
+
+def _share_step(a: float, b: float) -> bool:
+    """Return whether two numbers may be 16-bit multiples of one step, by Euclid's algorithm."""
+    if not (size := abs(a) + abs(b)) < math.inf:
+        return False
+    while 2**16 * abs(b) >= size:
+        a, b = b, math.remainder(a, b)
+    return abs(b) <= _EUCLID_NOISE * size
 
 
 def _grid_step(values: Floats) -> float:

@@ -65,10 +65,10 @@ def form_of(program: Program, term: Term, sources: Features, dtype: Any, *, exac
         return Form("dot", exact, guarded_above=_guard_threshold(program, term))
     if primitive not in _EXPANDED:
         return Form(primitive, exact)
-    expanded = Form(_EXPANDED[primitive], exact, centered=True)
+    expanded = _EXPANDED[primitive]
     saves_columns = sources.layout.skip_zeros and may_expand(program, term)
     if single and saves_columns:
-        return expanded
+        return Form(expanded, exact, centered=True)
     if single:
         return Form(float32_primitive(program, term), exact, centered=primitive != "manhattan")
     if exact:
@@ -79,7 +79,9 @@ def form_of(program: Program, term: Term, sources: Features, dtype: Any, *, exac
     else:
         loss = _cancellation(program, term, sources) if saves_columns else math.inf
     # Centering would round each value at the size of the center. A plain difference never does.
-    return expanded._replace(exact=exact) if loss <= CANCELLATION else Form(primitive, exact)
+    if loss <= CANCELLATION:
+        return Form(expanded, exact, centered=True)
+    return Form(primitive, exact)
 
 
 def may_expand(program: Program, term: Term) -> bool:

@@ -12,6 +12,7 @@ from maxmargin import _blas
 from maxmargin._arrays import (
     column_medians,
     dense,
+    largest,
     located,
     row_squares,
     sample_of,
@@ -50,7 +51,7 @@ def distant_origin(X: Data, beta_size: float, harmless: float) -> Floats | None:
     It is not needed if a sample suggests that Kβ is rounded by at most `harmless`, for any ‖β‖₁ up
     to `beta_size`.
     """
-    if FLOAT64 * beta_size * float(row_squares(sample_of(X, MEDIAN_ROWS)).max()) <= harmless:
+    if FLOAT64 * beta_size * largest(row_squares(sample_of(X, MEDIAN_ROWS))) <= harmless:
         return None
     return origin if (origin := origin_of(X)).any() else None
 

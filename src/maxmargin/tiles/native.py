@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from maxmargin._arrays import sample_of
+from maxmargin._arrays import largest, sample_of
 from maxmargin._deadline import seconds_left
 from maxmargin._idioms import lazy
 from maxmargin._native import engine
@@ -86,7 +86,7 @@ class NativeRows(tiles.KernelRows):
     @lazy
     def _diagonal(self) -> Floats:
         values = self._float64.native.diagonal(np.arange(self.size))
-        if not np.abs(values).max(initial=0.0) < 1e290:
+        if self.size and not largest(np.abs(values)) < 1e290:
             raise tiles.overflow()
         return values
 

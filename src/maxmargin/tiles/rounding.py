@@ -296,7 +296,8 @@ def float64_rounding(program: Program, terms: Sequence[Noise], rows: int) -> Rou
             registers.append(_propagate_noise(step, registers[x], registers[y]))
     _, relative, absolute, *_ = registers[-1]
     # The product with a coefficient is one more rounding.
-    scale = np.sqrt(FLOAT64 * (relative + np.ones(rows)))
+    scale = np.empty(rows)
+    scale[:] = np.sqrt(FLOAT64 * (relative + 1.0))
     if isinstance(absolute, np.ndarray):
         return Rounding(scale, spread=np.sqrt(FLOAT64 * absolute))
     return Rounding(scale, FLOAT64 * absolute)
@@ -322,7 +323,11 @@ def _propagate_noise(step: Step, x: Noise, y: Noise) -> Noise:
         case "sqrt":
             return x._replace(relative=np.maximum(x.relative, 1.0), absolute=b * x.absolute)
         case "power":
-            absolute = a * x.absolute * np.power(x.size, a - 1) if a and np.any(x.absolute) else 0.0
+            absolute = (
+                a * x.absolute * np.power(x.size, a - 1)
+                if a and np.count_nonzero(x.absolute)
+                else 0.0
+            )
             return Noise(np.power(x.size, a), a * x.relative + 1, absolute, x.signed)
         case "real_power":  # of a base of at least 1
             return Noise(1.0, a * x.relative + 2 * _COUNTED_EXPONENT)

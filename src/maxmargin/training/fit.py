@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,34 +57,35 @@ def fit(
         return fit_on_centers(formulation, data, settings, previous)
     is_followed = settings.verbose or len(data.weight) >= settings.thresholds.least_forecast
     progress = Progress(settings, is_exact=True) if is_followed else None
-    with controlled(settings, progress) as control, ExitStack() as stack:
+    with controlled(settings, progress) as control:
         task, data = prepare(formulation, data, settings)
-        observers = [] if observer is None else [observer]
-        starts: dict[EarlierWork, Start] = {}
-        if settings.checkpoint is not None:
-            checkpoint = stack.enter_context(checkpointing(task, data.X, settings))
-            observers.append(checkpoint)
-            if checkpoint.saved:
-                starts["checkpoint"] = SavedStart(checkpoint.saved, task)
-        has_new_rows = False
-        if isinstance(previous, Mapping):
-            starts["warm start"] = SavedStart(previous, task)
-        elif previous is not None and not previous.on_centers:
-            starts["warm start"] = WarmStart(previous, task)
-            has_new_rows = bool(task.weight[previous.shape[0] :].any())
+        is_saved = settings.checkpoint is not None
+        with checkpointing(task, data.X, settings) if is_saved else nullcontext() as checkpoint:
+            observers = [] if observer is None else [observer]
+            starts: dict[EarlierWork, Start] = {}
+            if checkpoint is not None:
+                observers.append(checkpoint)
+                if checkpoint.saved:
+                    starts["checkpoint"] = SavedStart(checkpoint.saved, task)
+            has_new_rows = False
+            if isinstance(previous, Mapping):
+                starts["warm start"] = SavedStart(previous, task)
+            elif previous is not None and not previous.on_centers:
+                starts["warm start"] = WarmStart(previous, task)
+                has_new_rows = bool(task.weight[previous.shape[0] :].any())
 
-        trainer = Trainer(formulation, data, settings, control)
-        workload = workload_of(task, trainer)
-        if starts:
-            workload = workload._replace(earlier=tuple(starts), has_new_rows=has_new_rows)
-        plan = choose_plan(formulation, workload, settings)
-        chosen = list(starts.values()) if plan.start in starts else []
-        whole = partial(_fit_as_planned, task, data, trainer, plan, chosen, observers)
-        if progress is None or not plan.forecasts:
-            return whole()
-        fixed = replace(settings, kernel=trainer.space.kernel, gamma=trainer.space.gamma)
-        fit_sample = partial(_fit_sample, task, data, fixed, control)
-        return fit_with_forecast(whole, fit_sample, task, data, settings, control, progress)
+            trainer = Trainer(formulation, data, settings, control)
+            workload = workload_of(task, trainer)
+            if starts:
+                workload = workload._replace(earlier=tuple(starts), has_new_rows=has_new_rows)
+            plan = choose_plan(formulation, workload, settings)
+            chosen = list(starts.values()) if plan.start in starts else []
+            whole = partial(_fit_as_planned, task, data, trainer, plan, chosen, observers)
+            if progress is None or not plan.forecasts:
+                return whole()
+            fixed = replace(settings, kernel=trainer.space.kernel, gamma=trainer.space.gamma)
+            fit_sample = partial(_fit_sample, task, data, fixed, control)
+            return fit_with_forecast(whole, fit_sample, task, data, settings, control, progress)
 
 
 def fit_spec(

@@ -13,17 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from maxmargin._arrays import largest
 from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.policy import Policy
 from maxmargin.calibration.held_out import SolvedPairs, without_rows
 from maxmargin.formulations.base import Task
-from maxmargin.optim.certificate import GAP_FACTOR
+from maxmargin.optim.certificate import GAP_FACTOR, is_optimal
 from maxmargin.optim.control import Control, Profile
 from maxmargin.optim.duality import KKTReport
 from maxmargin.optim.duals import as_soft_margin
 from maxmargin.optim.feasible_points import harmless_sum, is_sum_lost, with_sums
-from maxmargin.optim.problem import HARD_KINDS, ProblemBatch
+from maxmargin.optim.problem import HARD_KINDS, Kind, ProblemBatch
 from maxmargin.optim.solution import Solution
 from maxmargin.solvers.smo.block_smo import WHOLE_PROBLEM_GOAL
 from maxmargin.solvers.smo.solve import FIRST_GOAL
@@ -40,6 +41,12 @@ LEAST_NET_IF_CONVERGED = 1e-4
 #: A hard margin that takes more iterations for each row may have no solution, and the general
 #: solver is quicker to tell.
 _HARD_STEPS_PER_ROW = 100
+#: The status of a problem that missed the tolerance and of one that met it, by whether the kernel
+#: is valid.
+_BY_SUCCESS = {
+    True: np.array(["suboptimal", "optimal"]),
+    False: np.array(["suboptimal", "stationary"]),
+}
 _REPORT_FIELDS = [each.name for each in fields(KKTReport)]
 #: The native record of one problem: `ProblemResult` in native/engine/smo/batched.hpp.
 _RESULT = np.dtype(
@@ -58,7 +65,7 @@ class BatchedSolver:
         """Compute the kernel matrix of any `shared` rows, which must include every problem's."""
         started, tiles, known = time.perf_counter(), kernel.native_tiles(), None
         self._threads, self._thresholds, self._profile = threads, policy.thresholds, Profile()
-        self._is_linear, self._largest_diagonal = kernel.keeps_w, float(kernel.diagonal().max())
+        self._is_linear, self._largest_diagonal = kernel.keeps_w, largest(kernel.diagonal())
         if kernel.stored is not None:
             known = kernel.stored, np.arange(kernel.size)
         elif shared is not None:
@@ -88,38 +95,31 @@ class BatchedSolver:
         ν leaves no margin is "stalled", and has its fallback model.
         """
         started, tol, beta = time.perf_counter(), control.tol, batch.joined.start[None].copy()
-        goals, kind = np.full((1, len(batch.segments)), FIRST_GOAL * tol), batch.joined.kind
+        goals, kind = np.empty((1, len(batch.segments))), batch.joined.kind
+        goals.fill(FIRST_GOAL * tol)
         steps = _HARD_STEPS_PER_ROW if kind in HARD_KINDS else math.inf
-        (residual,), (results,) = self.run(
+        residual, results = self.run(
             batch, beta, goals, control, steps, gap=GAP_FACTOR * tol / 2, shifted=shifted
         )
-        profile, self._profile = self._profile, Profile()
+        results, profile, self._profile = results[0], self._profile, Profile()
         profile.charge("SMO iterations", started)
         profile.rounds += len(results)
 
         solved = batch.starting_at(beta[0]).first(len(results))
         report = KKTReport(*map(results.__getitem__, _REPORT_FIELDS))
         rows, coefficients, n_support = solved.net_by_row()
-        status = np.where(
-            report.meets(tol), "optimal" if valid_kernel else "stationary", "suboptimal"
-        )
         margin = report.margin
         if kind == "nu-margin":
-            is_stalled = results["has_no_margin"] > 0
-            status[is_stalled], margin = "stalled", np.where(report.violation < np.inf, margin, 1.0)
-            # The fallback model may be a constant.
-            is_kept = ~is_stalled | (report.violation < np.inf)
-            entries = is_kept.repeat(n_support)
-            rows, coefficients = rows[entries], (coefficients / margin.repeat(n_support))[entries]
-            n_support = n_support * is_kept
-        elif kind == "nu-tube":
-            status[results["net_l1"] < LEAST_NET_IF_CONVERGED * results["l1"]] = "suboptimal"
-        if kind != "novelty":
-            harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
-            status[is_sum_lost(results["sum"], results["l1"], harmless)] = "suboptimal"
+            has_model = report.violation < np.inf
+            margin = np.where(has_model, margin, 1.0)
+            coefficients = coefficients / margin.repeat(n_support)
+            if np.count_nonzero(is_constant := (results["has_no_margin"] > 0) & ~has_model):
+                entries = ~is_constant.repeat(n_support)
+                rows, coefficients = rows[entries], coefficients[entries]
+                n_support = n_support * ~is_constant
         solution = Solution(
             report,
-            status=status,
+            status=self._statuses(results, kind, tol, valid_kernel),
             iterations=results["iterations"].astype(int),
             intercept_costs=results["intercept_costs"],
             rows=rows,
@@ -129,7 +129,22 @@ class BatchedSolver:
             margin=margin,
             profile=profile,
         )
-        return solution, solved, residual[: solved.joined.size]
+        return solution, solved, residual[0, : solved.joined.size]
+
+    def _statuses(self, results: Any, kind: Kind, tol: float, valid_kernel: bool) -> np.ndarray:
+        """Return the status of each problem, from its `_RESULT`."""
+        own = results[0] if len(results) == 1 else results  # numbers are quicker than arrays
+        is_met = is_optimal(own["violation"], own["primal"], own["dual"], tol, own["zero_rounding"])
+        is_lost = np.False_
+        if kind != "novelty":
+            harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
+            is_lost = is_sum_lost(own["sum"], own["l1"], harmless)
+        if kind == "nu-tube":
+            is_lost = is_lost | (own["net_l1"] < LEAST_NET_IF_CONVERGED * own["l1"])
+        status = _BY_SUCCESS[bool(valid_kernel)].take(np.array(is_met & ~is_lost, np.intp, ndmin=1))
+        if kind == "nu-margin":
+            status[(results["has_no_margin"] > 0) & ~is_lost] = "stalled"
+        return status
 
     def run(
         self,
@@ -188,7 +203,7 @@ def rows_to_share(task: Task, kernel: KernelRows, policy: Policy) -> Indices | N
     if len(sizes) == 1 or not has_room_for_matrix(len(rows), kernel, policy.cache_bytes):
         return None
     # Targets all have the same rows, and between them need most of the matrix.
-    is_needed = len(task.lengths) == 1 or sizes.max() <= MOSTLY_SUPPORT
+    is_needed = len(task.lengths) == 1 or largest(sizes) <= MOSTLY_SUPPORT
     is_costly = kernel.cost >= _WORTH_SHARING or sizes.sum() <= _TINY * len(sizes)
     return rows if is_needed and is_costly else None
 

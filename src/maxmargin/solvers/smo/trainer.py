@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maxmargin._arrays import largest
 from maxmargin._deadline import TimeIsUp, limited_by
 from maxmargin._idioms import lazy
 from maxmargin._threads import parallel_map
@@ -218,7 +219,7 @@ class Trainer:
         Those that the general solver must finish are also put in `unfinished`.
         """
         task, policy, done = job.task, self.factory.policy, 0
-        step = max(policy.thresholds.batch_variables // int(task.sizes[outputs].max()), 1)
+        step = max(policy.thresholds.batch_variables // largest(task.sizes[outputs]), 1)
         while done < len(outputs) and not (done and self.control.out_of_time()):
             due = outputs[done : done + step]
             batch = _started_batch(task.batch(due, self.diagonal), due, job.starts)
