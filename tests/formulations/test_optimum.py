@@ -86,7 +86,7 @@ def test_objectives_are_those_of_the_returned_model(name, blocks, monkeypatch):
     assert_allclose(found.dual_objective, linear - half_norm, rtol=1e-11)
 
 
-@pytest.mark.parametrize("features", [4, 120], ids=["rows on demand", "shared class blocks"])
+@pytest.mark.parametrize("features", [4, 120], ids=["rows on demand", "one shared matrix"])
 def test_each_class_pair_has_its_own_weighted_optimum(features):
     X, y = blobs(120, classes=4, features=features)
     X *= 2 / np.sqrt(features)

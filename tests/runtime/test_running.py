@@ -38,7 +38,7 @@ from tests.problems import KERNEL_ESTIMATORS, blobs, scores, task
         "blocks",
         "skipped tiles",
         "pairs and cache",
-        "shared class blocks",
+        "class cache",
         "linear",
         "two groups",
     ],

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "engine/smo/class_cache.hpp"
 #include "engine/smo/smo.hpp"
 #include "engine/stored_matrix.hpp"
 
@@ -23,6 +24,8 @@ struct BatchKernel {
   // Each row's index in `known`.
   const Index* places;
   const double* diagonal;
+  // What the problems share if they are class pairs, or null.
+  ClassCache* classes;
 
   // Returns whether a problem of this size repays more than one thread.
   bool is_worth_threads(Index size) const {
@@ -51,8 +54,10 @@ struct BatchKernel {
       work(Gram<double>{.values = values, .stride = stride});
       return known ? 0 : size * size;
     }
+    const auto pair = classes && !known ? classes->pair_of(own) : std::nullopt;
     std::optional<Targets<double>> targets;
-    if (!known) targets.emplace(*kernel, own, kInfinity, threads);
+    Index computed = 0;
+    if (!known && !pair) targets.emplace(*kernel, own, kInfinity, threads);
     const auto fill = [&](Span wanted, Span slots) {
       const auto row_of = [&](Index s) { return values + slots[s] * stride; };
       std::vector<Index> chosen;
@@ -60,18 +65,28 @@ struct BatchKernel {
       if (known)
         parallel_for(chosen.size(), chosen.size() < kLeastParallelRows ? 1 : threads,
                      [&](Index s) { known->gather(chosen[s], columns, row_of(s)); });
+      else if (pair)
+        computed += classes->store_pair_rows(*pair, chosen, threads, row_of);
       else
         store_rows(Sources<double>(*kernel, chosen, threads), *targets, threads, row_of);
     };
     std::vector<double> own_diagonal(size);
     for (Index i = 0; i < size; ++i) own_diagonal[i] = diagonal[own[i]];
-    RowCache<double> cache(values, size, std::move(own_diagonal), known ? 1 : kRowsAtOnce, fill);
+    const Index batch = known ? 1 : is_costly(*kernel) ? kRowsAtOnce : kCheapBatch;
+    RowCache<double> cache(values, size, std::move(own_diagonal), batch, fill);
+    if (pair && classes->prefers_whole()) {
+      computed = classes->store_pair_gram(*pair, threads, values, stride);
+      for (Index i = 0; i < size; ++i) std::fill_n(values + i * stride + size, stride - size, 0.0);
+      cache.take_as_filled();
+    }
     work(Gram<double>{.cache = &cache});
-    return known ? 0 : size * cache.rows_computed;
+    return targets ? size * cache.rows_computed : computed;
   }
 
  private:
-  // The kernel rows that a tile computes in the time of one.
+  // From this many multiply-adds, a kernel value mostly waits for the targets to be read.
+  static constexpr Index kCostlyValue = 64;
+  // The rows of such a kernel that a tile computes in the time of one.
   static constexpr Index kRowsAtOnce = 6;
   // A problem of up to this size needs most of its kernel rows, so they are all computed at once.
   static constexpr Index kLargestWholeGram = 192;
@@ -83,6 +98,10 @@ struct BatchKernel {
   static constexpr Index kLookupCost = 16;
   // A known matrix of up to this many rows stays in the processor's cache.
   static constexpr Index kLargestCachedMatrix = 1024;
+
+  static bool is_costly(const Rows& rows) {
+    return cost_of(rows) >= kCostlyValue || rows.any(&Table::has_rare);
+  }
 
   // Copies the known matrix among these of its rows.
   void gather(Span columns, double* to, Index stride) const {

@@ -22,6 +22,8 @@ struct BatchedSolver {
   Doubles diagonal, scale;
   double floor;
   std::optional<Doubles> spread;
+  // One for each worker, kept because fresh pages are slow. So calls of `solve` must not overlap.
+  std::vector<BatchKernel::Workspace> spaces = {};
 
   // Solves the problems in order from `begin` until `seconds` have passed, and returns the index of
   // the first one left unsolved, and the number of kernel values computed.
@@ -29,13 +31,14 @@ struct BatchedSolver {
   // The problems lie end to end: problem p has the variables from edges[p] to edges[p + 1]. Each
   // has several variants, which differ in their boxes and share their kernel values. The
   // two-dimensional arrays have a row per variant. A variant whose entry in `violations` is
-  // infinite is skipped.
+  // infinite is skipped. `classes` may be null.
   std::pair<Index, Index> solve(const std::string& kind_name, Indices edges, Indices rows,
                                 Doubles target, double epsilon, double smoothing, Grid lower,
                                 Grid upper, Array<double, 2> beta, Array<double, 2> residual,
                                 Grid violations, Indices most_steps, Array<double, 3> results,
                                 double violation_fraction, double tol, double relative_gap,
-                                bool is_shifted, Index begin, double seconds, int threads) const {
+                                bool is_shifted, ClassCache* classes, Index begin, double seconds,
+                                int threads) {
     const Index count = Index(edges.size()) - 1, variants = violations.shape(0);
     const Span all_rows = checked(rows, diagonal.size());
     const Kind kind = kind_named(kind_name);
@@ -49,15 +52,18 @@ struct BatchedSolver {
                 has_shape(count, violations, results) && Index(most_steps.size()) == count &&
                 results.shape(2) * sizeof(double) == sizeof(ProblemResult),
             "the problems' arrays do not match");
+    require(!classes || &classes->kernel() == kernel, "the classes belong to another kernel");
     const Rounding rounding{scale.data(), floor, spread ? spread->data() : nullptr};
     const BatchKernel source{kernel, known ? &std::get<0>(*known) : nullptr,
-                             known ? std::get<1>(*known).data() : nullptr, diagonal.data()};
+                             known ? std::get<1>(*known).data() : nullptr, diagonal.data(),
+                             classes};
     const auto until = Clock::now() + std::chrono::duration<double>(seconds);
     const int workers =
         rows.size() < kLeastParallelVariables ? 1 : min<Index>(threads, count - begin);
+    if (Index(spaces.size()) < workers) spaces.resize(workers);
     std::atomic<Index> next = begin, values_computed = 0;
-    parallel_for(workers, workers, [&](Index) {
-      BatchKernel::Workspace space;
+    parallel_for(workers, workers, [&](Index worker) {
+      BatchKernel::Workspace& space = spaces[worker];
       for (Index p; (next == begin || Clock::now() < until) && (p = next++) < count;) {
         const Index first = edges(p), size = edges(p + 1) - first;
         require(size % variables_per_row == 0, "each row needs two variables");
@@ -84,6 +90,8 @@ struct BatchedSolver {
               }
             });
         values_computed += computed;
+        const double* const solved = &beta(0, first);
+        if (classes) classes->record(size, size - std::count(solved, solved + size, 0.0));
       }
     });
     return {min(next.load(), count), values_computed};
@@ -97,6 +105,16 @@ struct BatchedSolver {
 }  // namespace
 
 void bind_batch(nb::module_& module) {
+  nb::class_<ClassCache>(module, "ClassCache")
+      .def(
+          "__init__",
+          [](ClassCache* self, const OwnedRows& kernel, Indices edges, Indices rows, double bytes) {
+            require(edges.size() > 1 && are_starts(edges, rows.size()) && bytes >= 0,
+                    "the classes' arrays do not match");
+            new (self) ClassCache(kernel, {edges.data(), edges.size()},
+                                  checked(rows, kernel.size()), bytes);
+          },
+          "kernel"_a, "edges"_a, "rows"_a, "bytes"_a, nb::keep_alive<1, 2>());
   nb::class_<BatchedSolver>(module, "BatchedSolver")
       .def(
           "__init__",
@@ -119,7 +137,8 @@ void bind_batch(nb::module_& module) {
       .def("solve", &BatchedSolver::solve, "kind"_a, "edges"_a, "rows"_a, "target"_a, "epsilon"_a,
            "smoothing"_a, "lower"_a, "upper"_a, "beta"_a.noconvert(), "residual"_a.noconvert(),
            "violations"_a, "most_steps"_a, "results"_a.noconvert(), "violation_fraction"_a, "tol"_a,
-           "relative_gap"_a, "is_shifted"_a, "begin"_a, "seconds"_a, "threads"_a, ReleaseGil());
+           "relative_gap"_a, "is_shifted"_a, "classes"_a.none(), "begin"_a, "seconds"_a,
+           "threads"_a, ReleaseGil());
 }
 
 }  // namespace maxmargin

@@ -23,6 +23,9 @@
 
 namespace maxmargin {
 
+// The `RowCache::batch` of a kernel whose values are cheap: the fewest rows that keep a tile busy.
+inline constexpr Index kCheapBatch = 4;
+
 // The working set's kernel matrix: either given whole, or computed on demand by a kernel cache that
 // has room for all its rows.
 template <class T>
@@ -408,13 +411,20 @@ class SmoSolver {
     // faster.
     const Index support_count =
         std::count_if(v_.beta, v_.beta + v_.size, [](double b) { return b != 0; });
-    TopK likeliest(batch * std::clamp<Index>(support_count / (12 * batch), 1, 16) - 1);
-    likeliest.threshold = (max_up - min_low) / 4;
-    for (Index k = begin_[g]; k < end_[g]; ++k) {
-      const T priority = max(residual_[k] + up_offsets_[g][k] - min_low,
-                             max_up - residual_[k] - low_offsets_[g][k]);
-      if (priority > likeliest.threshold && k != i && !gram_.cache->holds(k))
-        likeliest.offer(priority, k);
+    // Where a fetch is cheap, a wrong guess costs more than it saves.
+    const bool is_cheap = batch <= kCheapBatch;
+    const Index batches = support_count / ((is_cheap ? 24 : 12) * batch);
+    TopK likeliest(batch * std::clamp<Index>(batches, 1, 16) - 1);
+    likeliest.threshold = (max_up - min_low) * (is_cheap ? 0.6 : 0.25);
+    const T *const residual = residual_, *const up = up_offsets_[g], *const low = low_offsets_[g];
+    for (Index first = begin_[g], end = end_[g]; first < end; first += lanes) {
+      const Vec<T> r = load(residual + first);
+      const Vec<T> priority = max(r + load(up + first) - min_low, max_up - r - load(low + first));
+      const auto matters = priority > T(likeliest.threshold);
+      if (!fold(matters, std::bit_or<>{})[0]) continue;
+      for (Index lane = 0, k = first; lane < lanes; ++lane, ++k)
+        if (matters[lane] && k < end && k != i && !gram_.cache->holds(k))
+          likeliest.offer(priority[lane], k);
     }
     std::vector<Index> wanted{i};
     for (const auto& entry : likeliest.ranked()) wanted.push_back(entry.second);

@@ -153,14 +153,6 @@ void bind_cache(nb::module_ module) {
             });
           },
           "storage"_a.noconvert(), "diagonal"_a, "batch"_a, "fill"_a)
-      .def(
-          "__init__",
-          [](RowCache<T>* self, Array<T, 2> filled, Doubles diagonal) {
-            require(filled.shape(0) == diagonal.size(), "the matrix must have every row");
-            make_cache<T>(self, filled, diagonal, 2, [filled](Span, Span) {});
-            self->take_as_filled();
-          },
-          "filled"_a.noconvert(), "diagonal"_a)
       .def("missing",
            [](const RowCache<T>& self, Indices variables) {
              return to_numpy(self.missing(checked(variables, self.size())));

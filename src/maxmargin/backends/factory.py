@@ -43,11 +43,6 @@ class BackendFactory(ABC):
         """The size from which a problem repays its device, or 0 on the CPU."""
         return 0
 
-    @property
-    def shares_class_blocks(self) -> bool:
-        """Whether class pairs reuse the kernel values within each class."""
-        return False
-
     @abstractmethod
     def load(self, problem: DualProblem, control: Control, threads: int) -> LocalBackend:
         """Return a backend that holds the problem, with the residuals of its start."""
@@ -67,6 +62,3 @@ class BackendFactory(ABC):
     def for_pairs_of(self, classes: Sequence[Indices], largest: int) -> BackendFactory:
         """Return a factory for one-vs-one problems on these classes, of up to `largest` rows."""
         return self
-
-    def note(self, size: int, support: int) -> None:  # noqa: B027 (most factories ignore it)
-        """Record how many support vectors a solved problem of this size had."""

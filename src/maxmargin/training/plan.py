@@ -25,7 +25,6 @@ from maxmargin.formulations.linear import LinearFormulation
 from maxmargin.optim.paths import ColdStart, EarlierWork, FoldPath, Method, Plan
 from maxmargin.runtime.settings import CenterSettings, Limits, Settings
 from maxmargin.solvers.linear.batched import MOST_WORK
-from maxmargin.solvers.smo.batched import MOSTLY_SUPPORT
 from maxmargin.solvers.smo.starts import is_quick_from_zero, stiffness_of
 from maxmargin.solvers.smo.trainer import Trainer
 
@@ -112,8 +111,6 @@ class Workload(NamedTuple):
     one_working_set: int = 0
     #: Whether float32 has the range and the precision for the largest problem.
     suits_float32: bool = False
-    #: Whether pairs that are solved one by one would reuse the kernel values within each class.
-    shares_class_blocks: bool = False
     #: The size from which a problem repays its device, or 0 on the CPU.
     least_device_size: int = 0
     linear_kernel: LinearKernel | None = None
@@ -187,9 +184,6 @@ def _largest_batched(formulation: Formulation, workload: Workload, settings: Set
     if is_sparse and 8 * (2 * limit) ** 2 <= settings.cache_bytes:
         limit *= 2
     limit = min(limit, settings.thresholds.largest_batched)
-    # Large pairs gain more from shared class blocks than they lose to Python's overhead.
-    if workload.shares_class_blocks and workload.largest > MOSTLY_SUPPORT:
-        limit = min(limit, MOSTLY_SUPPORT)
     if not workload.least_device_size:
         return limit
     # A device leaves its small problems to the host, if there are several.
@@ -252,13 +246,13 @@ def _c_path_plan(
     kept = int(np.count_nonzero(load.bytes_kept.cumsum() <= load.budget))
     kept = kept if load.holds_several else min(kept, 1)
     # A path pays Python's overhead for each problem, which only a large, kept matrix makes up for.
-    # Other problems are solved as in a plain fit, if that batches them or shares class blocks.
+    # Other problems are solved as in a plain fit, if that batches them.
     typical = float(np.median(workload.sizes))
     is_small = typical**2 * (workload.kernel_cost + _EXPONENTIAL_COST) < _LEAST_PATH_WORK
     are_many = len(workload.sizes) > 1 and (is_small or kept < len(workload.sizes))
     if are_many or workload.largest <= _LARGEST_LONE_BATCH:
         plain = _smo_plan(formulation, workload, settings)
-        if typical <= plain.largest_small or workload.shares_class_blocks:
+        if typical <= plain.largest_small:
             return replace(plain, start="previous C", forecasts=False)
     can_join = formulation.is_soft_margin and workload.is_native and load.holds_several
     shared: FoldPath = "parallel" if load.fold_workers > 1 else "chained"
@@ -372,7 +366,6 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
         can_batch=can_batch,
         one_working_set=one_working_set,
         suits_float32=suits_float32,
-        shares_class_blocks=factory.shares_class_blocks,
         least_device_size=factory.least_device_size,
         linear_kernel=linear,
     )

@@ -106,11 +106,6 @@ class CpuBackend:
             backend._apply_start()
         return backend
 
-    def take_gram(self, gram: Floats) -> None:
-        """Fill a small, unsolved problem's kernel cache with its whole matrix, rows padded."""
-        diagonal = self._context.kernel.diagonal()[self.problem.rows]
-        self._updater.cache = engine.float64.RowCache(gram, diagonal)
-
     def variant(self, problem: DualProblem) -> CpuBackend:
         given = problem
         if self.positions is not None:

@@ -9,14 +9,14 @@ import numpy as np
 
 from maxmargin._types import Indices
 from maxmargin.backends.cpu.backend import CpuBackend
-from maxmargin.backends.cpu.class_pairs import ClassBlocks, ClassRows
+from maxmargin.backends.cpu.class_pairs import ClassRows
 from maxmargin.backends.factory import BackendFactory, Sizes
 from maxmargin.optim.control import Control
 from maxmargin.optim.problem import DualProblem
 
 #: Under this many multiply-adds in all, starting threads costs more than it saves.
 _WORTH_WORKERS = 2e7
-#: With fewer classes, a class's own block serves too few pairs to be worth keeping.
+#: With fewer classes, the values within a class serve too few pairs to be worth keeping.
 _LEAST_CLASSES = 4
 
 
@@ -24,22 +24,14 @@ _LEAST_CLASSES = 4
 class CpuBackendFactory(BackendFactory):
     holds_several = True
 
-    blocks: ClassBlocks | None = None
     class_rows: ClassRows | None = None
     #: How many kernel caches of the policy's size fit in `cache_size`.
     caches: int = 1
 
-    @property
-    def shares_class_blocks(self) -> bool:
-        return self.blocks is not None
-
     def load(self, problem: DualProblem, control: Control, threads: int) -> CpuBackend:
-        backend = CpuBackend.load(
+        return CpuBackend.load(
             problem, self.rows, self.policy, control, threads, class_rows=self.class_rows
         )
-        if self.blocks and self.blocks.pays:
-            backend.take_gram(self.blocks.gram(problem.rows, backend.profile))
-        return backend
 
     def n_workers(self, sizes: Sizes, threads: int) -> int:
         if len(sizes) == 1 or self.rows.calls_python:
@@ -56,15 +48,10 @@ class CpuBackendFactory(BackendFactory):
         if len(classes) < _LEAST_CLASSES or not (rows.is_native and policy.is_costly(rows)):
             return self
         if policy.is_one_working_set(largest, rows):
-            has_room = ClassBlocks.bytes_needed(rows, classes) <= policy.cache_bytes
-            return replace(self, blocks=ClassBlocks(rows, classes)) if has_room else self
+            return self
         sharing = replace(self, class_rows=ClassRows(classes, policy.cache_bytes))
         if policy.cache_bytes / 2 < policy.cache_need(largest, rows) < policy.cache_bytes:
             # A cache of half the size is plenty for most pairs, and lets two run in parallel.
             halved = replace(policy, cache_bytes=policy.cache_bytes / 2)
             return replace(sharing, policy=halved, caches=2)
         return sharing
-
-    def note(self, size: int, support: int) -> None:
-        if self.blocks:
-            self.blocks.note(size, support)

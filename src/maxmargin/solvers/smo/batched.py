@@ -31,11 +31,15 @@ from maxmargin.solvers.smo.solve import FIRST_GOAL
 from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows
 
 #: A problem of up to this size asks for most of its kernel rows.
-MOSTLY_SUPPORT = 256
+_MOSTLY_SUPPORT = 256
 #: Up to this size, packing a problem's rows costs more than gathering their kernel values.
 _TINY = 64
 #: From this cost, gathering a kernel value from a shared matrix is faster than computing it.
 _WORTH_SHARING = 64
+#: With fewer classes, each serves too few pairs to be worth a cache.
+_LEAST_CLASSES = 3
+#: Pairs of up to this size use no cache: `kLargestWholeGram` in native/engine/smo/batch_kernel.hpp.
+_LARGEST_WHOLE = 192
 #: A converged ν-SVR whose ‖α − α*‖₁ is under this fraction of Σ(α + α*) has lost digits.
 LEAST_NET_IF_CONVERGED = 1e-4
 #: A hard margin that takes more iterations for each row may have no solution, and the general
@@ -82,6 +86,8 @@ class BatchedSolver:
             floor=rounding.floor,
             spread=rounding.spread,
         )
+        #: What class pairs share, from `class_cache`. It serves one task at a time.
+        self.classes: Any = None
         self._profile.charge("kernel", started)
 
     @np.errstate(all="ignore")  # an overflow fails to certify, and the general solver reports it
@@ -189,6 +195,7 @@ class BatchedSolver:
                 tol=control.tol,
                 relative_gap=gap,
                 is_shifted=shifted,
+                classes=self.classes,
                 begin=done,
                 seconds=self._thresholds.batch_seconds,
                 threads=self._threads,
@@ -203,9 +210,21 @@ def rows_to_share(task: Task, kernel: KernelRows, policy: Policy) -> Indices | N
     if len(sizes) == 1 or not has_room_for_matrix(len(rows), kernel, policy.cache_bytes):
         return None
     # Targets all have the same rows, and between them need most of the matrix.
-    is_needed = len(task.lengths) == 1 or largest(sizes) <= MOSTLY_SUPPORT
+    is_needed = len(task.lengths) == 1 or largest(sizes) <= _MOSTLY_SUPPORT
     is_costly = kernel.cost >= _WORTH_SHARING or sizes.sum() <= _TINY * len(sizes)
     return rows if is_needed and is_costly else None
+
+
+def class_cache(task: Task, kernel: KernelRows, policy: Policy) -> Any:
+    """Return a native cache for what the task's class pairs share, or None if they gain nothing."""
+    are_shared = len(task.lengths) >= _LEAST_CLASSES and kernel.cost >= _WORTH_SHARING
+    if not are_shared or largest(task.sizes) <= _LARGEST_WHOLE:
+        return None
+    rows, tiles = task.grouped_rows, kernel.native_tiles()
+    room = policy.cache_bytes - 8 * len(rows) * kernel.cost  # beside the packed rows
+    if tiles is None or room < 0:
+        return None
+    return engine.ClassCache(tiles.native, np.append(0, task.lengths.cumsum()), rows, room)
 
 
 def has_room_for_matrix(size: int, kernel: KernelRows, memory: float) -> bool:

@@ -43,6 +43,7 @@ from maxmargin.solvers.smo.batched import (
     LEAST_NET_IF_CONVERGED,
     BatchedSolver,
     SolvedBatch,
+    class_cache,
     rows_to_share,
 )
 from maxmargin.solvers.smo.block_smo import approximate
@@ -197,7 +198,9 @@ class Trainer:
         batched = batched or BatchedSolver(
             kernel, policy, self.threads, rows_to_share(task, kernel, policy)
         )
+        batched.classes = class_cache(task, kernel, policy)
         solution = Solution.joined(list(self._in_batches(batched, job, small, unfinished)))
+        batched.classes = None  # the general solver may need the memory
         if self.control.callback is not None:
             violation = float(solution.report.violation.max())
             self.control.report(int(solution.iterations.max()), violation)
@@ -266,7 +269,6 @@ class Trainer:
                 backend = factory.load(problem, self.control, max(self.threads // n_workers, 1))
                 limited = replace(control, max_iter=control.max_iter - steps)
                 solution = self.solve(backend, limited).after(steps)
-                factory.note(problem.size, len(solution.rows))
                 if job.calibrator is not None:
                     job.calibrator.calibrate(SolvedProblem(backend, solution, self.control))
             return solution or last_round.salvaged(problem)
