@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from sklearn.model_selection import cross_val_score
 import maxmargin as mm
 from maxmargin import _arrays
 from maxmargin import kernels as k
+from maxmargin.kernels.widths import weighted_variance
 from tests.problems import KERNEL_ESTIMATORS, scores
 
 _random = np.random.default_rng(0)
@@ -230,3 +232,15 @@ def test_a_device_gets_the_same_widths(make, kernel):
     pytest.importorskip("torch")
     fits = (make(kernel=kernel, tol=1e-6, device=each).fit(X, Y) for each in ("cpu", "torch-cpu"))
     assert_allclose(*(each.decision_function(X) for each in fits), atol=1e-3)
+
+
+@pytest.mark.parametrize("offset", [0, 1e8])
+@pytest.mark.parametrize("shape", [(1, 5), (30, 1), (20, 13)])
+def test_the_weighted_variance_is_that_of_exact_arithmetic(shape, offset):
+    random = np.random.default_rng(0)
+    X, weight = random.normal(size=shape) + offset, 10 ** random.uniform(-3, 3, shape[0])
+    exact = np.vectorize(Fraction, otypes=[object])
+    fractions = exact(weight)[:, None] / exact(weight).sum() / shape[1]
+    variance = (fractions * (exact(X) - (fractions * exact(X)).sum()) ** 2).sum()
+    assert weighted_variance(X, weight, 2) == pytest.approx(float(variance), rel=1e-14, abs=0)
+    assert weighted_variance(np.full(shape, offset + 0.1), weight, 2) == 0

@@ -249,6 +249,17 @@ void bind_preparation(nb::module_& module) {
         without_gil([&] { return squared_distances(matrix_of(dense), center.data(), threads); }));
   });
   module.def(
+      "weighted_moments",
+      [](Array<const double, 2> dense, Doubles weight, int threads) {
+        require(dense.size() > 0 && weight.size() == dense.shape(0),
+                "the weights do not match the table");
+        return weighted_moments(matrix_of(dense), weight.data(), threads);
+      },
+      ReleaseGil());
+  module.def("means_of_filled", [](Array<const double, 2> dense) {
+    return to_numpy(means_of_filled(matrix_of(dense)));
+  });
+  module.def(
       "quantize",
       [](Array<const double, 2> dense, double quantum, Array<std::int16_t, 2> levels, int threads) {
         require(levels.shape(0) == dense.shape(0) && dense.shape(1) > 0 &&

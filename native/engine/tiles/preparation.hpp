@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "common/threads.hpp"
 #include "engine/tiles/bits.hpp"
@@ -45,6 +46,46 @@ inline std::vector<double> squared_distances(const Matrix& matrix, const double*
     result[row] = total;
   });
   return result;
+}
+
+// Returns the mean and the variance of all entries, where a row of weight k counts k times. Each
+// mean is taken relative to one of its own terms, so that a constant's is exact.
+inline std::pair<double, double> weighted_moments(const Matrix& matrix, const double* weight,
+                                                  int threads) {
+  constexpr int lanes = kLanes<double>;
+  std::vector<double> means(matrix.rows);
+  for_each_row(matrix, threads, [&](Index row) {
+    const double* x = matrix[row];
+    Vec<double> sum{};
+    Index k = 0;
+    for (; k + lanes <= matrix.width; k += lanes) sum += load(x + k) - x[0];
+    double total = sum_of(sum);
+    for (; k < matrix.width; ++k) total += x[k] - x[0];
+    means[row] = x[0] + total / matrix.width;
+  });
+  const long double whole = std::accumulate(weight, weight + matrix.rows, 0.0L);
+  const auto average = [&](const std::vector<double>& values, double origin) {
+    long double sum = 0;
+    for (Index row = 0; row < matrix.rows; ++row)
+      sum += weight[row] / whole * (static_cast<long double>(values[row]) - origin);
+    return double(origin + sum);
+  };
+  const Index heaviest = std::max_element(weight, weight + matrix.rows) - weight;
+  const std::vector<double> center(matrix.width, average(means, means[heaviest]));
+  return {center[0], average(squared_distances(matrix, center.data(), threads), 0) / matrix.width};
+}
+
+// Returns the mean of each column that is mostly non-zero, and zero for the others.
+inline std::vector<double> means_of_filled(const Matrix& matrix) {
+  std::vector<double> sums(matrix.width), filled(matrix.width);
+  for (Index row = 0; row < matrix.rows; ++row)
+    for (Index k = 0; k < matrix.width; ++k) {
+      sums[k] += matrix[row][k];
+      filled[k] += matrix[row][k] != 0 ? 1.0 : 0.0;
+    }
+  for (Index k = 0; k < matrix.width; ++k)
+    sums[k] = 2 * filled[k] > matrix.rows ? sums[k] / matrix.rows : 0.0;
+  return sums;
 }
 
 // Writes values / quantum to `levels`, in rows padded to an even length. Returns whether each is a

@@ -212,21 +212,24 @@ def weighted_variance(X: Data, weight: Floats, threads: int) -> float:
     if isinstance(X, Streamed):
         summary = partial(moments_of, threads=threads)
         return pooled_variance(WeightedRows.of(X, weight).summaries(summary))
-    width = X.shape[1]
+    mean, variance = (
+        _sparse_moments(X, weight)
+        if sp.issparse(X)
+        else engine.weighted_moments(X, weight, threads)
+    )
+    # Constant data must not turn the rounding of its mean into a variance.
+    return 0.0 if math.sqrt(variance) <= 2e-15 * abs(mean) < math.inf else float(variance)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _sparse_moments(X: Data, weight: Floats) -> tuple[float, float]:
+    """Return the weighted mean and variance of all entries of a CSR matrix."""
+    width, stored = X.shape[1], X.indptr[1:] - X.indptr[:-1]
     fraction = weight / weight.sum() / width
-    with np.errstate(over="ignore", invalid="ignore"):
-        if sp.issparse(X):
-            stored = X.indptr[1:] - X.indptr[:-1]
-            each = fraction.repeat(stored)
-            mean = (each * X.data).sum()
-            variance = (each * (X.data - mean) ** 2).sum() + (
-                fraction * (width - stored)
-            ).sum() * mean**2
-        else:
-            mean = (fraction * np.einsum("ij->i", X)).sum()
-            variance = (fraction * engine.squared_distances(X, np.full(width, mean), threads)).sum()
-        # Constant data must not turn the rounding of its mean into a variance.
-        return 0.0 if math.sqrt(variance) <= 2e-15 * abs(mean) < math.inf else float(variance)
+    each = fraction.repeat(stored)
+    mean = (each * X.data).sum()
+    of_zeros = (fraction * (width - stored)).sum() * mean**2
+    return mean, (each * (X.data - mean) ** 2).sum() + of_zeros
 
 
 def moments_of(X: Data, weight: Floats, threads: int = 1) -> Moments:

@@ -177,7 +177,8 @@ class ProblemBatch(NamedTuple):
         return self.joined.take(np.arange(*self.segments.edges[at : at + 2]))
 
     def starting_at(self, beta: Floats) -> ProblemBatch:
-        return ProblemBatch(DualProblem(**vars(self.joined) | {"start": beta}), self.segments)
+        fields: dict[str, Any] = {**vars(self.joined), "start": beta}  # quicker than `replace`
+        return ProblemBatch(DualProblem(**fields), self.segments)
 
     def first(self, count: int) -> ProblemBatch:
         """Return the batch of the first `count` problems."""

@@ -213,16 +213,14 @@ def _center_of(sample: Floats) -> Floats:
     sparse, a column that mostly holds one value is centered on that value. This restores the zeros
     of one-hot columns that a scaler has moved.
     """
-    count, center = len(sample), sample.sum(axis=0) / max(len(sample), 1)
+    count, center = len(sample), engine.means_of_filled(sample)
     if count > _LEAST_SAMPLE and sample.shape[1] >= _LEAST_SPARSE_WIDTH:
         median = column_medians(sample_of(sample, MEDIAN_ROWS))
         is_common = 2 * (matches := (sample == median).sum(axis=0)) >= count
         # Off the mean, rows are longer and round worse, so only a sparse layout is worth that.
         if 1 - matches[is_common].sum() / sample.size < _sparse_threshold(sample.shape[1]):
             center = np.where(is_common, median, center)
-    if 2 * (sample.size - np.count_nonzero(is_filled := sample != 0)) < count:
-        return center  # too few zeros to be half of any column
-    return np.where(is_filled.sum(axis=0) > count // 2, center, 0.0)
+    return center
 
 
 def arrange_like(X: Data, layout: Layout, threads: int, *, exact: bool) -> Features:
