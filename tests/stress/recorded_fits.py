@@ -86,7 +86,7 @@ FITS = {
     "block SMO": lambda: fit(mm.SVC(C=10), *data(9000)),
     "block SMO, regression": lambda: fit(mm.SVR(), *data(5000, classes=0)),
     "block SMO, calibration": lambda: fit(mm.SVC(**CALIBRATED), *data(5000)),
-    "shared class blocks": lambda: fit(mm.SVC(), *data(2500, 300, classes=5)),
+    "class cache": lambda: fit(mm.SVC(), *data(2500, 300, classes=5)),
     "Newton steps": lambda: fit(mm.SVC(C=1e4, gamma=0.3), *data(3000, 3)),
     "low-rank interior point": lambda: fit(mm.SVC(C=1e5, kernel="poly"), *data(4000, 3)),
     "linear kernel, interior point": lambda: fit(mm.SVC(kernel="linear", C=10), *data(5000)),
