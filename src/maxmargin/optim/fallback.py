@@ -89,7 +89,9 @@ class TrainingScores:
         if not self.is_classifier:
             return 0.0
         values, error = _times(scaling.factor, self.values), _times(scaling.factor, self.error)
-        is_right = self.problem.target * (values + scaling.intercepts[0]) > error
+        scores = values + scaling.intercepts[0]
+        # A score of exactly zero, such as the best constant's for equal classes, is negative.
+        is_right = np.where(self.problem.target > 0, scores > error, scores <= -error)
         return float(bounds_of(self.problem)[~is_right].sum())
 
     @lazy
@@ -182,7 +184,10 @@ def better_scaling(
     room = _NEGLIGIBLE * np.abs(scores.problem.target).mean()
     halvings = np.log2((np.abs(scores.values) + scores.error).max() / room)
     factor = 2.0 ** -int(np.clip(np.nan_to_num(np.ceil(halvings), nan=np.inf), 0, _MOST_HALVINGS))
-    return Scaling(factor, constant.intercepts, is_constant=True)
+    intercepts = constant.intercepts
+    if scores.is_classifier and abs(intercepts[0]) <= room:  # what is left of f must not decide
+        intercepts = [2 * room if intercepts[0] > 0 else -2 * room]
+    return Scaling(factor, intercepts, is_constant=True)
 
 
 def no_worse_than_constant(

@@ -66,12 +66,23 @@ def harmless_sum(largest_diagonal: float, tol: float, *, is_linear: bool) -> flo
     return _HARMLESS_FRACTION * tol / largest_diagonal if is_linear and largest_diagonal else np.inf
 
 
+def harmless_to_gap(harmless: float, l1: Any, total_bound: Any) -> Any:
+    """Return a `harmless_sum` that also spares the duality gap, for one problem or several.
+
+    Moving the scores costs up to the sum of the bounds for each unit, and the objective is of the
+    order of ‖β‖₁. So less is harmless where β stays far below its bounds. C = ∞ has no such cost.
+    """
+    return harmless * np.where(total_bound < np.inf, l1 / total_bound, 1.0)
+
+
 def with_sum_restored(problem: DualProblem, beta: Floats, harmless: float) -> Floats | None:
     """Return a point near β whose sum is zero, or None if β will do or cannot be repaired.
 
     Each SMO iteration rounds the sum, at the size that β then has, which may be far above its final
     size.
     """
+    if harmless < np.inf and beta.any():
+        harmless = harmless_to_gap(harmless, np.abs(beta).sum(), bounds_of(problem).sum())
     if problem.kind == "novelty" or not has_lost_its_sum(beta, harmless):
         return None
     room = np.minimum(np.abs(beta), np.minimum(problem.upper - beta, beta - problem.lower))

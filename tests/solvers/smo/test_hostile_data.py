@@ -119,6 +119,13 @@ def test_a_problem_that_once_showed_a_fault(seed):
     assert hunt.judge(seed, smoothed=0)[1] is None
 
 
+@pytest.mark.parametrize(
+    "seed", [3162, 3113], ids=["a rounded sum opens the gap", "the best constant is zero"]
+)
+def test_a_smoothed_problem_that_once_showed_a_fault(seed):
+    assert hunt.judge(seed)[1] is None
+
+
 def test_a_device_leaves_terms_that_cancel_under_tanh_to_the_cpu():
     pytest.importorskip("torch")
     X, y = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40) % 2

@@ -23,8 +23,14 @@ from maxmargin.optim.certificate import GAP_FACTOR, is_optimal
 from maxmargin.optim.control import Control, Profile
 from maxmargin.optim.duality import KKTReport
 from maxmargin.optim.duals import as_soft_margin
-from maxmargin.optim.feasible_points import harmless_sum, is_sum_lost, with_sums
-from maxmargin.optim.problem import HARD_KINDS, Kind, ProblemBatch
+from maxmargin.optim.feasible_points import (
+    bounds_of,
+    harmless_sum,
+    harmless_to_gap,
+    is_sum_lost,
+    with_sums,
+)
+from maxmargin.optim.problem import HARD_KINDS, ProblemBatch
 from maxmargin.optim.solution import Solution
 from maxmargin.solvers.smo.block_smo import WHOLE_PROBLEM_GOAL
 from maxmargin.solvers.smo.solve import FIRST_GOAL
@@ -125,7 +131,7 @@ class BatchedSolver:
                 n_support = n_support * ~is_constant
         solution = Solution(
             report,
-            status=self._statuses(results, kind, tol, valid_kernel),
+            status=self._statuses(solved, results, tol, valid_kernel),
             iterations=results["iterations"].astype(int),
             intercept_costs=results["intercept_costs"],
             rows=rows,
@@ -137,13 +143,19 @@ class BatchedSolver:
         )
         return solution, solved, residual[0, : solved.joined.size]
 
-    def _statuses(self, results: Any, kind: Kind, tol: float, valid_kernel: bool) -> np.ndarray:
+    def _statuses(
+        self, solved: ProblemBatch, results: Any, tol: float, valid_kernel: bool
+    ) -> np.ndarray:
         """Return the status of each problem, from its `_RESULT`."""
+        kind = solved.joined.kind
         own = results[0] if len(results) == 1 else results  # numbers are quicker than arrays
         is_met = is_optimal(own["violation"], own["primal"], own["dual"], tol, own["zero_rounding"])
         is_lost = np.False_
         if kind != "novelty":
             harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
+            if harmless < math.inf:
+                total_bound = solved.segments.sum(bounds_of(solved.joined))
+                harmless = harmless_to_gap(harmless, own["l1"], total_bound)
             is_lost = is_sum_lost(own["sum"], own["l1"], harmless)
         if kind == "nu-tube":
             is_lost = is_lost | (own["net_l1"] < LEAST_NET_IF_CONVERGED * own["l1"])
