@@ -65,3 +65,10 @@ foreach(family engine linear)
     target_compile_definitions(${family}_${set} PRIVATE MAXMARGIN_MODULE=${family}_${set})
   endforeach()
 endforeach()
+
+# Each of the engine's many files would spend seconds on the same headers.
+if(NOT CMAKE_CROSSCOMPILING)
+  foreach(set ${INSTRUCTION_SETS})
+    target_precompile_headers(engine_${set} PRIVATE native/engine/bindings.hpp)
+  endforeach()
+endif()

@@ -23,12 +23,12 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(PY) -m pytest -q
 EXTRAS := dask,onnx,plots,tables
 # Folders are listed too, so that a deleted file counts as a change.
 SOURCES := CMakeLists.txt $(shell find native src -name __pycache__ -prune -o -print)
-NATIVE_TESTS := tests/kernels tests/tiles tests/model tests/formulations/test_optimum.py \
-	tests/estimators/test_input.py tests/estimators/test_linear.py tests/formats/test_packing.py \
-	tests/backends/test_kernel_cache.py tests/solvers/smo/test_batched.py tests/calibration \
-	tests/solvers/test_native_twins.py tests/solvers/linear/test_batched.py tests/tables/test_libsvm_data.py \
-	tests/runtime/test_running.py $(patsubst %,tests/solvers/smo/test_%.py,ill_conditioned hostile_data) \
-	tests/estimators/test_tuning.py::test_joint_folds_match_cold_fits
+NATIVE_TESTS := $(addprefix tests/,calibration kernels tiles model formulations/test_optimum.py \
+	backends/test_kernel_cache.py estimators/test_input.py estimators/test_linear.py \
+	estimators/test_tuning.py::test_joint_folds_match_cold_fits formats/test_packing.py \
+	runtime/test_running.py solvers/test_native_twins.py solvers/linear/test_batched.py \
+	$(patsubst %,solvers/smo/test_%.py,batched class_cache hostile_data ill_conditioned) \
+	tables/test_libsvm_data.py)
 # Tests that take about a minute and need no cluster, device or ONNX runtime, and their packages.
 QUICK_TESTS := $(addprefix tests/,calibration estimators formats formulations io kernels tables \
 	tiles cli/test_fit.py cli/test_automatic.py compatibility/test_like_sklearn.py \

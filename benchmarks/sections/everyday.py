@@ -9,7 +9,7 @@ from benchmarks.report import Report, duration, number, times
 from benchmarks.workloads import EVERYDAY
 
 _TITLE = "Dense, real-valued data, in seconds"
-_GOAL = 2.5
+_GOAL = 3
 
 
 def run(bench: Bench, report: Report) -> None:
