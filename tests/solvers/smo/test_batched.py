@@ -25,6 +25,7 @@ from maxmargin import (
     regularization_path,
 )
 from maxmargin.backends.cpu.factory import CpuBackendFactory
+from maxmargin.calibration import held_out
 from maxmargin.optim.control import Control
 from maxmargin.training import linear_fit as fit
 from tests.problems import blobs, force_general, scores, task, use_thresholds
@@ -99,12 +100,20 @@ def test_a_batch_reads_given_kernel_values(model, shape, kernel, monkeypatch):
     assert_allclose(scores(model, given[:50]), scores(expected, X[:50]), atol=1e-2)
 
 
+@pytest.fixture
+def exact_folds(monkeypatch):
+    """Where a rough fold stops depends on the solver's path, and so on the last bits."""
+    for name in ("_FOLD_VIOLATION", "_FRACTION_OF_SPREAD"):
+        monkeypatch.setattr(held_out, name, 1e-5 * getattr(held_out, name))
+
+
+@pytest.mark.usefixtures("exact_folds")
 def test_a_nu_batch_is_calibrated_as_single_pairs_are(monkeypatch):
     X, y = blobs(240, 6)
-    model = NuSVC(nu=0.4, probability="calibrated", random_state=0)
+    model = NuSVC(nu=0.4, probability="calibrated", random_state=0, tol=1e-8)
     general = general_fit(model, X, y, monkeypatch)
     monkeypatch.setattr(CpuBackendFactory, "load", None)
-    assert_allclose(model.fit(X, y).predict_proba(X), general.predict_proba(X), atol=5e-3)
+    assert_allclose(model.fit(X, y).predict_proba(X), general.predict_proba(X), atol=1e-5)
 
 
 @pytest.mark.parametrize("model", [NuSVC(nu=0.3), NuSVR(), OneClassSVM()], ids=str)
@@ -117,16 +126,17 @@ def test_a_warm_nu_batch_keeps_its_own_sums(model, monkeypatch):
     assert_same_optimum(warm.set_params(nu=0.6).fit(X, y), cold)
 
 
+@pytest.mark.usefixtures("exact_folds")
 @pytest.mark.parametrize("probability", [True, "calibrated"])
 @pytest.mark.parametrize("C", [0.01, 1])
 def test_a_batch_is_calibrated_as_single_pairs_are(probability, C, monkeypatch):
     X, y = uneven_classes()
-    model = SVC(C=C, probability=probability, random_state=0)
+    model = SVC(C=C, probability=probability, random_state=0, tol=1e-8)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         general = general_fit(model, X, y, monkeypatch)
         monkeypatch.setattr(CpuBackendFactory, "load", None)
         model.fit(X, y)
-    assert_allclose(model.predict_proba(X), general.predict_proba(X), atol=5e-3)
+    assert_allclose(model.predict_proba(X), general.predict_proba(X), atol=1e-5)
 
 
 @pytest.mark.parametrize("kernel", ["linear", "sigmoid"])
