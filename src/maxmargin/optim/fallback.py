@@ -197,6 +197,7 @@ def no_worse_than_constant(
     *,
     valid_kernel: bool,
     linear_diagonal: Floats | None = None,
+    asymmetry: float = 0.0,
 ) -> Solution:
     """Return the fit, or if a constant beats it, the fit rescaled or else the best constant.
 
@@ -204,7 +205,7 @@ def no_worse_than_constant(
     the fit, a constant keeps it as well, scaled to almost nothing. So checkpoints and warm starts
     go on from where the solver stood.
 
-    `linear_diagonal` is each row's ‖x‖², under a linear kernel.
+    `linear_diagonal` is each row's ‖x‖², under a linear kernel. `KernelRows` has `asymmetry`.
     """
     status, state = fit.status, fit.report
     if converged(status) or backend.kind == "novelty":  # which has no labels for a constant to fit
@@ -213,6 +214,9 @@ def no_worse_than_constant(
     if linear_diagonal is not None and len(fit.rows):
         drift = _origin_error(fit, np.sqrt(linear_diagonal))[snapshot.problem.rows]
         snapshot = replace(snapshot, error=snapshot.error + drift)
+    if asymmetry:
+        moved = asymmetry * np.abs(snapshot.problem.start).sum()
+        snapshot = replace(snapshot, error=snapshot.error + moved)
     # Once time is up nothing is verified, and the bounds on the errors are far too wide.
     scores = _training_scores(snapshot, fit, counts_errors=status != "time_limit")
     # The optimum itself may make more mistakes than a constant. In a regression a closed gap is no

@@ -44,6 +44,8 @@ class KernelRows(ABC):
     calls_python = False
     #: The whole kernel matrix as an `engine.StoredMatrix` if it is in memory, and otherwise None.
     stored: Any = None
+    #: How far a value as given, which predictions use, may be from the symmetric one of a fit.
+    asymmetry = 0.0
 
     @abstractmethod
     def diagonal(self) -> Floats:

@@ -47,12 +47,13 @@ class StoredRows(tiles.KernelRows, tiles.Tiles):
             check_symmetric(matrix, largest)
         #: The largest absolute value.
         self.largest = largest
+        self.asymmetry = asymmetry / 2
         self.size, self._diagonal = len(matrix), matrix.diagonal().astype(np.float64)
         is_averaged = bool(asymmetry > _COUNTED_ASYMMETRY * np.abs(self._diagonal).min())
         self.stored = engine.StoredMatrix(matrix, is_averaged)
         self.cost, self.rounding = _AVERAGED_COST if is_averaged else _COST, rounding
         if asymmetry and not is_averaged:
-            self.rounding = replace(rounding, floor=rounding.floor + asymmetry / 2)
+            self.rounding = replace(rounding, floor=rounding.floor + self.asymmetry)
 
     def diagonal(self) -> Floats:
         return self._diagonal

@@ -120,9 +120,14 @@ def test_a_problem_that_once_showed_a_fault(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [3162, 3113], ids=["a rounded sum opens the gap", "the best constant is zero"]
+    "seed",
+    [
+        pytest.param(3162, id="a rounded sum opens the gap"),
+        pytest.param(3113, id="the best constant is zero"),
+        pytest.param(11000976, id="a matrix's asymmetry makes a model worse than a constant"),
+    ],
 )
-def test_a_smoothed_problem_that_once_showed_a_fault(seed):
+def test_a_smoothed_or_precomputed_problem_that_once_showed_a_fault(seed):
     assert hunt.judge(seed)[1] is None
 
 

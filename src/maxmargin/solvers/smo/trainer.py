@@ -332,6 +332,7 @@ class Trainer:
             control.tol,
             valid_kernel=self.space.kernel.is_valid,
             linear_diagonal=rows.diagonal() if rows.keeps_w else None,
+            asymmetry=rows.asymmetry,
         )
 
     def _without_overlap(
