@@ -23,7 +23,9 @@ export PYTHONPATH=$folder/site MAXMARGIN_SIMD=$simd OPENBLAS_NUM_THREADS=1
 # The interpreter leaks by design; `make stress` looks for growth instead.
 export ASAN_OPTIONS=log_path=$folder/report:detect_leaks=0
 export UBSAN_OPTIONS=log_path=$folder/report:print_stacktrace=1
-export TSAN_OPTIONS=log_path=$folder/report:die_after_fork=0:suppressions=$PWD/tests/stress/thread.supp
+# Before a fork, Arrow's allocator takes more locks than the deadlock detector can record.
+export TSAN_OPTIONS=log_path=$folder/report:die_after_fork=0:detect_deadlocks=0
+TSAN_OPTIONS+=:suppressions=$PWD/tests/stress/thread.supp
 # The interpreter is not instrumented, so the runtime must be loaded before it, and with libstdc++
 # to intercept exceptions. Older runtimes also need fixed addresses.
 preload="$(g++ -print-file-name=$runtime) $(g++ -print-file-name=libstdc++.so)"
