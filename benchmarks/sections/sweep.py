@@ -21,6 +21,8 @@ from benchmarks.report import Report, rounded, times
 
 _STEPS = ("fit", "predict")
 _GOAL, _WORST = 4, 1.2
+#: Without a limit, one of scikit-learn's kernel fits can take longer than all the others together.
+_THEIR_MOST_ITERATIONS = 1_000_000
 
 
 def run(bench: Bench, report: Report) -> None:
@@ -45,8 +47,9 @@ def run(bench: Bench, report: Report) -> None:
                 cells |= {"scikit-learn": rounded(1e3 * theirs), "maxmargin": rounded(1e3 * ours)}
                 report.row("Where scikit-learn wins, in milliseconds", cells)
     report.notes.append(
-        "The means are geometric. A problem that scikit-learn refuses or leaves unconverged is "
-        "drawn again, and a call that it wins is timed a second time."
+        "The means are geometric. A problem is drawn again if scikit-learn refuses it or leaves it "
+        f"unconverged, which with a kernel is after {_THEIR_MOST_ITERATIONS:,} iterations. A call "
+        "that it wins is timed a second time."
     )
 
 
@@ -76,6 +79,8 @@ def accepted(
     while True:
         problem = draw(random, folder, most_rows)
         model = problem.model(svm)
+        if problem.kernel:
+            model.set_params(max_iter=_THEIR_MOST_ITERATIONS)
         with warnings.catch_warnings():
             warnings.simplefilter("error", ConvergenceWarning)
             try:
