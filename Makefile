@@ -30,9 +30,10 @@ NATIVE_TESTS := $(addprefix tests/,calibration kernels tiles model formulations/
 	$(patsubst %,solvers/smo/test_%.py,batched class_cache hostile_data ill_conditioned) \
 	tables/test_libsvm_data.py)
 # Tests that take about a minute and need no cluster, device or ONNX runtime, and their packages.
-QUICK_TESTS := $(addprefix tests/,calibration estimators formats formulations io kernels tables \
-	tiles cli/test_fit.py cli/test_automatic.py compatibility/test_like_sklearn.py \
-	runtime/test_checkpoint_protocol.py) --ignore-glob='*onnx*' --ignore tests/formats/test_c.py
+QUICK_TESTS := $(addprefix tests/,io tiles formulations/test_optimum.py cli/test_fit.py \
+	$(patsubst %,estimators/test_%.py,automatic callable_input input linear) \
+	formats/test_packing.py formats/test_saving.py tables/test_encoding.py tables/test_frames.py \
+	compatibility/test_like_sklearn.py runtime/test_checkpoint_protocol.py)
 QUICK_PACKAGES := numpy scipy scikit-learn pandas pyarrow matplotlib clarabel pytest pytest-xdist \
 	onnx openpyxl defusedxml xlsxwriter
 # `newest` builds one instruction set of the three: that which most machines run.
