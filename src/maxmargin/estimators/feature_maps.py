@@ -49,7 +49,7 @@ _RULES = {
 _VALUES_PER_BATCH = 1 << 22
 #: The Fourier features in a block, which stays in the cache between its product and its cosines.
 _VALUES_PER_BLOCK = 1 << 17
-#: With fewer rows in a block, its product spends its time on reading the frequencies.
+#: A block of Fourier features has at least this many rows, to repay reading the frequencies.
 _LEAST_BLOCK_ROWS = 128
 #: Eigenvalues below this fraction of the largest are rounding, which their inverse would magnify.
 _EIGENVALUE_CUTOFF = 1e-12

@@ -113,7 +113,7 @@ class Design:
     @lazy
     def matrix(self) -> Data:
         values, columns, starts = self._arrays
-        # With two types of index, SciPy would widen the columns.
+        # SciPy would copy the column indices to a wider type if the row starts had one.
         starts = starts.astype(sp.get_index_dtype(maxval=self.stored), copy=False)
         return sp.csr_array((values, columns, starts), (self.n_rows, self.n_features))
 

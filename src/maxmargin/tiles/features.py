@@ -36,7 +36,7 @@ _SPARSE_FRACTION = 0.65
 _WIDEST_SKIPPING = 256
 #: Integer products repay the conversion from this many columns on.
 _LEAST_INTEGER_WIDTH = 32
-#: They also need more than this fraction of non-zeros.
+#: Integer products are used only above this fraction of non-zeros.
 _LEAST_INTEGER_FILL = 0.4
 #: From this width on, columns are searched for a common value to center on.
 _LEAST_SPARSE_WIDTH = 12

@@ -41,7 +41,7 @@ NEGLIGIBLE = {np.float32: 2.0**-27, np.float64: 2.0**-53}
 _LEAST_ORDERED = 4096
 #: A part of a symmetric product has a multiple of this many rows, which fills batches and panels.
 _SYMMETRIC_UNIT = 96
-#: With fewer multiply-adds between two parts, symmetry saves less than its extra calls cost.
+#: Two parts of a symmetric product take at least this many multiply-adds, to repay their call.
 _LEAST_SYMMETRIC_WORK = 2e6
 #: The kernel cache computes this many rows at a time, as many as a tile holds in registers.
 ROWS_PER_FILL = 6

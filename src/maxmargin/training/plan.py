@@ -30,7 +30,7 @@ from maxmargin.solvers.smo.trainer import Trainer
 
 #: An interior-point step is cubic in the features, so it takes at most this many.
 _MOST_INTERIOR_FEATURES = 512
-#: With fewer features, SMO solves a ν formulation from zero sooner than coordinate descent does.
+#: A linear ν problem starts by coordinate descent from this many features on. Below, SMO is faster.
 _LEAST_NU_DESCENT_FEATURES = 200
 #: For a linear start, dense rows or w may take this many times the data's memory.
 _MOST_GROWTH = 8

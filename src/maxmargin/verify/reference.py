@@ -42,7 +42,8 @@ _VALUES_AT_ONCE = 512
 _MOST_LOSS = 1e4
 #: A Gaussian kernel's distances come from dot products only if the rows have this many features.
 _LEAST_PRODUCT_WIDTH = 12
-#: And only if the mean of γ‖x‖² is at most this, so that little cancels. A usual γ makes it 1.
+#: A Gaussian kernel's distances come from dot products only if the mean of γ‖x‖² is at most this,
+#: so that little cancels. A usual γ makes it 1.
 _MOST_MEAN_NORM = 4.0
 #: The rounding of such a distance, in units of the roundoff times γ (‖x‖² + ‖x′‖²): four for the
 #: sums, and the rest for centering and scaling the rows.

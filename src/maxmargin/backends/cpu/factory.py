@@ -16,7 +16,7 @@ from maxmargin.optim.problem import DualProblem
 
 #: Under this many multiply-adds in all, starting threads costs more than it saves.
 _WORTH_WORKERS = 2e7
-#: With fewer classes, the values within a class serve too few pairs to be worth keeping.
+#: Large class pairs share kernel rows from this many classes on. Fewer would seldom reuse one.
 _LEAST_CLASSES = 4
 
 

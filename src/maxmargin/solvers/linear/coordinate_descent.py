@@ -33,7 +33,7 @@ from maxmargin.optim.problem import DualProblem
 
 #: The passes spent on a start for SMO. Beyond these, SMO itself makes faster progress.
 _START_PASSES = 10
-#: But SMO is slow among many free variables, so there is a pass for every so many of them.
+#: A start gets at least one pass for this many free variables, since SMO is slow among many.
 _FREE_PER_PASS = 12
 #: The most passes, however many variables are free.
 _MOST_START_PASSES = 100

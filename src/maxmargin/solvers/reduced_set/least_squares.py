@@ -98,7 +98,7 @@ class Rows(NamedTuple):
 
     X: Data
     systems: Indices
-    #: Of shape (systems, rows).
+    #: Each row's weight in each system, of shape (systems, rows).
     weight: Floats
     #: f without the intercepts, of shape (systems, rows, outputs of a system).
     scores: Floats

@@ -42,7 +42,7 @@ _MOSTLY_SUPPORT = 256
 _TINY = 64
 #: From this cost, gathering a kernel value from a shared matrix is faster than computing it.
 _WORTH_SHARING = 64
-#: With fewer classes, each serves too few pairs to be worth a cache.
+#: A batch gets a class cache from this many classes on. Of two, each is in only one pair.
 _LEAST_CLASSES = 3
 #: Pairs of up to this size use no cache: `kLargestWholeGram` in native/engine/smo/batch_kernel.hpp.
 _LARGEST_WHOLE = 192
