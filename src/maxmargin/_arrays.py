@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import sys
@@ -83,18 +84,18 @@ def compressed(
 ) -> Any:
     """Return a CSR or CSC matrix of SciPy's class `kind`, from arrays that are known to be sound.
 
-    The constructor would check them, which takes a tenth of a small fit. So the matrix is filled in
-    as unpickling does. Its two arrays of indices must have one type.
+    The constructor would check them, which takes a tenth of a small fit. So they replace the arrays
+    of an empty matrix. The two arrays of indices must have one type.
     """
-    matrix: Any = object.__new__(kind)
-    state = {"data": values, "indices": indices, "indptr": starts, "_shape": tuple(map(int, shape))}
-    vars(matrix).update(_state_of_empty(kind), **state)
+    matrix = copy.copy(_empty(kind))
+    matrix.resize(shape)
+    matrix.data, matrix.indices, matrix.indptr = values, indices, starts
     return matrix
 
 
 @functools.cache
-def _state_of_empty(kind: type) -> dict[str, Any]:
-    return vars(kind((np.empty(0), np.empty(0, int), np.zeros(2, int)), (1, 1)))
+def _empty(kind: type) -> Any:
+    return kind((1, 1))
 
 
 def csr_of_entries(
