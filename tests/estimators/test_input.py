@@ -190,7 +190,7 @@ BAD = {
     "Scale the": lambda: SVC().fit(1e200 * X, Y),
     "one column for each": lambda: SVC(kernel=lambda A, B: A).fit(X, Y),
     "not finite": lambda: SVC(kernel=lambda A, B: np.nan * A @ B.T).fit(X, Y),
-    "two samples alone": lambda: SVC(kernel=lambda A, B: A @ B.T / len(B)).fit(X, Y),
+    "two samples alone": lambda: SVC(kernel=lambda A, B: A @ B.T / len(B)).fit(X, Y).predict(X),
     "square": lambda: SVC(kernel="precomputed").fit(X, Y),
     "not symmetric": lambda: SVC(kernel="precomputed").fit(np.tri(30), Y),
     "malformed": lambda: SVC().fit(corrupt_sparse(), Y),

@@ -1,9 +1,13 @@
 """How often a function is asked for a value, and which asymmetry counts as rounding."""
 
+import copy
+import pickle
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import KernelCenterer
@@ -50,7 +54,9 @@ def test_folds_and_class_pairs_share_the_values(n, classes):
 def test_a_function_is_asked_once_for_the_matrix_and_once_for_a_prediction():
     (X, y), kernel = blobs(300, 5), Counting()
     model = SVC(kernel=kernel, probability=True).fit(X, y)
-    assert kernel.calls == 2  # the second is the block that checks the matrix
+    assert kernel.calls == 1
+    model.predict(X)
+    assert kernel.calls == 3  # the first use also asks for the block that checks the matrix
     for method, rows in [(model.predict, X[:1]), (model.predict_proba, X)]:
         kernel.calls = kernel.values = 0
         method(rows)
@@ -66,8 +72,51 @@ def test_a_function_is_asked_once_for_the_matrix_and_once_for_a_prediction():
     ],
 )
 def test_a_function_that_depends_on_the_batch_is_refused(kernel):
+    X, y = blobs(60)
+    model = SVC(kernel=kernel).fit(X, y)
+    for _ in range(2):  # a refusal does not use the check up
+        with pytest.raises(ValueError, match="two samples alone"):
+            model.predict(X)
     with pytest.raises(ValueError, match="two samples alone"):
-        SVC(kernel=kernel).fit(*blobs(60))
+        SVC(kernel=kernel, cache_size=0.01).fit(X, y)
+
+
+def by_variance(A, B):
+    A, B = (each.toarray() if sp.issparse(each) else np.asarray(each) for each in (A, B))
+    return rbf_kernel(A, B, 1 / A.var())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, X, y: model.predict_proba(X),
+        lambda model, X, y: model.margin_,
+        lambda model, X, y: model.kernel_,
+        lambda model, X, y: model.explain(X),
+        lambda model, X, y: model.slack_report(X, y),
+        lambda model, X, y: model.rkhs_function()(X),
+        lambda model, X, y: maxmargin.certify(model, X, y),
+        lambda model, X, y: maxmargin.compress(model, X),
+        lambda model, X, y: pickle.loads(pickle.dumps(model)).predict(X),
+        lambda model, X, y: copy.deepcopy(model).predict(X),
+        lambda model, X, y: SVCCV(kernel=model.kernel, Cs=[1, 10], cv=2).fit(X, y).predict(X),
+    ],
+)
+def test_no_use_of_a_model_escapes_the_check_of_its_function(use):
+    X, y = blobs(40)
+    model = SVC(kernel=FromFunction(by_variance, valid=True), probability=True).fit(X, y)
+    with pytest.raises(ValueError, match="two samples alone"):
+        use(model, X, y)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, sp.csr_matrix, np.ndarray.tolist])
+def test_a_pickle_keeps_the_check_as_plain_data(form):
+    X, y = blobs(40)
+    stored = pickle.dumps(SVC(kernel=by_variance).fit(form(X), y))
+    assert b"maxmargin.tiles" not in stored
+    assert b"Given" not in stored
+    with pytest.raises(ValueError, match="two samples alone"):
+        pickle.loads(stored).predict(form(X))
 
 
 def test_a_function_may_return_the_same_buffer_every_time():
@@ -83,13 +132,13 @@ def test_a_function_may_return_the_same_buffer_every_time():
 def test_a_path_shares_the_values():
     kernel = Counting()
     regularization_path(SVC(kernel=kernel), *blobs(300, 3), Cs=[0.1, 1, 10, 100])
-    assert kernel.values == 300**2 + 32 * 16  # the matrix, and the block that checks it
+    assert kernel.values == 300**2
 
 
 def test_a_search_asks_for_the_matrix_once_and_so_does_its_refit():
     kernel = Counting()
     SVCCV(kernel=kernel, Cs=[0.1, 1, 10], cv=3).fit(*blobs(300))
-    assert kernel.values == 2 * (300**2 + 32 * 16)
+    assert kernel.values == 2 * 300**2
 
 
 def test_no_matrix_is_kept_beyond_cache_size():

@@ -85,6 +85,22 @@ def test_many_centers_and_samples_are_scored_in_parts(monkeypatch):
     assert_allclose(model.decision_function(X), expected, atol=1e-12)
 
 
+def test_a_row_alone_takes_one_call_and_scores_as_in_a_batch(monkeypatch):
+    monkeypatch.setattr(python_kernel, "_MOST_CENTERS", 7)
+    monkeypatch.setattr(python_kernel, "_MOST_SCORED_VALUES", 7 * 11)
+    (X, y), shapes = blobs(60, spread=0.5), []
+
+    def kernel(A, B):
+        shapes.append((len(A), len(B)))
+        return np.outer(A[:, 0], B[:, 0])
+
+    model = SVC(kernel=kernel).fit(X, y)
+    together = model.decision_function(X)
+    shapes.clear()
+    assert_array_equal(model.decision_function(X[:1]), together[:1])
+    assert shapes == [(1, len(model.support_))]
+
+
 @pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 def test_a_precomputed_matrix_must_be_finite_even_in_a_row_without_weight(value, name):
     K, y = symmetric(20), np.arange(20) % 2

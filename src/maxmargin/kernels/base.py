@@ -69,6 +69,8 @@ class Kernel(Parametrized, ABC):
 
     #: The name of the parameter that may be "scale", which a fit resolves from the training rows.
     _width_name: str | None = None
+    #: The fields of a `Probe` that a fit has left, as plain data. Lowering the kernel checks it.
+    _probe: tuple[Any, Floats, float] | None = None
 
     @abstractmethod
     def _lower(self) -> Expression:
@@ -263,6 +265,8 @@ def measure_of(kernel: Kernel, n_features: int) -> Measure:
 
 def copy_of(kernel: Kernel) -> Kernel:
     """Return an equal kernel that a later `set_params` on the original cannot change."""
+    if kernel._probe is not None:  # the copy would not make the check
+        kernel._lower()
     return rebuilt(kernel)
 
 

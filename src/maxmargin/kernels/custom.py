@@ -32,7 +32,7 @@ from maxmargin.kernels.samples import (
 )
 from maxmargin.tiles.expression import BatchFunction, Expression, FeatureMap, Term
 from maxmargin.tiles.interface import KernelRows
-from maxmargin.tiles.python_kernel import CallableRows
+from maxmargin.tiles.python_kernel import CallableRows, Probe
 
 #: The most numbers passed to a `FromDifference` function in one call, which bounds its memory.
 _DIFFERENCES_PER_CALL = 1 << 18
@@ -140,10 +140,18 @@ class FromFunction(_UserFunction):
         return as_given(X)
 
     def _lower(self) -> Expression:
-        return Term(_OnUnwrapped(_function_of(self)))
+        return Term(self._checked_function())
 
     def _bind(self, X: Data, threads: int, *, exact: bool = True) -> KernelRows:
-        return CallableRows(_OnUnwrapped(_function_of(self)), X)
+        return CallableRows(self._checked_function(), X)
+
+    def _checked_function(self) -> BatchFunction:
+        """Return the function, which must first pass any probe that a fit has left."""
+        function = _OnUnwrapped(_function_of(self))
+        if (probe := self._probe) is not None:
+            Probe(as_given(probe[0]), *probe[1:]).check(function)
+            vars(self).pop("_probe", None)
+        return function
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "raw": self._sample_form() is SampleForm.RAW}
@@ -167,6 +175,20 @@ class FromNumericFunction(_OnAnySamples, FromFunction):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as the public `FromFunction`. The state's ``raw`` tells the two classes apart."""
         return FromFunction, (self.function,), self.__getstate__()
+
+
+def with_probe(kernel: Kernel, probe: Probe | None) -> Kernel:
+    """Return the kernel for a fitted model, which checks its function when it is first used.
+
+    On a cluster the check is made at once, since the model's kernel is not the worker's.
+    """
+    if probe is None or not isinstance(kernel, FromFunction):
+        return kernel
+    probed = type(kernel)(kernel.function, valid=kernel.valid)
+    probed._probe = unwrapped(probe.samples), probe.values, probe.largest
+    if isinstance(probed, FromNumericFunction):
+        probed._checked_function()
+    return probed
 
 
 def with_numeric_functions(kernel: Kernel) -> Kernel:

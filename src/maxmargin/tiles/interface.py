@@ -46,6 +46,8 @@ class KernelRows(ABC):
     stored: Any = None
     #: How far a value as given, which predictions use, may be from the symmetric one of a fit.
     asymmetry = 0.0
+    #: A `Probe` if a function gave all the values in one call, and is yet to be checked.
+    probe: Any = None
 
     @abstractmethod
     def diagonal(self) -> Floats:

@@ -11,13 +11,13 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from maxmargin import _blas
-from maxmargin._arrays import dense, sample_of
+from maxmargin._arrays import concatenated, dense, rows_of, sample_of
 from maxmargin._deadline import seconds_left, stop_if_late
 from maxmargin._idioms import lazy
 from maxmargin._native import engine
@@ -53,13 +53,12 @@ _INITIAL_SPEED = 1e3
 _ROWS_AT_ONCE = 256
 #: Problems of up to this many samples need most rows, so the whole matrix is computed at once.
 _MOST_COMPLETED = 512
-#: The most samples in the check of a matrix that came from one call.
-_MOST_COMPARED = 32
-#: The most centers in one call when samples are scored, in case the function's memory grows with
-#: their number.
-_MOST_CENTERS = 4096
-#: The most kernel values in such a call.
+#: The most samples in a `Probe`.
+_MOST_PROBED = 32
+#: The most kernel values in one call when samples are scored, which bounds its memory.
 _MOST_SCORED_VALUES = 1 << 21
+#: If that takes several calls, each has at most this many centers, to leave room for many samples.
+_MOST_CENTERS = 4096
 
 
 def _call(function: BatchFunction, A: Data, B: Data) -> Floats:
@@ -79,13 +78,32 @@ def call_checked(function: BatchFunction, A: Data, B: Data) -> Floats:
     return tiles.require_finite(_call(function, A, B)).astype(np.float64, copy=False)
 
 
-def _check_same(values: Floats, again: Floats, largest: float) -> None:
-    """Raise unless kernel values that came from different batches agree."""
-    if not agree(again, values, largest):
-        raise ValueError(
-            "The kernel's value for two samples changes with the batches that hold them. It "
-            "is called on parts of the data, so it must depend on the two samples alone."
-        )
+class Probe(NamedTuple):
+    """A block of a kernel matrix, and the samples from which to compute it again.
+
+    No single call shows that values depend on the batch, which would spoil every prediction.
+    """
+
+    samples: Data
+    #: K(samples, samples[::-2]).
+    values: Floats
+    #: The largest absolute value of the whole matrix.
+    largest: float
+
+    @classmethod
+    def of(cls, X: Data, gram: Floats, largest: float) -> Probe:
+        rows = sample_of(np.arange(len(gram)), min(len(gram) // 2 + 1, _MOST_PROBED))
+        return cls(rows_of(X, rows), gram[rows[:, None], rows[::-2]], largest)
+
+    def check(self, function: BatchFunction) -> None:
+        """Raise unless the function gives the same values in these smaller batches."""
+        columns = self.samples[np.arange(len(self.values))[::-2]]
+        if not agree(call_checked(function, self.samples, columns), self.values, self.largest):
+            raise ValueError(
+                "The kernel's value for two samples changes from one call to another, so "
+                "predictions would be wrong. It must depend on the two samples alone: compute any "
+                "width or scaling beforehand, and not from the batches that it is given."
+            )
 
 
 class BatchRows(tiles.KernelRows, tiles.Tiles):
@@ -125,9 +143,8 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
         """Raise if, on a sample, the kernel is asymmetric or its values depend on the batch."""
         sample = sample_of(self.X, int(np.clip(3 * _BATCH_FRACTION * self.size, 3, _MOST_CHECKED)))
         gram = self.between(sample, sample)
-        largest, some = largest_of(gram), np.arange(len(gram))[::-2]
-        check_symmetric(gram, largest)
-        _check_same(gram[:, some], self.between(sample, sample[some]), largest)
+        check_symmetric(gram, largest := largest_of(gram))
+        Probe.of(sample, gram, largest).check(self.between)
 
     def kept(self, threads: int, n_classes: int) -> KernelRows:
         """Return the same kernel with memory for its whole matrix, for problems on class pairs."""
@@ -148,20 +165,22 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
         """
         width = min(self.size, _MOST_CENTERS)
         height = min(_MOST_SCORED_VALUES // width, _MOST_TARGETS)
-        parts = [
-            (centers, weighted_sums(np.arange(block.shape[0]), block))
-            for centers, block in zip(
-                _split(self.X, width), _split(coefficients, width), strict=True
-            )
+        centers = _split(self.X, width)
+        sums = [
+            weighted_sums(np.arange(part.shape[0]), part) for part in _split(coefficients, width)
         ]
 
+        def of_rows(A: Data, threads: int) -> Floats:
+            if A.shape[0] * self.size <= _MOST_SCORED_VALUES:
+                whole = _call(self.function, A, self.X)
+                parts = (whole[:, left : left + width] for left in range(0, self.size, width))
+            else:
+                parts = (_call(self.function, A, B) for B in centers)
+            # The order of the sums is the same either way, and so for any batch.
+            return reduce(np.add, (add(K, threads) for add, K in zip(sums, parts, strict=True)))
+
         def scores(samples: Data, threads: int) -> Floats:
-            return np.concatenate(
-                [
-                    reduce(np.add, (sums(_call(self.function, A, B), threads) for B, sums in parts))
-                    for A in _split(samples, height)
-                ]
-            )
+            return concatenated([of_rows(A, threads) for A in _split(samples, height)])
 
         return scores
 
@@ -189,21 +208,14 @@ class CallableRows(BatchRows):
     """A user's function that is the whole kernel. A call may have a large fixed cost."""
 
     def kept(self, threads: int, n_classes: int) -> KernelRows:
-        """Ask for the whole matrix in one call, unless a deadline may cut the fit short.
-
-        A small block is asked for again, since no single call shows that values depend on the
-        batch, which would spoil every prediction.
-        """
+        """Ask for the whole matrix in one call, unless a deadline may cut the fit short."""
         if seconds_left() < math.inf:
             return super().kept(threads, n_classes)
-        rows = sample_of(np.arange(self.size), min(self.size // 2 + 1, _MOST_COMPARED))
-        columns = rows[::-2]
-        block = call_checked(self.function, self.X[rows], self.X[columns]).copy()
         matrix = _call(self.function, self.X, self.X)
         if matrix.base is not None:  # the function may write there again
             matrix = matrix.copy(order="K")
         whole = StoredRows(matrix, self.rounding, threads)
-        _check_same(matrix[rows[:, None], columns], block, whole.largest)
+        whole.probe = Probe.of(self.X, matrix, whole.largest)
         return whole
 
 

@@ -25,6 +25,7 @@ from maxmargin.calibration.platt_scaling import Calibrator
 from maxmargin.formulations.base import Formulation, Task
 from maxmargin.formulations.data import Dataset
 from maxmargin.kernels import Linear
+from maxmargin.kernels.custom import with_probe
 from maxmargin.optim.backend import LocalBackend
 from maxmargin.optim.certificate import converged
 from maxmargin.optim.control import Control, Observer, Profile, Round, total
@@ -134,7 +135,6 @@ class Trainer:
             beta_size = getattr(formulation, "C", math.inf) * float(data.weight.sum())
             origin = distant_origin(data.X, beta_size, _HARMLESS_NOISE * control.tol)
         X = moved(data.X, origin)
-        self.space = Space(kernel, gamma, data.X, data.schema, origin)
         policy = Policy(
             settings.cache_bytes, settings.thresholds, is_smoothed=formulation.loss_smoothing > 0
         )
@@ -147,6 +147,8 @@ class Trainer:
                 self.factory = factory_for(
                     kernel, X, str(settings.device), policy, self.threads, n_classes
                 )
+        kernel = with_probe(kernel, self.factory.rows.probe)
+        self.space = Space(kernel, gamma, data.X, data.schema, origin)
         self.linear_starts = LinearStarts(self.factory)
         self._options: dict[str, Any] = {
             "valid_kernel": kernel.is_valid,
