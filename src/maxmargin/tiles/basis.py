@@ -7,6 +7,7 @@ kernel machines".
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,12 @@ class BoundedProduct(NamedTuple):
 
     values: Floats
     error: Floats
+
+
+#: Some rows' numbers, the centers' coefficients, and those rows' β.
+Operands = tuple[Indices, Floats, Floats]
+#: K(rows, centers) × coefficients, and K(centers, rows) × β.
+BothProducts = tuple[BoundedProduct, BoundedProduct]
 
 
 class Centers:
@@ -128,40 +135,42 @@ class Centers:
         )
         return BoundedProduct(*both)
 
-    def both(
-        self, X: Data, coefficients: Floats, beta: Floats
-    ) -> tuple[BoundedProduct, BoundedProduct]:
-        """Return K(X, centers) × coefficients and K(centers, X) × β, in float64.
+    def both(self, X: Data, parts: Iterable[Operands]) -> Iterator[BothProducts]:
+        """Yield K(rows, centers) × coefficients and K(centers, rows) × β of each part, in float64.
 
-        Native tiles compute each kernel value once for both products.
+        Native tiles prepare X once for all parts, and compute each value once for both products.
         """
         own, other = self._tiles_with(X, precise=True)
         if not isinstance(other, NativeTiles):
-            return self.scores(X, coefficients, precise=True), self.k_beta(X, beta, precise=True)
-        rows, order, amounts = np.arange(X.shape[0]), self._order, coefficients[self._order]
-        sources = self._packed_centers(own)[0]
+            for rows, coefficients, beta in parts:
+                scores = self.scores(part := X[rows], coefficients, precise=True)
+                yield scores, self.k_beta(part, beta, precise=True)
+            return
+        order, sources = self._order, self._packed_centers(own)[0]
         if any(features.effective_length < np.inf for features in other.reference):
             # The bound discounts a huge value that is far from all others, and a row's may be near.
             joint: Any = bind(self.expression, concatenated([self.centers, X]), 1, exact=False)
             own, other = (joint.float64().alongside(each, 1) for each in (self.centers, X))
             sources = own.sources(order)
-        targets: Any = other.targets(rows, 1, skip=self.is_narrow)
-        here, there, transposed = np.zeros((2, len(rows))), *np.zeros((2, 2, self.size))
-        engine.accumulate_both_ways(
-            targets.native,
-            sources,
-            own.coefficients(order, amounts),
-            *(*here, beta, other.rounding.scale[rows]),
-            *there,
-            1,
-        )
-        transposed[:, order] = _with_error_bound(
-            own, order, there[0], there[1], other.rounding.weigh(rows, beta), targets
-        )
-        scores = _with_error_bound(
-            other, rows, here[0], here[1], own.rounding.weigh(order, amounts), targets
-        )
-        return scores, BoundedProduct(*transposed)
+        for rows, coefficients, beta in parts:
+            targets: Any = other.targets(rows, 1, skip=self.is_narrow)
+            amounts, transposed = coefficients[order], np.empty((2, self.size))
+            values, mass = np.zeros(len(rows)), np.zeros(len(rows))
+            k_beta, k_beta_mass = np.zeros(self.size), np.zeros(self.size)
+            engine.accumulate_both_ways(
+                targets.native,
+                sources,
+                own.coefficients(order, amounts),
+                *(values, mass, beta, other.rounding.scale[rows]),
+                *(k_beta, k_beta_mass),
+                1,
+            )
+            transposed[:, order] = _with_error_bound(
+                own, order, k_beta, k_beta_mass, other.rounding.weigh(rows, beta), targets
+            )
+            weights = own.rounding.weigh(order, amounts)
+            scores = _with_error_bound(other, rows, values, mass, weights, targets)
+            yield scores, BoundedProduct(transposed[0], transposed[1])
 
     def values(self, X: Data) -> Floats:
         """Return the whole matrix K(centers, X) in float64, so X should have few rows."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.torch.device import Device
 from maxmargin.backends.torch.rows import DeviceRows
 from maxmargin.backends.torch.tiles import DeviceTiles, RowSelection, slices
-from maxmargin.tiles.basis import Basis, BoundedProduct
+from maxmargin.tiles.basis import Basis, BothProducts, BoundedProduct, Operands
 from maxmargin.tiles.interface import require_finite
 
 
@@ -62,12 +64,11 @@ class DeviceBasis(Basis):
         tiles, centers, rows = self._operands(X, precise)
         return self._to_host(tiles.product(centers, rows, self._device.put(beta)))
 
-    def both(
-        self, X: Data, coefficients: Floats, beta: Floats
-    ) -> tuple[BoundedProduct, BoundedProduct]:
-        support = np.flatnonzero(beta)
-        k_beta = self.k_beta(X[support], beta[support], precise=True)
-        return self.scores(X, coefficients, precise=True), k_beta
+    def both(self, X: Data, parts: Iterable[Operands]) -> Iterator[BothProducts]:
+        for rows, coefficients, beta in parts:
+            support = np.flatnonzero(beta)
+            k_beta = self.k_beta(X[rows[support]], beta[support], precise=True)
+            yield self.scores(X[rows], coefficients, precise=True), k_beta
 
     def _to_host(self, product: tuple[Tensor, Tensor]) -> BoundedProduct:
         """Copy a product and its error bound to the host, and raise if it overflowed."""

@@ -88,12 +88,10 @@ def compute_batch_bounds(
     unscaled = problem.start
     sums = segments.sum([np.maximum(unscaled, 0), np.maximum(-unscaled, 0)])
     beta = unscaled * np.where(unscaled > 0, *segments.spread(_balancing_factors(*sums)))
+    used, rows = np.unique(problem.rows, return_inverse=True)
     parts = map(slice, segments.edges[:-1].tolist(), segments.edges[1:].tolist())
-    products = [
-        basis.both(X[problem.rows[part]], point[:-1], beta[part])
-        for part, point in zip(parts, points, strict=True)
-    ]
-    scores, k_beta = zip(*products, strict=True)
+    operands = ((rows[part], c, beta[part]) for part, c in zip(parts, points[:, :-1], strict=True))
+    scores, k_beta = zip(*basis.both(X[used], operands), strict=True)
     joined, intercepts = BoundedProduct(*np.hstack(scores)), segments.spread(points[:, -1])
     *added, gains = _row_terms(problem, beta, joined, intercepts)
     (loss, loss_error, linear), (values, errors) = segments.sum(added), np.stack(k_beta, axis=1)
@@ -145,7 +143,8 @@ def _bound_terms(
     """Report the shard's terms of the bounds. `factors` scale β's positive and negative entries."""
     problem = shard.problem
     beta = problem.start * np.where(problem.start > 0, *factors)
-    scores, k_beta = basis.both(shard.X[problem.rows], point[:-1], beta)
+    operands = np.arange(len(beta)), point[:-1], beta
+    ((scores, k_beta),) = basis.both(shard.X[problem.rows], [operands])
     loss, error, linear, gains = _row_terms(problem, beta, scores, point[-1])
     violation = gains.max(initial=0.0)
     return shard, _BoundTerms(loss.sum(), error.sum(), linear.sum(), *k_beta, [violation])
