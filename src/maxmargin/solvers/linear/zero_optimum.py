@@ -25,7 +25,7 @@ _MAX_STEPS = 30
 #: This fraction of the diagonal of XᵀX is added to the Hessian, which dependent columns make
 #: singular.
 _DAMPING = 1e-11
-#: A residual under this fraction of the size of its terms is rounding.
+#: A residual under this fraction of the size of its terms is rounding, in a sum of any length.
 _ROUNDING = 4 * np.finfo(float).eps
 
 
@@ -45,10 +45,16 @@ def zero_optimum(
     diagonal = np.maximum(design.gram_diagonal(bounds), 1e-300)
     sizes = np.sqrt(diagonal * bounds.sum())  # at least Σᵢ |βᵢ xᵢ|, by Cauchy–Schwarz
     multipliers, scores = np.zeros(design.n_features), np.zeros(problem.size)
+    # Equal terms, as in a column of flags, all round the same way, so the error grows with n.
+    best, least_miss = None, problem.size * _ROUNDING / 4
     for _ in range(_MAX_STEPS):
         beta = respond(scores)
         residual = design.transposed_times(beta) - sums
-        if largest(residual / sizes) <= _ROUNDING:
+        if (miss := largest(residual / sizes)) < least_miss:
+            best, least_miss = beta, miss
+        elif best is not None:
+            break
+        if miss <= _ROUNDING:
             return beta
         # The multipliers may show that no β in the box meets the equations.
         least = np.minimum(problem.lower * scores, problem.upper * scores).sum()
@@ -59,7 +65,7 @@ def zero_optimum(
         change = design.times(step)
         length = _step_length(-inner(residual, step), loss_growth(respond, scores, beta, change))
         multipliers, scores = multipliers + length * step, scores + length * change
-    return None
+    return best
 
 
 def _step_length(first_slope: float, growth: Callable[[float], float]) -> float:
