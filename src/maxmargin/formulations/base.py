@@ -126,10 +126,10 @@ class Formulation(ABC):
     # From a model back to the problems
 
     def scale(self, problem: DualProblem, coefficients: Floats) -> float:
-        """Return the factor that turns the model's coefficients into the problem's β."""
+        """Return the factor that turns the model's coefficients, one for each variable, into β."""
         return 1.0
 
-    def multiplier(self, intercept: Any, summary: DataSummary, output: int) -> Any:
+    def multiplier(self, intercept: Any, summary: DataSummary, output: Any) -> Any:
         """Convert a model's intercept to the problem's multiplier of Σβ, divided by `scale`."""
         return intercept
 

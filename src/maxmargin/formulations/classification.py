@@ -182,7 +182,7 @@ class NuClassification(Classification):
             return np.nan
         by_sum = float(np.abs(problem.start).sum() / sizes.sum())
         # The sum drifts over millions of steps, and a coefficient on its bound does not.
-        fullest = by_sum * float((sizes[problem.rows] / bounds_of(problem)).max())
+        fullest = by_sum * float((sizes / bounds_of(problem)).max())
         return by_sum / fullest if ON_BOUND < fullest < 1 / ON_BOUND else by_sum
 
     def guess(

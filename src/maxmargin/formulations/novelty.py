@@ -109,5 +109,5 @@ class EnclosingSphere(OneClass):
     def scale(self, problem: DualProblem, coefficients: Floats) -> float:
         return float(problem.start.sum())
 
-    def multiplier(self, intercept: Any, summary: DataSummary, output: int) -> Any:
+    def multiplier(self, intercept: Any, summary: DataSummary, output: Any) -> Any:
         return intercept / 2

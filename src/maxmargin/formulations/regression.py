@@ -84,7 +84,7 @@ class Regression(Formulation):
             return of_features
         return f"The targets lie near {size:.3g}. Subtract a constant from them, or raise tol."
 
-    def multiplier(self, intercept: Any, summary: DataSummary, output: int) -> Any:
+    def multiplier(self, intercept: Any, summary: DataSummary, output: Any) -> Any:
         return intercept - summary.middles[output]
 
 

@@ -70,7 +70,11 @@ def assess(backend: GapTerms, tol: float, intercepts: list[float] | None = None)
 def assess_model(terms: GapTerms, tol: float, intercepts: list[float]) -> KKTReport:
     """Do as `assess` with given intercepts, whose misplacement counts as a violation."""
     state = assess(terms, tol, intercepts)
-    return replace(state, violation=max(state.violation, state.misplacement))
+    return (
+        replace(state, violation=state.misplacement)
+        if state.misplacement > state.violation
+        else state
+    )
 
 
 def intercept_costs(backend: GapTerms, state: KKTReport, tol: float) -> tuple[float, ...]:

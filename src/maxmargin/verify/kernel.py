@@ -7,13 +7,16 @@ gap follow.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import dense
+from maxmargin._arrays import dense, largest
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.formulations.base import Formulation, Task
 from maxmargin.formulations.data import Dataset
@@ -26,23 +29,25 @@ from maxmargin.optim.certificate import Certificate, converged
 from maxmargin.optim.duality import ZERO_FRACTION, KKTReport, assess, assess_model
 from maxmargin.optim.fallback import least_of_kinks
 from maxmargin.optim.feasible_points import bounds_of
-from maxmargin.optim.problem import DualProblem
+from maxmargin.optim.problem import DualProblem, ProblemBatch
 from maxmargin.tiles.interface import overflow
-from maxmargin.verify.reference import ROUNDOFF, Rounded
+from maxmargin.verify.feasibility import (
+    ADVICE,
+    coefficients_in,
+    meets_equality_constraints,
+    within_bounds,
+)
+from maxmargin.verify.reference import ROUNDOFF, Rounded, one_rounding
 from maxmargin.verify.scores import (
     LinearScores,
+    OutputSums,
     Scores,
     in_extended_precision,
     scores_of,
-    sums_by_output,
 )
 
-#: A coefficient may exceed its bound by this fraction, which is put down to rounding.
-_BOUND_ROUNDING = 1e-11
-#: Σβ may miss its equality constraint by this fraction of ‖β‖₁, after the rounding of many steps.
-_SUM_ROUNDING = 1e-9
-#: A coefficient that is inside its bound by at most this fraction is on it. Any other is free.
-_ON_BOUND = 1e-14
+#: The variables of the problems that are checked together, which bounds memory.
+_BATCH_VARIABLES = 1 << 16
 #: An objective counts as zero within this multiple of the solver's allowance, so that what the
 #: solver took for zero is zero here too.
 _ZERO_ALLOWANCE = 4
@@ -52,8 +57,6 @@ _MOST_NOISE = 0.01
 _EPSILON_ALLOWANCE = 0.999
 #: The problems that stay the same when their targets and their intercept move alike.
 _SHIFTABLE = ("soft", "hard-tube", "nu-tube")
-#: The advice that ends each error about data that does not match the model.
-_ADVICE = "Pass the X, y and sample_weight of the fit, in the same order, and keep its parameters."
 #: The certificate of an output for which nothing can be shown.
 _UNPROVEN = Certificate("suboptimal", np.inf, np.inf, -np.inf)
 
@@ -89,61 +92,91 @@ def verify_kernel_model(
     return certificates
 
 
+class _Claim(NamedTuple):
+    """One output of a model, in the units of its dual problem, which starts at the model's β."""
+
+    problem: DualProblem
+    #: Kβ for each variable.
+    sums: Rounded
+    intercept: float
+    #: The factor from the model's coefficients to β, which is ν-classification's margin.
+    scale: float
+
+
 def _verify_outputs(
     task: Task, model: FittedModel[Any], support: Indices, scores: Scores, w: Any, tol: float
 ) -> tuple[list[Certificate], bool]:
     """Return each output's certificate, and whether rounding may have affected any of them."""
-    intercepts, canceled = _intercepts(model, scores, w)
-    formulation, columns, rounding_matters = task.formulation, model.expansion.coefficients, False
-    certificates, diagonal = [], _Diagonal(scores)
-    claims = model.certificate.parts if model.certificate else ()
-    is_unproven = bool(claims) and all(
-        part.status == "time_limit" and part.dual_objective == -np.inf for part in claims
-    )
-    stopped_short = model.certificate is not None and not converged(model.certificate.status)
-    for output, sums in enumerate(sums_by_output(task, scores)):
-        problem, coefficients = task.problem(output, diagonal), np.zeros(len(task.weight))
-        entries = slice(*columns.indptr[output : output + 2])
-        coefficients[support[columns.indices[entries]]] = columns.data[entries]
-        scale = formulation.scale(problem, coefficients)
-        # `max_time` skipped this output, or left a subsample fit, whose Σβ is not this problem's.
-        if np.isnan(scale) or (is_unproven and problem.start.any()):
+    certificates, rounding_matters = [], False
+    for claim in _claims(task, model, support, scores, w):
+        if claim is None:
             certificates.append(_UNPROVEN)
             continue
-        sums = (sums + Rounded(0.0, diagonal.error / 2 + canceled))[problem.rows]
-        intercept = float(scale * formulation.multiplier(intercepts[output], task.summary, output))
-        if problem.kind in _SHIFTABLE and np.spacing(abs(intercept)) > _MOST_NOISE * tol:
-            # Residuals near a huge intercept would each be rounded at its size.
-            problem, intercept = replace(problem, target=problem.target - intercept), 0.0
-        errors = problem.target - scale * sums.value - intercept
-        beta = _within_bounds(problem, scale * coefficients, errors)
-        if not _meets_equality_constraints(problem, beta, stopped_short):
-            certificates.append(_UNPROVEN)
-            continue
-        snapshot = _snapshot(replace(problem, start=beta), sums, scale)
-        report = _kkt_report(snapshot, intercept, scale, tol)
-        if problem.kind == "novelty":
-            report = replace(report, zero_rounding=_zero_rounding(snapshot, report, scores))
+        report = _kkt_report(claim, tol, ROUNDOFF)
+        if claim.problem.kind == "novelty":
+            report = replace(report, zero_rounding=_zero_rounding(claim.problem, report, scores))
         certificates.append(_certificate(report, tol, model.kernel.is_valid))
         rounding_matters |= report.noise > _MOST_NOISE * tol
-        if not (rounding_matters or report.meets(tol)):
-            unrounded = _kkt_report(
-                replace(snapshot, error=0 * snapshot.error), intercept, scale, tol
-            )
-            rounding_matters = replace(unrounded, zero_rounding=report.zero_rounding).meets(tol)
+        if not (rounding_matters or certificates[-1].status == "optimal" or report.meets(tol)):
+            unrounded = replace(_kkt_report(claim, tol, 0.0), zero_rounding=report.zero_rounding)
+            rounding_matters = unrounded.meets(tol)
     return certificates, rounding_matters
 
 
-def _zero_rounding(snapshot: Snapshot, report: KKTReport, scores: Scores) -> float:
+def _claims(
+    task: Task, model: FittedModel[Any], support: Indices, scores: Scores, w: Any
+) -> Iterator[_Claim | None]:
+    """Yield each output's claim, or None where the fit stopped before it had a feasible β."""
+    intercepts, canceled = _intercepts(model, scores, w)
+    formulation, all_sums, diagonal = task.formulation, OutputSums(task, scores), _Diagonal(scores)
+    stopped_short = model.certificate is not None and not converged(model.certificate.status)
+    parts = model.certificate.parts if model.certificate and stopped_short else ()
+    is_unproven = bool(parts) and all(
+        part.status == "time_limit" and part.dual_objective == -np.inf for part in parts
+    )
+    step = max(_BATCH_VARIABLES // largest(task.sizes), 1)
+    for first in range(0, len(intercepts), step):
+        outputs = np.arange(first, min(first + step, len(intercepts)))
+        joined, segments = batch = task.batch(outputs, diagonal)
+        coefficients = coefficients_in(batch, first, model.expansion.coefficients, support)
+        scales = np.array([formulation.scale(*each) for each in _parts(batch, coefficients)])
+        multipliers = scales * formulation.multiplier(intercepts[outputs], task.summary, outputs)
+        sums = all_sums.at(joined.rows, segments.spread(outputs))
+        sums += Rounded(0.0, diagonal.errors(joined.rows) / 2 + canceled)
+        sums = Rounded(*segments.spread(scales) * np.array([sums.value, sums.error]))
+
+        # `max_time` skipped an output, or left a subsample fit, whose Σβ is not this problem's.
+        is_due = ~(np.isnan(scales) | (is_unproven & (segments.max(np.abs(joined.start)) > 0)))
+        beta = np.where(segments.spread(is_due), segments.spread(scales) * coefficients, 0.0)
+        beta = within_bounds(batch, beta, joined.target - sums.value - segments.spread(multipliers))
+        beta = np.where(segments.spread(is_due), beta, joined.start)
+        is_due &= meets_equality_constraints(batch, beta, stopped_short)
+        for at, (problem, *own) in enumerate(
+            _parts(batch.starting_at(beta), sums.value, sums.error)
+        ):
+            claim = _Claim(problem, Rounded(*own), float(multipliers[at]), float(scales[at]))
+            yield claim if is_due[at] else None
+
+
+def _parts(batch: ProblemBatch, *arrays: Floats) -> Iterator[tuple[Any, ...]]:
+    """Yield each problem, as a view, with its part of each of the arrays."""
+    whole = batch.joined
+    for start, stop in pairwise(batch.segments.edges.tolist()):
+        own = slice(start, stop)
+        box = whole.target[own], whole.lower[own], whole.upper[own], whole.start[own]
+        problem = DualProblem(whole.rows[own], *box, whole.epsilon, whole.kind, whole.smoothing)
+        yield problem, *[each[own] for each in arrays]
+
+
+def _zero_rounding(problem: DualProblem, report: KKTReport, scores: Scores) -> float:
     """Return the size below which a novelty detector's objective counts as zero.
 
     It is larger than the solver's, so that what the solver took for zero is zero here too.
     """
-    problem = snapshot.problem
     longest_w = problem.start @ np.sqrt(np.abs(scores.diagonal().value[problem.rows]))
     zero = float(_ZERO_ALLOWANCE * ZERO_FRACTION * longest_w**2)
     # With no targets, w = 0 is feasible, so the dual objective alone shows an optimum of zero.
-    return np.inf if not snapshot.largest_target and abs(report.dual) <= zero else zero
+    return np.inf if not problem.target.any() and abs(report.dual) <= zero else zero
 
 
 class _Diagonal:
@@ -153,12 +186,16 @@ class _Diagonal:
     """
 
     def __init__(self, scores: Scores) -> None:
-        self._scores, self.error = scores, 0.0
+        self._scores = scores
+        self._errors: Floats | None = None
 
     def __call__(self) -> Floats:
         diagonal = self._scores.diagonal()
-        self.error = diagonal.error
+        self._errors = diagonal.error
         return diagonal.value
+
+    def errors(self, rows: Indices) -> Floats | float:
+        return 0.0 if self._errors is None else self._errors[rows]
 
 
 def _intercepts(model: FittedModel[Any], scores: Scores, w: Any) -> tuple[Floats, float]:
@@ -181,7 +218,7 @@ def check_classes(given: Any, fitted: Any) -> None:
     """Raise ValueError unless the data's classes are the model's. A regression has None."""
     if not np.array_equal(np.asarray(given, object), np.asarray(fitted, object)):
         raise ValueError(
-            f"y has the classes {given}, and the model has {fitted}. {_ADVICE} "
+            f"y has the classes {given}, and the model has {fitted}. {ADVICE} "
             "If a class has no weight, fit without its rows."
         )
 
@@ -192,7 +229,7 @@ def check_outputs(task: Task, model: FittedModel[Any]) -> None:
         check_classes(task.summary.classes, model.classes)
     if len(task.outputs) != (outputs := len(model.expansion.intercepts)):
         raise ValueError(
-            f"y has {len(task.outputs)} targets, and the model has {outputs}. {_ADVICE}"
+            f"y has {len(task.outputs)} targets, and the model has {outputs}. {ADVICE}"
         )
 
 
@@ -205,7 +242,7 @@ def _support_rows(model: FittedModel[Any], data: Dataset) -> Indices:
                 "This model was imported with its support vectors alone, as from a LIBSVM file, "
                 "and does not record its training problem. Fit it on its data."
             )
-        raise ValueError(f"X has shape {X.shape}, and the training data had {shape}. {_ADVICE}")
+        raise ValueError(f"X has shape {X.shape}, and the training data had {shape}. {ADVICE}")
     # scikit-learn numbers the rows after dropping those without weight.
     numberings = [np.arange(X.shape[0]), np.flatnonzero(data.weight)]
     centers = model.expansion.centers
@@ -218,7 +255,7 @@ def _support_rows(model: FittedModel[Any], data: Dataset) -> Indices:
                 or _equal(X[support], centers)
             ):
                 return support
-    raise ValueError(f"X is not the training data: it lacks the support vectors. {_ADVICE}")
+    raise ValueError(f"X is not the training data: it lacks the support vectors. {ADVICE}")
 
 
 def _equal(A: Any, B: Any) -> bool:
@@ -234,87 +271,37 @@ def _equal(A: Any, B: Any) -> bool:
     return np.array_equal(A, B, equal_nan=np.asarray(A).dtype.kind == "f")
 
 
-def _within_bounds(problem: DualProblem, coefficients: Floats, errors: Floats) -> Floats:
-    """Return the problem's β, from a coefficient for each row of the data.
-
-    Values within rounding of a bound are put on it. Raise ValueError for any that is further
-    outside.
-    """
-    beta, lower, upper = coefficients[problem.rows], problem.lower, problem.upper
-    if problem.kind == "nu-tube":
-        beta = _split_by_sign(problem, beta[: problem.size // 2], errors[: problem.size // 2])
-    for bound in (lower, upper):
-        rounding = np.where(np.abs(beta) > np.abs(bound), _BOUND_ROUNDING, _ON_BOUND)
-        is_on = (np.abs(beta - bound) <= rounding * np.abs(bound)) & np.isfinite(bound)
-        beta = np.where(is_on, bound, beta)
-
-    is_outside = coefficients != 0
-    is_outside[problem.rows] = False
-    is_outside[problem.rows[(beta < lower) | (beta > upper)]] = True
-    if len(outside := is_outside.nonzero()[0]):
-        raise ValueError(
-            f"The model is not feasible for this data: the coefficient of row {outside[0]} is "
-            f"outside the bounds that its label, its weight and C allow. {_ADVICE}"
-        )
-    return beta
-
-
-def _meets_equality_constraints(problem: DualProblem, beta: Floats, stopped_short: bool) -> bool:
-    """Return whether β meets the dual's equality constraints.
-
-    Return False only if rounding in a fit that stopped short explains the miss. For any other miss,
-    raise ValueError.
-    """
-    change = beta - problem.start
-    excess = max((change.sum(where=group) for group in problem.groups()), key=abs)
-    if abs(excess) <= _SUM_ROUNDING * np.abs(beta).sum():
-        return True
-    # Past float64's limit, β can swing out to its bounds and fall back to little but rounding.
-    if stopped_short and abs(excess) <= _SUM_ROUNDING * bounds_of(problem).sum():
-        return False
-    raise ValueError(
-        "The model is not feasible for this data: the sum of its coefficients misses the "
-        f"dual's equality constraint by {excess:.3g}. {_ADVICE}"
-    )
-
-
-def _split_by_sign(problem: DualProblem, net: Floats, errors: Floats) -> Floats:
-    """Split ν-regression's coefficients α − α* into its 2n variables, α and −α*.
-
-    Where ε is zero, both may be non-zero in one row.
-    """
-    alpha, minus_alpha_star = np.maximum(net, 0), np.minimum(net, 0)
-    budget, room = problem.start[: len(net)].sum(), problem.upper[: len(net)] - np.abs(net)
-    unspent, both = budget - alpha.sum(), np.zeros_like(net)
-    if unspent > _SUM_ROUNDING * budget:
-        order = np.argsort(np.abs(errors))  # only a row that is fitted exactly should hold both
-        room = np.maximum(room, 0)[order]
-        both[order] = np.clip(unspent - (np.cumsum(room) - room), 0, room)
-    return np.r_[alpha + both, minus_alpha_star - both]
-
-
-def _snapshot(problem: DualProblem, sums: Rounded, scale: float) -> Snapshot:
-    """Return the residuals and their errors at β = `problem.start`, where Kβ = scale × sums."""
-    residual = problem.target - scale * sums.value
-    error = ROUNDOFF * (scale * sums.error + np.abs(residual))
-    if not np.isfinite(error).all():
+def _snapshot(problem: DualProblem, sums: Rounded, roundoff: float) -> Snapshot:
+    """Return the residuals and their errors at β = `problem.start`, where Kβ = `sums`."""
+    residual = problem.target - sums.value
+    error = roundoff * (sums.error + np.abs(residual))
+    if not math.isfinite(largest(error)):
         raise overflow()
     return Snapshot(problem, residual, error)
 
 
-def _kkt_report(snapshot: Snapshot, intercept: float, margin: float, tol: float) -> KKTReport:
-    """Return the KKT report of the model with this intercept.
-
-    Only ν-classification uses `margin`.
-    """
-    if snapshot.kind == "nu-margin":
+def _kkt_report(claim: _Claim, tol: float, roundoff: float) -> KKTReport:
+    """Return the KKT report of the claim, with each rounding counted as `roundoff`."""
+    problem, sums, intercept, margin = claim
+    snapshot = _snapshot(problem, sums, roundoff)
+    width, constant = assess(snapshot, tol).epsilon if problem.kind == "nu-tube" else 0.0, 0.0
+    if problem.kind in _SHIFTABLE and math.ulp(abs(intercept) + abs(width)) > _MOST_NOISE * tol:
+        # Residuals near a huge multiplier would each be rounded at its size. Each group's sum is
+        # fixed, so taking its multiplier from its targets changes the objectives by a constant.
+        centered = problem.target.astype(np.longdouble) - intercept
+        target = (centered - np.where(problem.upper > 0, width, -width)).astype(np.float64)
+        error = (sums.error + one_rounding(centered) + np.abs(target)).astype(np.float64)
+        snapshot = _snapshot(replace(problem, target=target), Rounded(sums.value, error), roundoff)
+        intercept, constant = 0.0, width * float(np.abs(problem.start).sum())
+    if problem.kind == "nu-margin":
         return assess_model(snapshot, tol, [intercept - margin, intercept + margin])
-    if snapshot.kind != "nu-tube":
+    if problem.kind != "nu-tube":
         return assess_model(snapshot, tol, [intercept])
     reports = [
         assess_model(snapshot, tol, [intercept + epsilon, intercept - epsilon])
         for epsilon in _candidate_epsilons(snapshot, intercept, tol)
     ]
+    reports = [replace(r, primal=r.primal + constant, dual=r.dual + constant) for r in reports]
     return min(reports, key=lambda report: (not report.meets(tol), report.violation > tol))
 
 

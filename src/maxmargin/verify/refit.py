@@ -29,7 +29,7 @@ from maxmargin.training.fit import fit
 from maxmargin.training.linear_fit import fit_linear
 from maxmargin.verify.kernel import check_classes, check_outputs, verify_kernel_model
 from maxmargin.verify.reference import ROUNDOFF
-from maxmargin.verify.scores import scores_of, sums_by_output
+from maxmargin.verify.scores import OutputSums, scores_of
 
 #: The last reference solution is solved to this fraction of `tol`, so that its own error uses up
 #: little of the tolerance.
@@ -141,11 +141,11 @@ def verify_reduced_set_model(
         axis=0,
     )
 
-    certificates = []
-    for output, sums in enumerate(sums_by_output(task, scores)):
-        problem, exact_part = task.problem(output), lower_bounds[output]
+    certificates, all_sums = [], OutputSums(task, scores)
+    for output, exact_part in enumerate(lower_bounds):
+        problem = task.problem(output)
         intercept = formulation.multiplier(expansion.intercepts[output], task.summary, output)
-        sums, rest = sums[problem.rows], problem.target - intercept
+        sums, rest = all_sums.at(problem.rows, output), problem.target - intercept
         error = ROUNDOFF * (sums.error + np.abs(problem.target) + 2 * np.abs(rest))
         loss = worst_losses(problem, rest - sums.value, error).sum()
         primal = float(np.nan_to_num(squared_norms[output] / 2 + loss, nan=np.inf, posinf=np.inf))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,6 +23,8 @@ from maxmargin.verify.reference import ROUNDOFF, Rounded, diagonal, formula, one
 _BLOCK_SHAPE = 128, 256
 #: Up to this many outputs, a dense product with the coefficients is faster than a sparse one.
 _MOST_DENSE_OUTPUTS = 32
+#: Up to this many coefficients are kept dense, since SciPy is slow to select a few columns.
+_MOST_DENSE_COEFFICIENTS = 1 << 18
 
 
 class KernelScores:
@@ -36,7 +37,11 @@ class KernelScores:
         self, kernel: Kernel, X: Data, support: Indices, coefficients: sp.csc_array, threads: int
     ) -> None:
         self._formula, self._count = formula(kernel, X), X.shape[0]
-        self._support, self._coefficients = support, coefficients
+        is_small = len(support) * coefficients.shape[1] <= _MOST_DENSE_COEFFICIENTS
+        self._support, self._coefficients = (
+            support,
+            dense(coefficients) if is_small else coefficients,
+        )
         # A user's function may not be thread-safe, and BLAS is left unrestricted for it.
         self._is_native = Program(lowered(kernel)).is_native
         self._threads = threads if self._is_native else 1
@@ -47,7 +52,8 @@ class KernelScores:
     def at(self, rows: Indices, outputs: Indices) -> Rounded:
         """Return the scores of these rows and outputs, of shape (len(rows), len(outputs))."""
         chosen, (height, width) = self._coefficients[:, outputs], _BLOCK_SHAPE
-        chosen = chosen.toarray("C") if len(outputs) <= _MOST_DENSE_OUTPUTS else chosen.tocsr()
+        is_dense = len(outputs) <= _MOST_DENSE_OUTPUTS
+        chosen = np.ascontiguousarray(dense(chosen)) if is_dense else sp.csr_array(chosen)
         parts = [slice(left, left + width) for left in range(0, len(self._support), width)]
         blocks = [(self._support[part], chosen[part], abs(chosen[part])) for part in parts]
 
@@ -105,21 +111,24 @@ def scores_of(
     return KernelScores(model.kernel, X, centers, model.expansion.coefficients, threads)
 
 
-def sums_by_output(task: Task, scores: Scores) -> Iterator[Rounded]:
-    """Yield each output's Kβ, indexed by data row. A group is scored only in its own outputs."""
-    outputs_of: list[list[int]] = [[] for _ in task.groups]
-    for output, groups in enumerate(task.outputs.tolist()):
-        for group in groups:
-            outputs_of[group].append(output)
-    found = [
-        scores.at(rows, np.array(own)) for rows, own in zip(task.groups, outputs_of, strict=True)
-    ]
-    for output, groups in enumerate(task.outputs.tolist()):
-        values, errors = np.zeros((2, len(task.weight)))
-        for group in groups:
-            column, rows = found[group][:, outputs_of[group].index(output)], task.groups[group]
-            values[rows], errors[rows] = column.value, column.error
-        yield Rounded(values, errors)
+class OutputSums:
+    """Each output's Kβ on the rows of its problem. A group is scored only in its own outputs."""
+
+    def __init__(self, task: Task, scores: Scores) -> None:
+        # Every group is in the same number of outputs, and each of those has a column of the table.
+        uses = task.outputs.ravel().argsort(kind="stable").reshape(len(task.groups), -1)
+        self._columns, self._first_groups = np.empty(task.outputs.shape, int), task.outputs[:, 0]
+        self._columns.flat[uses.ravel()] = np.arange(uses.size) % uses.shape[1]
+        self._groups = np.zeros(len(task.weight), int)
+        self._table = np.zeros((2, len(task.weight), uses.shape[1]))
+        for group, rows in enumerate(task.groups):
+            found = scores.at(rows, uses[group] // task.outputs.shape[1])
+            self._groups[rows], self._table[:, rows] = group, (found.value, found.error)
+
+    def at(self, rows: Indices, outputs: Indices | int) -> Rounded:
+        """Return the sum of each row in its output."""
+        sides = (self._groups[rows] != self._first_groups[outputs]).astype(int)
+        return Rounded(*self._table[:, rows, self._columns[outputs, sides]])
 
 
 def in_extended_precision(kernel: Kernel, X: Data) -> Data | None:
