@@ -10,7 +10,7 @@ SETS ?=
 # More arguments for pytest.
 ARGS ?=
 # The benchmark's sections, and the folder that holds its data sets.
-SECTIONS ?= suite
+SECTIONS ?= all
 DATA ?=
 
 VENV := build/venv

@@ -31,17 +31,15 @@ CONTENDERS = {
     INTELEX_32: Contender("sklearnex.svm", dtype="float32"),
 }
 
-# intelex in float32 always runs, as the fastest at predicting. These are the other peers that fit
-# within about 1.5 times the fastest's time; on every other workload they are far behind.
-_ALSO_CLOSE = {
-    INTELEX_64: {"a9a", "ijcnn1", "magic-hard", "california", "casp"},
-    SKLEARN: {"letter", "shuttle", "usps-poly"},
-}
+#: The workloads on which scikit-learn fits faster than intelex.
+_SMALL_CLASS_PAIRS = ("letter", "shuttle", "usps-poly")
 
 
-def close_peers(workload: str) -> list[str]:
-    """The peers that may be the fastest on a workload, at fitting or at predicting."""
-    return [peer for peer in PEERS if peer == INTELEX_32 or workload in _ALSO_CLOSE[peer]]
+def likeliest_first(workload: str) -> tuple[str, ...]:
+    """Return the peers, the likeliest to fit fastest first, so that the others stop early."""
+    if workload in _SMALL_CLASS_PAIRS:
+        return SKLEARN, INTELEX_32, INTELEX_64
+    return INTELEX_32, INTELEX_64, SKLEARN
 
 
 def build(contender: str, estimator: str, params: dict[str, Any]) -> Any:

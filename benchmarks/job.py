@@ -13,9 +13,9 @@ from typing import Any
 
 from scipy import sparse
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV
 
 from benchmarks.contenders import CONTENDERS, build
+from benchmarks.isolation import time_limit
 from benchmarks.workloads import Data
 
 MEGABYTE = 2**20
@@ -35,16 +35,14 @@ class Job:
     data: Callable[[], Data]
     estimator: str
     params: dict[str, Any]
-    #: Makes the model a five-fold `GridSearchCV(n_jobs=2)` over this grid.
-    grid: dict[str, Any] | None = None
+    #: The seconds after which the first fit is stopped.
+    limit: float | None = None
     #: Where only the fitted model matters, it is fitted once.
     timed: bool = True
 
     def measure(self, probes: Sequence[Probe]) -> dict[str, Any]:
         data = _cast(self.data(), CONTENDERS[self.contender].dtype)
         template = build(self.contender, self.estimator, self.params)
-        if self.grid is not None:
-            template = GridSearchCV(template, self.grid, cv=5, n_jobs=2, error_score="raise")
         model, latest = template, math.nan
 
         def fit() -> float:
@@ -54,16 +52,14 @@ class Job:
             return latest
 
         reset_peak_memory()
-        before = memory("VmRSS")
-        first = fit()
+        with time_limit(self.limit):
+            first = fit()
         peak = memory("VmHWM")
         values = {
             "fit_seconds": median_seconds(fit, first) if self.timed else math.nan,
             # Of the model that the probes see.
             "last_fit_seconds": latest,
-            # With the interpreter and its libraries, which the rise leaves out.
             "peak_megabytes": peak - sum(map(_megabytes, data)),
-            "rise_megabytes": peak - before,
             "data_megabytes": _megabytes(data.X_train),
             "rows": data.X_train.shape[0],
             **_attributes(model),

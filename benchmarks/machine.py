@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import platform
+import subprocess
 from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
 
 import joblib
+
+from benchmarks.isolation import ROOT
+
+#: What the product is built from.
+_SOURCE = ("src", "native", "CMakeLists.txt")
+_PACKAGES = ("scikit-learn", "scikit-learn-intelex", "numpy", "maxmargin")
+_INSTRUCTION_SETS = {"avx2": "AVX2 ", "avx512": "AVX-512 "}
 
 
 def instruction_set() -> str:
@@ -19,15 +27,28 @@ def instruction_set() -> str:
 
 
 @cache
-def peers() -> str:
-    """All that a peer's result depends on."""
-    versions = _versions("scikit-learn", "scikit-learn-intelex", "numpy")
-    return f"{joblib.cpu_count()} cores of {_processor()}, {platform.system()}; {versions}"
+def commit(root: Path = ROOT) -> str:
+    """Name the commit that was checked out when this was first asked."""
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(["git", *words], cwd=root, stderr=subprocess.PIPE, text=True)
+
+    try:
+        name = git("rev-parse", "--short", "HEAD").strip()
+        changes = git("status", "--porcelain", "--", *_SOURCE)
+    except (OSError, subprocess.CalledProcessError):
+        return "an unknown commit"
+    return f"commit {name}" + " with changes to its source" * bool(changes)
 
 
+def cores() -> str:
+    return f"{joblib.cpu_count()} {_INSTRUCTION_SETS.get(instruction_set(), '')}cores"
+
+
+@cache
 def description() -> str:
-    ours = f"{_versions('maxmargin')} ({instruction_set()})"
-    return f"{peers()}, Python {platform.python_version()}, {ours}"
+    versions = f"Python {platform.python_version()}, {_versions(*_PACKAGES)}"
+    return f"{cores()} of {_processor()}, {platform.system()}; {versions}"
 
 
 def _processor() -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from typing import Any
 
@@ -13,8 +12,6 @@ from sklearn.metrics import accuracy_score, r2_score
 from benchmarks.job import median_seconds, seconds
 from benchmarks.kkt import kkt_violation
 from benchmarks.workloads import Data
-
-_SINGLE_ROWS = 200
 
 
 def prediction(model: Any, data: Data) -> dict[str, Any]:
@@ -28,9 +25,8 @@ def prediction(model: Any, data: Data) -> dict[str, Any]:
     }
 
 
-def latency(model: Any, data: Data) -> dict[str, Any]:
-    rows = (data.X_test[i : i + 1] for i in range(min(_SINGLE_ROWS, len(data.y_test))))
-    return {"row_seconds": statistics.median(seconds(model.predict, row) for row in rows)}
+def score(model: Any, data: Data) -> dict[str, Any]:
+    return {"score": float(model.score(data.X_test, data.y_test))}
 
 
 def violation(model: Any, data: Data) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.preprocessing import MinMaxScaler, StandardScaler, normalize
@@ -164,6 +165,14 @@ def read(source: str, folder: Path) -> Data:
         return Data(*_read_fashion(folder, "train"), *_read_fashion(folder, "t10k"))
     with np.load(folder / f"{source}.npz") as stored:
         return Data(*(_array(stored, name) for name in Data._fields))
+
+
+def raw_table(path: Path, rows: int | None = None) -> Data:
+    """Read a table with the column `target`. Of its first three quarters, at most `rows` train."""
+    X = pd.read_parquet(path)
+    y, cut = X.pop("target").to_numpy(), len(X) * 3 // 4
+    train = slice(min(cut, rows or cut))
+    return Data(X[train], y[train], X[cut:], y[cut:])
 
 
 def _array(stored: Any, name: str) -> Any:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.manual import page_of
-from benchmarks.sections import SECTIONS
+from benchmarks.manual import headline_of, page_of
+from benchmarks.sections import HEADLINES, SECTIONS
 from tests import reference_page
 from tests.test_surface import PUBLIC
 
@@ -78,7 +78,8 @@ def test_the_manual_has_one_place_for_each_benchmark_and_for_no_other():
         for page in PAGES
         for section in re.findall(r"^<!-- benchmark: (.*) -->$", page.read_text("utf-8"), re.M)
     }
-    assert marked == {section: page_of(DOCS, section) for section in SECTIONS}
+    names = [*SECTIONS, *map(headline_of, HEADLINES)]
+    assert marked == {name: page_of(DOCS, name) for name in names}
 
 
 def test_the_reference_is_current():

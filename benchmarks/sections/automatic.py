@@ -18,6 +18,7 @@ from benchmarks.bench import Bench, geometric_mean
 from benchmarks.isolation import Measurement
 from benchmarks.job import median_seconds, seconds
 from benchmarks.report import Report, duration, number, rounded
+from benchmarks.workloads import raw_table
 
 _CONTENDERS = ("boosting", "CatBoost", "maxmargin")
 _TITLES = {
@@ -51,6 +52,12 @@ def run(bench: Bench, report: Report) -> None:
     }
     report.row("Seconds to fit", {"table": "mean"} | {name: rounded(means[name]) for name in means})
     report.target("3 times CatBoost's speed", "mean", 3 * means["maxmargin"] <= means["CatBoost"])
+    report.headline = (
+        f"On {len(found)} real tables, [`AutoSVC` and `AutoSVR`](docs/automatic.md) have "
+        f"**{error['maxmargin']:.2f} times the error** of scikit-learn's gradient boosting, where "
+        f"CatBoost has {error['CatBoost']:.2f}, and fit "
+        f"{means['CatBoost'] / means['maxmargin']:.1f} times as fast as CatBoost."
+    )
     report.notes.append(
         "Boosting is scikit-learn's `HistGradientBoosting`. All have their defaults, and the "
         "rivals are told which columns are categories. Means are geometric, and ± is a standard "
@@ -90,20 +97,19 @@ def _compare(
 
 def _measure(contender: str, path: Path, rows: int | None) -> dict[str, Any]:
     """Fit and time one contender, and return its loss on each test row."""
-    X = pd.read_parquet(path)
-    y, cut = X.pop("target").to_numpy(), len(X) * 3 // 4
+    X, y, X_test, y_test = raw_table(path, rows)
     is_classes = y.dtype.kind not in "iuf"
-    model, X = _model_and_input(contender, X, is_classes=is_classes)
-    train = slice(min(cut, rows or cut))
-    fit = partial(seconds, model.fit, X[train], y[train])
+    model, both = _model_and_input(contender, pd.concat([X, X_test]), is_classes=is_classes)
+    X, X_test = both[: len(y)], both[len(y) :]
+    fit = partial(seconds, model.fit, X, y)
     first = fit()
     found = {"fit_seconds": first if first > _LONG_SECONDS else median_seconds(fit, first)}
-    predicted = np.ravel(model.predict(X[cut:]))
+    predicted = np.ravel(model.predict(X_test))
     if not is_classes:
-        return found | {"error": ((predicted - y[cut:]) ** 2).tolist()}
-    of_truth = (model.predict_proba(X[cut:]) * (y[cut:, None] == model.classes_)).sum(axis=1)
+        return found | {"error": ((predicted - y_test) ** 2).tolist()}
+    of_truth = (model.predict_proba(X_test) * (y_test[:, None] == model.classes_)).sum(axis=1)
     log_loss = -np.log(of_truth.clip(1e-15))
-    return found | {"error": (predicted != y[cut:]).tolist(), "log_loss": log_loss.tolist()}
+    return found | {"error": (predicted != y_test).tolist(), "log_loss": log_loss.tolist()}
 
 
 def _model_and_input(contender: str, X: Any, *, is_classes: bool) -> tuple[Any, Any]:

@@ -8,19 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import log_loss
 
 from benchmarks.bench import Bench
 from benchmarks.contenders import OURS, SKLEARN
 from benchmarks.job import Job
 from benchmarks.report import Report, number
-from benchmarks.sections.formulations import held_out_loss
 from benchmarks.workloads import Data, load
 
 _RARE_FRACTION = 0.03
+#: The first rows of a9a and letter, few enough for scikit-learn's six fits to take seconds.
+_ROWS = 5000
 
 
 def run(bench: Bench, report: Report) -> None:
-    jobs = {name: bench.job(OURS, name) for name in bench.chosen(["a9a", "letter"])}
+    jobs = {
+        f"{name}, {_ROWS:,} rows": bench.job(OURS, name, _ROWS)
+        for name in bench.chosen(["a9a", "letter"])
+    }
     if bench.chosen(["magic-hard"]):
         thinned = partial(_thinned_magic, bench.data, bench.rows)
         jobs[f"magic, {_RARE_FRACTION:.0%} positive"] = Job(OURS, thinned, "SVC", {})
@@ -35,7 +40,7 @@ def _compare(bench: Bench, report: Report, name: str, job: Job, class_weight: An
     def loss(contender: str) -> float:
         changes = {"probability": True, "class_weight": class_weight, "random_state": 0}
         fit = replace(job, contender=contender, params=job.params | changes, timed=False)
-        return bench.measure(label, fit, held_out_loss, reusable=True)["log_loss"]
+        return bench.measure(label, fit, _held_out_loss)["log_loss"]
 
     peer, ours = loss(SKLEARN), loss(OURS)
     cells = {
@@ -47,6 +52,11 @@ def _compare(bench: Bench, report: Report, name: str, job: Job, class_weight: An
     }
     report.row("Log-loss with `probability=True`", cells)
     report.target("the log-loss is at most 2% above scikit-learn's", label, ours <= 1.02 * peer)
+
+
+def _held_out_loss(model: Any, data: Data) -> dict[str, Any]:
+    probabilities = model.predict_proba(data.X_test)
+    return {"log_loss": float(log_loss(data.y_test, probabilities, labels=model.classes_))}
 
 
 def _thinned_magic(folder: Path, rows: int | None) -> Data:

@@ -16,6 +16,7 @@ import pandas as pd
 from benchmarks.bench import Bench
 from benchmarks.job import median_seconds, seconds
 from benchmarks.report import MISSING, Report, duration, number, rounded
+from benchmarks.workloads import raw_table
 
 #: The budget for the model's numbers, which leaves room for the code.
 _MAX_BYTES = 27_000
@@ -72,15 +73,13 @@ def run(bench: Bench, report: Report) -> None:
 def _measure(path: Path, rows: int | None) -> dict[str, Any]:
     from maxmargin import AutoSVC, compress
 
-    X = pd.read_parquet(path)
-    y, cut = X.pop("target").to_numpy(), len(X) * 3 // 4
-    train = slice(min(cut, rows or cut))
-    whole = AutoSVC(random_state=0).fit(X[train], y[train])
-    models = whole, compress(whole, X[train], max_bytes=_MAX_BYTES)
+    X, y, X_test, y_test = raw_table(path, rows)
+    whole = AutoSVC(random_state=0).fit(X, y)
+    models = whole, compress(whole, X, max_bytes=_MAX_BYTES)
     found: dict[str, Any] = {}
     for name, model in zip(_MODELS, models, strict=True):
         found[f"{name} centers"] = int(model.best_estimator_.n_support_.sum())
-        for form, figures in _in_every_form(model, X[cut:], y[cut:]).items():
+        for form, figures in _in_every_form(model, X_test, y_test).items():
             found |= {f"{name}, {form} {what}": value for what, value in figures.items()}
     return found
 

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from benchmarks.bench import Bench
 from benchmarks.job import seconds
 from benchmarks.report import Report, duration, number
-from benchmarks.workloads import Data, read
+from benchmarks.workloads import Data, raw_table, read
 
 _RATE = 0.01
 #: Each data set, with the number of its classes that are normal in turn, the commonest first.
@@ -51,10 +50,9 @@ def run(bench: Bench, report: Report) -> None:
 def _data(name: str, folder: Path) -> Data:
     if name not in _TABLES:
         return read(name, folder)
-    table = pd.read_parquet(folder / "tables" / f"{name}.parquet")
-    y, cut = table.pop("target").to_numpy(), len(table) * 3 // 4
-    X = table.select_dtypes("number").to_numpy()
-    return Data(X[:cut], y[:cut], X[cut:], y[cut:])
+    X, y, X_test, y_test = raw_table(folder / "tables" / f"{name}.parquet")
+    X, X_test = (each.select_dtypes("number").to_numpy() for each in (X, X_test))
+    return Data(X, y, X_test, y_test)
 
 
 def _measure(name: str, folder: Path, rows: int | None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import pandas as pd
 
 from benchmarks.bench import Bench
 from benchmarks.report import Report, number
+from benchmarks.workloads import raw_table
 
 _LEVEL = 0.9
 #: A table with fewer test rows measures its coverage too roughly to be held to the targets.
@@ -48,15 +49,10 @@ def run(bench: Bench, report: Report) -> None:
 def _measure(path: Path, rows: int | None) -> dict[str, Any]:
     from maxmargin import AutoSVR
 
-    X = pd.read_parquet(path)
-    y, cut = X.pop("target").to_numpy(), len(X) * 3 // 4
-    train, truth = slice(min(cut, rows or cut)), y[cut:]
-    model = AutoSVR().fit(X[train], y[train])
+    X, y, X_test, truth = raw_table(path, rows)
+    model = AutoSVR().fit(X, y)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        predicted, (lower, upper) = (
-            model.predict(X[cut:]),
-            model.predict_interval(X[cut:], _LEVEL).T,
-        )
+        predicted, (lower, upper) = model.predict(X_test), model.predict_interval(X_test, _LEVEL).T
     one_width = np.quantile(errors := np.abs(truth - predicted), _LEVEL)
 
     def worst_fifth(covered: np.ndarray) -> float:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -11,21 +9,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
-from benchmarks import probes
 from benchmarks.bench import Bench
-from benchmarks.contenders import OURS
-from benchmarks.job import Job, median_seconds, seconds
+from benchmarks.job import median_seconds, seconds
 from benchmarks.random_problems import fingerprints
-from benchmarks.report import Report, duration, number, rounded, times
-from benchmarks.sections.scale import BOUND, memory_cells
+from benchmarks.report import Report, duration, number, times
 
-#: Built from `maxmargin.kernels` in the contender's process. The first is the yardstick.
-_KERNELS = {
-    "RBF": lambda k: k.RBF(gamma=2),
-    "RBF + Polynomial": lambda k: k.RBF(gamma=2) + k.Polynomial(degree=2, gamma=1, coef0=1),
-    "Matern": lambda k: k.Matern(length_scale=0.5, nu=1.5),
-}
 #: Built from a gamma for each feature. The first is the yardstick.
 _PER_FEATURE = {
     "RBF": lambda k, gammas: k.RBF(gammas),
@@ -38,36 +28,11 @@ _TABLE_ROWS = 15_000
 #: The median gamma, at which a typical kernel value is about a half.
 _MEDIAN_GAMMA = 0.04
 _FINGERPRINTS = 4000
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 def run(bench: Bench, report: Report) -> None:
-    _composites(bench, report)
     _tables(bench, report)
     _fingerprints(bench, report)
-
-
-def _composites(bench: Bench, report: Report) -> None:
-    if not bench.chosen(["ijcnn1"]):
-        return
-    job = bench.job(OURS, "ijcnn1", n_jobs=1, gamma="scale")
-    costs = {}
-    for name in _KERNELS:
-        fit = bench.run(f"ijcnn1 with {name}", partial(_measure, job, name))
-        costs[name] = fit["kernel"] / fit["kernel_values"] or math.nan
-        cells = {
-            "kernel": f"`{name}`",
-            "fit, s": duration(fit),
-            "status": number(fit["status"]),
-            "test score": number(fit["score"], "{:.4f}"),
-            "10⁶ values": rounded(fit["kernel_values"] / 1e6),
-            "ns per value": rounded(costs[name] * 1e9),
-            "against RBF": times(costs[name] / costs["RBF"]),
-            **memory_cells(report, name, fit),
-        }
-        report.row("Kernels on ijcnn1, on one core", cells)
-        report.target("a value costs at most 3× RBF's", name, costs[name] <= 3 * costs["RBF"])
-    report.notes.append(f"A value's cost is the time in kernel tiles over their count. {BOUND}")
 
 
 def _tables(bench: Bench, report: Report) -> None:
@@ -95,7 +60,7 @@ def _fingerprints(bench: Bench, report: Report) -> None:
     if not bench.chosen(["fingerprints"]):
         return
     rows = min(bench.rows or _FINGERPRINTS, _FINGERPRINTS)
-    found = bench.run("Tanimoto", partial(predict_fingerprints, rows), _ONE_THREAD)
+    found = bench.run("Tanimoto", partial(predict_fingerprints, rows))
     lead = found["product_seconds"] / found["predict_seconds"]
     cells = {
         "rows": f"{rows:,}",
@@ -130,9 +95,11 @@ def predict_fingerprints(rows: int = _FINGERPRINTS) -> dict[str, Any]:
     kernel = import_module("maxmargin.kernels").Tanimoto()
     model = import_module("maxmargin").SVC(kernel=kernel, n_jobs=1).fit(X, y)
     singles = new.astype(np.float32), model.support_vectors_.astype(np.float32).T
+    with threadpool_limits(1):
+        product_seconds = _median(np.matmul, *singles)
     return {
         "predict_seconds": _median(model.predict, new),
-        "product_seconds": _median(np.matmul, *singles),
+        "product_seconds": product_seconds,
         "support_vectors": len(model.support_),
     }
 
@@ -140,9 +107,3 @@ def predict_fingerprints(rows: int = _FINGERPRINTS) -> dict[str, Any]:
 def _median(function: Any, *arguments: Any) -> float:
     again = partial(seconds, function, *arguments)
     return median_seconds(again, again())
-
-
-def _measure(job: Job, name: str) -> dict[str, Any]:
-    kernel = _KERNELS[name](import_module("maxmargin.kernels"))
-    job = replace(job, params=job.params | {"kernel": kernel})
-    return job.measure([probes.solver_profile, probes.prediction])

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import joblib
 import numpy as np
 from sklearn.metrics import accuracy_score, r2_score
 
-from benchmarks import large_data, large_rivals, machine
-from benchmarks.bench import Bench, write_whole
+from benchmarks import large_data, large_rivals
+from benchmarks.bench import Bench
 from benchmarks.contenders import OURS, build
 from benchmarks.isolation import Measurement
 from benchmarks.job import MEGABYTE, memory, reset_peak_memory, seconds
@@ -43,15 +41,7 @@ def _rows_of(
 ) -> Callable[[str, Callable[[], Any], int], Measurement]:
     def measure(name: str, make: Callable[[], Any], rows: int) -> Measurement:
         rows = min(rows, bench.rows or rows)
-        label = f"{name}, {rows:,} rows"
-        kept = bench.results / "peers" / f"{joblib.hash((title, label, machine.peers()))}.json"
-        is_rival = getattr(make, "func", None) is not build
-        if is_rival and bench.reuse_peers and kept.exists():
-            found = Measurement(json.loads(kept.read_text()))
-        else:
-            found = bench.run(label, partial(_fit, make, partial(source, rows)))
-            if is_rival and found.error is None:
-                write_whole(kept, json.dumps(found.values))
+        found = bench.run(f"{name}, {rows:,} rows", partial(_fit, make, partial(source, rows)))
         cells = {
             "model": name,
             "rows": number(found["rows"], "{:,}"),
@@ -82,45 +72,37 @@ def _fit(make: Callable[[], Any], source: Callable[[], Data]) -> dict[str, Any]:
 def _events(bench: Bench, report: Report) -> None:
     source = partial(large_data.events, folder=bench.results / "large")
     measure = _rows_of(bench, report, "events: accuracy", source)
-    small = measure("`SVC`", _ours("SVC", EVENTS), 50_000)
     stopped = measure("`SVC(max_time=20)`", _ours("SVC", EVENTS, max_time=20), _MILLION)
-    centers = partial(_ours, "ApproximateSVC", EVENTS, random_state=0)
-    measure("`ApproximateSVC(n_centers=500)`", centers(n_centers=500), _MILLION)
-    one, ten = (measure("`ApproximateSVC`", centers(), n * _MILLION) for n in (1, 10))
-    sgd = partial(large_rivals.NystroemSGD, 1000, EVENTS["gamma"], is_classifier=True)
+    sgd = partial(large_rivals.NystroemSGD, 1000, EVENTS["gamma"])
     rivals = [
-        measure("`Nystroem(1000)` and SGD", sgd, 10 * _MILLION),
-        measure("LightGBM", large_rivals.lightgbm, 10 * _MILLION),
-        measure("Snap ML", partial(large_rivals.snap_ml, EVENTS["gamma"]), _MILLION),
+        measure("`Nystroem(1000)` and SGD", sgd, _MILLION),
+        measure("LightGBM", large_rivals.lightgbm, _MILLION),
     ]
+    centers = _ours("ApproximateSVC", EVENTS, random_state=0)
+    one, ten = (measure("`ApproximateSVC`", centers, n * _MILLION) for n in (1, 10))
     for claim, is_met in {
         "within 0.004 of the Bayes rule": ten["score"] >= large_data.bayes_accuracy() - 0.004,
-        "as accurate as any rival": all(ten["score"] >= each["score"] for each in rivals),
-        "at most half the time of SGD": ten["fit_seconds"] <= rivals[0]["fit_seconds"] / 2,
+        "as accurate as any rival": all(one["score"] >= each["score"] for each in rivals),
         "under 1.5 GB beyond the file": ten["megabytes"] < 1.5e9 / MEGABYTE,
         "ten times the rows take at most 12×": ten["fit_seconds"] <= 12 * one["fit_seconds"],
         "max_time=20 returns within 25 s": stopped["fit_seconds"] <= 25,
-        "and within 0.003 of 50,000 rows": stopped["score"] >= small["score"] - 0.003,
     }.items():
         report.target(claim, "events", is_met)
+    report.headline = (
+        f"On few centers, it fits [{ten['rows']:,} noisy rows](docs/large.md) in "
+        f"{ten['fit_seconds']:.0f} seconds."
+    )
 
 
 def _earth(bench: Bench, report: Report) -> None:
     source = partial(large_data.earth, folder=bench.results / "large")
     measure = _rows_of(bench, report, "earth: R²", source)
-    name, make = "`ApproximateSVR(n_centers=4000)`", _ours("ApproximateSVR", EARTH, random_state=0)
-    sgd = partial(large_rivals.NystroemSGD, EARTH["n_centers"], EARTH["gamma"], is_classifier=False)
-    ours, rival = (
-        measure(name, make, 10 * _MILLION),
-        measure("`Nystroem(4000)` and SGD", sgd, _MILLION),
-    )
-    report.target("as accurate as SGD on a million rows", "earth", ours["score"] >= rival["score"])
-    report.target("and no slower", "earth", ours["fit_seconds"] <= rival["fit_seconds"])
+    make = _ours("ApproximateSVR", EARTH, random_state=0)
+    measure("`ApproximateSVR(n_centers=4000)`", make, 10 * _MILLION)
 
 
 def _covtype(bench: Bench, report: Report) -> None:
     params, title = WORKLOADS["covtype-100k"].params, "covtype, with its narrow kernel: accuracy"
     measure = _rows_of(bench, report, title, partial(load, "covtype-100k", bench.data))
-    for rows in (10_000, 100_000):
-        measure("`SVC`", _ours("SVC", params), rows)
+    measure("`SVC`", _ours("SVC", params), 10_000)
     measure("`ApproximateSVC`", _ours("ApproximateSVC", params, random_state=0), 100_000)

@@ -3,36 +3,35 @@
 from __future__ import annotations
 
 import math
-import statistics
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 from threadpoolctl import threadpool_limits
 
 from benchmarks import probes
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, speed_up
 from benchmarks.contenders import OURS
 from benchmarks.isolation import Measurement
 from benchmarks.job import seconds
 from benchmarks.report import Report, duration, number, rounded, times
-from benchmarks.workloads import SUITE, Data
+from benchmarks.workloads import Data
 
+#: One workload of the suite for each thing that bounds a fit.
+_WORKLOADS = ("shirts", "ijcnn1", "casp", "a9a-hard", "magic-hard", "letter")
 #: The columns for a fit's phases, and the names under which its profile has their seconds.
 _PHASES = {"kernel": "kernel", "SMO": "SMO iterations", "selection": "selection", "check": "check"}
 
 
 def run(bench: Bench, report: Report) -> None:
     peak = bench.run("float32 matrix product", _peak)["flops"]
-    for name in bench.chosen(SUITE):
+    for name in bench.chosen(_WORKLOADS):
         job = bench.job(OURS, name, n_jobs=1)
-        one = bench.measure(
-            f"{name}, one core", job, probes.solver_profile, workload_size, _core_gain
-        )
+        one = bench.measure(f"{name}, one core", job, probes.solver_profile, workload_size)
         rate = one["kernel_values"] / one["fit_seconds"]
-        gain = one["core_gain"]
+        gain = speed_up(bench.measure(name, bench.job(OURS, name)), one)
         cells = {
             "workload": name,
             "seconds": duration(one),
@@ -50,17 +49,8 @@ def run(bench: Bench, report: Report) -> None:
         "the whole fit. A value counts as two flops for each feature of dense data, and the peak "
         f"is a float32 BLAS product on one core: {rounded(peak / 1e9)} Gflop/s. Integer "
         "products and skipped zeros can pass that peak. A problem of one working set computes its "
-        "kernel rows within SMO's time. The last column is a median of three pairs of fits."
+        "kernel rows within SMO's time."
     )
-
-
-def _core_gain(model: Any, data: Data) -> dict[str, Any]:
-    """One core and all in turns, since a shared machine's speed drifts."""
-
-    def fit(n_jobs: int | None) -> float:
-        return seconds(clone(model).set_params(n_jobs=n_jobs).fit, data.X_train, data.y_train)
-
-    return {"core_gain": statistics.median(fit(1) / fit(None) for _ in range(3))}
 
 
 def workload_size(model: Any, data: Data) -> dict[str, Any]:

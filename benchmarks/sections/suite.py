@@ -6,19 +6,20 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks import machine, probes
-from benchmarks.bench import Bench, fastest, geometric_mean, speed_up
+from benchmarks.bench import Bench, Race, fastest, mean_lead
 from benchmarks.chart import draw_speed
-from benchmarks.contenders import OURS, OURS_AVX2, PEERS, SKLEARN
+from benchmarks.contenders import INTELEX_32, OURS, OURS_AVX2, PEERS, likeliest_first
 from benchmarks.isolation import Measurement
-from benchmarks.report import Report, duration, number, times
+from benchmarks.report import Report, duration, lead, lead_in_words, number
 from benchmarks.workloads import SUITE, WORKLOADS
 
-_FIT = "Fit, in seconds"
-_PREDICT = "Predicting the test rows, in seconds, and one row, in microseconds"
-_ANSWERS = "The fitted models"
-
-#: One row is predicted by models of this many training rows, which scikit-learn fits quickly.
-_LATENCY_ROWS = 2000
+_TITLES = {"fit": "Fit, in seconds", "predict": "Predicting the test rows, in seconds"}
+_LEAD_COLUMNS = {OURS: "speed-up", OURS_AVX2: "AVX2 speed-up"}
+_MEAN_GOALS = {"fit": 8, "predict": 3}
+#: A peer is plainly not the fastest once it has taken this many times the best peer's time,
+_MARGIN = 1.2
+#: and this much longer, since its first fit also starts its library.
+_START_SECONDS = 1
 
 Results = dict[str, Measurement]
 
@@ -28,60 +29,49 @@ def run(bench: Bench, report: Report) -> None:
     suite = {}
     for name in bench.chosen(SUITE):
         suite[name] = results = _measure(bench, name, ours)
-        report.row(_FIT, _race(name, results, "fit_seconds"))
-        report.row(
-            _PREDICT, _race(name, results, "predict_seconds") | _one_row(bench, report, name)
-        )
+        for step, title in _TITLES.items():
+            report.row(title, {"workload": name} | _times(results, step))
         for contender in results if bench.verify_all else [OURS]:
-            report.row(_ANSWERS, _answer(name, contender, results[contender]))
-        _check(report, name, results)
+            cells = {"workload": name, "contender": contender} | _answer(results[contender])
+            report.row("The fitted models", cells)
+        check_answer(report, name, results[OURS])
+        report.target("each fit is at least 2.5× as fast", name, _race(results, "fit").lead >= 2.5)
+        report.target("no prediction is slower", name, not _race(results, "predict").lead < 1)
     if suite:
-        _summarize(report, suite, ours)
+        _summarize(bench, report, suite, ours)
 
 
 def _measure(bench: Bench, name: str, ours: list[str]) -> Results:
-    results = {}
-    for contender in (*ours, *bench.peers(name)):
+    def measure(contender: str, limit: float | None = None) -> Measurement:
         checks = [probes.violation] if contender == OURS or bench.verify_all else []
-        job = bench.job(contender, name)
-        results[contender] = bench.measure(name, job, probes.prediction, *checks)
+        job = replace(bench.job(contender, name), limit=limit)
+        return bench.measure(name, job, probes.prediction, *checks)
+
+    results, limit = {contender: measure(contender) for contender in ours}, bench.patience
+    for peer in likeliest_first(name):
+        # intelex in float32 goes on even where it is behind, as the likeliest to predict fastest.
+        results[peer] = found = measure(peer, bench.patience if peer == INTELEX_32 else limit)
+        if found.values:
+            limit = min(limit, _MARGIN * found["fit_seconds"] + _START_SECONDS)
     return results
 
 
-def _rival(results: Results, quantity: str) -> Measurement:
-    return fastest({peer: results[peer] for peer in PEERS if peer in results}, quantity)[1]
+def _race(results: Results, step: str, contender: str = OURS) -> Race:
+    quantity = f"{step}_seconds"
+    return Race(results[contender], fastest([results[peer] for peer in PEERS], quantity), quantity)
 
 
-def _lead(results: Results, quantity: str, contender: str = OURS) -> float:
-    return speed_up(results[contender], _rival(results, quantity), quantity)
-
-
-def _race(name: str, results: Results, quantity: str) -> dict[str, str]:
-    cells = {"workload": name}
-    for contender in (*PEERS, OURS):
-        cells[contender] = duration(results.get(contender, Measurement()), quantity)
-    cells["speed-up"] = times(_lead(results, quantity))
-    if OURS_AVX2 in results:
-        cells["AVX2"] = duration(results[OURS_AVX2], quantity)
-        cells["AVX2 speed-up"] = times(_lead(results, quantity, OURS_AVX2))
+def _times(results: Results, step: str) -> dict[str, str]:
+    cells = {who: duration(results[who], f"{step}_seconds") for who in PEERS}
+    for contender, column in _LEAD_COLUMNS.items():
+        if contender in results:
+            cells[contender] = duration(results[contender], f"{step}_seconds")
+            cells[column] = lead(_race(results, step, contender))
     return cells
 
 
-def _one_row(bench: Bench, report: Report, name: str) -> dict[str, str]:
-    jobs = (replace(bench.job(who, name, _LATENCY_ROWS), timed=False) for who in (OURS, SKLEARN))
-    ours, peer = (bench.measure(f"{name}, one row", job, probes.latency) for job in jobs)
-    claim = "one row is predicted no slower than by scikit-learn"
-    report.target(claim, name, ours["row_seconds"] <= peer["row_seconds"])
+def _answer(result: Measurement) -> dict[str, str]:
     return {
-        f"one row, {SKLEARN}": duration(peer, "row_seconds", 1e6),
-        f"one row, {OURS}": duration(ours, "row_seconds", 1e6),
-    }
-
-
-def _answer(name: str, contender: str, result: Measurement) -> dict[str, str]:
-    return {
-        "workload": name,
-        "contender": contender,
         "status": "failed" if result.error else number(result["status"]),
         "KKT violation": number(result["violation"], "{:.5f}"),
         "test score": number(result["score"], "{:.4f}"),
@@ -90,43 +80,44 @@ def _answer(name: str, contender: str, result: Measurement) -> dict[str, str]:
     }
 
 
-def _check(report: Report, name: str, results: Results) -> None:
-    ours = results[OURS]
+def check_answer(report: Report, name: str, ours: Measurement) -> None:
     report.target("the status is optimal", name, ours["status"] == "optimal")
     report.target("the violation is at most 1.05 × tol", name, ours["violation"] <= 1.05e-3)
-    close = abs(ours["score"] - WORKLOADS[name].score) <= 0.002
-    report.target("the score is within 0.002 of the exact solution's", name, close)
-    report.target("each fit is at least 2.5× as fast", name, _lead(results, "fit_seconds") >= 2.5)
-    report.target("no prediction is slower", name, _lead(results, "predict_seconds") >= 1)
+    is_close = abs(ours["score"] - WORKLOADS[name].score) <= 0.002
+    report.target("the score is within 0.002 of the exact solution's", name, is_close)
 
 
-def _summarize(report: Report, suite: dict[str, Results], ours: list[str]) -> None:
-    columns = {OURS: "speed-up", OURS_AVX2: "AVX2 speed-up"}
-    panels = {}
-    for table, action, goals in (
-        (_FIT, "fit", {OURS: 8, OURS_AVX2: 5}),
-        (_PREDICT, "predict", {OURS: 3}),
-    ):
-        quantity, cells = f"{action}_seconds", {"workload": "geometric mean"}
-        for contender in ours:
-            mean = geometric_mean([_lead(each, quantity, contender) for each in suite.values()])
-            cells[columns[contender]] = times(mean)
-            if goal := goals.get(contender):
-                claim = f"{contender}: {action} is at least {goal}× as fast on average"
-                report.target(claim, times(mean), mean >= goal)
-        report.row(table, cells)
-        panels[action.title()] = {
-            name: (each[OURS][quantity], _rival(each, quantity)[quantity])
-            for name, each in suite.items()
-        }
+def _summarize(bench: Bench, report: Report, suite: dict[str, Results], ours: list[str]) -> None:
+    def races(step: str, contender: str = OURS) -> dict[str, Race]:
+        every = {name: _race(results, step, contender) for name, results in suite.items()}
+        return {name: race for name, race in every.items() if race.has_rival}
+
+    for step, title in _TITLES.items():
+        means = {_LEAD_COLUMNS[who]: lead(*races(step, who).values()) for who in ours}
+        report.row(title, {"workload": "geometric mean"} | means)
+        is_met = mean_lead(*races(step).values()) >= _MEAN_GOALS[step]
+        report.target(f"{step} is {_MEAN_GOALS[step]}× as fast", "geometric mean", is_met)
     report.notes.append(
-        "A speed-up is over the fastest peer on that workload; a dash marks a peer that was not "
-        f"run. One row is predicted by models fitted to the first {_LATENCY_ROWS:,} rows. The KKT "
-        "violation is recomputed in float64. Peak memory is the whole process's during the fit, "
-        "less the caller's arrays."
+        "Every peer is run on every workload. `>` marks a fit that was stopped, after "
+        f"{bench.patience} s or once it was plainly behind another peer's, and a speed-up that is "
+        "therefore a lower bound. A stopped peer has no model, so predictions are compared with "
+        "the fastest peer whose fit ended. The KKT violation is recomputed in float64. Peak memory "
+        "is the whole process's during the fit, less the caller's arrays."
+    )
+    fits, predictions = races("fit"), races("predict")
+    if not fits:
+        return
+    least = min(fits.values(), key=lambda race: race.lead)
+    report.headline = (
+        f"On {len(fits)} real workloads and {machine.cores()}, it fits "
+        f"**{lead_in_words(*fits.values())} as fast** as the faster of scikit-learn and "
+        f"scikit-learn-intelex (geometric mean; {lead_in_words(least)} at worst), its check in "
+        f"float64 included. On the {len(predictions)} where a peer's fit ends within "
+        f"{bench.patience} seconds, it predicts {lead_in_words(*predictions.values())} as fast."
     )
     caption = (
-        "Each bar is against the faster of scikit-learn and scikit-learn-intelex; "
-        f"each heading is a geometric mean.\n{machine.description()}"
+        "Each bar is against the faster of scikit-learn and scikit-learn-intelex; each heading is "
+        f"a geometric mean. > marks a peer that was stopped.\n{machine.description()}"
     )
+    panels = {"Fit": fits, "Predict": predictions}
     report.figures["speed.png"] = partial(draw_speed, panels, caption)

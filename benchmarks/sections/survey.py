@@ -21,9 +21,10 @@ def run(bench: Bench, report: Report) -> None:
     for name, feature in FEATURES.items():
         if not re.search(bench.features, name):
             continue
-        found = bench.run(name, partial(_measure, name, bench.seed))
+        counts = [min(count, bench.rows or count) for count in feature.sizes]
+        found = bench.run(name, partial(_measure, name, counts, bench.seed))
         cells = {"feature": name, "rival": feature.rival}
-        cells["input"] = feature.unit.format(*feature.sizes)
+        cells["input"] = feature.unit.format(*counts)
         for size in _SIZES:
             lead = found[f"{size}, rival"] / found[size]
             cells[f"{size}, ms"] = duration(found, size, 1000)
@@ -36,13 +37,13 @@ def run(bench: Bench, report: Report) -> None:
     )
 
 
-def _measure(name: str, seed: int) -> dict[str, Any]:
+def _measure(name: str, counts: list[int], seed: int) -> dict[str, Any]:
     import numpy as np
 
     from benchmarks.features import FEATURES
 
     feature, found = FEATURES[name], {}
-    for size, count in zip(_SIZES, feature.sizes, strict=True):
+    for size, count in zip(_SIZES, counts, strict=True):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             calls = feature.calls(np.random.default_rng(seed), count)
             found[size], found[f"{size}, rival"] = best_seconds(*calls)

@@ -46,6 +46,13 @@ def run(bench: Bench, report: Report) -> None:
                 cells = {"problem": each["label"], "step": step}
                 cells |= {"scikit-learn": rounded(1e3 * theirs), "maxmargin": rounded(1e3 * ours)}
                 report.row("Where scikit-learn wins, in milliseconds", cells)
+    fit, predict = (geometric_mean(_leads(results, step)) for step in _STEPS)
+    losses = sum(lead < 1 for lead in _leads(results, "fit"))
+    report.headline = (
+        f"On {len(results)} random problems of 40 to 5,000 rows, drawn from every estimator, "
+        f"kernel and form of input, it fits **{fit:.1f} times as fast** as scikit-learn, and "
+        f"predicts {predict:.1f} times as fast. scikit-learn wins {losses or 'none'} of the fits."
+    )
     report.notes.append(
         "The means are geometric. A problem is drawn again if scikit-learn refuses it or leaves it "
         f"unconverged, which with a kernel is after {_THEIR_MOST_ITERATIONS:,} iterations. A call "

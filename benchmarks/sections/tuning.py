@@ -1,97 +1,104 @@
-"""SVCCV and SVRCV against a grid search of cold fits."""
+"""SVCCV and SVRCV: a given grid, the default search, and a scale for each feature."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
+from sklearn import ensemble
 from sklearn.model_selection import GridSearchCV
 
 import maxmargin
-from benchmarks.bench import Bench, geometric_mean, speed_up
-from benchmarks.contenders import OURS, SKLEARN
+from benchmarks.bench import Bench
+from benchmarks.contenders import OURS
 from benchmarks.duel import best_seconds, noisy_classes
 from benchmarks.isolation import Measurement
-from benchmarks.report import Report, duration, number, times
+from benchmarks.job import seconds
+from benchmarks.report import MISSING, Report, duration, number, times
 from benchmarks.workloads import Data
 
-_ROWS = 5000
 _GRID = {"C": np.logspace(-1, 2, 7).tolist(), "gamma": np.logspace(-3, 0, 7).tolist()}
-_DATA_SETS = {"magic-hard": "magic", "a9a": "a9a", "california": "california"}
-#: The least mean speed-up over `GridSearchCV` on each contender's estimator.
-_GOALS = {SKLEARN: 25, OURS: 2.5}
-_TITLE = f"A 7 × 7 grid with five folds on {_ROWS:,} rows, in seconds"
-#: The least speed-up with many small classes.
-_CLASSES_GOAL = 3
+_GRID_ROWS = 5000
 
 
 def run(bench: Bench, report: Report) -> None:
-    _large_problems(bench, report)
-    _many_classes(bench, report)
-
-
-def _many_classes(bench: Bench, report: Report) -> None:
-    label = "20 classes of 25 rows"
-    found = bench.run(label, _duel_on_many_classes)
-    lead = found["theirs"] / found["ours"]
-    cells = {"data": label, "SVCCV": duration(found, "ours")}
-    cells |= {f"`GridSearchCV`, {OURS}": duration(found, "theirs"), "speed-up": times(lead)}
-    report.row("The same grid on many small classes, with default `n_jobs`, in seconds", cells)
-    report.target(
-        f"at least {_CLASSES_GOAL}× as fast with many classes", label, lead >= _CLASSES_GOAL
-    )
-
-
-def _duel_on_many_classes() -> dict[str, Any]:
-    X, y = noisy_classes(np.random.default_rng(0), 500, 20, 20)[:2]
-    searches = (
-        maxmargin.SVCCV(Cs=_GRID["C"], gammas=_GRID["gamma"]),
-        GridSearchCV(maxmargin.SVC(), _GRID),
-    )
-    ours, theirs = best_seconds(*(partial(search.fit, X, y) for search in searches))
-    return {"ours": ours, "theirs": theirs}
-
-
-def _large_problems(bench: Bench, report: Report) -> None:
-    leads: dict[str, list[float]] = {contender: [] for contender in _GOALS}
-    for name in bench.chosen(_DATA_SETS):
-        label, job = _DATA_SETS[name], bench.job(OURS, name, _ROWS)
-        params = {"Cs": _GRID["C"], "gammas": _GRID["gamma"], "cv": 5}
-        params |= {"epsilons": [0.1]} if job.estimator == "SVR" else {}
-        tuner = replace(job, estimator=f"{job.estimator}CV", params=params)
-        ours = bench.measure(f"{label}, {tuner.estimator}", tuner, _cell_scores)
-        cells, searches = {"data": label, "SVCCV or SVRCV": duration(ours)}, {}
-        for contender in _GOALS:
-            search = replace(job, contender=contender, params={}, grid=_GRID)
-            searches[contender] = bench.measure(f"{label}, GridSearchCV", search, _cell_scores)
-            leads[contender].append(speed_up(ours, searches[contender]))
-            cells[f"search, {contender}"] = duration(searches[contender])
-            cells[f"over {contender}"] = times(leads[contender][-1])
-        difference = _largest_difference(ours, searches[OURS])
-        report.row(_TITLE, cells | {"score difference": number(difference, "{:.4f}")})
-        report.target("every cell is within 0.002 of cold fits", label, difference <= 0.002)
-    if not leads[OURS]:
-        return
-    means = {contender: geometric_mean(ratios) for contender, ratios in leads.items()}
-    cells = {f"over {contender}": times(mean) for contender, mean in means.items()}
-    report.row(_TITLE, {"data": "geometric mean", **cells})
-    for contender, goal in _GOALS.items():
-        claim = f"at least {goal}× as fast as a search over {contender}"
-        report.target(claim, times(means[contender]), means[contender] >= goal)
+    _given_grid(bench, report, "20 classes of 25 rows", _many_classes, goal=3)
+    if bench.chosen(["magic-hard"]):
+        first_rows = bench.job(OURS, "magic-hard", _GRID_ROWS).data
+        _given_grid(bench, report, f"{_GRID_ROWS:,} rows of magic", first_rows, goal=2.5)
+        search = partial(_search, bench, report, "magic", bench.job(OURS, "magic-hard").data)
+        walk, grid = search(maxmargin.SVCCV()), search(maxmargin.SVCCV(Cs=6, gammas=6))
+        search(maxmargin.SVCCV(per_feature=True))
+        search(ensemble.HistGradientBoostingClassifier(random_state=0))
+        report.target(
+            "at most 0.003 below the grid", "magic", grid["score"] - walk["score"] <= 3e-3
+        )
+    if bench.chosen(["california"]):
+        search = partial(_search, bench, report, "california", bench.job(OURS, "california").data)
+        search(maxmargin.SVRCV())
+        scaled = search(maxmargin.SVRCV(per_feature=True))
+        search(ensemble.HistGradientBoostingRegressor(random_state=0))
+        report.target("R² with scales is at least 0.825", "california", scaled["score"] >= 0.825)
     report.notes.append(
-        "A search is `GridSearchCV(n_jobs=2)` over that library's `SVC` or `SVR`. The score "
-        "difference is the largest between a cell's mean score and that of maxmargin's cold fits."
+        "`GridSearchCV` is over maxmargin's own `SVC`, and the score difference is the largest in "
+        "a cell's mean. A test score is accuracy or R². Times include the refit."
     )
 
 
-def _cell_scores(search: Any, data: Data) -> dict[str, Any]:
-    return {"cell_scores": [float(score) for score in search.cv_results_["mean_test_score"]]}
+def _many_classes() -> Data:
+    return noisy_classes(np.random.default_rng(0), 500, 20, 20)
 
 
-def _largest_difference(one: Measurement, other: Measurement) -> float:
-    if not (one.values and other.values):
-        return math.nan
-    return float(np.abs(np.subtract(one["cell_scores"], other["cell_scores"])).max())
+def _given_grid(
+    bench: Bench, report: Report, name: str, load: Callable[[], Data], goal: float
+) -> None:
+    found = bench.run(name, partial(_duel, load))
+    lead = found["theirs"] / found["ours"]
+    cells = {
+        "data": name,
+        "`SVCCV`": duration(found, "ours"),
+        "`GridSearchCV`": duration(found, "theirs"),
+        "speed-up": times(lead),
+        "score difference": number(found["difference"], "{:.4f}"),
+    }
+    report.row("A 7 × 7 grid with five folds, in seconds", cells)
+    report.target(f"at least {goal}× as fast", name, lead >= goal)
+    report.target("every cell is within 0.002 of cold fits", name, found["difference"] <= 0.002)
+
+
+def _duel(load: Callable[[], Data]) -> dict[str, Any]:
+    X, y, *_ = load()
+    searches = (
+        maxmargin.SVCCV(Cs=_GRID["C"], gammas=_GRID["gamma"], cv=5),
+        GridSearchCV(maxmargin.SVC(), _GRID, cv=5),
+    )
+    fits = [partial(search.fit, X, y) for search in searches]
+    # Twice, since a first fit also imports what it needs.
+    ours, theirs = np.minimum(best_seconds(*fits), best_seconds(*fits))
+    differences = np.subtract(*(search.cv_results_["mean_test_score"] for search in searches))
+    return {"ours": ours, "theirs": theirs, "difference": np.abs(differences).max()}
+
+
+def _search(
+    bench: Bench, report: Report, name: str, load: Callable[[], Data], model: Any
+) -> Measurement:
+    found = bench.run(f"{name}, {model}", partial(_fit, model, load))
+    cells = {
+        "data": name,
+        "model": f"`{model}`",
+        "scales kept": found.values.get("kept", MISSING),
+        "fit, s": duration(found),
+        "test score": number(found["score"], "{:.4f}"),
+    }
+    report.row("The default search, its whole grid, and a scale for each feature", cells)
+    return found
+
+
+def _fit(model: Any, load: Callable[[], Data]) -> dict[str, Any]:
+    X, y, X_test, y_test = load()
+    found = {"fit_seconds": seconds(model.fit, X, y), "score": model.score(X_test, y_test)}
+    if getattr(model, "per_feature", False):
+        found["kept"] = "yes" if "kernel" in model.best_params_ else "no"
+    return found
