@@ -21,7 +21,7 @@ Method = Literal[
     "proximal Newton",
 ]
 #: The starts that are computed from the data alone.
-ColdStart = Literal["zero", "interior point", "coordinate descent"]
+ColdStart = Literal["zero", "interior point", "coordinate descent", "projection"]
 #: The starts that carry on from earlier work.
 EarlierWork = Literal["checkpoint", "warm start"]
 #: How the folds of a search share work on one output. See `training.c_path`.

@@ -27,6 +27,7 @@ from maxmargin.runtime.settings import CenterSettings, Limits, Settings
 from maxmargin.solvers.linear.batched import MOST_WORK
 from maxmargin.solvers.smo.starts import is_quick_from_zero, stiffness_of
 from maxmargin.solvers.smo.trainer import Trainer
+from maxmargin.tiles.interface import KernelRows
 
 #: An interior-point step is cubic in the features, so it takes at most this many.
 _MOST_INTERIOR_FEATURES = 512
@@ -36,6 +37,14 @@ _LEAST_NU_DESCENT_FEATURES = 200
 _MOST_GROWTH = 8
 #: They may always take this many numbers, which is 128 MiB. So may a batch's rows on centers.
 _SMALL_TABLE = 1 << 24
+#: From this many numbers, a centered one-class problem is projected sooner than SMO solves it.
+_LEAST_PROJECTED = 30_000
+#: That takes this many rows for each feature, or the origin may lie outside them.
+_ROWS_PER_FEATURE = 4
+#: A linear one-class problem is light if it has at most this many features.
+_MOST_LIGHT_FEATURES = 32
+#: Its support vectors' kernel rows must also hold at most this many values.
+_MOST_LIGHT_VALUES = 1e6
 #: Up to this ν, a problem is batched at twice the usual size.
 _SMALL_NU = 0.25
 #: A start's work cannot count against max_iter, so max_iter must exceed this for each variable.
@@ -107,6 +116,8 @@ class Workload(NamedTuple):
     is_native: bool = True
     #: Whether native code can compute or read them in a batch, as it can for the linear kernel.
     can_batch: bool = True
+    #: Whether the whole kernel matrix is in memory.
+    is_stored: bool = False
     #: The size up to which a problem is one working set.
     one_working_set: int = 0
     #: Whether float32 has the range and the precision for the largest problem.
@@ -114,6 +125,8 @@ class Workload(NamedTuple):
     #: The size from which a problem repays its device, or 0 on the CPU.
     least_device_size: int = 0
     linear_kernel: LinearKernel | None = None
+    #: Whether it is a one-class problem whose optimum is probably w = 0, from `_surrounds_origin`.
+    surrounds_origin: bool = False
     c_path: CPathLoad | None = None
     #: The threads of all workers, or 0 off a cluster.
     cluster_threads: int = 0
@@ -154,9 +167,12 @@ def choose_plan(
 
 def _smo_plan(formulation: Formulation, workload: Workload, settings: Settings) -> Plan:
     """Plan an exact fit in this process."""
-    largest_small = _largest_batched(formulation, workload, settings)
+    is_projected = workload.surrounds_origin and settings.max_iter < 0
+    largest_small = 0 if is_projected else _largest_batched(formulation, workload, settings)
     is_batched, earlier = workload.largest <= largest_small, workload.earlier
-    cold = "zero" if is_batched else _cold_start(formulation, workload, settings)
+    cold: ColdStart = "projection" if is_projected else "zero"
+    if not (is_batched or is_projected):
+        cold = _cold_start(formulation, workload, settings)
     # An interior point solves for every row, and so beats a guess that leaves some out.
     if earlier == ("warm start",) and workload.has_new_rows and cold == "interior point":
         earlier = ()
@@ -179,9 +195,12 @@ def _largest_batched(formulation: Formulation, workload: Workload, settings: Set
     if not workload.can_batch:
         return 0
     limit = workload.one_working_set
-    # With a small ν few kernel rows are needed, so a larger problem is still quick in one piece.
-    is_sparse = getattr(formulation, "nu", 1.0) <= _SMALL_NU and workload.linear_kernel is None
-    if is_sparse and 8 * (2 * limit) ** 2 <= settings.cache_bytes:
+    # A larger problem is still quick in one piece if its kernel rows are only read, or if a small ν
+    # needs few of them.
+    is_sparse = getattr(formulation, "nu", 1.0) <= _SMALL_NU
+    if (linear := workload.linear_kernel) is not None:
+        is_sparse = _is_light(formulation, workload.largest, linear.features)
+    if (is_sparse or workload.is_stored) and 8 * (2 * limit) ** 2 <= settings.cache_bytes:
         limit *= 2
     limit = min(limit, settings.thresholds.largest_batched)
     if not workload.least_device_size:
@@ -191,11 +210,18 @@ def _largest_batched(formulation: Formulation, workload: Workload, settings: Set
     return min(limit, workload.least_device_size - 1) if is_small.sum() > 1 else 0
 
 
+def _is_light(formulation: Formulation, size: int, features: int) -> bool:
+    """Return whether a linear kernel's problem is one-class, and too quick to repay keeping w."""
+    values = getattr(formulation, "nu", 1.0) * size**2
+    is_one_class = not formulation.ignores_origin
+    return is_one_class and features <= _MOST_LIGHT_FEATURES and values <= _MOST_LIGHT_VALUES
+
+
 def _cold_start(formulation: Formulation, workload: Workload, settings: Settings) -> ColdStart:
     """Choose the start of a large problem under the linear kernel. Any other starts at zero.
 
     It is an interior point if there are few features and SMO would take many rounds, and otherwise
-    comes from dual coordinate descent.
+    comes from dual coordinate descent. A one-class problem is no harder for a larger scale.
     """
     if (linear := workload.linear_kernel) is None or formulation.effective_C == math.inf:
         return "zero"
@@ -204,10 +230,12 @@ def _cold_start(formulation: Formulation, workload: Workload, settings: Settings
         return "zero"
     room = max(_MOST_GROWTH * linear.stored, _SMALL_TABLE)
     is_narrow = linear.features <= _MOST_INTERIOR_FEATURES and linear.cells <= room
-    if is_narrow and linear.stiffness > linear.features:
+    is_one_class = not formulation.ignores_origin
+    if is_narrow and not is_one_class and linear.stiffness > linear.features:
         return "zero" if linear.is_quick_from_zero else "interior point"
     has_room_for_w = linear.features <= min(room, np.iinfo(np.int32).max)
-    is_worthwhile = formulation.is_soft_margin or linear.features >= _LEAST_NU_DESCENT_FEATURES
+    is_wide = linear.features >= _LEAST_NU_DESCENT_FEATURES
+    is_worthwhile = formulation.is_soft_margin or is_one_class or is_wide
     return "coordinate descent" if is_worthwhile and has_room_for_w else "zero"
 
 
@@ -364,8 +392,26 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
         is_valid_kernel=trainer.space.kernel.is_valid,
         is_native=kernel.is_native,
         can_batch=can_batch,
+        is_stored=kernel.stored is not None,
         one_working_set=one_working_set,
         suits_float32=suits_float32,
         least_device_size=factory.least_device_size,
         linear_kernel=linear,
+        surrounds_origin=_surrounds_origin(formulation, kernel),
     )
+
+
+def _surrounds_origin(formulation: Formulation, kernel: KernelRows) -> bool:
+    """Return whether a linear one-class problem has many rows, with a mean near the origin.
+
+    Near is within one feature's standard deviation.
+    """
+    X = kernel.explicit
+    if X is None or formulation.ignores_origin or _is_light(formulation, *X.shape):
+        return False
+    (count, features), room = X.shape, max(_MOST_GROWTH * X.size, _SMALL_TABLE)
+    most_features = min(count // _ROWS_PER_FEATURE, _MOST_INTERIOR_FEATURES)
+    if not (_LEAST_PROJECTED <= count * features <= room and features <= most_features):
+        return False
+    mean = np.asarray(X.mean(axis=0))
+    return bool(features * np.square(mean).sum() <= kernel.diagonal().mean())

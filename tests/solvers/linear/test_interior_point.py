@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize_scalar
 from sklearn.datasets import load_breast_cancer
+from sklearn.preprocessing import scale
 
+from maxmargin import OneClassSVM
 from maxmargin.optim.control import Control
 from maxmargin.optim.problem import DualProblem
 from maxmargin.solvers.linear import interior_point
@@ -66,6 +68,17 @@ def test_an_optimum_of_zero_needs_no_interior_point(kind, monkeypatch):
     assert beta @ X == pytest.approx(0, abs=1e-11)
     for group in groups_of(problem):
         assert beta[group].sum() == pytest.approx(problem.start[group].sum(), abs=1e-12)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_one_class_fit_of_standardized_flags_is_projected(offset):
+    rng = np.random.default_rng(0)
+    X = scale(np.c_[np.eye(20)[rng.integers(20, size=800)], rng.normal(size=(800, 20))])
+    X[:, 0] += 0.1 * offset  # the flags are dependent, so this takes the origin out of their span
+    model = OneClassSVM(kernel="linear", nu=0.05).fit(X, sample_weight=rng.uniform(0.5, 2, 800))
+    assert (model.plan_.start, model.certificate_.status) == ("projection", "optimal")
+    assert (np.abs(model.dual_coef_ @ model.support_vectors_).max() > 1e-11) == bool(offset)
+    assert (model.n_iter_ > 0) == bool(offset)
 
 
 def test_unscaled_breast_cancer_closes_the_gap():

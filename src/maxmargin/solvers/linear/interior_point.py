@@ -20,7 +20,7 @@ from maxmargin.optim.design import Design, inner
 from maxmargin.optim.feasible_points import starting_near
 from maxmargin.optim.newton_step import LinearMap, inverse_of, normal_root
 from maxmargin.optim.problem import DualProblem
-from maxmargin.solvers.linear.zero_optimum import zero_optimum
+from maxmargin.solvers.linear.zero_optimum import with_group_columns, zero_optimum
 
 #: The method stops at this relative gap, which is about the least that float64 allows.
 _RELATIVE_GAP = 1e-12
@@ -172,15 +172,7 @@ def interior_point_start(
     It heeds the deadline of `control`, but not its tolerance or its limit on iterations. If time
     runs out or the method fails, it returns the problem's own start.
     """
-    groups = [group for group in problem.groups() if group.any()]
-    sums = np.array([problem.start[group].sum() for group in groups])
-
-    # With Σβ fixed, centering changes Xᵀβ only by a constant. It keeps the columns of X from being
-    # nearly parallel to those of the constraints.
-    points = np.asarray(X[problem.rows], dtype=float)
-    mean = points.mean(axis=0)
-    design = Design(np.column_stack([points - mean, *groups]), threads)
-    ridge, shift = np.r_[np.ones_like(mean), np.zeros_like(sums)], np.r_[-sums.sum() * mean, sums]
+    design, ridge, shift = with_group_columns(X, problem, threads)
     with _blas.one_thread(max(design.matrix.shape) * design.n_features):
         is_homogeneous = not (problem.target.any() or problem.epsilon)
         if is_homogeneous and (beta := zero_optimum(design, problem, shift, control)) is not None:

@@ -32,6 +32,7 @@ from maxmargin.optim.problem import (
 )
 from maxmargin.solvers.linear.coordinate_descent import descent_start
 from maxmargin.solvers.linear.interior_point import interior_point_start
+from maxmargin.solvers.linear.zero_optimum import projection_start
 
 #: SMO needs no start if at most about this many rows can reach their bounds.
 _FEW_AT_BOUND = 100
@@ -174,6 +175,10 @@ class LinearStarts:
     def of(self, problem: DualProblem, start: ColdStart, control: Control) -> DualProblem:
         """Return the problem with that start, or the same object if it is too easy to need one."""
         rows = self._factory.rows
+        if start == "projection":
+            if (beta := projection_start(dense(rows.explicit), problem, control)) is not None:
+                return replace(problem, start=beta)
+            start = "coordinate descent"
         if start == "zero" or self._factory.policy.is_one_working_set(problem.size, rows):
             return problem
         if start == "coordinate descent":
