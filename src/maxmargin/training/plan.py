@@ -19,7 +19,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.formulations.base import Formulation, Task
 from maxmargin.formulations.linear import LinearFormulation
 from maxmargin.optim.paths import ColdStart, EarlierWork, FoldPath, Method, Plan
@@ -397,17 +397,16 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
         suits_float32=suits_float32,
         least_device_size=factory.least_device_size,
         linear_kernel=linear,
-        surrounds_origin=_surrounds_origin(formulation, kernel),
+        surrounds_origin=_surrounds_origin(formulation, kernel, trainer.space.X),
     )
 
 
-def _surrounds_origin(formulation: Formulation, kernel: KernelRows) -> bool:
+def _surrounds_origin(formulation: Formulation, kernel: KernelRows, X: Data) -> bool:
     """Return whether a linear one-class problem has many rows, with a mean near the origin.
 
     Near is within one feature's standard deviation.
     """
-    X = kernel.explicit
-    if X is None or formulation.ignores_origin or _is_light(formulation, *X.shape):
+    if formulation.ignores_origin or not kernel.keeps_w or _is_light(formulation, *X.shape):
         return False
     (count, features), room = X.shape, max(_MOST_GROWTH * X.size, _SMALL_TABLE)
     most_features = min(count // _ROWS_PER_FEATURE, _MOST_INTERIOR_FEATURES)
