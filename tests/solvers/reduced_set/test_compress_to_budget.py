@@ -128,8 +128,9 @@ def test_each_pair_solves_its_own_least_squares_and_the_gradient_is_that_of_diff
     ]
     fit = ReducedSetFit(teacher, 30.0, Systems.by_pair(counts), rows, True, 1)
     found, at_centers = fit._solved(centers), teacher.scores(centers, 1) - teacher.intercepts
+    coefficients = fit.systems.coefficients(found.coefficients).toarray()
     for pair, (absent, used) in enumerate([(2, [0, 1]), (1, [0, 1, 2, 3, 4]), (0, [2, 3, 4])]):
-        own, c = classes != absent, found.coefficients.toarray()[:, pair]
+        own, c = classes != absent, coefficients[:, pair]
         values = kernel(X[:90][own], centers)
         errors = weight[own, pair] * (values @ c + found.shifts[pair] - scores[own, pair])
         slopes = errors @ values + fit._ridge * (kernel(centers) @ c - at_centers[:, pair])

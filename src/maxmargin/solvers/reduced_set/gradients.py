@@ -46,6 +46,10 @@ class KernelMatrix:
         self._expression, self._centers, self._X = expression, centers, X
         self._known: dict[Expression, Floats] = {}
 
+    @property
+    def values(self) -> Floats:
+        return self._value(self._expression)
+
     def scores(self, coefficients: Floats) -> Floats:
         """Return coefficientsᵀ K(centers, X), which has a row for each output."""
 

@@ -14,6 +14,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -58,6 +60,8 @@ _LEAST_SCALE = 0.1
 _BLOCK_CELLS = 1 << 16
 #: The fewest rows in a block, however many centers there are.
 _LEAST_BLOCK = 256
+#: This many kernel values are kept from an objective for its gradient, and the rest computed again.
+_KEPT_CELLS = 1 << 22
 
 _Item = TypeVar("_Item")
 
@@ -107,7 +111,8 @@ class Rows(NamedTuple):
 class _Solution(NamedTuple):
     """The best coefficients for some centers, the changes of the intercepts, and the objective."""
 
-    coefficients: sp.csc_array
+    #: Of shape (systems, centers, outputs).
+    coefficients: Floats
     shifts: Floats
     objective: float
 
@@ -141,9 +146,8 @@ class ReducedSetFit:
         with _blas.one_thread():
             centers = self._moved(centers) if can_move(self.teacher) else centers
             coefficients, shifts, _ = self._solved(centers)
-        return Expansion(
-            self.teacher.kernel, centers, coefficients, self.teacher.intercepts + shifts
-        )
+        kernel, intercepts = self.teacher.kernel, self.teacher.intercepts + shifts
+        return Expansion(kernel, centers, self.systems.coefficients(coefficients), intercepts)
 
     @lazy
     def _expression(self) -> Expression:
@@ -189,23 +193,26 @@ class ReducedSetFit:
         ]
 
     @lazy
-    def _teacher_blocks(self) -> list[tuple[Floats, sp.csr_array]]:
+    def _teacher_blocks(self) -> list[tuple[Floats, Data]]:
         """The teacher's centers and coefficients, in blocks."""
         vectors, own = self.teacher.centers, self.teacher.coefficients.tocsr()
+        own = dense(own) if own.shape[1] == 1 else own
         return [(dense(vectors[part]), own[part]) for part in self._parts(vectors.shape[0])]
 
-    def _solved(self, centers: Data) -> _Solution:
-        """Solve the normal equations for fixed centers."""
+    def _solved(self, centers: Data, values: Callable[[Data], Floats] | None = None) -> _Solution:
+        """Solve the normal equations for fixed centers. `values` gives their K with some rows."""
+        values_with = values or partial(matrix, self._expression, centers)
+        # A system's unknowns are its centers' coefficients, and then its intercepts' change.
+        unknowns = np.hstack([self.systems.centers, self.systems.centers[:, :1]])
 
         def sums(block: Rows) -> tuple[Indices, Floats, Floats]:
-            used, roots = self.systems.centers[block.systems], np.sqrt(block.weight)
-            design = matrix(self._expression, centers, block.X)[np.c_[used, used[:, 0]]]
-            design[:, -1] = self.moves_intercepts
+            design = values_with(block.X).take(unknowns[block.systems], axis=0)
+            design[:, -1], roots = self.moves_intercepts, np.sqrt(block.weight)
             design *= roots[:, None]
             targets = block.scores * roots[:, :, None]
             return block.systems, design @ design.transpose(0, 2, 1), design @ targets
 
-        left, right = self._ridge_terms(centers)
+        left, right = self._ridge_terms(centers, values_with(centers))
         threads = self.threads if Program(self._expression).is_native else 1
         for systems, square, product in _blas.in_order(sums, self._blocks, threads):
             left[systems] += square
@@ -213,24 +220,19 @@ class ReducedSetFit:
         if not (np.isfinite(left.diagonal(0, 1, 2)).all() and np.isfinite(right).all()):
             raise overflow()
         # Padding stays zero, and so does the change of an intercept that no row bears on.
-        is_free = np.c_[self.systems.centers >= 0, left[:, -1, -1] > 0]
+        is_free = np.hstack([self.systems.centers >= 0, left[:, -1, -1:] > 0])
         system, place = np.nonzero(~is_free)
         left[system, place] = left[system, :, place] = right[system, place] = 0.0
         left[system, place, place] = 1.0
         points = np.array([inverse_of(cholesky(A))(b) for A, b in zip(left, right, strict=True)])
         objective = self._squares + self._ridge * self.squared_norm - (points * right).sum()
-        coefficients = self.systems.coefficients(points[:, :-1])
-        return _Solution(coefficients, points[:, -1].ravel(), float(objective))
+        return _Solution(points[:, :-1], points[:, -1].ravel(), float(objective))
 
-    def _ridge_terms(self, centers: Data) -> tuple[Floats, Floats]:
-        """Return what ridge × ‖g − f‖² gives to both sides of each system's normal equations.
-
-        A system's unknowns are its centers' coefficients, and then its intercepts' change.
-        """
+    def _ridge_terms(self, centers: Data, gram: Floats) -> tuple[Floats, Floats]:
+        """Return what ridge × ‖g − f‖² gives to both sides of each system's normal equations."""
         teacher, (_, used, outputs) = self.teacher, self.systems
         size = used.shape[1] + 1
         left, right = (np.zeros((len(used), size, each)) for each in (size, outputs.shape[1]))
-        gram = matrix(self._expression, centers, centers)
         left[:, :-1, :-1] = self._ridge * gram[used[:, :, None], used[:, None]]
         for part, batch in teacher.batches(centers):
             first, last, _ = part.indices(centers.shape[0])
@@ -244,20 +246,26 @@ class ReducedSetFit:
 
         The coefficients are optimal for the centers, so the gradient can treat them as fixed.
         """
-        coefficients, shifts, objective = self._solved(centers)
-        is_shared = len(self.systems.outputs) == 1
-        c = coefficients.toarray() if is_shared else coefficients
+        ends = accumulate(len(block.X) * len(centers) for block in self._blocks)
+        early = (own.X for own, end in zip(self._blocks, ends, strict=True) if end <= _KEPT_CELLS)
+        kept = {id(X): KernelMatrix(self._expression, centers, X) for X in (centers, *early)}
+
+        def kernel_with(X: Floats) -> KernelMatrix:
+            return kept.get(id(X)) or KernelMatrix(self._expression, centers, X)
+
+        solutions, shifts, objective = self._solved(centers, lambda X: kernel_with(X).values)
+        c = solutions[0] if len(solutions) == 1 else self.systems.coefficients(solutions)
 
         def of_rows(block: Rows) -> Floats:
             outputs = self.systems.outputs[block.systems].ravel()
-            kernel, own = KernelMatrix(self._expression, centers, block.X), dense(c[:, outputs])
+            kernel, own = kernel_with(block.X), dense(c[:, outputs])
             errors = kernel.scores(own) + shifts[outputs, None]
             errors -= block.scores.transpose(0, 2, 1).reshape(errors.shape)
             return kernel.gradient(np.dot(own, errors * block.weight))
 
         def of_inner_product(other: tuple[Floats, Data]) -> Floats:
             amounts = np.ascontiguousarray(dense(c @ other[1].T))
-            return KernelMatrix(self._expression, centers, other[0]).gradient(amounts)
+            return kernel_with(other[0]).gradient(amounts)
 
         def total(work: Callable[[_Item], Floats], items: Sequence[_Item]) -> Floats:
             return sum(_blas.in_order(work, items, self.threads), start=0 * centers)
