@@ -2,7 +2,8 @@
 //
 // A decimal with few digits converts by one floating-point operation on exact operands: Clinger
 // (1990), "How to Read Floating Point Numbers Accurately". Python converts all others, whatever the
-// locale, so these functions hold the GIL.
+// locale, so `parse` holds the GIL. Left to Python alone, reading a file takes 2.5 times as long,
+// and Apple's library has no `std::from_chars` for floats before macOS 26.
 #include <nanobind/stl/string_view.h>
 
 #include <charconv>
@@ -20,10 +21,12 @@ constexpr double kPowersOfTen[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7
 constexpr double kExactIntegers = 0x1p53;
 // The significant digits of printf's %g.
 constexpr int kShortDigits = 6;
-// The most decimals that %g writes without an exponent.
-constexpr int kMostDecimals = kShortDigits + 3;
-// One multiplication may have moved a number that is this near a tie to its other side.
-constexpr double kNearTie = 1e-6;
+// Python writes a number without an exponent from this size on.
+constexpr double kLeastFixed = 1e-4;
+// It uses an exponent again from this size on.
+constexpr double kEndOfFixed = 1e16;
+// Room for any integer, and for any float64 in those forms.
+constexpr int kLongestNumber = 32;
 
 // A position in text that ends with a zero byte. Each method moves past what it reads.
 struct Cursor {
@@ -91,34 +94,18 @@ nb::object parse(const nb::str& lines) {
                         to_numpy(std::move(indices)), to_numpy(std::move(values)));
 }
 
-// Appends whole / 10^decimals, without zeros at the end of its decimals.
-void append_decimal(std::string& out, Index whole, int decimals = 0) {
-  for (; decimals && whole % 10 == 0; --decimals) whole /= 10;
-  char digits[std::numeric_limits<Index>::digits10 + 2];
-  const int count = std::to_chars(digits, std::end(digits), whole).ptr - digits;
-  const int before = std::max(count - decimals, 0);
-  before ? out.append(digits, before) : out.append("0");
-  if (!decimals) return;
-  out.append(".").append(before + decimals - count, '0').append(digits + before, count - before);
+// Appends what `std::to_chars` writes for these arguments.
+void append(std::string& out, auto... arguments) {
+  char text[kLongestNumber];
+  out.append(text, std::to_chars(text, std::end(text), arguments...).ptr - text);
 }
 
 // Appends the value as %g writes it, or if `exact` with the fewest digits that restore it.
 void append_number(std::string& out, double value, bool exact) {
-  const double size = std::abs(value), least = kPowersOfTen[kShortDigits - 1];
-  int decimals = 0;
-  while (decimals < kMostDecimals && size * kPowersOfTen[decimals] < least) ++decimals;
-  const double scaled = size * kPowersOfTen[decimals], whole = std::rint(scaled);
-  const bool is_right =
-      exact ? whole / kPowersOfTen[decimals] == size : std::abs(scaled - whole) < 0.5 - kNearTie;
-  if (is_right && least <= scaled && whole < 10 * least) {
-    if (value < 0) out += '-';
-    return append_decimal(out, Index(whole), decimals);
-  }
-  const std::unique_ptr<char, void (*)(void*)> text(
-      PyOS_double_to_string(value, exact ? 'r' : 'g', exact ? 0 : kShortDigits, 0, nullptr),
-      PyMem_Free);
-  if (!text) throw nb::python_error();
-  out += text.get();
+  using Form = std::chars_format;
+  if (!exact) return append(out, value, Form::general, kShortDigits);
+  const bool is_fixed = !value || (kLeastFixed <= std::abs(value) && std::abs(value) < kEndOfFixed);
+  append(out, value, is_fixed ? Form::fixed : Form::scientific);
 }
 
 // Returns a line for each head: the head and its pairs, each followed by a space.
@@ -131,7 +118,7 @@ nb::bytes format(const std::vector<std::string>& heads, const Indices& starts,
   for (std::size_t row = 0; row < heads.size(); ++row) {
     out += heads[row];
     for (Index at = starts(row); at < starts(row + 1); ++at) {
-      append_decimal(out += ' ', indices(at));
+      append(out += ' ', indices(at));
       append_number(out += ':', values(at), exact);
     }
     out += " \n";
