@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,14 @@ def test_warnings(scale):
     assert output == "1 1:-0.5 2:-1 3:-1 \n2 2:-1 3:-1 \n"
     assert "starting with index 9" in errors
     assert "-l 0" in errors
+
+
+def test_it_starts_without_scipys_sparse_matrices(tmp_path):
+    (data := tmp_path / "data").write_text("1 1:2\n2 1:4\n")
+    arguments = [sys.executable, "-X", "importtime", "-m", "maxmargin", "svm-scale", data]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=60)
+    assert result.stdout == "1 1:-1 \n2 1:1 \n"
+    assert "scipy.sparse" not in result.stderr
 
 
 def test_labels_alone(scale):

@@ -171,8 +171,8 @@ class LibsvmTrainer:
         from maxmargin.validation.splits import fold_splits, predict_held_out, random_folds
 
         def predict(train: np.ndarray, test: Indices) -> Iterator[np.ndarray]:
-            record, _ = self._fit(_subset(data, np.flatnonzero(train)), checkpoint=None)
-            predictor, part = self._predictor(record), _subset(data, test)
+            record, _ = self._fit(data.take(np.flatnonzero(train)), checkpoint=None)
+            predictor, part = self._predictor(record), data.take(test)
             if by_probability and self._classifies:
                 yield record.labels[predictor.probabilities(part).argmax(axis=1)]
             else:
@@ -213,12 +213,6 @@ def _label_order(labels: Indices) -> Indices:
     """
     order = labels[np.sort(np.unique(labels, return_index=True)[1])]
     return order[::-1] if order.tolist() == [-1, 1] else order
-
-
-def _subset(data: LibsvmData, rows: Indices) -> LibsvmData:
-    """Return the samples with the indices `rows`."""
-    spellings, lines = [data.spellings[row] for row in rows], [data.lines[row] for row in rows]
-    return LibsvmData(data.name, data.labels[rows], spellings, data.features[rows], lines)
 
 
 def _density_marks(scores: Floats) -> Floats | None:

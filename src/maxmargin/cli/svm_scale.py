@@ -56,12 +56,12 @@ def run(arguments: Namespace) -> None:
             file.write(libsvm_scaling.format_scaling(scaling).encode())
     n_values = 0
     with atomic_write("-") as output:
-        for labels, features in libsvm_scaling.scale_samples(data, scaling):
-            output.write(libsvm_scaling.format_samples(labels, features, scaling.indices))
-            n_values += features.nnz
-    if n_values > data.features.nnz:
+        for text, count in libsvm_scaling.scaled_text(data, scaling):
+            output.write(text)
+            n_values += count
+    if n_values > len(data.values):
         tell(
             "warning",
-            f"scaling turned {data.features.nnz:,} non-zero values into {n_values:,}; "
+            f"scaling turned {len(data.values):,} non-zero values into {n_values:,}; "
             "-l 0 keeps non-negative data sparse",
         )

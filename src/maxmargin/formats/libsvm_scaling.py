@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
-from scipy import sparse
 
 from maxmargin._atomic import File
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tables import limits
 from maxmargin.tables.cells import quote
-from maxmargin.tables.read.libsvm_data import LibsvmData, select_features, used_indices
+from maxmargin.tables.read.libsvm_data import LibsvmData
 from maxmargin.tables.read.streams import open_input, text_lines
 
 Interval: TypeAlias = tuple[float, float]
@@ -39,11 +38,11 @@ class RangeScaling:
 
 def measure_scaling(data: LibsvmData, interval: Interval) -> RangeScaling:
     """Return the scaling of each feature that varies. Implicit zeros count in its range."""
-    indices = used_indices(data.features)
-    if not len(indices):
-        return RangeScaling(interval, indices, np.empty(0), np.empty(0))
-    columns = select_features(data.features, indices).tocsc()
-    lows, highs = columns.min(axis=0).toarray().ravel(), columns.max(axis=0).toarray().ravel()
+    indices, counts = np.unique(data.indices, return_counts=True)
+    has_zero, columns = counts < len(data.labels), indices.searchsorted(data.indices)
+    lows, highs = np.where(has_zero, 0.0, np.inf), np.where(has_zero, 0.0, -np.inf)
+    np.minimum.at(lows, columns, data.values)
+    np.maximum.at(highs, columns, data.values)
     varies = lows < highs
     return RangeScaling(interval, indices[varies], lows[varies], highs[varies])
 
@@ -59,37 +58,42 @@ def _rescale(values: Floats, low: Data, high: Data, interval: Interval) -> Float
     return scaled
 
 
-def scale_samples(data: LibsvmData, scaling: RangeScaling) -> Iterator[tuple[Floats, Data]]:
-    """Yield chunks of scaled labels and CSR features. Column j is feature `scaling.indices[j]`.
+def scaled_text(data: LibsvmData, scaling: RangeScaling) -> Iterator[tuple[bytes, int]]:
+    """Yield chunks of scaled lines as `svm-scale` prints them, each with its number of values.
 
     Scaling can fill every zero, so the result may be far larger than the input.
     """
-    labels = data.labels
+    labels, width = data.labels, max(len(scaling.indices), 1)
     if scaling.labels is not None:
         labels = _rescale(labels, *scaling.labels[1], scaling.labels[0])
-    features = select_features(data.features, scaling.indices)
-    lows, highs = scaling.lows, scaling.highs
-    zeros = _rescale(np.zeros(len(lows)), lows, highs, scaling.limits)
-    features.data = _rescale(
-        features.data, lows[features.indices], highs[features.indices], scaling.limits
-    )
-    moved_zeros = sparse.csr_array(zeros[None, :])
-    step = max(1, _CHUNK_VALUES // (1 + moved_zeros.nnz + features.nnz // len(labels)))
+    zeros = _rescale(np.zeros(len(scaling.lows)), scaling.lows, scaling.highs, scaling.limits)
+    moved = np.flatnonzero(zeros)
+    written, values = _scaled_values(data, scaling)
+    step = max(1, _CHUNK_VALUES // (1 + len(moved) + len(values) // len(labels)))
     for start in range(0, len(labels), step):
-        written = features[start : start + step]
-        everywhere = moved_zeros[np.zeros(written.shape[0], dtype=int)]
-        covered = written.copy()
-        covered.data = zeros[written.indices]
-        # The difference is exactly zero where a value is written, so the sum does not round.
-        scaled = (everywhere - covered) + written
-        scaled.sort_indices()
-        yield labels[start : start + step], scaled
+        heads = [f"{label:.17g}" for label in labels[start : start + step].tolist()]
+        edges = width * np.arange(start, start + len(heads) + 1)
+        part = slice(*written.searchsorted(edges[[0, -1]]))
+        # Where a value is written it comes first, and so takes the place of the scaled zero.
+        cells = np.append(written[part], edges[:-1, None] + moved)
+        cells, firsts = np.unique(cells, return_index=True)
+        scaled = np.append(values[part], np.tile(zeros[moved], len(heads)))[firsts]
+        cells, scaled = cells[scaled != 0], scaled[scaled != 0]
+        starts, indices = cells.searchsorted(edges), scaling.indices[cells % width].astype(np.int64)
+        yield engine.format_libsvm(heads, starts, indices, scaled, exact=False), len(scaled)
 
 
-def format_samples(labels: Floats, features: Data, indices: Indices) -> bytes:
-    """Return lines of LIBSVM text, with the digits and trailing space that `svm-scale` prints."""
-    heads, numbers = [f"{label:.17g}" for label in labels.tolist()], indices[features.indices]
-    return engine.format_libsvm(heads, features.indptr, numbers, features.data, exact=False)
+def _scaled_values(data: LibsvmData, scaling: RangeScaling) -> tuple[Indices, Floats]:
+    """Scale the written values that have a range, and return them after their flat positions.
+
+    The positions are in a matrix with a row for each sample and a column for each range.
+    """
+    kept = np.isin(data.indices, scaling.indices)
+    rows = np.arange(len(data.labels)).repeat(np.diff(data.starts))[kept]
+    columns = scaling.indices.searchsorted(data.indices[kept])
+    lows, highs = scaling.lows[columns], scaling.highs[columns]
+    scaled = _rescale(data.values[kept], lows, highs, scaling.limits)
+    return rows * len(scaling.indices) + columns, scaled
 
 
 def format_scaling(scaling: RangeScaling) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from maxmargin._atomic import File
+from maxmargin._idioms import lazy
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.tables import limits
@@ -34,10 +35,29 @@ class LibsvmData:
     labels: Floats
     #: The labels as they were written.
     spellings: list[str]
-    #: CSR, with feature index j in column j: column 0 is empty in most files.
-    features: Data
     #: Each sample's line in the file.
     lines: list[int]
+    #: Where each sample's pairs start in `indices` and `values`, and where the last ends.
+    starts: Indices
+    indices: Indices
+    values: Floats
+
+    @lazy
+    def features(self) -> Data:
+        """CSR, with feature index j in column j: column 0 is empty in most files.
+
+        It is built on first use, since importing SciPy's classes would double svm-scale's start.
+        """
+        shape = len(self.lines), int(self.indices.max(initial=0)) + 1
+        return scipy.sparse.csr_array((self.values, self.indices, self.starts), shape)
+
+    def take(self, rows: Indices) -> "LibsvmData":
+        """Return the samples with the numbers `rows`."""
+        spellings, lines = [self.spellings[row] for row in rows], [self.lines[row] for row in rows]
+        X = self.features[rows]
+        return LibsvmData(
+            self.name, self.labels[rows], spellings, lines, X.indptr, X.indices, X.data
+        )
 
 
 def read_libsvm(source: File) -> LibsvmData:
@@ -109,39 +129,36 @@ def _convert(texts: list[str], lines: list[int], name: str) -> LibsvmData:
         texts = [_tidied(*each) for each in zip(texts, places, strict=True)]
         parsed = engine.parse_libsvm("\n".join(texts))
     labels, starts, indices, values = parsed
-    rows = np.repeat(np.arange(len(texts)), np.diff(starts))
 
-    def refuse(bad_rows: Indices, problem: str) -> None:
-        if len(bad_rows):
-            raise ValueError(f"{name}, line {lines[bad_rows[0]]}: {problem}")
+    def refuse(is_bad: np.ndarray, problem: str, row_starts: Indices = starts) -> None:
+        if is_bad.any():
+            row = row_starts.searchsorted(is_bad.argmax(), side="right") - 1
+            raise ValueError(f"{name}, line {lines[row]}: {problem}")
 
-    refuse(np.flatnonzero(np.isinf(labels)), "the label is too large for float64")
-    refuse(rows[np.isinf(values)], "a value is too large for float64")
-    refuse(
-        rows[indices > limits.MAX_FEATURE_INDEX],
-        f"a feature index is over the limit of {limits.MAX_FEATURE_INDEX:,}",
-    )
-    refuse(
-        rows[1:][(np.diff(indices) <= 0) & (np.diff(rows) == 0)],
-        "feature indices must rise from left to right, with no repeats",
-    )
-    shape = (len(texts), int(indices.max(initial=0)) + 1)
-    features = sparse.csr_array((values, indices.astype(np.int32), starts), shape=shape)
+    refuse(np.isinf(labels), "the label is too large for float64", np.arange(len(labels)))
+    refuse(np.isinf(values), "a value is too large for float64")
+    most = limits.MAX_FEATURE_INDEX
+    refuse(indices > most, f"a feature index is over the limit of {most:,}")
+    falls = np.zeros(len(indices) + 1, bool)
+    falls[1:-1] = indices[1:] <= indices[:-1]
+    falls[starts] = False
+    refuse(falls, "feature indices must rise from left to right, with no repeats")
     spellings = [text.split(maxsplit=1)[0] for text in texts]
-    return LibsvmData(name, labels, spellings, features, lines)
+    return LibsvmData(name, labels, spellings, lines, starts, indices.astype(np.int32), values)
 
 
 def join_chunks(chunks: list[LibsvmData]) -> LibsvmData:
-    """Concatenate chunks, after resizing their matrices in place to a common width."""
-    width = max(chunk.features.shape[1] for chunk in chunks)
-    for chunk in chunks:
-        chunk.features.resize((len(chunk.lines), width))
+    """Concatenate chunks."""
+    lengths = np.concatenate([[0], *(np.diff(chunk.starts) for chunk in chunks)])
+    index_type = np.int32 if lengths.sum() < 2**31 else np.int64
     return LibsvmData(
         chunks[0].name,
         np.concatenate([chunk.labels for chunk in chunks]),
         [spelling for chunk in chunks for spelling in chunk.spellings],
-        sparse.vstack([chunk.features for chunk in chunks], format="csr"),
         [line for chunk in chunks for line in chunk.lines],
+        lengths.cumsum(dtype=index_type),
+        np.concatenate([chunk.indices for chunk in chunks], dtype=index_type),
+        np.concatenate([chunk.values for chunk in chunks]),
     )
 
 
@@ -159,7 +176,7 @@ def select_features(features: Data, indices: Indices) -> Data:
     columns = np.searchsorted(indices, features.indices[kept])
     starts = features.indptr - np.flatnonzero(~kept).searchsorted(features.indptr)
     index_type = np.int32 if len(columns) < 2**31 else np.int64
-    return sparse.csr_array(
+    return scipy.sparse.csr_array(
         (features.data[kept], columns.astype(index_type), starts.astype(index_type)),
         shape=(features.shape[0], len(indices)),
     )
