@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from sklearn import preprocessing
@@ -149,8 +150,9 @@ def _automatic_estimator_of(bundle: Bundle) -> AutomaticEstimator:
     return estimator
 
 
-def _parameter_names(kind: type) -> list[str]:
-    return list(inspect.signature(kind).parameters)
+@cache
+def _parameter_names(kind: type) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind).parameters)
 
 
 def scalers_among(wrapped: Unwrapped) -> Scalers:

@@ -6,6 +6,7 @@ table's encoding with its `Reference` and an automatic estimator's record, or a 
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -172,6 +173,7 @@ def _check_encoding(model: object, encoding: TableEncoding) -> None:
     require(is_coded, "the table has no label for some class")
 
 
+@cache
 def _writer() -> str:
     """Return the name and version of this library, for the manifest's field "writer"."""
     try:
