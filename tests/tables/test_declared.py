@@ -89,6 +89,16 @@ def test_the_categories_of_pandas_stay_categories():
     assert_array_equal(encoding.target.typed_labels(), np.unique(X))
 
 
+def test_repeated_strings_keep_their_rows_across_batches_and_row_groups(monkeypatch):
+    monkeypatch.setattr("maxmargin.tables.read.parquet._BATCH_CELLS", 1)
+    texts = ["b", None, "a"] * 200 + ["c"] * 600 + [None] * 600 + ["a", "d"] * 300
+    pyarrow.parquet.write_table(pa.table({"x": texts}), file := io.BytesIO(), row_group_size=800)
+    table = read_table(io.BytesIO(file.getvalue()))
+    assert table.texts("x") == [text or "" for text in texts]
+    assert all(len(set(own.codes)) == len(own.cells) for own in table.column("x").pieces)
+    assert not table.column("x").is_nominal
+
+
 def test_decimals_and_durations_are_quantities():
     seconds = np.arange(N) * 7000.5 - 90_000
     table = table_of(

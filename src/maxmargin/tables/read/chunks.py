@@ -27,6 +27,8 @@ Row: TypeAlias = tuple[int, Sequence[Cell]]
 CHUNK_CELLS = 1 << 17
 #: The fewest rows in a chunk of a wide table, since each column of a chunk has a fixed cost.
 _LEAST_CHUNK_ROWS = 64
+#: This many distinct texts show whether a column is numeric, and so has a say on the decimal mark.
+_PROBE_TEXTS = 100
 #: The words for a total, in English and German.
 _TOTAL_WORDS = ("total", "totals", "sum", "summe", "gesamt", "zwischensumme", "gesamtsumme")
 #: One of those words anywhere in a cell.
@@ -152,8 +154,14 @@ class Chunker:
 
 def _shown_mark(table: Table) -> str | None:
     """Return the decimal mark that most columns show, or None if no cell is decisive."""
-    votes = [_mark_of(column, table.origin) for column in table.columns]
-    return max(".,", key=votes.count) if any(votes) else None
+    shown = [(_mark_of(column), column) for column in table.columns]
+
+    def votes(mark: str) -> Iterator[bool]:
+        return (True for own, column in shown if own == mark and _is_numeric(column, table.origin))
+
+    # Points win a tie, so they are counted only as far as there are commas.
+    commas = sum(votes(","))
+    return "." if any(islice(votes("."), max(commas - 1, 0), None)) else "," if commas else None
 
 
 def _has_points(table: Table) -> bool:
@@ -172,17 +180,21 @@ def _texts(column: Column) -> Iterator[str]:
             yield from (cell for cell in piece.cells if isinstance(cell, str))
 
 
-def _mark_of(column: Column, origin: Origin) -> str | None:
-    """Return the mark of the first cell that only one mark can parse, if the column is numeric."""
+def _mark_of(column: Column) -> str | None:
+    """Return the mark of the first cell that only one mark can parse."""
     for text in _texts(column):
         if "." in text or "," in text:
             marks = [mark for mark in ".," if parse_number(text, mark) is not None]
             if len(marks) == 1:
-                first = islice(_texts(column), 100)
-                sample = [cell for cell in first if not origin.is_missing_number(cell)]
-                is_numeric = 2 * sum(map(looks_numeric, sample)) > len(sample)
-                return marks[0] if is_numeric else None
+                return marks[0]
     return None
+
+
+def _is_numeric(column: Column, origin: Origin) -> bool:
+    """Return whether most of the column's first distinct texts are numbers, unless missing."""
+    first = islice(_texts(column), _PROBE_TEXTS)
+    sample = [cell for cell in first if not origin.is_missing_number(cell)]
+    return 2 * sum(map(looks_numeric, sample)) > len(sample)
 
 
 class _LastRowCheck:

@@ -27,6 +27,8 @@ from maxmargin.tables.table import (
 
 #: About this many cells are read at a time, which bounds the memory.
 _BATCH_CELLS = 1 << 18
+#: A column of strings that takes fewer bytes a row than this is stored as codes of few values.
+_CODE_BYTES = 2
 #: The spelling of a missing value in the name of a Hive partition folder.
 _PARTITION_MISSING = "__HIVE_DEFAULT_PARTITION__"
 #: The patterns that give a type to the value in a folder's name. They match only the spellings that
@@ -165,7 +167,10 @@ class Parquet:
 
     def _batches(self, stream: BinaryIO) -> Iterator[Any]:
         """Yield one file's Arrow record batches, without the columns that cannot be read."""
-        file = self._library.ParquetFile(stream, pre_buffer=False)
+        metadata = self._library.read_metadata(stream)
+        file = self._library.ParquetFile(
+            stream, metadata=metadata, read_dictionary=_repetitive(metadata), pre_buffer=False
+        )
         faulty = {self._keys[at] for at in self.faults}
         wanted = [key for key in file.schema_arrow.names if key not in faulty] if faulty else None
         rows = max(_BATCH_CELLS // max(len(self._keys), 1), LEAST_ROWS)
@@ -207,6 +212,23 @@ def _declared_types(file: Any) -> dict[str, set[DataType | None]]:
         dtype = None if field.name in types else _data_type(field.type)
         types[field.name] = set() if dtype and is_empty(field.name) else {dtype}
     return types
+
+
+def _repetitive(metadata: Any) -> list[str]:
+    """Return the columns of few distinct strings, which are read as codes and never spelled out.
+
+    Any other's dictionary would be copied into every batch.
+    """
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    return [
+        column.path
+        for at, column in enumerate(metadata.schema)
+        if column.logical_type.type == "STRING"
+        and all(
+            group.column(at).total_uncompressed_size < _CODE_BYTES * group.num_rows
+            for group in groups
+        )
+    ]
 
 
 def _pandas_columns(schema: Any) -> dict[str, Any]:
@@ -280,13 +302,22 @@ def _piece(array: Any) -> Piece:
     """Convert an Arrow array to floats where that is exact, and otherwise dictionary-encode it."""
     from pyarrow import types
 
+    def is_text(kind: Any) -> bool:
+        return bool(types.is_string(kind) or types.is_large_string(kind))
+
+    def coded(codes: Any, texts: Any) -> Coded:
+        return Coded(codes.to_numpy(), list(map(as_cell, texts.to_pylist())))
+
     array.validate(full=True)
+    if _is_dictionary(array.type) and is_text(array.type.value_type):
+        used = array.indices.dictionary_encode(null_encoding="encode")
+        return coded(used.indices, array.dictionary.take(used.dictionary))
     array = array.dictionary_decode() if _is_dictionary(array.type) else array
     if types.is_floating(array.type) or types.is_integer(array.type):
         values = array.to_numpy(zero_copy_only=False)
         if numbers := Numbers.exact(values, are_whole=types.is_integer(array.type)):
             return numbers
-    if types.is_string(array.type) or types.is_large_string(array.type):
-        coded = array.dictionary_encode(null_encoding="encode")
-        return Coded(coded.indices.to_numpy(), list(map(as_cell, coded.dictionary.to_pylist())))
+    if is_text(array.type):
+        used = array.dictionary_encode(null_encoding="encode")
+        return coded(used.indices, used.dictionary)
     return Coded.of(map(as_cell, array.to_pylist()))
