@@ -18,6 +18,7 @@ LONG = 2**53
 FRAME = pd.DataFrame(
     {
         "word": ["a", "B ", None, "?", "NA", "new", " c", "gone"],
+        "padded": ["a ", "a", " a", "b ", " NA", "NA ", " ", " gone"],
         "x": [1.5, np.nan, -999, 0, 2, np.inf, 1e308, 3],
         "single": np.float32([0.1, -999.9, 1, 2, 3, 4, 5, 6]),
         "code": [1, 2, LONG, LONG + 1, 3, -999, 1, 1],
@@ -38,6 +39,7 @@ def encoding_of(names, *, automatic, n_unused):
     unused = tuple(f"unused {at}" for at in range(n_unused))
     columns = (
         CategoricalColumn("word", ("", "a", "b", "NA", " c", "gone", *unused)),
+        CategoricalColumn("padded", ("", "a", "a ", "b", " NA", "gone")),
         NumericColumn("x", 1.0, 0.25, 7.0, has_indicator=True),
         NumericColumn("single", 0.0, 3.0, 1.0),
         CategoricalColumn("code", ("1", "2", str(LONG), "-999"), has_indicator=True),
@@ -58,7 +60,7 @@ def outcome(encoding, table):
     return dense(features).tolist(), findings.describe()
 
 
-@pytest.mark.parametrize(("automatic", "n_unused"), [(False, 0), (True, 300)])
+@pytest.mark.parametrize(("automatic", "n_unused"), [(False, 0), (True, 0), (True, 300)])
 @pytest.mark.parametrize("names", [list(FRAME), ["x", "single", "code"], ["count", "code"]])
 def test_columns_read_together_give_what_each_gives_by_itself(names, automatic, n_unused):
     encoding = encoding_of(names, automatic=automatic, n_unused=n_unused)

@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
@@ -107,12 +108,21 @@ class ColumnsInMemory(Sequence[Column]):
         shape = len(positions), self._length
         return np.fromiter(chain.from_iterable(columns), object, math.prod(shape)).reshape(shape)
 
+    @lazy
+    def only_row(self) -> list[Any] | None:
+        """The values of a record or of a pandas frame with one row, and otherwise None."""
+        if isinstance(X := self._X, _Record):
+            return list(X.record.values())
+        if self._length == 1 and is_pandas(X, "DataFrame"):
+            with suppress(AttributeError):  # pandas has changed
+                return _values_in_blocks(X)
+        return None
+
     def _values_of(self, position: int, key: Any) -> Any:
         """Return a column. Strings that were gathered already are not taken from a frame again."""
-        whole = vars(self).get("_whole")
-        if whole is not None and set(map(type, texts := whole[position].tolist())) == {str}:
-            return texts
-        return self._X[key]
+        row, whole = vars(self).get("only_row"), vars(self).get("_whole")
+        gathered = [row[position]] if row else [] if whole is None else whole[position].tolist()
+        return gathered if set(map(type, gathered)) == {str} else self._X[key]
 
     @lazy
     def _used(self) -> Container[int]:
@@ -126,7 +136,7 @@ class ColumnsInMemory(Sequence[Column]):
             return np.fromiter(X.record.values(), object, len(X))[:, None]
         if not isinstance(X, np.ndarray):
             try:
-                X = _values_in_blocks(X)
+                X = _array_of(X)
             except AttributeError:  # pandas has changed, and each column is read by itself
                 return None
         return X if X.dtype.kind in "biufOU" and X.dtype != np.longdouble else None
@@ -140,29 +150,31 @@ class ColumnsInMemory(Sequence[Column]):
         return None
 
 
-def _values_in_blocks(frame: Any) -> np.ndarray:
-    """Return a pandas frame's values with a row for each column. Dates are left as placeholders.
-
-    It reads the frame's blocks, since each public way takes longer than a row's prediction.
-    """
-    blocks = frame._mgr.blocks
-    if all(
-        isinstance(own := block.values, np.ndarray) and own.dtype.kind in "iuf" for block in blocks
-    ):
+def _array_of(frame: Any) -> np.ndarray:
+    """Return a pandas frame's values with a row for each column."""
+    arrays = (block.values for block in frame._mgr.blocks)
+    if all(isinstance(own, np.ndarray) and own.dtype.kind in "iuf" for own in arrays):
         return frame.to_numpy().T
-    in_arrow = sys.modules["pandas"].arrays.ArrowExtensionArray
-    positions, values = [], []
-    for block in blocks:
-        positions += block.mgr_locs.as_array.tolist()
+    return np.fromiter(_values_in_blocks(frame), object, frame.size).reshape(frame.shape[::-1])
+
+
+def _values_in_blocks(frame: Any) -> list[Any]:
+    """Return a pandas frame's values, column after column. Dates are left as placeholders.
+
+    It reads the frame's private blocks. For one row with strings, `iloc[0]` takes three times as
+    long, and `to_numpy` ten times.
+    """
+    manager, in_arrow = frame._mgr, sys.modules["pandas"].arrays.ArrowExtensionArray
+    blocks, length = [], len(frame)
+    for block in manager.blocks:
         if isinstance(own := block.values, in_arrow):
-            values += own.__arrow_array__().to_pylist()
+            blocks.append([own.__arrow_array__().to_pylist()])
         elif own.dtype.kind in "Mm" or (own.ndim == 2 and not isinstance(own, np.ndarray)):
-            values += [...] * own.size
+            blocks.append([[...] * length] * (own.size // length))
         else:
-            values += own.ravel().tolist()
-    whole = np.empty(frame.shape[::-1], object)
-    whole[positions] = np.fromiter(values, object, whole.size).reshape(whole.shape)
-    return whole
+            blocks.append(own.tolist() if own.ndim == 2 else [own.tolist()])
+    places = zip(manager.blknos.tolist(), manager.blklocs.tolist(), strict=True)
+    return [value for block, column in places for value in blocks[block][column]]
 
 
 class _Record(Mapping[Any, list[Any]]):
@@ -179,6 +191,16 @@ class _Record(Mapping[Any, list[Any]]):
 
     def __len__(self) -> int:
         return len(self.record)
+
+
+def plain_number(value: Any, missing: Sequence[float]) -> float:
+    """Return what `ColumnsInMemory.numbers` does for one value."""
+    try:
+        is_plain = type(value) in _NUMBERS or type(value) in _TRUTHS
+        number = math.nan if value is None else float(value) if is_plain else math.inf
+    except OverflowError:  # of an integer
+        return math.inf
+    return math.inf if missing and np.isclose(number, missing, *_HALF_PRECISION).any() else number
 
 
 def plain_text(value: Any) -> str | None:

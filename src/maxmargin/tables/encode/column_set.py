@@ -2,9 +2,11 @@
 
 The numeric columns are scaled as one array. In memory, plain numbers and known categories are also
 read as one array, and only a column that has some other value is converted and parsed by itself.
+A single row is encoded value by value, since NumPy's calls would take longer than its prediction.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,13 +23,17 @@ from maxmargin.tables.encode.columns import (
     Findings,
     NumericColumn,
 )
-from maxmargin.tables.frames import ColumnsInMemory, plain_text
+from maxmargin.tables.frames import ColumnsInMemory, plain_number, plain_text
 from maxmargin.tables.table import Table
 
 #: Some features' numbers, and their values with a row for each feature and a column for each of the
 #: table's rows. The numbers are a vector, or have that shape too if they differ from row to row.
 #: The values may be sparse, and the features are then consecutive.
 Block = tuple[Indices, Data]
+#: With more columns than this, arrays are quicker even for a single row.
+_MOST_BY_VALUE = 128
+#: The finding for missing numbers.
+_FILLED = "Filled missing values in {} with the median"
 
 
 class ColumnSet:
@@ -68,36 +74,62 @@ class ColumnSet:
 
     def encode(self, table: Table, findings: Findings) -> Data:
         """Return the features, as a dense or CSR matrix."""
+        is_narrow = len(self._columns) <= _MOST_BY_VALUE and not self._is_sparse
+        if is_narrow and isinstance(own := table.columns, ColumnsInMemory) and own.only_row:
+            return self._encode_row(own.only_row, table, findings)[None]
         shape, blocks = (len(table), self._starts[-1]), self._blocks(table, findings)
         return _sparse_matrix(blocks, shape) if self._is_sparse else _dense_matrix(blocks, shape)
 
+    def _alone(self, table: Table, at: int) -> Table:
+        """Return the table of the one column that encoder `at` reads."""
+        own = table.only(self.positions(table)[at])
+        return as_in_text(own) if self._automatic else own
+
+    def _encode_row(self, row: list[Any], table: Table, findings: Findings) -> Floats:
+        """Return the features of a table's only row, given its values."""
+        starts, missing = self._starts.tolist(), table.origin.missing_numbers
+        features, spellings = np.zeros(starts[-1]), self._spellings
+        for at, position in enumerate(self.positions(table).tolist()):
+            column, value, start = self._columns[at], row[position], starts[at]
+            if at in spellings:
+                if (place := _category(spellings[at], value)) < 0:
+                    place = column.places(self._alone(table, at), findings).item()
+                if place >= 0:
+                    features[start + place] = 1.0
+            elif isinstance(column, NumericColumn):
+                if math.isinf(number := plain_number(value, missing)):
+                    number = self._alone(table, at).numbers(column.name).item()
+                if math.isnan(number):
+                    findings.add(_FILLED, 1, column=column.name)
+                    number, features[start + 1 : starts[at + 1]] = column.fill, 1.0
+                features[start] = scaled = (number - column.center) / column.scale
+                if math.isinf(scaled):
+                    raise self._alone(table, at).error(0, column.name, TOO_LARGE)
+            else:
+                encoded = column.encode(self._alone(table, at), findings)
+                features[start : starts[at + 1]] = dense(encoded)[0]
+        return features
+
     def _blocks(self, table: Table, findings: Findings) -> Iterator[Block]:
         """Yield blocks that hold all features but zeros. Findings are recorded in column order."""
-        positions, n_missing = self.positions(table), dict[int, int]()
-
-        def alone(at: int) -> Table:
-            own = table.only(positions[at])
-            return as_in_text(own) if self._automatic else own
-
+        n_missing: dict[int, int] = {}
         step = CELLS_AT_ONCE // max(len(table), 1) + 1
         for start in range(0, len(self._numeric), step):
-            yield from self._numbers(table, slice(start, start + step), alone, n_missing)
+            yield from self._numbers(table, slice(start, start + step), n_missing)
         places, unmatched = self._known_categories(table)
         for at in sorted([*n_missing, *unmatched, *self._others]):
             column = self._columns[at]
             if at in n_missing:
-                finding = "Filled missing values in {} with the median"
-                findings.add(finding, n_missing[at], column=column.name)
+                findings.add(_FILLED, n_missing[at], column=column.name)
             elif at in unmatched:
-                places[unmatched[at]] = column.places(alone(at), findings)
+                places[unmatched[at]] = column.places(self._alone(table, at), findings)
             else:
-                yield np.arange(*self._starts[at : at + 2]), column.encode(alone(at), findings).T
+                encoded = column.encode(self._alone(table, at), findings)
+                yield np.arange(*self._starts[at : at + 2]), encoded.T
         if len(places):
             yield self._category_starts + np.maximum(places, 0), places >= 0
 
-    def _numbers(
-        self, table: Table, part: slice, alone: Callable[[int], Table], n_missing: dict[int, int]
-    ) -> Iterator[Block]:
+    def _numbers(self, table: Table, part: slice, n_missing: dict[int, int]) -> Iterator[Block]:
         """Yield the features of a part of the numeric columns, and count their missing values."""
         own, values = self._numeric[part], None
         if isinstance(table.columns, ColumnsInMemory):
@@ -105,7 +137,7 @@ class ColumnSet:
         values = np.full((len(own), len(table)), np.inf) if values is None else values
         if np.count_nonzero(np.isfinite(values)) < values.size:
             for row in np.flatnonzero(np.isinf(values).any(axis=1)).tolist():
-                values[row] = alone(own[row]).numbers(self._columns[own[row]].name)
+                values[row] = self._alone(table, own[row]).numbers(self._columns[own[row]].name)
             is_missing = np.isnan(values)
             np.copyto(values, self._fills[part], where=is_missing)
             has_missing = (counts := is_missing.sum(axis=1)) > 0
@@ -119,7 +151,8 @@ class ColumnSet:
             values /= self._scales[part]
         if np.count_nonzero(overflowed := np.isinf(values)):
             row, line = divmod(int(overflowed.argmax()), len(table))
-            raise alone(own[row]).error(line, self._columns[own[row]].name, TOO_LARGE)
+            name = self._columns[own[row]].name
+            raise self._alone(table, own[row]).error(line, name, TOO_LARGE)
         yield self._starts[own], values
 
     def _known_categories(self, table: Table) -> tuple[Indices, dict[int, int]]:
@@ -135,8 +168,8 @@ class ColumnSet:
             places: Indices = np.empty((len(own), len(table)), np.intp)
             return places, {at: row for row, at in enumerate(own.tolist())}
         found = [
-            known.get(value if type(value) is str else plain_text(value), -1)
-            for known, row in zip(self._spellings, values.tolist(), strict=True)
+            _category(known, value)
+            for known, row in zip(self._spellings.values(), values.tolist(), strict=True)
             for value in row
         ]
         places = np.array(found).reshape(values.shape)
@@ -144,10 +177,13 @@ class ColumnSet:
         return places, {int(own[row]): row for row in unmatched}
 
     @lazy
-    def _spellings(self) -> list[dict[str | None, int]]:
-        return [
-            self._columns[at].plain_spellings(self._missing) for at in self._categorical.tolist()
-        ]
+    def _spellings(self) -> dict[int, dict[str | None, int]]:
+        """The category of each plain spelling, by the index of its column."""
+        own = self._categorical.tolist()
+        return {
+            at: self._columns[at].plain_spellings(self._missing, stripped=self._automatic)
+            for at in own
+        }
 
     @lazy
     def _category_starts(self) -> Indices:
@@ -168,6 +204,13 @@ class ColumnSet:
                     f"{quote(column.name)}, which the model tells apart"
                 )
         return np.array(list(owners))
+
+
+def _category(spellings: dict[str | None, int], value: Any) -> int:
+    """Return the category of a value with a plain spelling, whatever spaces surround it, or -1."""
+    if type(value) is not str:
+        return spellings.get(plain_text(value), -1)
+    return spellings[value] if value in spellings else spellings.get(value.strip(), -1)
 
 
 def _dense_matrix(blocks: Iterator[Block], shape: tuple[int, int]) -> Floats:

@@ -237,17 +237,18 @@ class CategoricalColumn:
             places[is_unseen] = len(self.categories)
         return places
 
-    def plain_spellings(self, missing: Collection[str]) -> dict[str | None, int]:
+    def plain_spellings(self, missing: Collection[str], *, stripped: bool) -> dict[str | None, int]:
         """Return the texts for which `places` gives one category, whatever their column's type.
 
-        `missing` has the further spellings of a missing value.
+        `missing` has the further spellings of a missing value. `stripped` says that the cells will
+        have lost the spaces around them.
         """
         numbers = {cells.parse_number(text, ".") for text in missing} - {None}
         spellings: dict[str | None, int] = {
             text: at
             for at, text in enumerate(self.categories)
-            if text == text.strip()
-            and not (text in cells.MISSING or text in missing)
+            if not (stripped and text != text.strip())
+            and not (text.strip() in cells.MISSING or text in missing)
             and not (numbers and cells.parse_number(text, ".") in numbers)
         }
         if "" in self.categories:
