@@ -102,9 +102,9 @@ def bundle_of(model: BaseEstimator | EncodedModel) -> Bundle:
             inner = replace(inner, automatic=record_of(model, own))
         return replace(inner, encoding=encoding_of(model), reference=reference_of(model))
     check_is_fitted(model)
-    name, kind = next(each for each in ESTIMATORS.items() if isinstance(model, each[1]))
+    name = next(name for name, kind in ESTIMATORS.items() if isinstance(model, kind))
     spec = EstimatorSpec(
-        name, {each: getattr(model, each) for each in sorted(_parameter_names(kind))}
+        name, {each: getattr(model, each) for each in sorted(_parameter_names(name))}
     )
     if isinstance(model, SVMEstimator):
         return Bundle(spec.but(**spec_of(model).parameters), model_of(model))
@@ -122,7 +122,7 @@ def estimator_of(bundle: Bundle) -> BaseEstimator | TableModel:
         return _automatic_estimator_of(bundle)
     kind, fitted = ESTIMATORS[bundle.spec.name], bundle.fitted
     if not issubclass(kind, SVMEstimator):
-        require_known(bundle.spec.parameters, _parameter_names(kind))
+        require_known(bundle.spec.parameters, _parameter_names(bundle.spec.name))
     estimator = kind(**bundle.spec.parameters)
     if isinstance(fitted, Search):
         check_parameters(estimator)
@@ -151,8 +151,8 @@ def _automatic_estimator_of(bundle: Bundle) -> AutomaticEstimator:
 
 
 @cache
-def _parameter_names(kind: type) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind).parameters)
+def _parameter_names(name: str) -> tuple[str, ...]:
+    return tuple(inspect.signature(ESTIMATORS[name]).parameters)
 
 
 def scalers_among(wrapped: Unwrapped) -> Scalers:
