@@ -20,6 +20,7 @@ import maxmargin
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.model import expansion
 from maxmargin.tiles import native as native_tiles
+from maxmargin.training import plan
 from tests import clusters, extended, oracle
 from tests.backends.torch.places import device_for, force_device_blocks
 from tests.problems import KERNEL_ESTIMATORS, force_blocks, force_general, scores
@@ -230,6 +231,10 @@ def fit(case, stack):
         force_device_blocks(patch)
     # An honest stop is as good a test of the certificate, and keeps the hunt quick.
     limit = (10 if case.path == "interpreted" else 200) * len(case.y)
+    if (case.name, case.family, case.path) == ("OneClassSVM", "linear", "cached"):
+        patch.setattr(plan, "_LEAST_PROJECTED", 0)
+        patch.setattr(plan, "_MOST_LIGHT_VALUES", 0)
+        limit = -1  # a limit rules the projection out
     model = getattr(maxmargin, case.name)(**case.params, device=device, max_iter=limit, n_jobs=1)
     arrays = given(case, case.X), case.y, case.weight
     if case.path == "cluster":

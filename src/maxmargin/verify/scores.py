@@ -40,7 +40,7 @@ class KernelScores:
         is_small = len(support) * coefficients.shape[1] <= _MOST_DENSE_COEFFICIENTS
         self._support, self._coefficients = (
             support,
-            dense(coefficients) if is_small else coefficients,
+            coefficients.toarray("F") if is_small else coefficients,
         )
         # A user's function may not be thread-safe, and BLAS is left unrestricted for it.
         self._is_native = Program(lowered(kernel)).is_native

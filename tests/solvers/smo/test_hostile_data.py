@@ -113,6 +113,7 @@ def test_a_newton_step_keeps_the_sum_on_a_kernel_of_1e223():
         pytest.param(5015188, id="huge targets hide a model that is worse than a constant"),
         pytest.param(6002151, id="the last digit of a sum beside fill values"),
         pytest.param(6016752, id="certify at an offset of 1e12"),
+        pytest.param(10400111, id="certify with a tube of 1e12"),
     ],
 )
 def test_a_problem_that_once_showed_a_fault(seed):
