@@ -8,6 +8,7 @@
 #include "common/threads.hpp"
 #include "engine/tiles/boxes.hpp"
 #include "engine/tiles/inverted_index.hpp"
+#include "engine/tiles/transpose.hpp"
 
 namespace maxmargin {
 
@@ -287,12 +288,41 @@ struct Targets {
         term.level_bases[at] =
             table.primitive == Primitive::kDot ? lost : level_norm(table, row) - 2 * lost;
       } else {
-        constexpr Index strip = kStrip<T>;
-        table.read(row, term.strips.data() + at / strip * strip * table.width + at % strip, strip);
+        if ((i + 1) % kLanes<T> == 0) transpose_rows(table, term, part, i, at);
         term.bases[at] = table.base(row);
       }
     }
     if (table.has_rare()) term.rare[c].build(table, part);
+  }
+
+  // Writes one vector's worth of rows, up to part[last], as the targets up to `at`.
+  void transpose_rows(const Table& table, Term& term, std::span<const Index> part, Index last,
+                      Index at) const {
+    constexpr int lanes = kLanes<T>;
+    constexpr Index strip = kStrip<T>;
+    const Index width = table.width;
+    const double *x[lanes], *center = table.center;
+    for (int i = 0; i < lanes; ++i)
+      x[i] = table.dense + part[min<Index>(last + 1 - lanes + i, part.size() - 1)] * width;
+    T* to = term.strips.data() + at / strip * strip * width + (at + 1 - lanes) % strip;
+    Index k = 0;
+    for (; k + lanes <= width; k += lanes) {
+      Vec<T> square[lanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < lanes; ++i) square[i] = difference(x[i] + k, center + k);
+      transpose<T>(square);
+#pragma GCC unroll 16
+      for (int j = 0; j < lanes; ++j) store(to + (k + j) * strip, square[j]);
+    }
+    for (; k < width; ++k)
+      for (int i = 0; i < lanes; ++i) to[k * strip + i] = x[i][k] - center[k];
+  }
+
+  // Returns a − b, rounded to T.
+  [[gnu::always_inline]] static Vec<T> difference(const double* a, const double* b) {
+    typedef double Wide __attribute__((vector_size(8 * kLanes<T>), aligned(8)));
+    return __builtin_convertvector(
+        *reinterpret_cast<const Wide*>(a) - *reinterpret_cast<const Wide*>(b), Vec<T>);
   }
 
   // The next two write a row as target `at`. The first target of a panel clears it.

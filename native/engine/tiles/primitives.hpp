@@ -35,7 +35,7 @@ class Prefetcher {
 
   // Not a pointer, since it may run past the end of the strips.
   std::uintptr_t address_;
-  const int stride_;
+  int stride_;
 };
 
 // One term's tile. `compute` chooses the loop that suits the table's layout.
@@ -88,62 +88,94 @@ struct TermTile {
   // crosses all of it. A wide one is taken one run of features and one strip at a time.
   template <Primitive primitive>
   void dense_sums() const {
-    const Index width = table.width;
+    const Index width = table.width, rows = round_up(batch.count, kGroup);
     if (width <= kWidestNarrow)
-      return for_each_group([&]<int group>(int g) { add_run<primitive, group>(g, 0, panel, 0); });
+      return for_each_group([&]<int group>(int g) { cross_panel<primitive, group>(g); });
+    const T* x[kBatch];
+    for (int s = 0; s < rows; ++s) {
+      x[s] = source.dense.data() + batch[s] * width;
+      for (Index t = 0; t < panel; t += lanes)
+        store(out + s * panel + t, load(&target.bases[first_target + t]) + source.bases[batch[s]]);
+    }
     const T* strips = target.strips.data() + first_target * width;
-    for (Index run = 0; run < width; run += kFeatureRun)
+    for (Index run = 0; run < width; run += kFeatureRun) {
+      const Index length = min(kFeatureRun, width - run);
       for (Index t = 0; t < panel; t += kStrip<T>) {
-        const Index next = t + kStrip<T> < panel       ? (t + kStrip<T>)*width + run * kStrip<T>
-                           : run + kFeatureRun < width ? (run + kFeatureRun) * kStrip<T>
-                                                       : panel * width;
+        const Index here = t * width + run * kStrip<T>;
+        const Index next = t + kStrip<T> < panel  ? here + kStrip<T> * width
+                           : run + length < width ? (run + length) * kStrip<T>
+                                                  : panel * width;
         Prefetcher ahead(strips + next, batch.count);
-        for_each_group(
-            [&]<int group>(int g) { add_run<primitive, group>(g, t, t + kStrip<T>, run, ahead); });
+        // Each strip of a panel prefetches its part of the sources' next run.
+        constexpr Index part = kFeatureRun * kStrip<T> / kPanel<T>, line = 64 / sizeof(T);
+        const Index later = min(length + t / kStrip<T> * part, width - run);
+        for_each_group([&]<int group>(int g) {
+          for (int s = g; s < g + group; ++s)
+            for (Index k = 0; k < part; k += line) __builtin_prefetch(x[s] + later + k);
+          add_run<primitive, group>(x + g, strips + here, length, out + g * panel + t, ahead);
+        });
       }
+      for (int s = 0; s < rows; ++s) x[s] += length;
+    }
   }
 
-  // Adds one run of features to the sums of `group` sources from g, and of the targets from `begin`
-  // to `end`. `ahead` is a prefetcher or nothing. Inlined, its loop would run out of registers.
+  // Adds to `sums` the summands of `length` features, between the sources at `x` and one strip.
+  // `ahead` is a prefetcher or nothing.
   template <Primitive primitive, int group>
-  [[gnu::noinline]] void add_run(int g, Index begin, Index end, Index run, auto&... ahead) const {
-    constexpr bool is_whole = sizeof...(ahead) == 0;
-    const Index width = table.width, length = min(kFeatureRun, width - run), stride = panel;
-    const bool is_first = is_whole || run == 0;
+  [[gnu::always_inline]] static void add_summands(const T* const* x, const T* strip, Index length,
+                                                  Vec<T> (&sums)[group][2], auto&... ahead) {
+#pragma GCC unroll 2
+    for (Index k = 0; k < length; ++k, strip += kStrip<T>) {
+      (ahead.step(), ...);
+      const Vec<T> y0 = load(strip), y1 = load(strip + lanes);
+#pragma GCC unroll 6
+      for (int s = 0; s < group; ++s) {
+        sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
+        sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
+      }
+    }
+  }
+
+  // Adds one run of features to the sums at `to`, of a group of sources and one strip. Inlined, its
+  // loop would run out of registers.
+  template <Primitive primitive, int group>
+  [[gnu::noinline]] void add_run(const T* const* x, const T* strip, Index length, T* to,
+                                 Prefetcher& ahead) const {
+    Vec<T> sums[group][2] = {};
+    Prefetcher in_register = ahead;
+    add_summands<primitive, group>(x, strip, length, sums, in_register);
+    ahead = in_register;
+    const Index stride = panel;
+#pragma GCC unroll 6
+    for (int s = 0; s < group; ++s, to += stride) {
+      store(to, sums[s][0] + load(to));
+      store(to + lanes, sums[s][1] + load(to + lanes));
+    }
+  }
+
+  // Computes the term for `group` sources from g, and all the strips of a narrow panel.
+  template <Primitive primitive, int group>
+  [[gnu::noinline]] void cross_panel(int g) const {
+    const Index width = table.width, stride = panel;
     const T* x[group];
     T own[group];
 #pragma GCC unroll 6
     for (int s = 0; s < group; ++s) {
-      x[s] = source.dense.data() + batch[g + s] * width + run;
-      own[s] = is_first ? source.bases[batch[g + s]] : 0;
-      // Each strip of a panel prefetches its part of the sources' next run.
-      constexpr Index part = kFeatureRun * kStrip<T> / kPanel<T>, line = 64 / sizeof(T);
-      if (!is_whole && run + kFeatureRun < width)
-        for (Index k = 0; k < part; k += line)
-          __builtin_prefetch(x[s] + min(kFeatureRun + begin / kStrip<T> * part + k, width - run));
+      x[s] = source.dense.data() + batch[g + s] * width;
+      own[s] = source.bases[batch[g + s]];
     }
-    const T* strip = target.strips.data() + (first_target + begin) * width + run * kStrip<T>;
-    const T* bases = target.bases.data() + first_target + begin;
-    T* to = out + g * stride + begin;
-    for (T* const last = to + (end - begin); to < last; to += kStrip<T>, bases += kStrip<T>) {
+    const T* strips = target.strips.data() + first_target * width;
+    const T* bases = target.bases.data() + first_target;
+    T* to = out + g * stride;
+    for (Index t = 0; t < stride; t += kStrip<T>) {
       Vec<T> sums[group][2] = {};
-      for (Index k = 0; k < length; ++k, strip += kStrip<T>) {
-        (ahead.step(), ...);
-        const Vec<T> y0 = load(strip), y1 = load(strip + lanes);
-#pragma GCC unroll 6
-        for (int s = 0; s < group; ++s) {
-          sums[s][0] += summand<primitive>(splat(x[s][k]), y0);
-          sums[s][1] += summand<primitive>(splat(x[s][k]), y1);
-        }
-      }
+      add_summands<primitive, group>(x, strips + t * width, width, sums);
 #pragma GCC unroll 2
       for (int v = 0; v < 2; ++v) {
-        const Vec<T> base = load(bases + v * lanes);
+        const Vec<T> base = load(bases + t + v * lanes);
 #pragma GCC unroll 6
-        for (int s = 0; s < group; ++s) {
-          T* at = to + s * stride + v * lanes;
-          store(at, sums[s][v] + (is_first ? base + own[s] : load(at)));
-        }
+        for (int s = 0; s < group; ++s)
+          store(to + s * stride + t + v * lanes, sums[s][v] + (base + own[s]));
       }
     }
   }

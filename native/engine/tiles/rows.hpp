@@ -127,11 +127,11 @@ struct Table {
     __builtin_prefetch(row + bytes - 1);
   }
 
-  // Writes a row's dense columns, less the center, `stride` apart.
+  // Writes a row's dense columns, less the center.
   template <class T>
-  void read(Index row, T* __restrict out, Index stride = 1) const {
+  void read(Index row, T* __restrict out) const {
     const double* from = dense + row * width;
-    for (Index k = 0; k < width; ++k) out[k * stride] = from[k] - center[k];
+    for (Index k = 0; k < width; ++k) out[k] = from[k] - center[k];
   }
 
   // Calls visit(column, value less the center) for each dense column of a row where that is not 0.
