@@ -230,16 +230,19 @@ def test_skipped_tiles_are_counted_in_the_bound(precision):
     assert (np.abs(values - expected) <= bound + 1e-13 * expected).all()
 
 
-@pytest.mark.parametrize("rate", [2.0, 400.0])
-def test_the_symmetric_product_computes_half_of_the_values(rate):
+@pytest.mark.parametrize(
+    ("size", "width", "rate"), [(2700, 2, 2.0), (2700, 2, 400.0), (700, 1500, 0.01)]
+)
+def test_the_symmetric_product_computes_half_of_the_values(size, width, rate):
     random = np.random.default_rng(0)
-    X, amounts = np.sort(random.random((2700, 2)), axis=0), random.normal(size=2700)
+    X, amounts = np.sort(random.random((size, width)), axis=0), random.normal(size=size)
     tiles = bind(decay(DISTANCE, rate), X, 1).float64()
     values, _, count = tiles.symmetric_product(
-        np.arange(2700), amounts, 2, skip=True, proceed=lambda: True
+        np.arange(size), amounts, 2, skip=True, proceed=lambda: True
     )
-    assert_allclose(values, np.exp(-rate * squared(X, X)) @ amounts, rtol=0, atol=1e-10)
-    assert count < 0.6 * 2700**2
+    expected = np.exp(-rate * cdist(X, X, "sqeuclidean")) @ amounts
+    assert_allclose(values, expected, rtol=0, atol=1e-10)
+    assert count < 0.6 * size**2
 
 
 def test_float32_is_refused_where_it_would_cancel():

@@ -25,7 +25,7 @@ struct BatchKernel {
   const Index* places;
   const double* diagonal;
   // What the problems share if they are class pairs, or null.
-  ClassCache* classes;
+  ClassCache<double>* classes;
 
   // Returns whether a problem of this size repays more than one thread.
   bool is_worth_threads(Index size) const {

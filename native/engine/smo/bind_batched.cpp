@@ -37,8 +37,8 @@ struct BatchedSolver {
                                 Grid upper, Array<double, 2> beta, Array<double, 2> residual,
                                 Grid violations, Indices most_steps, Array<double, 3> results,
                                 double violation_fraction, double tol, double relative_gap,
-                                bool is_shifted, ClassCache* classes, Index begin, double seconds,
-                                int threads) {
+                                bool is_shifted, ClassCache<double>* classes, Index begin,
+                                double seconds, int threads) {
     const Index count = Index(edges.size()) - 1, variants = violations.shape(0);
     const Span all_rows = checked(rows, diagonal.size());
     const Kind kind = kind_named(kind_name);
@@ -105,16 +105,6 @@ struct BatchedSolver {
 }  // namespace
 
 void bind_batch(nb::module_& module) {
-  nb::class_<ClassCache>(module, "ClassCache")
-      .def(
-          "__init__",
-          [](ClassCache* self, const OwnedRows& kernel, Indices edges, Indices rows, double bytes) {
-            require(edges.size() > 1 && are_starts(edges, rows.size()) && bytes >= 0,
-                    "the classes' arrays do not match");
-            new (self) ClassCache(kernel, {edges.data(), edges.size()},
-                                  checked(rows, kernel.size()), bytes);
-          },
-          "kernel"_a, "edges"_a, "rows"_a, "bytes"_a, nb::keep_alive<1, 2>());
   nb::class_<BatchedSolver>(module, "BatchedSolver")
       .def(
           "__init__",

@@ -1,16 +1,19 @@
-// What the class pairs of a batch share, between threads too: each class's packed rows, and the
+// What the class pairs of a fit share, between threads too: each class's packed rows, and the
 // kernel values within each class.
 //
 // A pair's matrix is [[A, B], [Bᵀ, D]]. A and D lie within one class, and serve every pair of that
 // class. A value has the same bits whoever computes it, so the order of the pairs does not matter.
 #pragma once
 
+#include <deque>
 #include <optional>
+#include <shared_mutex>
 
-#include "engine/tiles/tiles.hpp"
+#include "engine/smo/kernel_cache.hpp"
 
 namespace maxmargin {
 
+template <class T>
 class ClassCache {
  public:
   using Span = std::span<const Index>;
@@ -18,19 +21,22 @@ class ClassCache {
   using Pair = std::array<Index, 2>;
 
   // Class c has the rows from edges[c] to edges[c + 1]. Values are kept as they are first computed,
-  // until they fill `bytes`.
+  // and the oldest go once they fill `bytes`.
   ClassCache(const Rows& kernel, Span edges, Span rows, double bytes)
       : kernel_(kernel),
         classes_(edges.size() - 1),
         class_of_(kernel.size()),
-        kept_(kernel.size()) {
-    double values = 0;
+        kept_(kernel.size()),
+        room_(bytes / sizeof(T)) {
+    Index values = 0, longest = 0;
     for (std::size_t c = 0; c < classes_.size(); ++c) {
       classes_[c].rows.assign(rows.begin() + edges[c], rows.begin() + edges[c + 1]);
       for (Index row : classes_[c].rows) class_of_[row] = c;
-      values += double(size_of(c)) * size_of(c);
+      values += size_of(c) * size_of(c);
+      longest = max(longest, size_of(c));
     }
-    storage_.resize(min(values, bytes / sizeof(double)));
+    block_size_ =
+        max(longest, Index(min<double>(room_, min<Index>(values, kBlockBytes / sizeof(T)))));
   }
 
   const Rows& kernel() const { return kernel_; }
@@ -56,15 +62,22 @@ class ClassCache {
 
   // Writes the pair's whole matrix, and computes B once for both of its places. Returns how many
   // values it computed.
-  Index store_pair_gram(Pair pair, int threads, double* out, Index stride) {
+  Index store_pair_gram(Pair pair, int threads, T* out, Index stride) {
     const Span first = classes_[pair[0]].rows, second = classes_[pair[1]].rows;
     const Index split = first.size();
-    double* const below = out + split * stride;
+    T* const below = out + split * stride;
     Index computed =
         store_pair_rows(pair, first, threads, [&](Index s) { return out + s * stride; });
     transpose(out + split, split, second.size(), stride, below);
     return computed + store_against(pair[1], second, threads,
                                     [&](Index s) { return below + s * stride + split; });
+  }
+
+  // Leaves this many more values' memory to the pairs' own caches, or takes it back if negative.
+  void reserve(Index values) {
+    std::unique_lock lock(keeping_);
+    room_ -= values;
+    evict(0);
   }
 
   // Records how many of a solved pair's rows are support vectors.
@@ -80,16 +93,19 @@ class ClassCache {
   // With this fraction of support vectors, rows on demand cost as much as the whole matrix.
   static constexpr double kMostlySupport = 0.4;
 
+  // Values are stored and evicted in blocks of a huge page.
+  static constexpr Index kBlockBytes = 2 << 20;
+
   struct Class {
     std::vector<Index> rows;
     std::mutex packing;
-    std::optional<Targets<double>> targets;
+    std::optional<Targets<T>> targets;
   };
 
-  // A row's values within its class. The thread that claims it writes them, and then sets `values`.
-  struct Kept {
-    std::atomic<bool> is_claimed = false;
-    std::atomic<const double*> values = nullptr;
+  struct Block {
+    Buffer<T> values;
+    Index used = 0;
+    std::vector<Index> rows = {};
   };
 
   // Returns whether a term may round differently for (x, y) and (y, x). See cancellation.hpp.
@@ -98,19 +114,9 @@ class ClassCache {
                                   table.primitive != Primitive::kExpandedDistance);
   }
 
-  // Writes the transpose of a block, one cache line of its columns at a time.
-  static void transpose(const double* from, Index rows, Index columns, Index stride, double* to) {
-    constexpr Index kLine = 8;
-    for (Index left = 0; left < columns; left += kLine)
-      for (Index top = 0; top < rows; top += kLine)
-        for (Index j = left; j < min(left + kLine, columns); ++j)
-          for (Index i = top, end = min(top + kLine, rows); i < end; ++i)
-            to[j * stride + i] = from[i * stride + j];
-  }
-
   Index size_of(Index c) const { return classes_[c].rows.size(); }
 
-  const Targets<double>& targets_of(Index c, int threads) {
+  const Targets<T>& targets_of(Index c, int threads) {
     Class& own = classes_[c];
     std::lock_guard lock(own.packing);
     if (!own.targets) own.targets.emplace(kernel_, own.rows, kInfinity, threads);
@@ -122,42 +128,103 @@ class ClassCache {
   Index store_against(Index c, Span chosen, int threads, RowOf row_of) {
     const Index size = size_of(c);
     std::vector<Index> due;
-    std::vector<double*> places;
+    std::vector<T*> places;
     due.reserve(chosen.size()), places.reserve(chosen.size());
+    std::shared_lock reading(keeping_);
     for (std::size_t s = 0; s < chosen.size(); ++s) {
       const Index row = chosen[s];
-      if (const double* values = class_of_[row] == c ? kept_[row].values.load() : nullptr)
-        std::copy_n(values, size, row_of(s));
+      if (class_of_[row] == c && kept_[row])
+        std::copy_n(kept_[row], size, row_of(s));
       else
         due.push_back(row), places.push_back(row_of(s));
     }
+    reading.unlock();
     if (due.empty()) return 0;
-    store_rows(Sources<double>(kernel_, due, threads), targets_of(c, threads), threads,
+    store_rows(Sources<T>(kernel_, due, threads), targets_of(c, threads), threads,
                [&](Index s) { return places[s]; });
     for (std::size_t s = 0; s < due.size(); ++s)
-      if (class_of_[due[s]] == c) keep(kept_[due[s]], places[s], size);
+      if (class_of_[due[s]] == c) keep(due[s], places[s], size);
     return due.size() * size;
   }
 
-  // Keeps a copy of a row's values, unless another thread does or there is no room.
-  void keep(Kept& kept, const double* values, Index size) {
-    if (kept.is_claimed.exchange(true)) return;
-    const Index at = used_.fetch_add(size);
-    if (at + size > Index(storage_.size())) return;
-    std::copy_n(values, size, &storage_[at]);
-    kept.values = &storage_[at];
+  // Keeps a copy of a row's values, unless another thread did or there is no room.
+  void keep(Index row, const T* values, Index size) {
+    std::unique_lock lock(keeping_);
+    if (kept_[row]) return;
+    if (blocks_.empty() || blocks_.back().used + size > block_size_) {
+      if (!evict(block_size_)) return;
+      blocks_.push_back({Buffer<T>(block_size_)});
+    }
+    Block& block = blocks_.back();
+    T* const to = block.values.data() + std::exchange(block.used, block.used + size);
+    std::copy_n(values, size, to);
+    block.rows.push_back(row);
+    kept_[row] = to;
+  }
+
+  // Drops the oldest blocks until this many more values fit, and returns whether they do.
+  bool evict(Index values) {
+    const auto fits = [&] { return Index(blocks_.size()) * block_size_ + values <= room_; };
+    for (; !blocks_.empty() && !fits(); blocks_.pop_front())
+      for (Index row : blocks_.front().rows) kept_[row] = nullptr;
+    return fits();
   }
 
   const Rows& kernel_;
   std::vector<Class> classes_;
-  // These two have an entry for each of the kernel's rows.
+  // The class of each of the kernel's rows.
   std::vector<Index> class_of_;
-  std::vector<Kept> kept_;
-  // Filled from the front, so that memory is touched only as it is needed.
-  Buffer<double> storage_;
-  std::atomic<Index> used_ = 0;
+  Index block_size_;
+  // It guards the next three.
+  std::shared_mutex keeping_;
+  // Each row's values within its class, or null.
+  std::vector<const T*> kept_;
+  std::deque<Block> blocks_;
+  // How many values the blocks may hold.
+  double room_;
   // The support vectors so far, beyond the fraction `kMostlySupport` of the rows.
   std::atomic<Index> surplus_ = 0;
+};
+
+// The kernel cache of one large pair. The class cache fills it, and gives up the memory that it
+// uses.
+template <class T>
+class PairCache : public RowCache<T> {
+ public:
+  using Span = std::span<const Index>;
+
+  // It counts no value that was copied from the class cache.
+  Index values_computed = 0;
+
+  PairCache(T* storage, Index capacity, std::vector<double> diagonal, ClassCache<T>& classes,
+            Span rows, int threads)
+      : RowCache<T>(storage, capacity, std::move(diagonal), kGroup,
+                    [this](Span wanted, Span slots) { fill(wanted, slots); }),
+        storage_(storage),
+        classes_(classes),
+        rows_(rows.begin(), rows.end()),
+        pair_(classes.pair_of(rows).value()),
+        threads_(threads) {}
+  PairCache(const PairCache&) = delete;
+  ~PairCache() { classes_.reserve(-reserved_); }
+
+ private:
+  void fill(Span wanted, Span slots) {
+    const Index stride = round_up(rows_.size(), kRowPadding);
+    const Index used = max(reserved_, (std::ranges::max(slots) + 1) * stride);
+    classes_.reserve(used - std::exchange(reserved_, used));
+    std::vector<Index> chosen;
+    for (Index variable : wanted) chosen.push_back(rows_[variable]);
+    values_computed += classes_.store_pair_rows(
+        pair_, chosen, threads_, [&](Index s) { return storage_ + slots[s] * stride; });
+  }
+
+  T* const storage_;
+  ClassCache<T>& classes_;
+  const std::vector<Index> rows_;
+  const typename ClassCache<T>::Pair pair_;
+  const int threads_;
+  Index reserved_ = 0;
 };
 
 }  // namespace maxmargin

@@ -1,6 +1,6 @@
 // Python bindings for the kernel tiles and the kernel cache. What depends on the precision lives in
 // the submodules float32 and float64.
-#include "engine/smo/kernel_cache.hpp"
+#include "engine/smo/class_cache.hpp"
 #include "engine/tiles/owned_rows.hpp"
 #include "engine/tiles/preparation.hpp"
 
@@ -153,6 +153,15 @@ void bind_cache(nb::module_ module) {
             });
           },
           "storage"_a.noconvert(), "diagonal"_a, "batch"_a, "fill"_a)
+      .def(
+          "__init__",
+          [](RowCache<T>* self, Array<T, 2> matrix, Doubles diagonal) {
+            require(matrix.shape(0) == diagonal.size(), "the matrix must be square");
+            // Nothing is ever filled, but the function keeps the matrix alive.
+            make_cache<T>(self, matrix, diagonal, kGroup, [matrix](Span, Span) {});
+            self->take_as_filled();
+          },
+          "matrix"_a.noconvert(), "diagonal"_a)
       .def("missing",
            [](const RowCache<T>& self, Indices variables) {
              return to_numpy(self.missing(checked(variables, self.size())));
@@ -172,7 +181,8 @@ void bind_cache(nb::module_ module) {
             self.gather(chosen, rest.data(), out.data(), threads);
           },
           "variables"_a, "rest"_a.noconvert(), "out"_a.noconvert(), "threads"_a, ReleaseGil())
-      .def_ro("rows_computed", &RowCache<T>::rows_computed)
+      .def_prop_ro("values_computed",
+                   [](const RowCache<T>& self) { return self.rows_computed * self.size(); })
       .def(
           "accumulate",
           [](RowCache<T>& self, Indices variables, const Coefficients<T>& coefficients,
@@ -183,6 +193,39 @@ void bind_cache(nb::module_ module) {
           },
           "variables"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(),
           "threads"_a, ReleaseGil());
+}
+
+template <class T>
+void bind_class_cache(nb::module_ module) {
+  nb::class_<ClassCache<T>>(module, "ClassCache")
+      .def(
+          "__init__",
+          [](ClassCache<T>* self, const OwnedRows& kernel, Indices edges, Indices rows,
+             double bytes) {
+            require(edges.size() > 1 && are_starts(edges, rows.size()) && bytes >= 0,
+                    "the classes' arrays do not match");
+            new (self) ClassCache<T>(kernel, {edges.data(), edges.size()},
+                                     checked(rows, kernel.size()), bytes);
+          },
+          "kernel"_a, "edges"_a, "rows"_a, "bytes"_a, nb::keep_alive<1, 2>())
+      .def("is_pair", [](const ClassCache<T>& self, Indices rows) {
+        return rows.size() > 0 && self.pair_of(checked(rows, self.kernel().size()));
+      });
+  nb::class_<PairCache<T>, RowCache<T>>(module, "PairCache")
+      .def(
+          "__init__",
+          [](PairCache<T>* self, Array<T, 2> storage, Doubles diagonal, ClassCache<T>& classes,
+             Indices rows, int threads) {
+            require(rows.size() > 0 && rows.size() == diagonal.size() &&
+                        Index(storage.shape(1)) == round_up(rows.size(), kRowPadding),
+                    "each row needs a diagonal value and a column");
+            new (self) PairCache<T>(storage.data(), storage.shape(0),
+                                    {diagonal.data(), diagonal.data() + diagonal.size()}, classes,
+                                    checked(rows, classes.kernel().size()), threads);
+          },
+          "storage"_a.noconvert(), "diagonal"_a, "classes"_a, "rows"_a, "threads"_a,
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+      .def_ro("values_computed", &PairCache<T>::values_computed);
 }
 
 // Checks the arguments of `accumulate_both_ways`, and calls it.
@@ -270,6 +313,13 @@ void bind_preparation(nb::module_& module) {
       "dense"_a, "quantum"_a, "levels"_a.noconvert(), "threads"_a, ReleaseGil());
 }
 
+template <class T>
+void bind_precision(nb::module_ module) {
+  bind_tiles<T>(module);
+  bind_cache<T>(module);
+  bind_class_cache<T>(module);
+}
+
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
@@ -317,10 +367,8 @@ void bind_kernels(nb::module_& module) {
              "values"_a.noconvert(), "mass"_a.noconvert(), "own"_a, "own_scale"_a,
              "back_values"_a.noconvert(), "back_mass"_a.noconvert(), "threads"_a, ReleaseGil());
   bind_preparation(module);
-  bind_tiles<float>(module.def_submodule("float32"));
-  bind_cache<float>(module.def_submodule("float32"));
-  bind_tiles<double>(module.def_submodule("float64"));
-  bind_cache<double>(module.def_submodule("float64"));
+  bind_precision<float>(module.def_submodule("float32"));
+  bind_precision<double>(module.def_submodule("float64"));
   nb::class_<FewAtATime>(module, "FewAtATime")
       .def(nb::init<const Targets<double>&, Indices, Indices, Doubles>(), nb::keep_alive<1, 2>())
       .def("sums", &FewAtATime::sums, "few"_a, "out"_a.noconvert(), "threads"_a, ReleaseGil());

@@ -162,14 +162,26 @@ inline void accumulate_swapped(const Sources<double>& few, const Targets<double>
   });
 }
 
+// Zeroes the part of a tile that lies below the diagonal of K, and halves the diagonal.
+inline void keep_upper_half(const Batch& batch, Index at, Index panel, double* tile) {
+  for (int s = 0; s < batch.count; ++s, tile += panel) {
+    const Index diagonal = batch.members[s] - at;
+    if (diagonal < 0) continue;
+    std::fill_n(tile, min(diagonal, panel), 0.0);
+    if (diagonal < panel) tile[diagonal] /= 2;
+  }
+}
+
 // Does what `accumulate` does, and also back += K(sources, targets) × `own`, the targets' own
-// coefficients. Since K is symmetric, half of its tiles then give a whole product.
+// coefficients. Since K is symmetric, half of its tiles then give a whole product. If `back` is
+// `sums`, the sources must be the targets, and their matrix counts once.
 inline Index accumulate_both_ways(const Sources<double>& sources, const Targets<double>& targets,
                                   const Coefficients<double>& coefficients, const Sums& sums,
                                   const double* own, const double* own_scale, const Sums& back,
                                   int threads) {
   constexpr int lanes = kLanes<double>;
   const Index panel = targets.panel, count = sources.size();
+  const bool is_square = back.values == sums.values;
   Buffer<double> value(round_up(targets.size, panel), 0), weight(value);
   for (Index t = 0; t < targets.size; ++t) {
     value[t] = own[t];
@@ -178,7 +190,8 @@ inline Index accumulate_both_ways(const Sources<double>& sources, const Targets<
   // Each chunk has sums of its own, so that they are added in a fixed order.
   Buffer<double> values(targets.chunks() * count, 0), mass(values);
   const auto use = [&](Index chunk, const Batch& batch, Index at, double* registers) {
-    const double* tile = finish(targets, batch, registers);
+    double* tile = finish(targets, batch, registers);
+    if (is_square) keep_upper_half(batch, at, panel, tile);
     add_tile(coefficients, batch, tile, panel, sums, at);
     for (int s = 0; s < batch.count; ++s) {
       Vec<double> sum{}, size{};
@@ -191,7 +204,7 @@ inline Index accumulate_both_ways(const Sources<double>& sources, const Targets<
       mass[chunk * count + batch.members[s]] += sum_of(size);
     }
   };
-  const Index computed = walk(sources, targets, threads, use);
+  const Index computed = walk(sources, targets, threads, use, is_square);
   for (Index chunk = 0; chunk < targets.chunks(); ++chunk) {
     add_scaled(back.values, 1.0, values.data() + chunk * count, count);
     add_scaled(back.mass, 1.0, mass.data() + chunk * count, count);

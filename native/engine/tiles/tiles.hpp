@@ -162,7 +162,7 @@ Index walk(const Sources<T>& sources, const Targets<T>& targets, int threads, Us
 
 // Runs the elementwise program on a tile's terms, and returns its kernel values, [source][target].
 template <class T>
-const T* finish(const Targets<T>& targets, const Batch& batch, T* registers) {
+T* finish(const Targets<T>& targets, const Batch& batch, T* registers) {
   return targets.rows.run(registers, kBatch * targets.panel, batch.count * targets.panel);
 }
 
@@ -198,14 +198,15 @@ Index store_rows(const Sources<T>& sources, const Targets<T>& targets, int threa
 // Copies a square matrix's upper triangle to its lower one.
 template <class T>
 void mirror(T* out, Index size, Index stride, int threads) {
-  constexpr Index kBlock = 16;
-  parallel_for(ceil_div(size, kBlock), size * size < kParallelWork / 8 ? 1 : threads,
-               [&](Index block) {
-                 const Index top = block * kBlock, bottom = min(top + kBlock, size);
-                 for (Index left = 0; left <= top; left += kBlock)
-                   for (Index i = top; i < bottom; ++i)
-                     for (Index j = left, end = min(left + kBlock, i); j < end; ++j)
-                       out[i * stride + j] = out[j * stride + i];
+  constexpr Index kBand = 32;
+  parallel_for(ceil_div(size, kBand), size * size < kParallelWork / 2 ? 1 : threads,
+               [&](Index band) {
+                 const Index top = band * kBand, bottom = min(top + kBand, size);
+                 for (Index left = 0; left < top; left += kBand)
+                   transpose(out + left * stride + top, kBand, bottom - top, stride,
+                             out + top * stride + left);
+                 for (Index i = top; i < bottom; ++i)
+                   for (Index j = top; j < i; ++j) out[i * stride + j] = out[j * stride + i];
                });
 }
 

@@ -27,6 +27,10 @@ _STIFF = 200
 #: A stiff problem's working sets are in float64 up to this size. A larger one relies on SMO
 #: iterations, which run twice as fast in float32.
 LARGEST_NEWTON_SET = 700
+#: A matrix that is read from the kernel cache is no larger than a working set's may be.
+_LARGEST_GATHERED = 3072
+#: The fraction of its rows that the cache may lack. The values among those are computed.
+_MOST_UNCACHED = 0.5
 
 
 @dataclass(frozen=True)
@@ -101,9 +105,18 @@ class Policy:
             return 0.0
         return min(self.cache_bytes, size * size * (4.0 if kernel.float32() else 8.0))
 
+    def should_gather(self, size: int, active: int, uncached: int) -> bool:
+        """Return whether to shrink to the `active` variables, with their matrix from the cache.
+
+        `uncached` of their rows are not there.
+        """
+        return (
+            2 * active < size and active <= _LARGEST_GATHERED and uncached < _MOST_UNCACHED * active
+        )
+
     def should_shrink(self, size: int, active: int, cached_rows: int) -> bool:
-        """Return whether to shrink a problem of this size to its `active` variables."""
-        # Shrinking empties the cache, so it is no gain while the active rows fit there.
+        """Return whether to shrink a problem of this size to its `active` variables otherwise."""
+        # That empties the cache, so it is no gain while the active rows fit there.
         return 2 * active < size and (cached_rows == 0 or active > 4 * cached_rows)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,10 +41,10 @@ NEGLIGIBLE = {np.float32: 2.0**-27, np.float64: 2.0**-53}
 _LEAST_ORDERED = 4096
 #: A part of a symmetric product has a multiple of this many rows, which fills batches and panels.
 _SYMMETRIC_UNIT = 96
-#: Two parts of a symmetric product take at least this many multiply-adds, to repay their call.
-_LEAST_SYMMETRIC_WORK = 2e6
+#: The packed rows of such a part hold about this many numbers, so that they stay in the L3 cache.
+_SYMMETRIC_NUMBERS = 2**19
 #: The kernel cache computes this many rows at a time, as many as a tile holds in registers.
-ROWS_PER_FILL = 6
+_ROWS_PER_FILL = 6
 #: Rows ordered in one native call: few enough that Ctrl-C and `max_time` are seen promptly.
 _ROWS_PER_CALL = 1 << 15
 
@@ -208,20 +208,18 @@ class NativeTiles(tiles.Tiles):
         skip: bool,
         proceed: Callable[[], bool],
     ) -> tuple[Floats, Floats, int] | None:
-        size, cost = len(rows), sum(features.cost for features in self.features) + 16
-        # About ten parts, since a part's product with itself gains nothing from the symmetry.
-        work = np.clip((size / 10) ** 2 * cost, _LEAST_SYMMETRIC_WORK, tiles.WORK_PER_CALL)
-        step = _SYMMETRIC_UNIT * math.ceil(min(math.sqrt(work / cost), 4000) / _SYMMETRIC_UNIT)
-        if self.dtype is not np.float64 or size < 2 * step:
+        if self.dtype is not np.float64 or not (size := len(rows)):
             return None
+        cost = sum(features.cost for features in self.features) + 16
+        step = min(math.sqrt(tiles.WORK_PER_CALL / cost), _SYMMETRIC_NUMBERS / cost, 4000)
+        step = _SYMMETRIC_UNIT * math.ceil(step / _SYMMETRIC_UNIT)
         parts = [slice(start, start + step) for start in range(0, size, step)]
         sources = [self.sources(rows[part], threads) for part in parts]
         coefficients = [self.coefficients(rows[part], amounts[part]) for part in parts]
         values, mass, scale, computed = np.zeros(size), np.zeros(size), self.rounding.scale[rows], 0
         for at, here in enumerate(parts):
             targets = _NativeTargets(self, rows[here], threads, skip)
-            computed += targets.accumulate(sources[at], coefficients[at], values[here], mass[here])
-            for before, there in enumerate(parts[:at]):
+            for before, there in enumerate(parts[: at + 1]):
                 if not proceed():
                     return None
                 computed += engine.accumulate_both_ways(
@@ -247,6 +245,25 @@ class NativeTiles(tiles.Tiles):
                 return None
         other = NativeTiles(self.program, features, self.reference, self.dtype, self.exact, self)
         return other if self.dtype is np.float64 or other.rounding.floor < math.inf else None
+
+
+class ClassCache:
+    """The kernel values within each class, which its pairs share. See class_cache.hpp."""
+
+    def __init__(self, owner: NativeTiles, classes: Sequence[Indices], memory: float) -> None:
+        """Take the rows of each class, and the bytes for these values and the pairs' own caches."""
+        edges = np.cumsum([0, *map(len, classes)])
+        self._owner, self._types = owner, tiles.native_types(owner.dtype)
+        self.native = self._types.ClassCache(owner.native, edges, np.concatenate(classes), memory)
+
+    def serves(self, owner: tiles.Tiles, rows: Indices) -> bool:
+        """Return whether these are our tiles, and the rows are one whole class and then another."""
+        return owner is self._owner and bool(self.native.is_pair(rows))
+
+    def pair_cache(self, rows: Indices, capacity: int, diagonal: Floats, threads: int) -> Any:
+        """Return a native kernel cache for up to `capacity` rows of a pair's matrix."""
+        storage = tiles.padded_rows(capacity, len(rows), self._owner.dtype)
+        return self._types.PairCache(storage, diagonal, self.native, rows, threads)
 
 
 def _shared_bits(program: Program, earlier: list[Features]) -> Features | None:
@@ -280,7 +297,7 @@ class _NativeTargets(tiles.PackedTargets):
     def cache(self, capacity: int, diagonal: Floats) -> Any:
         storage = tiles.padded_rows(capacity, len(self._rows), self._dtype)
         filler = self.native, self._rows, self._threads
-        return self._types.RowCache(storage, diagonal, ROWS_PER_FILL, *filler)
+        return self._types.RowCache(storage, diagonal, _ROWS_PER_FILL, *filler)
 
 
 def rank_by_locality(dense: Floats) -> Indices | None:

@@ -15,7 +15,6 @@ import numpy as np
 
 from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
-from maxmargin.backends.cpu.class_pairs import ClassRows
 from maxmargin.backends.cpu.products import CpuContext, Updater
 from maxmargin.backends.cpu.verification import Verifier
 from maxmargin.backends.policy import LARGEST_NEWTON_SET, Policy
@@ -23,6 +22,7 @@ from maxmargin.optim.backend import Extremes, Snapshot, Totals, WorkingSet, Work
 from maxmargin.optim.control import Control
 from maxmargin.optim.problem import DualProblem, net_by_row, nonzero_columns
 from maxmargin.tiles.interface import KernelRows, Tiles, overflow
+from maxmargin.tiles.native import ClassCache
 
 #: Finding the active set is a pass over all the variables, too costly for every round.
 _ROUNDS_BETWEEN_SHRINKING = 2
@@ -62,6 +62,8 @@ class CpuBackend:
         self.positions: Indices | None = None
         self.given_problem = problem
         self._parent: CpuBackend | None = None
+        #: Whether this is a shrunken problem whose matrix came from its parent's kernel cache.
+        self._is_gathered = False
         self._context, self._policy = context, policy
         self._error = np.zeros(residual.shape)
         self._verifier: Verifier | None = None
@@ -82,14 +84,14 @@ class CpuBackend:
         control: Control,
         threads: int,
         known: Residuals | None = None,
-        class_rows: ClassRows | None = None,
+        class_cache: ClassCache | None = None,
     ) -> Self:
         """Choose the problem's precision and order, and compute the residuals of its start.
 
         `known` gives those residuals, and saves a pass over the start's support vectors.
         """
         context = CpuContext(kernel, control, threads, problem.start.shape[:-1])
-        context.class_rows, order, given = class_rows, None, problem
+        context.class_cache, order, given = class_cache, None, problem
         largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max(initial=0.0))
         tiles = policy.tiles(problem, kernel, largest_diagonal)
         if not policy.is_one_working_set(problem.size, kernel):
@@ -223,15 +225,17 @@ class CpuBackend:
             return None
         started = time.perf_counter()
         self._next_shrinking = self.profile.rounds + _ROUNDS_BETWEEN_SHRINKING
-        active = self.active_set(working_set)
-        part = None
-        if self._policy.should_shrink(self.size, len(active), self._updater.cached_rows):
-            tiles = self._updater.tiles
+        active, updater, part = self.active_set(working_set), self._updater, None
+        tiles = updater.tiles
+        if self._policy.is_one_working_set(len(active), self._context.kernel):
+            tiles = self._small_set_tiles()
+        if self._policy.should_gather(self.size, len(active), updater.uncached(active)):
+            part = self._part(active, tiles)
+            part._updater, part._is_gathered = updater.gathered(active, tiles), True
+        elif self._policy.should_shrink(self.size, len(active), updater.cached_rows):
             self._settle_error()
-            if self._updater.cached_rows:
-                self._use(tiles)  # free the kernel cache, since the part needs its memory
-            if self._policy.is_one_working_set(len(active), self._context.kernel):
-                tiles = self._small_set_tiles()
+            if updater.cached_rows:
+                self._use(updater.tiles)  # free the kernel cache, since the part needs its memory
             part = self._part(active, tiles)
         self.profile.charge("selection", started)
         return part
@@ -257,6 +261,11 @@ class CpuBackend:
         return np.delete(np.arange(self.size), active)
 
     def unshrink(self, part: Self) -> None:
+        self._next_shrinking = 0
+        if part._is_gathered:  # the kernel cache still holds most of the rows that moved
+            assert part.positions is not None
+            moved = nonzero_columns(part.beta != part.problem.start)
+            return self.update(part.positions[moved], part.beta.take(moved, axis=-1))
         started = time.perf_counter()
         rest = self._copy_back(part)
         updater = Updater(self._context, self._updater.tiles, self.problem.rows[rest])
@@ -264,7 +273,6 @@ class CpuBackend:
         updater.subtract(residual, *net_by_row(part.problem, part.beta - part.problem.start))
         self.residual[..., rest] = residual
         self._error[..., rest] += updater.take_error()
-        self._next_shrinking = 0
         self.profile.charge("kernel", started)
 
     def _settle_error(self) -> Floats:

@@ -9,10 +9,10 @@ import numpy as np
 
 from maxmargin._types import Indices
 from maxmargin.backends.cpu.backend import CpuBackend
-from maxmargin.backends.cpu.class_pairs import ClassRows
 from maxmargin.backends.factory import BackendFactory, Sizes
 from maxmargin.optim.control import Control
 from maxmargin.optim.problem import DualProblem
+from maxmargin.tiles.native import ClassCache, NativeTiles
 
 #: Under this many multiply-adds in all, starting threads costs more than it saves.
 _WORTH_WORKERS = 2e7
@@ -24,13 +24,13 @@ _LEAST_CLASSES = 4
 class CpuBackendFactory(BackendFactory):
     holds_several = True
 
-    class_rows: ClassRows | None = None
+    class_cache: ClassCache | None = None
     #: How many kernel caches of the policy's size fit in `cache_size`.
     caches: int = 1
 
     def load(self, problem: DualProblem, control: Control, threads: int) -> CpuBackend:
         return CpuBackend.load(
-            problem, self.rows, self.policy, control, threads, class_rows=self.class_rows
+            problem, self.rows, self.policy, control, threads, class_cache=self.class_cache
         )
 
     def n_workers(self, sizes: Sizes, threads: int) -> int:
@@ -49,7 +49,9 @@ class CpuBackendFactory(BackendFactory):
             return self
         if policy.is_one_working_set(largest, rows):
             return self
-        sharing = replace(self, class_rows=ClassRows(classes, policy.cache_bytes))
+        tiles = (policy.float32_allowed and rows.float32()) or rows.float64()
+        assert isinstance(tiles, NativeTiles)
+        sharing = replace(self, class_cache=ClassCache(tiles, classes, policy.cache_bytes))
         if policy.cache_bytes / 2 < policy.cache_need(largest, rows) < policy.cache_bytes:
             # A cache of half the size is plenty for most pairs, and lets two run in parallel.
             halved = replace(policy, cache_bytes=policy.cache_bytes / 2)

@@ -14,7 +14,6 @@ import numpy as np
 
 from maxmargin._idioms import lazy
 from maxmargin._types import Floats, Indices
-from maxmargin.backends.cpu.class_pairs import ClassRows
 from maxmargin.optim.control import Control, Profile
 from maxmargin.tiles.interface import (
     WORK_PER_CALL,
@@ -22,8 +21,10 @@ from maxmargin.tiles.interface import (
     PackedTargets,
     Tiles,
     native_coefficients,
+    native_types,
     padded_rows,
 )
+from maxmargin.tiles.native import ClassCache
 
 #: The least sources in one native call: enough to fill its tiles.
 _LEAST_SOURCES = 24
@@ -45,7 +46,7 @@ class CpuContext:
         #: Whether the rows are ordered by locality, so that negligible tiles can be left out.
         self.skip = False
         #: Kernel values that the class pairs of one fit share, if they do.
-        self.class_rows: ClassRows | None = None
+        self.class_cache: ClassCache | None = None
         #: Whether small working sets are solved in float64, whatever the precision of the updates.
         self.stiff = False
 
@@ -78,12 +79,9 @@ class Updater:
     @lazy
     def cache(self) -> Any:
         """The kernel cache: up to `cached_rows` rows of K among `rows`, computed on demand."""
-        context = self.context
-        diagonal = context.kernel.diagonal()[self.rows]
-        if context.class_rows is not None and context.class_rows.is_pair(self.rows):
-            return context.class_rows.cache(
-                self.tiles, self.rows, self.cached_rows, diagonal, context.threads, context.profile
-            )
+        shared, diagonal = self.context.class_cache, self.context.kernel.diagonal()[self.rows]
+        if shared is not None and shared.serves(self.tiles, self.rows):
+            return shared.pair_cache(self.rows, self.cached_rows, diagonal, self.context.threads)
         return self._targets.cache(self.cached_rows, diagonal)
 
     def subtract(
@@ -115,8 +113,8 @@ class Updater:
                 positions[part], negated, residual, self._mass, self.context.threads
             )
         self._weights += self.tiles.rounding.weigh(self.rows[positions], change)
-        computed = self.cache.rows_computed
-        self.context.profile.kernel_values += (computed - self._counted) * len(self.rows)
+        computed = self.cache.values_computed
+        self.context.profile.kernel_values += computed - self._counted
         self._counted = computed
 
     def gram(self, positions: Indices, tiles: Tiles) -> Floats:
@@ -137,6 +135,17 @@ class Updater:
         whole = padded_rows(len(positions), len(positions), tiles.dtype)
         self.cache.gather(positions, computed, whole, context.threads)
         return whole
+
+    def uncached(self, positions: Indices) -> int:
+        """Return how many of these rows the kernel cache lacks."""
+        return len(self.cache.missing(positions) if self.cached_rows else positions)
+
+    def gathered(self, positions: Indices, tiles: Tiles) -> Updater:
+        """Return an updater for ``rows[positions]`` alone, whose cache holds their whole matrix."""
+        part = Updater(self.context, tiles, self.rows[positions], len(positions))
+        matrix, diagonal = self.gram(positions, tiles), self.context.kernel.diagonal()
+        part.cache = native_types(tiles.dtype).RowCache(matrix, diagonal[part.rows])
+        return part
 
     @property
     def has_error(self) -> bool:

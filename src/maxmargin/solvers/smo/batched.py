@@ -236,7 +236,7 @@ def class_cache(task: Task, kernel: KernelRows, policy: Policy) -> Any:
     room = policy.cache_bytes - 8 * len(rows) * kernel.cost  # beside the packed rows
     if tiles is None or room < 0:
         return None
-    return engine.ClassCache(tiles.native, np.append(0, task.lengths.cumsum()), rows, room)
+    return engine.float64.ClassCache(tiles.native, np.append(0, task.lengths.cumsum()), rows, room)
 
 
 def has_room_for_matrix(size: int, kernel: KernelRows, memory: float) -> bool:

@@ -249,8 +249,8 @@ class Trainer:
         """
         task, sizes = job.task, job.task.sizes.tolist()
         order = sorted(outputs, key=lambda at: -sizes[at])
-        factory = self.factory.for_pairs_of(task.groups, sizes[order[0]])
-        factory = factory.in_float64() if job.plan.precision == "float64" else factory
+        factory = self.factory.in_float64() if job.plan.precision == "float64" else self.factory
+        factory = factory.for_pairs_of(task.groups, sizes[order[0]])
         n_workers = min(job.plan.workers, len(outputs))
         first = task.problem(order[0], self.diagonal)
         unproven = Solution.unproven(epsilon=first.epsilon)
