@@ -55,7 +55,7 @@ def test_a_second_pair_reuses_the_rows_of_a_class_if_there_is_room(kernel, budge
     assert updater.context.profile.kernel_values == 4 * len(rows) - is_reused * 3 * 70
 
 
-def test_the_class_cache_gives_way_to_a_pair_and_takes_its_memory_back(kernel):
+def test_the_class_cache_gives_way_to_the_memory_that_pairs_pass_on(kernel):
     classes, tiles = np.split(np.arange(len(X)), [70, 120]), kernel.float64()
     class_cache = ClassCache(tiles, classes, 8 * (70**2 + 50**2 + 90**2 + 20 * 128))
 
@@ -66,13 +66,9 @@ def test_the_class_cache_gives_way_to_a_pair_and_takes_its_memory_back(kernel):
         np.testing.assert_allclose(-residual, KERNEL[:120, :sources].sum(axis=1))
         return updater.context.profile.kernel_values
 
-    assert [values_computed(count) for count in (10, 10, 30, 10, 10)] == [
-        1200,
-        500,
-        3600,
-        1200,
-        500,
-    ]
+    # There is room for 20 of a pair's rows, however many pairs use it in turn.
+    assert [values_computed(count) for count in (10, 10, 10, 10)] == [1200, 500, 500, 500]
+    assert [values_computed(count) for count in (30, 10)] == [3600, 1200]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +94,7 @@ def test_only_two_whole_classes_are_a_pair(kernel):
         assert not class_cache.serves(tiles, np.array(rows))
 
 
-def test_sharing_class_cache_changes_no_bit(monkeypatch):
+def test_sharing_the_class_cache_changes_no_bit(monkeypatch):
     force_blocks(monkeypatch, cache=True)
     y = np.arange(len(X)) % 5
     shared = SVC(C=3, n_jobs=2).fit(X, y)

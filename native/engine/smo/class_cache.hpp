@@ -73,10 +73,35 @@ class ClassCache {
                                     [&](Index s) { return below + s * stride + split; });
   }
 
-  // Leaves this many more values' memory to the pairs' own caches, or takes it back if negative.
-  void reserve(Index values) {
+  // The memory of a pair's own cache. It passes from pair to pair, which saves the page faults of
+  // new memory.
+  struct PairStorage {
+    Buffer<T> values;
+    // How many of the values have been in use. The blocks leave room for these.
+    Index touched = 0;
+  };
+
+  PairStorage take_storage(Index values) {
     std::unique_lock lock(keeping_);
-    room_ -= values;
+    while (!spares_.empty()) {
+      PairStorage spare = std::move(spares_.back());
+      spares_.pop_back();
+      if (Index(spare.values.size()) >= values) return spare;
+      room_ += spare.touched;
+    }
+    return {Buffer<T>(values)};
+  }
+
+  void give_back(PairStorage storage) {
+    std::unique_lock lock(keeping_);
+    spares_.push_back(std::move(storage));
+  }
+
+  // Makes room for a pair to use the first `values` of its storage.
+  void touch(PairStorage& storage, Index values) {
+    if (values <= storage.touched) return;
+    std::unique_lock lock(keeping_);
+    room_ -= values - std::exchange(storage.touched, values);
     evict(0);
   }
 
@@ -175,11 +200,12 @@ class ClassCache {
   // The class of each of the kernel's rows.
   std::vector<Index> class_of_;
   Index block_size_;
-  // It guards the next three.
+  // It guards the next four.
   std::shared_mutex keeping_;
   // Each row's values within its class, or null.
   std::vector<const T*> kept_;
   std::deque<Block> blocks_;
+  std::vector<PairStorage> spares_;
   // How many values the blocks may hold.
   double room_;
   // The support vectors so far, beyond the fraction `kMostlySupport` of the rows.
@@ -192,39 +218,39 @@ template <class T>
 class PairCache : public RowCache<T> {
  public:
   using Span = std::span<const Index>;
+  using Storage = typename ClassCache<T>::PairStorage;
 
   // It counts no value that was copied from the class cache.
   Index values_computed = 0;
 
-  PairCache(T* storage, Index capacity, std::vector<double> diagonal, ClassCache<T>& classes,
+  // `storage` is from `classes.take_storage`, for `capacity` padded rows.
+  PairCache(Storage storage, Index capacity, std::vector<double> diagonal, ClassCache<T>& classes,
             Span rows, int threads)
-      : RowCache<T>(storage, capacity, std::move(diagonal), kGroup,
+      : RowCache<T>(storage.values.data(), capacity, std::move(diagonal), kGroup,
                     [this](Span wanted, Span slots) { fill(wanted, slots); }),
-        storage_(storage),
+        storage_(std::move(storage)),
         classes_(classes),
         rows_(rows.begin(), rows.end()),
         pair_(classes.pair_of(rows).value()),
         threads_(threads) {}
   PairCache(const PairCache&) = delete;
-  ~PairCache() { classes_.reserve(-reserved_); }
+  ~PairCache() { classes_.give_back(std::move(storage_)); }
 
  private:
   void fill(Span wanted, Span slots) {
     const Index stride = round_up(rows_.size(), kRowPadding);
-    const Index used = max(reserved_, (std::ranges::max(slots) + 1) * stride);
-    classes_.reserve(used - std::exchange(reserved_, used));
+    classes_.touch(storage_, (std::ranges::max(slots) + 1) * stride);
     std::vector<Index> chosen;
     for (Index variable : wanted) chosen.push_back(rows_[variable]);
     values_computed += classes_.store_pair_rows(
-        pair_, chosen, threads_, [&](Index s) { return storage_ + slots[s] * stride; });
+        pair_, chosen, threads_, [&](Index s) { return &storage_.values[slots[s] * stride]; });
   }
 
-  T* const storage_;
+  Storage storage_;
   ClassCache<T>& classes_;
   const std::vector<Index> rows_;
   const typename ClassCache<T>::Pair pair_;
   const int threads_;
-  Index reserved_ = 0;
 };
 
 }  // namespace maxmargin

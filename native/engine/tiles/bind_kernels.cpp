@@ -214,17 +214,16 @@ void bind_class_cache(nb::module_ module) {
   nb::class_<PairCache<T>, RowCache<T>>(module, "PairCache")
       .def(
           "__init__",
-          [](PairCache<T>* self, Array<T, 2> storage, Doubles diagonal, ClassCache<T>& classes,
+          [](PairCache<T>* self, Index capacity, Doubles diagonal, ClassCache<T>& classes,
              Indices rows, int threads) {
-            require(rows.size() > 0 && rows.size() == diagonal.size() &&
-                        Index(storage.shape(1)) == round_up(rows.size(), kRowPadding),
-                    "each row needs a diagonal value and a column");
-            new (self) PairCache<T>(storage.data(), storage.shape(0),
+            require(rows.size() > 0 && rows.size() == diagonal.size() && capacity > 0,
+                    "each row needs a diagonal value, and the cache some room");
+            auto storage = classes.take_storage(capacity * round_up(rows.size(), kRowPadding));
+            new (self) PairCache<T>(std::move(storage), capacity,
                                     {diagonal.data(), diagonal.data() + diagonal.size()}, classes,
                                     checked(rows, classes.kernel().size()), threads);
           },
-          "storage"_a.noconvert(), "diagonal"_a, "classes"_a, "rows"_a, "threads"_a,
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+          "capacity"_a, "diagonal"_a, "classes"_a, "rows"_a, "threads"_a, nb::keep_alive<1, 4>())
       .def_ro("values_computed", &PairCache<T>::values_computed);
 }
 

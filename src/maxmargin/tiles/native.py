@@ -262,8 +262,7 @@ class ClassCache:
 
     def pair_cache(self, rows: Indices, capacity: int, diagonal: Floats, threads: int) -> Any:
         """Return a native kernel cache for up to `capacity` rows of a pair's matrix."""
-        storage = tiles.padded_rows(capacity, len(rows), self._owner.dtype)
-        return self._types.PairCache(storage, diagonal, self.native, rows, threads)
+        return self._types.PairCache(capacity, diagonal, self.native, rows, threads)
 
 
 def _shared_bits(program: Program, earlier: list[Features]) -> Features | None:
