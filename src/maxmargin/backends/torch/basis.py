@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -15,6 +16,10 @@ from maxmargin.backends.torch.rows import DeviceRows
 from maxmargin.backends.torch.tiles import DeviceTiles, RowSelection, slices
 from maxmargin.tiles.basis import Basis, BothProducts, BoundedProduct, Operands
 from maxmargin.tiles.interface import require_finite
+
+#: On CUDA, the first call of `torch.linalg` loads a library, and raises if another thread calls
+#: meanwhile (pytorch#90613). So a basis makes one call under this lock, before its threads do.
+_FIRST_LINALG_CALL = threading.Lock()
 
 
 class DeviceBasis(Basis):
@@ -37,6 +42,10 @@ class DeviceBasis(Basis):
         self.names: Indices = np.arange(X.shape[0])[:, None]
         single = None if self.is_ill_conditioned else self._centers.float32
         self._single = (single, table) if single and (table := self._samples.float32) else None
+        self._factor = device.put(self.factor) if self.is_ill_conditioned else None
+        if self._factor is not None:
+            with _FIRST_LINALG_CALL:
+                torch.linalg.solve_triangular(self._factor, self._factor[:, :1], upper=False)
         self._centers.plan_memory()
         device.wait()  # other threads have other streams
 
@@ -87,11 +96,10 @@ class DeviceBasis(Basis):
     def add_curvature(self, total: Floats, X: Data, weights: Floats, threads: int) -> None:
         device = self._device
         sums, roots = device.zeros(*total.shape), device.put(np.sqrt(weights))
-        factor = device.put(self.factor) if self.is_ill_conditioned else None
         for block in slices(len(X), max(self._centers.plain.cells // self.size, 1)):
             values = self._values(X[block])
-            if factor is not None:
-                values = torch.linalg.solve_triangular(factor, values, upper=False)
+            if self._factor is not None:
+                values = torch.linalg.solve_triangular(self._factor, values, upper=False)
             scaled = torch.cat([values * roots[block], roots[None, block]])
             sums.addmm_(scaled, scaled.T)
         total += require_finite(device.get(sums))
