@@ -84,7 +84,7 @@ def test_hard_margin(device):
 def test_probabilities_of_several_classes_from_sparse_rows(
     device, setting, least_work, monkeypatch
 ):
-    monkeypatch.setattr("maxmargin.backends.torch.backend._LEAST_WORK", least_work)
+    monkeypatch.setattr("maxmargin.backends.placement._LEAST_MATRIX_WORK", least_work)
     X, y = two_classes(300)
     X, y = sp.csr_array(X * (np.abs(X) > 0.3)), y + (X[:, 2] > 0)
     ours, native = fit_both(SVC(probability=setting, random_state=0), device, X, y)
@@ -171,6 +171,14 @@ def test_tensors_are_accepted(device):
 
 
 @on_each_device
+def test_bytes_are_scored_as_their_numbers(device):
+    X = np.random.default_rng(0).integers(256, size=(60, 5), dtype=np.uint8)
+    model = SVC(kernel="sigmoid", gamma=1e-6, device=device).fit(X, X[:, 0] > 128)
+    there = scores(model, X)
+    np.testing.assert_allclose(there, scores(model.set_params(device="cpu"), 1.0 * X), atol=1e-9)
+
+
+@on_each_device
 def test_the_model_loads_and_predicts_without_torch(device, monkeypatch):
     X, y = two_classes(100)
     model = SVC(device=device).fit(X, y)
@@ -211,9 +219,13 @@ def test_a_gpu_number_that_does_not_exist(monkeypatch):
 
 
 @needs_cuda
-def test_every_cuda_gpu_can_be_named():
-    for number in range(torch.cuda.device_count()):
-        assert_same_optimum(*fit_both(SVC(), f"cuda:{number}", *two_classes(2400)))
+def test_every_cuda_gpu_can_be_named(monkeypatch):
+    names = {f"cuda:{number}" for number in range(torch.cuda.device_count())}
+    monkeypatch.setattr("maxmargin.backends.placement.ALWAYS_USED", names)
+    for name in names:
+        ours, native = fit_both(SVC(), name, *two_classes(2400))
+        assert ours.plan_.device == name
+        assert_same_optimum(ours, native)
 
 
 @pytest.mark.parametrize(

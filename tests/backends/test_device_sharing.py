@@ -109,7 +109,7 @@ def test_predictions_in_float32_are_those_of_float64(classes, device, batches):
         low, high = np.where(is_low, middle, low), np.where(is_low, high, middle)
     new, expansion = np.r_[low, high, X], model._fitted.expansion
     expected, exact = model.predict(new), expansion.scores(new, 1).T
-    rough, error = on_device(expansion, device).float32_scores(new, 1)
+    rough, error = on_device(expansion, device, len(new)).float32_scores(new, 1)
     assert abs(rough - exact).max() > 1e-9
     assert (abs(rough - exact) <= error).all()
     assert error.max() < 0.01

@@ -211,9 +211,10 @@ def test_bad_values_are_refused(kind):
 
 def test_a_device_takes_it_only_on_centers():
     X, y = blobs(300)
-    with pytest.raises(ValueError, match="Use device='cpu'"):
-        made("SVC", device="torch-cpu").fit(X, y)
     pytest.importorskip("torch")
+    exact = made("SVC", device="torch-cpu").fit(X, y)
+    assert "device: cpu (only the host fits a smoothed loss exactly)" in str(exact.plan_)
+    np.testing.assert_array_equal(exact.dual_coef_, made("SVC").fit(X, y).dual_coef_)
     model = made("ApproximateSVC", n_centers=12, random_state=0, device="torch-cpu").fit(X, y)
     reached = objective(model, X, y, 1.0)
     assert model.certificate_.dual_objective == pytest.approx(reached, 1e-3)

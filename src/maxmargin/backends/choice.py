@@ -10,13 +10,13 @@ from maxmargin._idioms import import_extra
 from maxmargin._types import Data
 from maxmargin.backends.cpu.factory import CpuBackendFactory
 from maxmargin.backends.factory import BackendFactory
+from maxmargin.backends.placement import why_exact_fit_stays
 from maxmargin.backends.policy import Policy
 from maxmargin.kernels import Kernel, Linear
 from maxmargin.kernels.base import bind, lowered
 from maxmargin.kernels.precomputed import Precomputed
 from maxmargin.tiles.basis import Basis
 from maxmargin.tiles.expression import Program
-from maxmargin.tiles.forms import needs_exact_dots
 from maxmargin.tiles.linear import LinearRows
 from maxmargin.tiles.python_kernel import remembered
 
@@ -36,14 +36,16 @@ def factory_for(
         kept, cache_bytes = remembered(rows, policy.cache_bytes, threads, n_classes)
         policy = policy if kept is rows else replace(policy, cache_bytes=cache_bytes)
         return CpuBackendFactory(kept, policy)
-    opened = open_device(device)
+    opened, program = open_device(device), program_on(device, kernel)
+    host = factory_for(kernel, X, "cpu", policy, threads, n_classes)
+    if reason := why_exact_fit_stays(
+        device, program, X, host.rows, n_classes, is_smoothed=policy.is_smoothed
+    ):
+        return replace(host, why_on_host=reason)
     from maxmargin.backends.torch import DeviceRows
     from maxmargin.backends.torch.backend import TorchBackendFactory
     from maxmargin.backends.torch.launch_batcher import LaunchBatcher
 
-    program, host = program_on(opened, kernel), factory_for(kernel, X, "cpu", policy, threads)
-    if needs_exact_dots(program, X, X):  # only the CPU can compute these
-        return host
     samples = X if host.rows.explicit is None else host.rows.explicit
     on_device = DeviceRows(program, samples, opened)
     opened.wait()  # other threads have other streams
@@ -57,7 +59,8 @@ def placing(kernel: Kernel, device: str) -> Callable[[Data, Basis], tuple[Data, 
     """
     if device == "cpu":
         return lambda X, basis: (X, basis)
-    program_on(opened := open_device(device), kernel)
+    opened = open_device(device)
+    program_on(device, kernel)
     from maxmargin.backends.torch.basis import DeviceBasis
 
     def place(X: Data, basis: Basis) -> tuple[Data, Basis]:
@@ -75,7 +78,7 @@ def open_device(name: str) -> Device:
     return Device(name)
 
 
-def program_on(device: Device, kernel: Kernel) -> Program:
+def program_on(device: str, kernel: Kernel) -> Program:
     """Return the kernel lowered to a program, or raise ValueError if no device can run it."""
     program = Program(lowered(kernel))
     if not program.is_native:
@@ -85,7 +88,7 @@ def program_on(device: Device, kernel: Kernel) -> Program:
             else "all or part of it is a function that only the host can call"
         )
         raise ValueError(
-            f"This kernel cannot run on device={device.name!r}: {reason}. "
+            f"This kernel cannot run on device={device!r}: {reason}. "
             "Use device='cpu', or build it from the numeric kernels in maxmargin.kernels."
         )
     return program

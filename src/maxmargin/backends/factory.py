@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 from maxmargin._types import Indices
@@ -32,6 +32,8 @@ class BackendFactory(ABC):
     #: The kernel on the rows, in this process's memory.
     rows: KernelRows
     policy: Policy
+    #: Why the problems stay on the host, if the user named a device.
+    why_on_host: str = field(default="", kw_only=True)
 
     @property
     def shares_passes(self) -> bool:

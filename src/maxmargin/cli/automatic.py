@@ -48,8 +48,9 @@ def fit_automatically(arguments: Namespace, training: TrainingRows) -> FitResult
     summary = Summary(bundle_of_fit(fit, training, arguments.seed), notes=training.notes)
     if arguments.per_feature and not summary.has_scales():
         summary.notes.append("Kept one scale, since a scale for each feature did not pay.")
-    if settings.device != fit.spec.parameters.get("device", "cpu"):
-        summary.notes.append("The chosen model was fitted on the CPU, since no GPU solver fits it.")
+    if settings.device != "cpu" and (plan := fit.model.diagnostics.plan) and plan.device == "cpu":
+        why = plan.why_on_host or "it has no solver on a GPU"
+        summary.notes.append(f"The chosen model was fitted on the CPU, since {why}.")
     return FitResult(summary, validated)
 
 

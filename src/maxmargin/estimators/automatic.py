@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from maxmargin._arrays import random_state_of
 from maxmargin._idioms import public, require
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.backends.choice import open_device
 from maxmargin.distributed.collections import in_memory
 from maxmargin.estimators.approximate import ApproximateSVC, ApproximateSVR
 from maxmargin.estimators.base import adopt, schema_of, set_schema, store_arguments
@@ -34,6 +35,7 @@ from maxmargin.formats.bundle import Automatic, Bundle
 from maxmargin.formulations.data import class_weights, require_two
 from maxmargin.formulations.parameters import NONE, Rule, check_parameters
 from maxmargin.model.fitted import Model
+from maxmargin.optim.paths import Plan
 from maxmargin.tables.cells import as_cell
 from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
 from maxmargin.tables.encode.encoding import TableEncoding
@@ -65,6 +67,7 @@ class AutomaticEstimator(EncodedModel, BaseEstimator):
         "scoring": Rule(lambda v: isinstance(v, str) or callable(v), "a name or a function") | NONE
     }
     max_time: float | None
+    device: str
     random_state: Any
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -107,6 +110,8 @@ class AutomaticEstimator(EncodedModel, BaseEstimator):
     def _checked_limit(self) -> float | None:
         """Check all the parameters, and return `max_time` if it is finite."""
         check_parameters(self, self._rules)
+        if self.device != "cpu":
+            open_device(str(self.device))  # A missing one is an error, whichever model is chosen.
         return None if self.max_time == np.inf else self.max_time
 
     def _search(
@@ -195,6 +200,11 @@ class AutomaticEstimator(EncodedModel, BaseEstimator):
         """The name of each feature that `encode` gives."""
         return np.array(self._parts()[1].feature_names, dtype=object)
 
+    @property
+    def plan_(self) -> Plan | None:
+        """The path of the final fit, with its device. It is None for a loaded model."""
+        return cast(Plan | None, self._parts()[0].plan_)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
@@ -277,7 +287,8 @@ class AutoSVC(ClassifierMixin, AutomaticEstimator):
     n_jobs : int or None, default=None
         The number of threads. None is every usable core. The model does not depend on it.
     device : str, default="cpu"
-        Where a model on centers is fitted. An exact fit with a smoothed loss runs on the CPU.
+        A GPU that the final fit and predictions may use. The choice of model runs on the CPU, and
+        so does an exact fit with a smoothed loss. `plan_` tells where the final fit ran, and why.
     random_state : int, RandomState or None, default=None
         Draws the held-out rows and the batches of learning. None is the seed 0, as on the command
         line.

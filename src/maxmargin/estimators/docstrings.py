@@ -54,7 +54,7 @@ _PARAMETERS = {
     ),
     "max_time": ("float", "Seconds after which the fit returns the model that it has."),
     "warm_start": ("bool", "Whether to start from the last fit. The optimum is the same."),
-    "device": ("str", "'cpu', or 'cuda' or 'cuda:1' for a GPU. 'torch-cpu' runs the GPU's code."),
+    "device": ("str", "'cpu', or 'cuda' or 'cuda:1' to use a GPU where that can gain."),
     "checkpoint": ("path", "A file to which the fit writes its state, and from which it resumes."),
     "checkpoint_interval": ("float", "Seconds between checkpoints."),
 }

@@ -143,11 +143,12 @@ class KernelEstimator(SVMEstimator[FittedModel[Any]]):
 
     def _predict_args(self, X: Any) -> tuple[Expansion, Data, int]:
         """Return a decision rule's arguments: the expansion on its device, valid X, and threads."""
-        if is_bytes(X) and self.device == "cpu" and self._as_fitted().expansion.takes_bytes():
+        if is_bytes(X) and self._as_fitted().expansion.takes_bytes():
             self._check_X(X[:1], reset=False)  # every byte is finite, so one row stands for all
         else:
             X = self._check_X(X, reset=False)
-        return on_device(self._fitted.expansion, str(self.device)), X, thread_count(self.n_jobs)
+        expansion = on_device(self._fitted.expansion, str(self.device), X.shape[0])
+        return expansion, X, thread_count(self.n_jobs)
 
     @property
     def kernel_(self) -> Kernel:

@@ -6,10 +6,14 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from maxmargin._arrays import sample_of
 from maxmargin._types import Data, Floats
 from maxmargin.backends.choice import open_device, program_on
+from maxmargin.backends.placement import RowCosts, why_prediction_stays
 from maxmargin.kernels import Linear
+from maxmargin.kernels.base import bind
 from maxmargin.model.expansion import UNDERFLOW, Expansion
+from maxmargin.tiles.bits import is_bytes
 from maxmargin.tiles.forms import needs_exact_dots
 from maxmargin.tiles.interface import require_finite
 
@@ -23,14 +27,22 @@ if TYPE_CHECKING:
 _CELLS_PER_BATCH = 1 << 24
 #: Below this many multiply-adds, a first pass in float32 saves less than its launches cost.
 _WORTH_FLOAT32 = 1e9
+#: The centers from which the host's cost of a kernel value is estimated.
+_SAMPLED_CENTERS = 512
 
 
-def on_device(expansion: Expansion, device: str) -> Expansion:
-    """Return the expansion with its centers on a device, where they stay until it is pickled.
+def on_device(expansion: Expansion, device: str, rows: int) -> Expansion:
+    """Return the expansion that should score this many rows: on the device, if they repay it.
+
+    Its centers then stay there until it is pickled. Other calls do not even import PyTorch.
 
     A fitted model must work anywhere, so if the device is missing this warns and stays on the CPU.
     """
-    if device == "cpu":
+    # A product with w costs less than sending the rows would.
+    if device == "cpu" or isinstance(expansion.kernel, Linear) or expansion.centers.shape[0] == 0:
+        return expansion
+    costs = expansion.cached("row costs", lambda: _row_costs(expansion, device))
+    if why_prediction_stays(device, rows, costs):
         return expansion
     try:
         opened = open_device(device)
@@ -40,10 +52,15 @@ def on_device(expansion: Expansion, device: str) -> Expansion:
             stacklevel=2,
         )
         return expansion
-    # A product with w costs less than sending the rows would.
-    if isinstance(expansion.kernel, Linear) or expansion.centers.shape[0] == 0:
-        return expansion
     return expansion.cached(opened.place, lambda: _DeviceExpansion(expansion, opened))
+
+
+def _row_costs(expansion: Expansion, device: str) -> RowCosts:
+    """Return what scoring one row takes. Raise ValueError if no device can run the kernel."""
+    kernel, centers, coefficients = expansion.kernel, expansion.centers, expansion.coefficients
+    program, (size, outputs) = program_on(device, kernel), coefficients.shape
+    on_host = size * bind(kernel, sample_of(centers, _SAMPLED_CENTERS), 1).cost + coefficients.nnz
+    return RowCosts.of(program, centers, on_host, outputs)
 
 
 class _DeviceExpansion(Expansion):
@@ -53,7 +70,7 @@ class _DeviceExpansion(Expansion):
         from maxmargin.backends.torch import DeviceRows
 
         super().__init__(model.kernel, model.centers, model.coefficients, model.intercepts)
-        program, (size, outputs) = program_on(device, model.kernel), model.coefficients.shape
+        program, (size, outputs) = program_on(device.name, model.kernel), model.coefficients.shape
         self._program, self._on_host = program, model
         # A pass copies the coefficients, with the sign and the precision that it needs.
         device.spare_bytes(3 * 8 * size * outputs, f"{size:,} × {outputs:,} coefficients")
@@ -65,7 +82,8 @@ class _DeviceExpansion(Expansion):
         width = max(self._vectors.width, X[:1].size) + 2 * max(outputs, len(self.intercepts))
         step = max(min(_CELLS_PER_BATCH, self._vectors.plain.cells) // width, 1)
         for start in range(0, X.shape[0], step):
-            yield slice(start, start + step), X[start : start + step]
+            batch = X[part := slice(start, start + step)]
+            yield part, batch.astype(float) if is_bytes(batch) else batch
 
     def batch_scores(self, batch: Data, threads: int) -> Floats:
         """Return the scores in float64. Unlike the CPU's, their last digits may vary by batch."""

@@ -28,14 +28,14 @@ class Predictor:
 
     model: Model
     n_jobs: int | None
+    device: str = "cpu"
 
     @classmethod
     def on(cls, model: Model, n_jobs: int | None, device: str = "cpu") -> Predictor:
         """Return a predictor that evaluates a kernel model on `device`."""
         if device != "cpu" and isinstance(model, FittedModel):
             open_device(device)  # without the device, the model would only warn and use the CPU
-            model = replace(model, expansion=on_device(model.expansion, device))
-        return cls(model, n_jobs)
+        return cls(model, n_jobs, device)
 
     @property
     def has_scores(self) -> bool:
@@ -54,20 +54,26 @@ class Predictor:
         classes = self.model.classes
         if probabilities is not None and classes is not None and self.model.predicts_likeliest:
             return classes[probabilities.argmax(axis=1)]
-        return self.model.predict(self._samples(X), self._threads(X))
+        return self._placed(X).predict(self._samples(X), self._threads(X))
 
     def decision(self, X: Data) -> Floats:
         """Return the scores that agree with `predict`, which may be calibrated ones."""
-        return self.model.deciding_scores(self._samples(X), self._threads(X))
+        return self._placed(X).deciding_scores(self._samples(X), self._threads(X))
 
     def probabilities(self, X: Data) -> Floats:
-        return self.model.probabilities(self._samples(X), self._threads(X))
+        return self._placed(X).probabilities(self._samples(X), self._threads(X))
 
     def deciding_values(self, X: Data, background: Data, owners: Indices) -> Iterator[Floats]:
         """Yield, in batches of rows, each column's Shapley value for the score that decides."""
         from maxmargin.model.importance import deciding_values
 
         return deciding_values(self.model, X, background, owners, thread_count(self.n_jobs))
+
+    def _placed(self, X: Data) -> Model:
+        """Return the model that should score X, which may be on the device."""
+        if self.device == "cpu" or not isinstance(model := self.model, FittedModel):
+            return self.model
+        return replace(model, expansion=on_device(model.expansion, self.device, X.shape[0]))
 
     def _threads(self, X: Data) -> int:
         centers = self.model.expansion.centers if isinstance(self.model, FittedModel) else X

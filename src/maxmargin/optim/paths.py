@@ -55,10 +55,13 @@ class Plan:
     folds: tuple[FoldPath, ...] = ()
     #: On a C path, how many of the first outputs keep their backends from one C to the next.
     kept: int = 0
+    #: Why the fit stayed on the host, if a device was named. See `backends.placement`.
+    why_on_host: str = ""
 
     def __str__(self) -> str:
         parts = [self.method, f"start: {self.start}", f"precision: {self.precision}"]
-        parts += [f"device: {self.device}", f"threads: {self.threads}"]
+        why = f" ({self.why_on_host})" if self.why_on_host else ""
+        parts += [f"device: {self.device}{why}", f"threads: {self.threads}"]
         if not self.method.startswith("batched"):
             parts.append(f"problems at once: {self.workers}")
         if self.folds:

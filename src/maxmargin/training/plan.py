@@ -106,6 +106,8 @@ class Workload(NamedTuple):
     has_new_rows: bool = False
     #: How many problems may run at once, for the backend's memory and the kernel's thread safety.
     most_workers: int = 1
+    #: Why `backends.placement` keeps the work on the host, if the settings name a device.
+    why_on_host: str = ""
 
     # An exact kernel fit
 
@@ -155,9 +157,12 @@ def choose_plan(
     """Return the path by which to fit this formulation to such data, with these settings."""
     if isinstance(formulation, LinearFormulation):
         return _linear_plan(workload, settings)
+    assert isinstance(settings, Settings)
+    if why := workload.why_on_host:
+        on_host = workload._replace(why_on_host=""), replace(settings, device="cpu")
+        return replace(choose_plan(formulation, *on_host), why_on_host=why)
     if isinstance(settings, CenterSettings):
         return _reduced_set_plan(workload, settings)
-    assert isinstance(settings, Settings)
     if workload.cluster_threads:
         return _cluster_plan(formulation, workload)
     if workload.c_path is not None:
@@ -388,6 +393,7 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
         sizes,
         rows=len(task.grouped_rows),
         most_workers=factory.n_workers(sizes, trainer.threads),
+        why_on_host=factory.why_on_host,
         kernel_cost=kernel.cost,
         is_valid_kernel=trainer.space.kernel.is_valid,
         is_native=kernel.is_native,

@@ -20,6 +20,7 @@ from maxmargin._deadline import TimeIsUp
 from maxmargin._threads import parallel_map
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.choice import placing
+from maxmargin.backends.placement import why_fit_on_centers_stays
 from maxmargin.calibration.platt_scaling import Calibrator
 from maxmargin.formulations.base import Formulation, RowSource, Task
 from maxmargin.formulations.data import Dataset, check_bounds
@@ -75,6 +76,8 @@ class Source(NamedTuple):
     problems: Callable[[Basis], Problems]
     #: The threads of all workers, or 0 off a cluster.
     cluster_threads: int = 0
+    #: Tells why the problems over a basis stay on the host, if a device was named.
+    why_on_host: Callable[[Basis], str] = lambda _: ""
 
 
 @np.errstate(all="ignore")
@@ -95,6 +98,7 @@ def fit_on_centers(
         X = Streamed.of(data.X) if is_streamed else data.only(task.weight > 0).X
         kernel, gamma = fitted_kernel(settings, X, data.weight * (task.weight > 0), threads)
         place = placing(kernel, str(settings.device))
+        stays = partial(why_fit_on_centers_stays, str(settings.device), int(task.sizes.max()))
         source = Source(
             task,
             X,
@@ -102,7 +106,10 @@ def fit_on_centers(
             kernel,
             gamma,
             lambda: fingerprint_in_parts(task, data.X, settings),
-            lambda basis: Problems(task, *place(X, basis), control, threads),
+            lambda basis: Problems(
+                task, *((X, basis) if stays(basis) else place(X, basis)), control, threads
+            ),
+            why_on_host=stays,
         )
         return fit_source(source, settings, control, progress, previous)
 
@@ -145,6 +152,7 @@ def fit_source(
             rows=int(task.lengths.sum()),
             earlier=tuple(earlier if previous is None else [*earlier, "warm start"]),
             most_workers=problems.basis.safe_threads(threads),
+            why_on_host=source.why_on_host(basis),
             cluster_threads=source.cluster_threads,
             centers=basis.size,
         )

@@ -1,5 +1,7 @@
 """Where a test runs the device's code: in its plain form, in Triton's interpreter, or on a GPU."""
 
+import functools
+
 import pytest
 
 
@@ -12,10 +14,33 @@ def can_interpret():
             if torch.cuda.is_available():
                 return False
             patch.setenv("TRITON_INTERPRET", "1")
-            import triton  # noqa: F401
+            _speed_up_interpreter()
         except ImportError:
             return False
     return True
+
+
+@functools.cache
+def _speed_up_interpreter():
+    """It redirects the whole language at every inner call, which is a third of its time.
+
+    Once in a launch for each module is enough.
+    """
+    from triton.runtime import interpreter
+
+    redirect, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once(function):
+        if (module := id(function.__globals__)) in done:
+            return None
+        done.add(module)
+        return redirect(function)
+
+    def afresh(*arguments, **options):
+        done.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = once, afresh
 
 
 def device_for(where, patch):
@@ -25,7 +50,11 @@ def device_for(where, patch):
     torch = pytest.importorskip("torch", reason="the device back end needs maxmargin[gpu]")
     patch.delenv("TRITON_INTERPRET", raising=False)
     if where == "cuda":
-        return where if torch.cuda.is_available() else pytest.skip("torch finds no CUDA GPU")
+        if not torch.cuda.is_available():
+            pytest.skip("torch finds no CUDA GPU")
+        # The tests' problems are small, and would stay on the host.
+        patch.setattr("maxmargin.backends.placement.ALWAYS_USED", {"cuda"})
+        return where
     if where == "interpreted":
         if not can_interpret():
             pytest.skip("the interpreter needs Triton, and a machine with no GPU")
@@ -39,5 +68,5 @@ def force_device_blocks(patch):
 
     patch.setattr(backend, "LARGEST_WORKING_SET", 24)
     patch.setattr(backend, "WORKING_SET_SIZES", (24, 48))
-    patch.setattr(backend, "_LEAST_WORK", 0)
+    patch.setattr("maxmargin.backends.placement._LEAST_MATRIX_WORK", 0)
     patch.setattr("maxmargin.model.device._WORTH_FLOAT32", 0)

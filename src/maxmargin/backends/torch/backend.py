@@ -7,7 +7,6 @@ a GPU, and sends back the variables that moved.
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -19,11 +18,12 @@ from torch import Tensor
 
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.factory import BackendFactory, Sizes
+from maxmargin.backends.placement import LARGEST_WORKING_SET, least_device_size
 from maxmargin.backends.policy import LARGEST_NEWTON_SET, Policy
 from maxmargin.backends.torch.launch_batcher import LaunchBatcher
 from maxmargin.backends.torch.products import DeviceProducts, SumTerms, Verified, verify
 from maxmargin.backends.torch.rounds import DeviceKernelCache, PlainRounds, Rounds
-from maxmargin.backends.torch.rows import CELLS_PER_ROW, LARGEST_WORKING_SET, DeviceRows
+from maxmargin.backends.torch.rows import CELLS_PER_ROW, DeviceRows
 from maxmargin.backends.torch.tiles import Precision
 from maxmargin.backends.torch.variables import Variables, Violators, nonzero_positions
 from maxmargin.optim.backend import Extremes, Snapshot, Totals, WorkingSet, WorkingSetProblem
@@ -37,10 +37,6 @@ from maxmargin.tiles.interface import overflow
 WORKING_SET_SIZES = (512, 1024)
 #: The most problems that are solved in parallel and share their launches.
 _MOST_WORKERS = 16
-#: The fewest multiply-adds in a problem's kernel matrix for which the device pays. With fewer, the
-#: host solves it in a few milliseconds, which is as long as launching the hundred and more
-#: operations of its certificate would take.
-_LEAST_WORK = 3e8
 
 
 @dataclass(frozen=True)
@@ -340,4 +336,4 @@ class TorchBackendFactory(BackendFactory):
 
     @property
     def least_device_size(self) -> int:
-        return int(math.sqrt(_LEAST_WORK / self.rows.cost)) + 1
+        return least_device_size(self.rows)

@@ -14,6 +14,7 @@ from torch import Tensor
 from maxmargin._arrays import Streamed, in_parts, sample_of
 from maxmargin._idioms import lazy
 from maxmargin._types import Data
+from maxmargin.backends.placement import LARGEST_WORKING_SET
 from maxmargin.backends.torch.device import SMALLEST_TILE, Device
 from maxmargin.backends.torch.tables import (
     DeviceSamples,
@@ -27,8 +28,6 @@ from maxmargin.tiles.expression import Program, mapped
 from maxmargin.tiles.forms import effective_length, float32_primitive
 from maxmargin.tiles.rounding import FLOAT64, is_accurate_enough
 
-#: The most variables of a problem that is solved as a single working set.
-LARGEST_WORKING_SET = 2048
 #: The numbers held for each row at the peak of a solve: the state of two variables, and room for
 #: sorting and shrinking.
 CELLS_PER_ROW = 100

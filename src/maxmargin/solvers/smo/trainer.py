@@ -120,11 +120,6 @@ class Trainer:
         `origin` is subtracted from a linear kernel's rows. By default it is chosen here. `like`
         is a trainer on the same rows, whose stored kernel matrix is used if the kernels are equal.
         """
-        if formulation.loss_smoothing and settings.device != "cpu":
-            raise ValueError(
-                f"An exact fit with smoothing cannot run on device={str(settings.device)!r}. Use "
-                "device='cpu' or smoothing=0, or ApproximateSVC or ApproximateSVR."
-            )
         self.settings, self.control, self.threads = settings, control, settings.threads
         left = control.deadline - time.monotonic()
         self._cutoff = control.deadline + max(_GRACE, _GRACE_FRACTION * left)
@@ -148,7 +143,7 @@ class Trainer:
                     kernel, X, str(settings.device), policy, self.threads, n_classes
                 )
         kernel = with_probe(kernel, self.factory.rows.probe)
-        self.space = Space(kernel, gamma, data.X, data.schema, origin)
+        self.space: Space = Space(kernel, gamma, data.X, data.schema, origin)
         self.linear_starts = LinearStarts(self.factory)
         self._options: dict[str, Any] = {
             "valid_kernel": kernel.is_valid,

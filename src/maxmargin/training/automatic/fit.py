@@ -299,8 +299,6 @@ class _Selection:
         given = vars(self._settings) | {"random_state": self._settings.seed}
         if given["max_iter"] < 0:
             del given["max_iter"]
-        if spec.name in ("SVC", "SVR") and spec.parameters["smoothing"]:  # it runs only on the CPU
-            del given["device"]
         return spec.but(**given)
 
     def _result(
