@@ -1,10 +1,14 @@
 """Compiles, with no card, what a fit and a prediction would launch on one.
 
-python -m tests.backends.torch.compilation CAPABILITY prints a line of JSON for each kernel.
+python -m tests.backends.torch.compilation CAPABILITY [all] prints a line of JSON for each kernel.
 It is a program since Triton either interprets or compiles, from its import on.
+
+A family has four passes in each precision. Without "all", only the families with the most demanding
+tiles compile them all, and each other family compiles one of them, in turn.
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -27,7 +31,13 @@ from maxmargin.kernels import RBF
 from maxmargin.kernels.base import lowered
 from maxmargin.tiles.expression import Program
 from maxmargin.tiles.forms import float32_primitive
+from tests.backends.torch import ptx
 from tests.backends.torch.families import KERNELS, STRING_KERNELS, samples, texts
+
+#: A family for each shape of tile.
+DEMANDING = [KERNELS[1], KERNELS[5], *KERNELS[-2:]]
+#: The outputs of each pass. With none, it stores the kernel values.
+PASSES = [1, 3, 100, 0]
 
 
 class Compiler:
@@ -35,6 +45,7 @@ class Compiler:
 
     def __init__(self, capability):
         self.target, self.family, self.seen = GPUTarget("cuda", capability, 32), "", set()
+        self.grids = {}
 
     def get_current_device(self):
         return 0
@@ -49,7 +60,9 @@ class Compiler:
         run = JITFunction.run
 
         def compile_only(kernel, *arguments, **options):
-            self.report(run(kernel, *arguments, **options | {"warmup": True}), options)
+            built = run(kernel, *arguments, **options | {"warmup": True})
+            self.grids[built.name] = options["grid"]
+            self.report(built, options)
 
         triton.runtime.driver.set_active(self)
         JITFunction.run, torch.cuda.device = compile_only, nullcontext
@@ -61,11 +74,13 @@ class Compiler:
         found = {
             "family": self.family,
             "kernel": built.name,
+            "terms": options.get("TERMS"),
             "columns": options.get("COLUMNS"),
             "shared": built.metadata.shared,
             "spilled": spilled_bytes(built.asm["cubin"]),
             "tf32": ".tf32" in built.asm["ptx"],
             "atomics": bool(re.search(r"\b(atom|red)\.", built.asm["ptx"])),
+            "products": float32_products(built),
         }
         print(json.dumps(found), flush=True)
 
@@ -78,6 +93,16 @@ def spilled_bytes(cubin):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def float32_products(built):
+    """Describe the inner loop of each matrix product in float32."""
+    code = ptx.Ptx(built.asm["ptx"])
+    return [
+        {"conflict": code.worst_conflict(loop), "in flight": ptx.copies_in_flight(loop)}
+        for loop in code.inner_loops()
+        if "cp.async" in loop and ".f64" not in loop
+    ]
+
+
 class AsIfGpu(Device):
     def __init__(self):
         super().__init__("torch-cpu")
@@ -87,36 +112,56 @@ class AsIfGpu(Device):
         return np.zeros(tensor.shape)
 
 
-def launch_all(formula, table):
-    device, dtype, everyone = AsIfGpu(), table.features.dtype, table.whole()
-    size = len(everyone.rows)
-    for outputs in (100, 3, 1):
-        fused = tiles.FusedTiles(formula, device, dtype, outputs)
+def launch_pass(formula, table, outputs):
+    device, everyone = AsIfGpu(), table.whole()
+    size, fused = (
+        len(everyone.rows),
+        tiles.FusedTiles(formula, device, table.features.dtype, outputs),
+    )
+    if outputs:
         fused.product(everyone, everyone, device.zeros(size, outputs))
-    state = Variables(0.0, False, everyone.rows, *device.zeros(6, size))
-    steps = rounds.FusedRounds(state, precision := Precision(fused, table), LaunchBatcher())
-    steps.move(np.arange(2), np.ones(2))
-    steps.block(np.arange(2), precision)
+    else:
+        fused.store(everyone, everyone, device.empty(size, size, dtype=fused.dtype))
+
+
+def launch_round(formula, table, moved):
+    device, everyone = AsIfGpu(), table.whole()
+    precision = Precision(tiles.FusedTiles(formula, device, table.features.dtype, 0), table)
+    state = Variables(0.0, False, everyone.rows, *device.zeros(6, len(everyone.rows)))
+    steps = rounds.FusedRounds(state, precision, LaunchBatcher())
+    steps.move(np.arange(moved), np.ones(moved))
+    steps.block(np.arange(moved), precision)
     steps.worst_violators(1)
 
 
-def main(capability):
-    (compiler := Compiler(capability)).install()
-    families = [(repr(each), each, samples(40, 0)) for each in KERNELS]
-    families += [(repr(each), each, texts(each)) for each in STRING_KERNELS]
-    families += [("known code", RBF(0.01), samples(1024, 0, width=64))]
-    for compiler.family, kernel, X in families:
-        program = Program(lowered(kernel))
-        rows = DeviceRows(program, X, Device("torch-cpu"))
-        double, table = rows.plain.formula, rows.float64.table
-        launch_all(double, table)
-        if rows.is_linear:  # which has no float32
-            continue
+def precisions(kernel, X):
+    program = Program(lowered(kernel))
+    rows = DeviceRows(program, X, Device("torch-cpu"))
+    double, table = rows.plain.formula, rows.float64.table
+    yield double, table
+    if not rows.is_linear:  # which has no float32
         forms = [float32_primitive(program, term) for term in program.terms]
-        launch_all(
-            Formula(program, forms, double.widths), DeviceTable(*(each.float() for each in table))
-        )
+        yield Formula(program, forms, double.widths), DeviceTable(*(each.float() for each in table))
+
+
+def main(capability, is_thorough):
+    (compiler := Compiler(capability)).install()
+    families = [(each, samples(40, 0)) for each in KERNELS]
+    families += [(each, texts(each)) for each in STRING_KERNELS]
+    for turn, (kernel, X) in enumerate(families):
+        compiler.family = repr(kernel)
+        for own, (formula, table) in enumerate(precisions(kernel, X), turn):
+            for outputs in PASSES if is_thorough or kernel in DEMANDING else [PASSES[own % 4]]:
+                launch_pass(formula, table, outputs)
+            if kernel == KERNELS[1]:
+                launch_round(formula, table, 2)
+    compiler.family = "known code"
+    for formula, table in precisions(RBF(0.01), samples(2049, 0, width=64)):
+        for outputs in PASSES:
+            launch_pass(formula, table, outputs)
+        launch_round(formula, table, 512)
+    print(json.dumps({"programs of a small round": math.prod(compiler.grids["partial_sums"])}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:] == ["all"])

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests.backends.torch.test_rows import bound
 
 # isort: split
 from maxmargin.backends.torch.launch_batcher import LaunchBatcher
+from maxmargin.backends.torch.tiles import RowSelection
 from maxmargin.backends.torch.variables import Variables
 
 FAMILIES = extended.families(rate=0.3)
@@ -78,19 +80,40 @@ def test_the_bound_holds_where_the_sources_are_the_longer_rows(device):
 
 @when_fused
 @pytest.mark.usefixtures("as_on_a_gpu")
-@pytest.mark.parametrize(("outputs", "sources"), [(1, 2200), (2, 1100), (70, 40)])
-@pytest.mark.parametrize("programs", [1, 1024], ids=["one job", "shared sources"])
-def test_long_sums_and_many_columns(outputs, sources, programs, device):
+@pytest.mark.parametrize(("outputs", "sources"), [(1, 7900), (2, 4100), (70, 140)])
+@pytest.mark.parametrize("programs", [1, 5], ids=["one part", "several parts"])
+def test_long_sums_and_many_columns(outputs, sources, programs, device, monkeypatch):
+    if programs > 1:  # and in float32 several launches
+        monkeypatch.setattr(
+            "maxmargin.backends.torch.fused.tiles._MOST_PACKED_CELLS",
+            16 * (100 if outputs > 2 else 400),
+        )
+        sources = 140 if outputs > 2 else 600
     kernel, X, random = k.RBF(0.3), samples(90, 0), np.random.default_rng(0)
     rows = bound(kernel, X, device, outputs)
     named, amounts = random.integers(90, size=sources), random.normal(size=(sources, outputs))
     opened, truth = rows.device, kernel(X[:5], X[named]) @ amounts
     for precision, digits in ((rows.float64, 1e-11), (rows.float32, 1e-3)):
         tiles = precision.tiles
-        tiles._summed = tiles._summed._replace(programs=programs)
+        tiles.summed = tiles.summed._replace(programs=programs)
         picked = precision.pick(opened.arange(5)), precision.pick(opened.put(named, np.int64))
         values, _ = tiles.product(*picked, opened.put(amounts))
         np.testing.assert_allclose(opened.get(values), truth, atol=digits, rtol=0)
+
+
+@when_fused
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_partial_sums_are_rounded_once_and_that_is_counted(device):
+    rows = bound(k.RBF(), np.zeros((2, 3)), device, outputs=1)
+    (tiles, table), opened = rows.float64, rows.device
+    table.notes[:, -3:] = 0  # every kernel value is exactly 1
+    # One term in each part. Added plainly, the small ones would vanish.
+    amounts = np.zeros((9, tiles.summed.across))
+    amounts[:, 0] = [1, *[2.0**-54] * 7, 2.0**-80]
+    sources = RowSelection(table, opened.put(np.zeros(amounts.size), np.int64))
+    values, error = map(opened.get, tiles.product(table.whole(), sources, opened.put(amounts.flat)))
+    missed = abs(Fraction(values[0]) - sum(map(Fraction, amounts.flat)))
+    assert 0 < missed <= error[0] < 2.0**-52
 
 
 def random_state(size, opened, epsilon=0.0, split=False, seed=0):

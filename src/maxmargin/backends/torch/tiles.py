@@ -15,14 +15,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from maxmargin.backends.placement import STRIDE
 from maxmargin.backends.torch.device import Device
 from maxmargin.tiles.evaluation import run_step
 from maxmargin.tiles.expression import Program
 
-#: Each term's columns are padded with zeros to a multiple of this, a matrix product's least depth.
-STRIDE = 16
 #: The terms of a sum in float32, after which it is added to a sum in float64.
-FLOAT32_BATCH = 32
+FLOAT32_BATCH = 64
+#: The forms of a pairwise term that are computed by a matrix product.
+PRODUCT_FORMS = frozenset({"dot", "expanded_distance"})
 #: The most sources in a tile.
 _MOST_SOURCES = 2048
 
@@ -60,7 +61,7 @@ class Formula:
     @property
     def by_products(self) -> bool:
         """Whether matrix products do all the work on the features."""
-        return set(self.forms) <= {"dot", "expanded_distance"}
+        return set(self.forms) <= PRODUCT_FORMS
 
 
 class DeviceTable(NamedTuple):

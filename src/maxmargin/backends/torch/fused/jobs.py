@@ -20,7 +20,7 @@ from maxmargin.backends.torch.device import Device
 
 #: The words in a job's record. It is even, so that every list of jobs has the same alignment:
 #: Triton would compile again for another.
-WORDS = 10
+WORDS = 12
 _WORDS = tl.constexpr(WORDS)
 #: Serializes launches, since Triton's interpreter keeps its state in globals.
 _LAUNCH_LOCK = threading.Lock()
@@ -28,7 +28,7 @@ _LAUNCH_LOCK = threading.Lock()
 
 @triton.jit
 def words_of(jobs: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Load the first nine words of this program's job."""
+    """Load the first eleven words of this program's job."""
     job = jobs + tl.program_id(2) * _WORDS
     return (
         tl.load(job),
@@ -40,6 +40,8 @@ def words_of(jobs: tl.tensor) -> tuple[tl.tensor, ...]:
         tl.load(job + 6),
         tl.load(job + 7),
         tl.load(job + 8),
+        tl.load(job + 9),
+        tl.load(job + 10),
     )
 
 

@@ -1,4 +1,4 @@
-"""An SMO round in five launches, which any number of problems can share.
+"""An SMO round in at most eight launches, which any number of problems can share.
 
 An update is held back, and sent with the working-set selection that follows it. So a round makes
 two copies to the device, and waits for two answers: the worst violators, and their kernel block.
@@ -18,7 +18,8 @@ from torch import Tensor
 
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.torch.fused.jobs import JobBuffer, between, cdiv, launch, words_of
-from maxmargin.backends.torch.fused.tiles import FusedTiles, StoreJob, SumJob
+from maxmargin.backends.torch.fused.passes import StoreJob, SumJob
+from maxmargin.backends.torch.fused.tiles import FusedTiles
 from maxmargin.backends.torch.launch_batcher import LaunchBatcher
 from maxmargin.backends.torch.tiles import Precision
 from maxmargin.backends.torch.variables import Variables, Violators
@@ -141,8 +142,9 @@ def _update_and_scan(precision: Precision, requests: Sequence[_ScanRequest]) -> 
         chosen, new, amounts = map(buffer.add, (variables, beta, beta))
         rows, count = state.rows.data_ptr(), len(variables)
         moves.append(MoveJob(chosen, count, new, rows, state.beta.data_ptr(), amounts))
-        results = state.residual.data_ptr(), state.error.data_ptr()
-        sums.append(SumJob(rows, len(state.rows), chosen, count, amounts, 1, *results))
+        results = {"values": state.residual.data_ptr(), "error": state.error.data_ptr()}
+        sums.append(SumJob(rows, len(state.rows), chosen, count, amounts, 1, **results))
+    sums = tiles.planned_sums(sums)
 
     ends = np.cumsum([6 * buckets * (1 + state.split) for state, _, buckets in requests]).tolist()
     out = device.empty(ends[-1])
@@ -193,6 +195,7 @@ def _fetch_blocks(
         )
         if each.with_gram:
             stores.append(StoreJob(chosen, count, chosen, count, gram, stride))
+    stores = tiles.planned_stores(stores)
     gather_table, store_table = buffer.send(gathers, stores)
 
     launch(gather, device, gather_table, (cdiv(max(counts), _WIDTH), 1), WIDTH=_WIDTH)
@@ -230,7 +233,7 @@ class MoveJob(NamedTuple):
 @triton.jit
 def move(jobs: tl.tensor, REAL: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """Do a `MoveJob` for `WIDTH` of its variables."""
-    chosen, count, new_beta, rows, beta, amounts, _, _, _ = words_of(jobs)
+    chosen, count, new_beta, rows, beta, amounts = words_of(jobs)[:6]
     places = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     exists, names = places < count, chosen.to(tl.pointer_type(tl.int64)) + places
     variables = tl.load(names, exists, 0)
@@ -260,7 +263,7 @@ class GatherJob(NamedTuple):
 @triton.jit
 def gather(jobs: tl.tensor, WIDTH: tl.constexpr) -> None:
     """Do a `GatherJob` for `WIDTH` of its variables."""
-    chosen, count, rows, residual, beta, lower, upper, out, _ = words_of(jobs)
+    chosen, count, rows, residual, beta, lower, upper, out = words_of(jobs)[:8]
     places = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     exists, names = places < count, chosen.to(tl.pointer_type(tl.int64)) + places
     variables, cells = tl.load(names, exists, 0), out.to(tl.pointer_type(tl.float64)) + places
@@ -296,7 +299,7 @@ class ScanJob(NamedTuple):
 @triton.jit
 def _sides(jobs: tl.tensor, variables: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return the scores of `Variables.sides`, with +∞ for a NaN, which a maximum would hide."""
-    size, residuals, betas, lowers, uppers, bits, group, _, _ = words_of(jobs)
+    size, residuals, betas, lowers, uppers, bits, group = words_of(jobs)[:7]
     at, epsilon = tl.minimum(variables, size - 1), bits.to(tl.float64, bitcast=True)
     residual = tl.load(residuals.to(tl.pointer_type(tl.float64)) + at)
     beta = tl.load(betas.to(tl.pointer_type(tl.float64)) + at)
@@ -327,7 +330,7 @@ def _report(
 @triton.jit
 def scan(jobs: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """Do a `ScanJob` for `WIDTH` of its buckets."""
-    size, _, _, _, _, _, _, buckets, out = words_of(jobs)
+    size, _, _, _, _, _, _, buckets, out = words_of(jobs)[:9]
     if tl.program_id(0) * WIDTH >= buckets:
         return
     bucket = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)

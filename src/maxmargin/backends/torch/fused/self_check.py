@@ -5,6 +5,9 @@ No size is an argument of a Triton kernel, so the code that passes here is the c
 
 from __future__ import annotations
 
+import copy
+from typing import cast
+
 import numpy as np
 import torch
 
@@ -14,12 +17,14 @@ from maxmargin.backends.torch.fused.tiles import FusedTiles
 from maxmargin.backends.torch.launch_batcher import LaunchBatcher
 from maxmargin.backends.torch.tiles import DeviceTable, Formula, Precision
 from maxmargin.backends.torch.variables import Variables
+from maxmargin.tiles.rounding import FLOAT64
 
-#: The targets, sources and most outputs of the check. Each takes several tiles on a GPU, and does
-#: not fill the last.
-_TARGETS = 139
-_SOURCES = 141
+#: The most targets and outputs of the check. Each takes several tiles on a GPU, and does not fill
+#: the last.
+_MOST_TARGETS = 139
 _MOST_OUTPUTS = 131
+#: The targets and the sources beyond two whole tiles.
+_IN_LAST_TILE = 11
 #: The multiple of a float64 error bound that is tolerated. Such a bound is only the level of the
 #: noise, and a tiny exp(−t) exceeds it t times, for t up to 745.
 _NOISE_LEVELS = 4096
@@ -37,9 +42,12 @@ class Disagreement(ArithmeticError):
 def checked(formula: Formula, table: DeviceTable, plain: Precision, outputs: int) -> Precision:
     """Return the fused kernels for a table, or raise `Disagreement` if they fail the self-check."""
     device, dtype = plain.tiles.device, table.features.dtype
-    fused = Precision(FusedTiles(formula, device, dtype, outputs), table)
+    fused = Precision(tiles := FusedTiles(formula, device, dtype, outputs), table)
+    # So few sources would be split into parts of one tile. The check needs a part of several.
+    halved = copy.copy(tiles)
+    halved.summed = tiles.summed._replace(most_parts=2)
     with np.errstate(all="ignore"):
-        _check_passes(fused, plain, outputs)
+        _check_passes(Precision(halved, table), plain, outputs)
         if not outputs and (device.place, dtype) not in _CHECKED_ROUNDS:
             _check_rounds(fused)
             _CHECKED_ROUNDS.add((device.place, dtype))
@@ -52,13 +60,14 @@ def _check_passes(fused: Precision, plain: Precision, outputs: int) -> None:
     They must agree to within the bounds that a certificate will trust.
     """
     device, random, size = plain.tiles.device, np.random.default_rng(0), len(plain.table.notes)
-    targets, sources = (
-        device.put(random.integers(size, size=n), np.int64) for n in (_TARGETS, _SOURCES)
-    )
-    amounts = random.normal(size=(_SOURCES, min(max(outputs, 1), _MOST_OUTPUTS)))
+    shape = cast(FusedTiles, fused.tiles).summed
+    down, across = (2 * each + _IN_LAST_TILE for each in (shape.down, shape.across))
+    counts = min(down, _MOST_TARGETS), across
+    targets, sources = (device.put(random.integers(size, size=n), np.int64) for n in counts)
+    amounts = random.normal(size=(across, min(max(outputs, 1), _MOST_OUTPUTS)))
 
     def matrix(precision: Precision) -> Floats:
-        out = device.empty(_TARGETS, _SOURCES, dtype=precision.table.features.dtype)
+        out = device.empty(*counts, dtype=precision.table.features.dtype)
         precision.tiles.store(precision.pick(targets), precision.pick(sources), out)
         return device.get(out).astype(float)
 
@@ -76,6 +85,7 @@ def _check_passes(fused: Precision, plain: Precision, outputs: int) -> None:
     least, most = own @ sizes, own @ sizes.max(axis=1, keepdims=True)
     _require_near(stored, truth, allowed, "values")
     _require_near(sums, truth @ amounts, allowed @ sizes, "sums")
+    error = error - FLOAT64 * abs(sums)  # the rounding of the partial sums' total
     _require_near(error, (least + most) / 2, (1.01 * most - least) / 2, "bounds")
 
 

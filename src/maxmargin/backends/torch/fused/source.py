@@ -4,7 +4,8 @@ The steps' constants are read from memory, so kernels that differ only in those 
 
 The generated text calls the Triton functions at the end of this module. In those, `x` and `y` point
 at the features of the tile's rows and columns, and `x_norms` and `y_norms` at their squared
-lengths. `edges` points at the term's first column and the next term's, in strides.
+lengths. `panel` points at the columns' features as `passes.pack` leaves them, in float32 only.
+`edges` points at the term's first column and the next term's, in strides.
 """
 
 import functools
@@ -16,8 +17,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from maxmargin.backends.placement import STRIDE
 from maxmargin.backends.torch.fused.jobs import between
-from maxmargin.backends.torch.tiles import STRIDE
+from maxmargin.backends.torch.tiles import PRODUCT_FORMS
 from maxmargin.tiles.expression import Program, Step
 
 #: The source of each elementwise step, for operands x and y and constants a and b.
@@ -49,7 +51,8 @@ def source_of(program: Program, forms: Sequence[str]) -> str:
         else:
             lines.append(f"{out} = {_STEPS[step.operation].format(x=x, y=y, a=a, b=b)}")
     lines.append(f"return r{len(forms) + len(program.steps) - 1}")
-    return "\n    ".join(["def values(x, y, x_norms, y_norms, edges, constants):", *lines]) + "\n"
+    head = "def values(x, y, panel, x_norms, y_norms, edges, constants):"
+    return "\n    ".join([head, *lines]) + "\n"
 
 
 def constants_of(program: Program) -> list[float]:
@@ -59,8 +62,9 @@ def constants_of(program: Program) -> list[float]:
 
 def _term(form: str, at: int) -> str:
     """Return the source of the call that computes pairwise term number `at`."""
-    if form in ("dot", "expanded_distance"):
-        return f"{form}(x, y, x_norms + {at}, y_norms + {at}, edges + {at})"
+    if form in PRODUCT_FORMS:
+        norms = "" if form == "dot" else f", x_norms + {at}, y_norms + {at}"
+        return f"{form}(x, y, panel, edges + {at}{norms})"
     return f"by_features(x, y, edges + {at}, {form!r})"
 
 
@@ -84,14 +88,16 @@ def function_of(source: str) -> Any:
 
 
 @triton.jit
-def dot(
-    x: tl.tensor, y: tl.tensor, x_norms: tl.tensor, y_norms: tl.tensor, edges: tl.tensor
-) -> tl.tensor:
+def dot(x: tl.tensor, y: tl.tensor, panel: tl.tensor, edges: tl.tensor) -> tl.tensor:
     """Return a tile of ⟨x, y⟩."""
     total = tl.full((x.shape[0], y.shape[0]), 0, x.dtype.element_ty)
     for stride in between(tl.load(edges), tl.load(edges + 1)):
         features = stride * _STRIDE + tl.arange(0, _STRIDE)
-        left, right = tl.load(x[:, None] + features), tl.load(y + features[:, None])
+        left = tl.load(x[:, None] + features)
+        if x.dtype.element_ty == tl.float32:
+            right = tl.load(panel + features[:, None] * y.shape[0])
+        else:  # the tensor cores' operands are swizzled, whatever their order
+            right = tl.load(y + features[:, None])
         # The default is TF32, which the error bounds do not count.
         total = tl.dot(left, right, total, input_precision="ieee", out_dtype=x.dtype.element_ty)
     return total
@@ -99,10 +105,15 @@ def dot(
 
 @triton.jit
 def expanded_distance(
-    x: tl.tensor, y: tl.tensor, x_norms: tl.tensor, y_norms: tl.tensor, edges: tl.tensor
+    x: tl.tensor,
+    y: tl.tensor,
+    panel: tl.tensor,
+    edges: tl.tensor,
+    x_norms: tl.tensor,
+    y_norms: tl.tensor,
 ) -> tl.tensor:
     """Return a tile of ‖x‖² + ‖y‖² − 2⟨x, y⟩, clipped at zero."""
-    products = dot(x, y, x_norms, y_norms, edges)
+    products = dot(x, y, panel, edges)
     distance = tl.load(x_norms)[:, None] + tl.load(y_norms)[None, :] - 2 * products
     return tl.where(distance < 0, 0, distance)  # a maximum would hide an overflow's NaN
 
