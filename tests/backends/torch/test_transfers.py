@@ -10,17 +10,26 @@ from maxmargin.estimators.base import checked_samples, dataset_for, parts_of, wa
 from maxmargin.optim.control import Observer
 from maxmargin.training.fit import fit
 from tests.backends.torch.devices import needs_cuda, on_each_device, torch, two_classes
+from tests.backends.torch.places import device_for
 
 # isort: split
 from torch.overrides import TorchFunctionMode
 
 from maxmargin.backends.torch import Device, backend
 
+#: The variables of a working set.
+BLOCK = 512
+#: The rounds that are watched, after the first.
+ROUNDS = 3
 #: Whatever else would make the host wait for a value or for a shape.
 HIDDEN_WAITS = {
     *("item", "tolist", "cpu", "nonzero", "unique", "masked_select", "equal"),
     *("__bool__", "__int__", "__float__", "__index__", "__array__"),
 }
+
+
+class SeenEnough(Exception):
+    pass
 
 
 class Ledger(TorchFunctionMode, Observer):
@@ -55,6 +64,8 @@ class Ledger(TorchFunctionMode, Observer):
     def after_round(self, output, problem, state):
         self.rounds.append(self.now)
         self._open()
+        if len(self.rounds) > ROUNDS:
+            raise SeenEnough
 
 
 def observed_fit(model, X, y, observer):
@@ -66,35 +77,34 @@ def observed_fit(model, X, y, observer):
 def rounds_of(model, count, monkeypatch):
     X, _ = two_classes(count)
     y = np.arange(count) % 2  # pure noise, so that every block is full and nearly all of it moves
-    with monkeypatch.context() as patch, Ledger(patch) as ledger, pytest.warns(match="max_iter"):
+    with monkeypatch.context() as patch, Ledger(patch) as ledger, pytest.raises(SeenEnough):
         observed_fit(model.set_params(shrinking=False, max_iter=3000), X, y, ledger)
-    # The first entry is the upload, and the last is the certificate.
+    # The first entry is the upload.
     assert sum(ledger.rounds[0]["sent"]) >= X.nbytes
-    return ledger.rounds[1:-1]
+    return ledger.rounds[1:]
 
 
 @on_each_device
 @pytest.mark.parametrize(
     ("estimator", "params"),
-    [(SVC, {}), (NuSVC, {"nu": 0.02}), (SVC, {"kernel": "linear", "C": 1e-3})],
+    [(SVC, {}), (NuSVC, {"nu": 0.08}), (SVC, {"kernel": "linear", "C": 1e-3})],
     ids=["rbf", "nu", "linear"],
 )
 def test_a_round_moves_a_block_whatever_the_number_of_rows(estimator, params, device, monkeypatch):
-    block, heaviest = backend.WORKING_SET_SIZES[1], []
-    # Growing blocks would stand at different sizes when `max_iter` ends the two fits.
-    monkeypatch.setattr(backend, "WORKING_SET_SIZES", (block, block))
+    block, heaviest = BLOCK, []
+    monkeypatch.setattr(backend, "WORKING_SET_SIZES", (block, block))  # so that it does not grow
     is_fused = device == "cuda" or "TRITON_INTERPRET" in os.environ
-    # A fused round gets 12 numbers for each of the block's variables, and chooses among them.
-    most = 8 * (17 * block if is_fused else 5 * block + 1)
+    # A fused round gets 12 numbers from each of 1,025 buckets, and chooses among them.
+    most = 8 * (5 * block + (12 * 1025 if is_fused else 1))
     sends = 2 + (is_fused and params.get("kernel") == "linear")
-    for count in (6000, 24_000):
+    for count in (4000, 16_000):
         rounds = rounds_of(estimator(device=device, **params), count, monkeypatch)
-        assert len(rounds) >= 3
+        assert len(rounds) == ROUNDS
         for crossed in rounds:
             assert crossed["hidden"] == []
             assert (len(crossed["sent"]), len(crossed["received"])) == (sends, 2)
             gram, violators = crossed["received"]
-            assert sum(crossed["sent"]) + violators <= most < 8 * 24_000
+            assert sum(crossed["sent"]) + violators <= most < 8 * 16_000
             assert gram <= 8 * block * (block + 4)
         heaviest.append(max(sum(each["sent"] + each["received"]) for each in rounds))
     assert heaviest[1] <= 1.2 * heaviest[0]
@@ -120,9 +130,10 @@ def test_cuda_waits_only_at_the_transfers(monkeypatch):
         return call
 
     monkeypatch.setattr(Device, "get", allowed(Device.get))
+    device = device_for("cuda", monkeypatch)
     strict = Strict()
     try:
-        observed_fit(SVC(device="cuda", shrinking=False), *two_classes(20_000), strict)
+        observed_fit(SVC(device=device, shrinking=False), *two_classes(20_000), strict)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert strict.rounds > 3

@@ -37,11 +37,11 @@ def assert_same_bounds(ours, native):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("form", [np.float32, sp.csr_array], ids=["streamed", "sparse"])
 def test_reaches_the_native_optimum_with_no_pass_on_the_host(name, form, device, monkeypatch):
-    (X, y), model = two_classes(6000), clone(MODELS[name]).set_params(random_state=0)
+    (X, y), model = two_classes(2500), clone(MODELS[name]).set_params(random_state=0)
     X, native = form(X), clone(model)
     native.fit(X, y)
     with monkeypatch.context() as patch:
-        patch.setattr(DeviceBasis, "rows_at_once", 4000)
+        patch.setattr(DeviceBasis, "rows_at_once", 2000)
         patch.setattr("maxmargin._arrays.CELLS_AT_ONCE", 10_000)
         for method in ("scores", "k_beta", "both"):
             patch.delattr(Centers, method)
@@ -57,12 +57,13 @@ def test_reaches_the_native_optimum_with_no_pass_on_the_host(name, form, device,
 
 
 @on_each_device
-@pytest.mark.parametrize("count", [300, 7500], ids=["batched", "by Newton"])
+@pytest.mark.parametrize("count", [300, 4000], ids=["batched", "by Newton"])
 def test_probabilities_of_several_classes(count, device):
     X, y = two_classes(count)
     y = y + (X[:, 2] > 0)
     native = ApproximateSVC(n_centers=20, probability=True, random_state=0)
     ours = clone(native).set_params(device=device).fit(X, y)
+    assert ("Newton" in ours.plan_.method) == (count > 300)
     assert_same_bounds(ours, native.fit(X, y))
     assert np.abs(ours.predict_proba(X[:200]) - native.predict_proba(X[:200])).mean() < 0.01
 
