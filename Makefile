@@ -40,12 +40,12 @@ QUICK_PACKAGES := numpy scipy scikit-learn pandas pyarrow matplotlib clarabel py
 ONE_SET := $(shell grep -qs avx2 /proc/cpuinfo && echo avx2 || echo baseline)
 need_data = $(if $(DATA),,$(error Name the folder of data sets: make $@ DATA=FOLDER))
 
-.PHONY: help demo test lint docs reference benchmark gpu dist installs oldest newest stress \
+.PHONY: help demo test lint docs reference benchmark gpu-data gpu dist installs oldest newest stress \
 	sanitize arm cross clean
 .DELETE_ON_ERROR:
 
 help:
-	@sed -n 's/^\([a-z]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-10s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-10s %s\n", $$1, $$2 }'
 
 demo: $(VENV)/product ## Train beside scikit-learn
 	$(PY) examples/demo.py
@@ -72,9 +72,12 @@ benchmark: $(VENV)/product $(VENV)/extras $(VENV)/group-benchmark ## Measure, wi
 	$(need_data)
 	$(PY) -m benchmarks $(SECTIONS) --data '$(DATA)' --write
 
-gpu: ## Build offline with PYTHON's own packages, then test and measure on a GPU, with DATA=FOLDER
+gpu-data: $(VENV)/product ## Copy the part of DATA=FOLDER that gpu needs into build/gpu-data
 	$(need_data)
-	PATH='$(OWN_PATH)' PYTHON='$(PYTHON)' bash benchmarks/gpu.sh '$(DATA)' $(ARGS)
+	$(PY) -m benchmarks.gpu_data '$(DATA)' build/gpu-data
+
+gpu: ## Build offline with PYTHON's own packages, then measure and test on a GPU
+	PATH='$(OWN_PATH)' PYTHON='$(PYTHON)' bash benchmarks/gpu.sh '$(or $(DATA),build/gpu-data)' $(ARGS)
 
 # This wheel needs a C library as new as this machine's. cibuildwheel builds those to publish.
 dist: $(VENV)/group-release ## Build the sdist, and from it the wheel, into dist/

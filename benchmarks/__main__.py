@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--problems", type=_positive, default=300, help="how many the sweep draws")
     add("--features", default="", metavar="REGEX", help="only these rows of the survey")
     add("--timeout", type=_positive, metavar="SECONDS", help="fail a task after this long")
+    add("--device", default="cuda", help="for the section gpu; torch-cpu rehearses it")
     add("--results", type=Path, default=ROOT / "build/benchmarks", help="the folder for JSON")
     add(
         "--write",

@@ -30,6 +30,8 @@ class Bench:
     problems: int = 300
     features: str = ""
     timeout: float | None = None
+    #: The device of the section gpu.
+    device: str = "cuda"
     #: The most seconds that a peer's fit is given.
     patience: int = 60
     verify_all: bool = False

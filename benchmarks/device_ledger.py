@@ -75,6 +75,8 @@ class Ledger:
                 )
 
             stack.enter_context(patch.dict(device._LARGEST_TILE, cpu=device._LARGEST_TILE["cuda"]))
+            # A verification is no part of a round, and would take most of the time.
+            stack.enter_context(patch.object(DeviceBackend, "verify", lambda *_, **__: None))
             for name in ("select_working_set", "working_set_problem", "update"):
                 wrap(
                     DeviceBackend, name, self._as_a_step, rounds=int(name == "working_set_problem")

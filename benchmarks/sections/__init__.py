@@ -23,7 +23,7 @@ SECTIONS = {
     "deploy": "one automatic model in Python, ONNX and C: its size, flash and time for a row",
     "files": "the sizes and times of saving, loading and ONNX, beside joblib and skl2onnx",
     "launches": "the launches, waits and memory traffic of a round on a GPU, counted with no card",
-    "gpu": "covtype, events, fashion and the suite on a GPU, beside cuML or our CPU path",
+    "gpu": "covtype, events, fashion and smaller fits on a GPU, in each form and on the CPU",
 }
 
 #: The sections that also write a few sentences of the README.

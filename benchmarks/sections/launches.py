@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.bench import Bench
+from benchmarks.isolation import Measurement
 from benchmarks.job import MEGABYTE
 from benchmarks.report import Report, number, rounded
 
@@ -22,23 +23,26 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "RBF, 100,000 rows": Case("SVC", "RBF", 100_000),
-    "Laplacian, 20,000 rows": Case("SVC", "Laplacian", 20_000),
-    "RBF, 15 pairs of 4,000 rows": Case("SVC", "RBF", 12_000, classes=6),
-    "RBF, 5 folds of 4,000 rows and their refit": Case("SVCCV", "RBF", 4000),
+    "RBF, 20,000 rows": Case("SVC", "RBF", 20_000),
+    "Laplacian, 3,000 rows": Case("SVC", "Laplacian", 3000),
+    "RBF, 10 pairs of 2,200 rows": Case("SVC", "RBF", 5500, classes=5),
+    "RBF, 5 folds of 2,600 rows and their refit": Case("SVCCV", "RBF", 2600),
 }
 #: As covtype has.
 _FEATURES = 54
-_STEPS = 1500
+_STEPS = 800
 
 
 def run(bench: Bench, report: Report) -> None:
-    for name, case in CASES.items():
-        case = case._replace(rows=min(case.rows, bench.rows or case.rows))
-        found = {}
-        for form, flag in (("plain", "0"), ("fused", "1")):
-            task = partial(_count, case, fused=form == "fused")
-            found[form] = each = bench.run(f"{name}, {form}", task, {"TRITON_INTERPRET": flag})
+    forms = {
+        form: bench.run(
+            form, partial(_count_all, bench.rows, flag), {"TRITON_INTERPRET": f"{flag:d}"}
+        )
+        for form, flag in (("plain", False), ("fused", True))
+    }
+    for name in CASES:
+        found = {form: Measurement(each.values.get(name, {})) for form, each in forms.items()}
+        for form, each in found.items():
             cells = {key: number(each[key], "{:.1f}") for key in ("launches", "copies", "waits")}
             traffic = rounded(each["bytes"] / MEGABYTE)
             report.row("One problem's round", {"fit": name, "form": form, **cells, "MB": traffic})
@@ -52,6 +56,13 @@ def run(bench: Bench, report: Report) -> None:
         "written, with each byte once for a launch, as if the caches held what it reads again. "
         "How many problems share a launch varies a little from run to run."
     )
+
+
+def _count_all(rows: int | None, fused: bool) -> dict[str, Any]:
+    return {
+        name: _count(case._replace(rows=min(case.rows, rows or case.rows)), fused=fused)
+        for name, case in CASES.items()
+    }
 
 
 def _count(case: Case, *, fused: bool) -> dict[str, Any]:
