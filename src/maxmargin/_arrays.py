@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 import scipy.sparse as sp
 
+from maxmargin._idioms import lazy
 from maxmargin._types import Data, Floats, Indices
 
 #: The numbers in one batch of rows: few enough to stay in a processor's last-level cache.
@@ -151,13 +152,20 @@ def rows_of(X: Data, rows: Indices) -> Data:
     """Return ``X[rows]``, without the overhead of indexing, which dominates if X is small."""
     if type(X) is np.ndarray and X.flags.carray:  # `take` would first copy any other array whole
         return X.take(rows, axis=0)
-    if type(X) is not sp.csr_array or len(X.data) > _MOST_GATHERED:
+    if type(X) not in (sp.csr_array, sp.csr_matrix) or len(X.data) > _MOST_GATHERED:
         return X[rows]
     firsts, starts = X.indptr[rows], np.zeros(len(rows) + 1, X.indptr.dtype)
     lengths = X.indptr[1:][rows] - firsts
     lengths.cumsum(out=starts[1:])
     entries = runs(firsts, lengths)
-    return sp.csr_array((X.data[entries], X.indices[entries], starts), (len(rows), X.shape[1]))
+    arrays = X.data[entries], X.indices[entries], starts
+    return compressed(type(X), *arrays, (len(rows), X.shape[1]))
+
+
+def filled(count: int, value: float) -> Floats:
+    """Return ``np.full(count, value)``, in a third of its time if the count is small."""
+    (values := np.empty(count)).fill(value)
+    return values
 
 
 def largest(values: np.ndarray) -> Any:
@@ -272,14 +280,18 @@ class Segments:
     """
 
     def __init__(self, edges: Indices) -> None:
-        self.edges, self.lengths = edges, edges[1:] - edges[:-1]
+        self.edges = edges
+
+    @lazy
+    def lengths(self) -> Indices:
+        return self.edges[1:] - self.edges[:-1]
 
     @classmethod
     def single(cls, length: int) -> Segments:
         return cls(np.array([0, length]))
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.edges) - 1
 
     def sum(self, values: Any) -> Floats:
         return np.add.reduceat(values, self.edges[:-1], axis=-1, dtype=np.float64)

@@ -26,10 +26,12 @@ class lazy(Generic[Value]):
     """
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
-        self._compute = compute
+        self._compute, self._name = compute, compute.__name__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Value:
-        return instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return instance.__dict__.setdefault(self._name, self._compute(instance))
 
 
 def require(condition: Any, problem: str) -> None:

@@ -7,10 +7,11 @@ bits.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
+from maxmargin._types import record
 from maxmargin.optim.paths import Thresholds
 from maxmargin.optim.problem import DualProblem
 from maxmargin.tiles.interface import KernelRows, Tiles
@@ -33,7 +34,7 @@ _LARGEST_GATHERED = 3072
 _MOST_UNCACHED = 0.5
 
 
-@dataclass(frozen=True)
+@record()
 class Policy:
     """The rules by which a backend is set up, given the memory for its kernel cache."""
 

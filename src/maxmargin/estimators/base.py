@@ -124,10 +124,12 @@ def schema_of(estimator: BaseEstimator) -> Schema:
 
 def set_schema(estimator: BaseEstimator, schema: Schema) -> None:
     """Set `n_features_in_` and `feature_names_in_`, and remove whichever the schema lacks."""
-    for name, value in zip(("n_features_in_", "feature_names_in_"), schema, strict=True):
-        vars(estimator).pop(name, None)
-        if value is not None:
-            setattr(estimator, name, value)
+    state = vars(estimator)
+    for name, value in ("n_features_in_", schema.width), ("feature_names_in_", schema.names):
+        if value is None:
+            state.pop(name, None)
+        else:
+            state[name] = value
 
 
 class all_or_nothing:

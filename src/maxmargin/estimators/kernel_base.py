@@ -12,6 +12,7 @@ import scipy.sparse as sp
 from sklearn.exceptions import NotFittedError
 
 from maxmargin._arrays import dense
+from maxmargin._idioms import lazy
 from maxmargin._threads import thread_count
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.distributed.collections import in_memory, is_collection
@@ -110,22 +111,30 @@ class KernelEstimator(SVMEstimator[FittedModel[Any]]):
         self.support_, width = model.support.astype(index), model.schema.width
         self.shape_fit_ = model.shape if width is None else (model.shape[0], width)
         self.__dict__.pop("compression_", None)
+        self.__dict__.pop("dual_coef_", None)
         if model.on_centers:
             del self.support_
         if model.compression is not None:
             self.compression_ = model.compression
         self.n_support_ = np.array([len(model.support)], dtype=np.int32)
         self.intercept_ = model.expansion.intercepts
-        is_sparse = sp.issparse(vectors)
-        self.dual_coef_ = as_sparse(model.dual_coef()) if is_sparse else model.dual_coef()
         is_function = not isinstance(self.kernel, (str, Kernel))
         if self.kernel == "precomputed" or (is_function and not model.on_centers):
-            vectors, is_sparse = np.empty((0, 0)), False
-        self.support_vectors_ = as_sparse(vectors) if is_sparse else unwrapped(vectors)
+            vectors = np.empty((0, 0))
+        if type(vectors) is not np.ndarray:
+            vectors = as_sparse(vectors) if sp.issparse(vectors) else unwrapped(vectors)
+        self.support_vectors_ = vectors
         self.certificate_ = certificate = model.certificate
         self.fit_status_ = int(certificate is not None and not converged(certificate.status))
         is_single = len(model.iterations) == 1 and model.classes is None
         self.n_iter_ = int(model.iterations[0]) if is_single else model.iterations
+
+    @lazy
+    def dual_coef_(self) -> Any:
+        """The coefficients as LIBSVM lays them out. Predictions do not read them."""
+        model = self._as_fitted()
+        values = model.dual_coef()
+        return as_sparse(values) if sp.issparse(model.expansion.centers) else values
 
     def _as_fitted(self) -> FittedModel[Any]:
         """Return the model as training left it, ignoring later assignments to the estimator."""

@@ -20,7 +20,9 @@ from maxmargin._arrays import (
     Streamed,
     canonical_csr,
     check_structure,
+    compressed,
     csr_of_entries,
+    filled,
     in_parts,
     is_numeric_frame,
     is_pandas,
@@ -120,8 +122,10 @@ def _record_columns(estimator: BaseEstimator, X: Any) -> None:
 
     As in scikit-learn, a callable kernel is left to accept or refuse new samples.
     """
-    estimator.n_features_in_, names = X.shape[1], list(getattr(X, "columns", ()))
-    if names and all(isinstance(name, str) for name in names):
+    estimator.n_features_in_, columns = X.shape[1], getattr(X, "columns", ())
+    # pandas is slow to yield its names one by one.
+    names = np.asarray(columns).tolist() if is_pandas(X, "DataFrame") else list(columns)
+    if names and all(issubclass(kind, str) for kind in set(map(type, names))):
         estimator.feature_names_in_ = np.array(names, dtype=object)
 
 
@@ -189,8 +193,9 @@ def _numbers_and_names(X: Any) -> tuple[Data | None, list[Any] | None]:
     """
     names = None
     if type(X) is not np.ndarray and is_numeric_frame(X):
-        is_numbered = X.columns.dtype.kind == "i" and X.columns.is_unique
-        X, names = X.to_numpy(), None if is_numbered else np.asarray(X.columns).tolist()
+        X, columns = X.to_numpy(), X.columns
+        is_numbered = columns.dtype.kind == "i" and columns.is_unique
+        names = None if is_numbered else np.asarray(columns).tolist()
     if type(X) is np.ndarray:
         return X if X.ndim == 2 and _is_real(X) else None, names
     if not (sp.issparse(X) and X.ndim == 2 and X.dtype.kind != "c"):
@@ -273,7 +278,7 @@ def check_targets(y: Any, n_rows: int, *, several: bool = False) -> Floats:
 def check_weights(sample_weight: Any, n_rows: int, first_row: int = 0) -> Floats:
     """Return one finite, non-negative weight for each row. Errors count rows from `first_row`."""
     if sample_weight is None:
-        return np.ones(n_rows)
+        return filled(n_rows, 1.0)
     if np.isscalar(sample_weight):
         sample_weight = np.full(n_rows, sample_weight)
     if (weights := _plain_vector(sample_weight)) is None:
@@ -335,12 +340,14 @@ def as_sparse(matrix: Any) -> Any:
     if type(matrix) is np.ndarray and matrix.ndim == 2 and matrix.dtype == float:
         rows, columns = matrix.nonzero()
         matrix = csr_of_entries([(rows, columns, matrix[rows, columns])], matrix.shape)
+    if type(matrix) is sp.csr_array and matrix.ndim == 2:
+        return compressed(kind, matrix.data, matrix.indices, matrix.indptr, matrix.shape)
     return kind(matrix)
 
 
 def on_host(values: Any) -> Any:
     """Return a PyTorch tensor as a NumPy array, and anything else as it is."""
-    if not type(values).__module__.startswith("torch"):
+    if type(values) is np.ndarray or not type(values).__module__.startswith("torch"):
         return values
     tensor = values.detach().cpu().to_dense()
     return (tensor.double() if tensor.is_floating_point() else tensor).numpy()

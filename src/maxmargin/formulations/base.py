@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from maxmargin._arrays import dense
 from maxmargin._idioms import lazy
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Floats, Indices, record
 from maxmargin.formulations.data import Dataset, DataSummary, LabelCounts
 from maxmargin.kernels import Kernel
 from maxmargin.model.decision_rules import DecisionRule
@@ -29,7 +29,7 @@ from maxmargin.optim.solution import Solution
 Diagonal = Callable[[], Floats]
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Formulation(ABC):
     """A formulation with its parameters, which are named as its estimator names them."""
 
@@ -165,6 +165,8 @@ class RowSource(ABC):
     @lazy
     def sizes(self) -> Indices:
         """The number of rows in each output."""
+        if len(self.outputs) == 1:  # which has all the groups
+            return np.array([sum(self.lengths.tolist())])
         return np.add.reduce(self.lengths[self.outputs], axis=1)
 
     @abstractmethod
@@ -205,7 +207,7 @@ class RowSource(ABC):
         return np.zeros(count, np.intp) if self.summary.classes is None else y
 
 
-@dataclass(frozen=True)
+@record()
 class Task(RowSource):
     """A formulation's problems on rows in this process: all of them, a fold's, or a worker's."""
 

@@ -16,13 +16,12 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from maxmargin._arrays import Segments, runs
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Floats, Indices, record
 from maxmargin.formulations.base import Diagonal, Formulation, Task
 from maxmargin.formulations.data import DataSummary, LabelCounts, class_weights
 from maxmargin.model import voting
@@ -38,7 +37,7 @@ _LOST_MARGIN = 0.1
 _SIGNS = np.array([-1.0, 1.0])
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Classification(Formulation):
     """The class weights, class pairs and voting that C-SVC and ν-SVC share."""
 
@@ -65,7 +64,7 @@ class Classification(Formulation):
         factors = class_weights(self.class_weight, label_counts.labels, label_counts.totals)
         # A class without weight is a class without rows.
         totals = factors * label_counts.totals
-        if np.count_nonzero(totals) == len(totals):
+        if all(totals.tolist()):
             return DataSummary(
                 totals, classes=label_counts.labels.copy(), class_weights=factors, factors=factors
             )
@@ -122,7 +121,7 @@ def wants_probabilities(probability: bool | str) -> bool:
     return probability == "calibrated" if isinstance(probability, str) else bool(probability)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class CClassification(Classification):
     """C-SVC. An infinite C asks for a hard margin."""
 
@@ -140,7 +139,7 @@ class CClassification(Classification):
         return duals.classification(rows, sign, weight, self.effective_C, self.loss_smoothing)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class NuClassification(Classification):
     """ν-SVC. Its summary refuses a ν that is infeasible for the weights of the classes."""
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxmargin._types import Data, Floats, Indices
+from maxmargin._arrays import filled
+from maxmargin._types import Data, Floats, Indices, record
 from maxmargin.model.fitted import Schema
 
 #: C times a weight must lie between this and its inverse, so that no square of it overflows.
@@ -27,7 +28,7 @@ class LabelCounts(NamedTuple):
     targets: Floats | None = None
 
 
-@dataclass(frozen=True)
+@record()
 class Dataset:
     """Training data that has passed the checks of input."""
 
@@ -47,8 +48,10 @@ class Dataset:
             return LabelCounts(
                 self.labels, np.bincount(self.y, self.weight).astype(float, copy=False)
             )
-        targets = None if self.y is None else self.y.compress(self.weight > 0, axis=0)
-        return LabelCounts(None, self.weight.sum(keepdims=True), targets)
+        targets = self.y
+        if targets is not None and np.count_nonzero(self.weight) < len(targets):
+            targets = targets.compress(self.weight > 0, axis=0)
+        return LabelCounts(None, np.add.reduce(self.weight, keepdims=True), targets)
 
     def only(self, counted: np.ndarray) -> Dataset:
         """Return the data with only the rows marked `counted` taking part.
@@ -61,7 +64,7 @@ class Dataset:
         return replace(self, X=self.X[sources], weight=np.where(counted, self.weight, 0.0))
 
 
-@dataclass(frozen=True)
+@record()
 class DataSummary:
     """What a formulation must know of all the rows, to pose its problems on any part of them."""
 
@@ -78,7 +81,7 @@ class DataSummary:
 
     def weigh(self, y: Any, weight: Floats) -> tuple[Any, Floats]:
         """Convert a data set's label numbers to class numbers, and apply the class weights."""
-        if self.classes is None or not np.count_nonzero(self.factors != 1):
+        if self.classes is None or set(self.factors.tolist()) == {1.0}:
             return y, weight
         return (np.cumsum(self.factors > 0) - 1)[y], weight * self.factors[y]
 
@@ -108,7 +111,7 @@ def class_weights(
 ) -> Floats:
     """Return the factor on C for each class, given each class's total sample weight."""
     require_two(classes)
-    factors = np.ones(len(classes))
+    factors = filled(len(classes), 1.0)
     if isinstance(class_weight, dict):
         labels = classes.tolist()
         unknown = [label for label in class_weight if label not in labels]

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from maxmargin._types import Data, Floats
+from maxmargin._types import Data, Floats, record
 from maxmargin.formulations.data import Dataset, class_weights
 from maxmargin.formulations.parameters import BOOLEAN, POSITIVE, Rule, one_of
 from maxmargin.optim.losses import Box, CrammerSinger
@@ -49,7 +48,7 @@ class LinearTask(NamedTuple):
     objective_scale: float = 1.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class LinearFormulation(ABC):
     """A linear formulation with its parameters, which are named as its estimator names them."""
 
@@ -87,7 +86,7 @@ class LinearFormulation(ABC):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class LinearClassification(LinearFormulation):
     """LinearSVC: one-vs-rest, or the joint multiclass problem of Crammer and Singer."""
 
@@ -141,7 +140,7 @@ class LinearClassification(LinearFormulation):
         return LinearTask(X, classes, problems, against_the_rest, self.penalty == "l1")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class LinearRegression(LinearFormulation):
     """LinearSVR: the ε-insensitive loss or its square, with the L2 penalty."""
 

@@ -9,13 +9,13 @@ high-dimensional distribution", and Tax and Duin (2004), "Support vector data de
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from maxmargin._arrays import dense
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Floats, Indices, record
 from maxmargin.formulations.base import Diagonal, Formulation, Task
 from maxmargin.formulations.data import DataSummary
 from maxmargin.kernels import Kernel
@@ -28,7 +28,7 @@ from maxmargin.optim.problem import DualProblem, ProblemBatch
 from maxmargin.optim.solution import Solution
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class OneClass(Formulation):
     """The one-class SVM: a hyperplane that separates the rows from the origin of feature space."""
 
@@ -56,7 +56,7 @@ class OneClass(Formulation):
         return np.where(full, 1.0, per_weight / per_weight.max()) * problem.upper
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class EnclosingSphere(OneClass):
     """SVDD: the smallest sphere in feature space that holds most rows.
 

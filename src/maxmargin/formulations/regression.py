@@ -14,13 +14,11 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from maxmargin._arrays import largest
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Floats, Indices, record
 from maxmargin.formulations.base import Diagonal, Formulation, Task
 from maxmargin.formulations.data import DataSummary, LabelCounts
 from maxmargin.model.decision_rules import Targets
@@ -32,7 +30,7 @@ from maxmargin.optim.solution import Solution
 _LARGEST_TARGET = 1e140
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Regression(Formulation):
     """The handling of targets that ε-SVR and ν-SVR share.
 
@@ -51,28 +49,30 @@ class Regression(Formulation):
 
     def summary(self, label_counts: LabelCounts) -> DataSummary:
         assert label_counts.targets is not None
-        ordered = np.sort(label_counts.targets, axis=0)
-        if largest(np.maximum(-ordered[0], ordered[-1])) > _LARGEST_TARGET:
-            raise ValueError("The targets are so large that the objective overflows. Scale y.")
-        low, middle, high = (ordered[len(ordered) * quarters // 4] for quarters in (1, 2, 3))
-        # Targets that lie around zero have no digits to gain.
-        return DataSummary(
-            label_counts.totals, middles=np.where(np.abs(middle) > high - low, middle, 0.0)
-        )
+        ordered, middles = np.sort(label_counts.targets, axis=0), []
+        last = len(ordered) - 1
+        ranks = 0, len(ordered) // 4, len(ordered) // 2, 3 * len(ordered) // 4, last
+        for least, low, middle, high, most in ordered.take(ranks, axis=0).T.tolist():
+            if max(-least, most) > _LARGEST_TARGET:
+                raise ValueError("The targets are so large that the objective overflows. Scale y.")
+            # Targets that lie around zero have no digits to gain.
+            middles.append(middle if abs(middle) > high - low else 0.0)
+        return DataSummary(label_counts.totals, np.array(middles))
 
     def outputs(self, summary: DataSummary) -> Indices:
         return np.zeros((len(summary.middles), 1), dtype=np.intp)
 
     def batch(self, task: Task, outputs: Indices, diagonal: Diagonal | None) -> ProblemBatch:
         rows = task.grouped_rows
-        targets = task.y[rows, outputs[:, None]] - task.summary.middles[outputs][:, None]
-        first = self._target(rows, targets[0], task.weight[rows])
+        middles, at = task.summary.middles, outputs.item(0)
+        first = self._target(rows, task.y[:, at][rows] - middles.item(at), task.weight[rows])
         if len(outputs) == 1:
             return ProblemBatch.single(first)
+        targets = task.y[rows, outputs[:, None]] - middles[outputs][:, None]
         return ProblemBatch.repeated(first, np.tile(targets, self.variables_per_row))
 
     def read(self, solution: Solution, summary: DataSummary, tol: float) -> Solution:
-        is_shifted = np.count_nonzero(summary.middles)
+        is_shifted = any(summary.middles.tolist())
         return solution.shifted(summary.middles, tol) if is_shifted else solution
 
     def decision_rule(self, summary: DataSummary, counts: Indices | None) -> Targets:
@@ -88,7 +88,7 @@ class Regression(Formulation):
         return intercept - summary.middles[output]
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class EpsilonRegression(Regression):
     """ε-SVR, whose tube has a given width."""
 
@@ -104,7 +104,7 @@ class EpsilonRegression(Regression):
         return duals.regression(rows, y, weight, self.effective_C, epsilon, self.loss_smoothing)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class NuRegression(Regression):
     """ν-SVR, which finds the width of its tube."""
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ import scipy.sparse as sp
 
 from maxmargin._arrays import Streamed, in_parts
 from maxmargin._native import engine
-from maxmargin._types import Data, Floats, Indices
+from maxmargin._types import Data, Floats, Indices, record
 from maxmargin.kernels.algebra import OnColumns, selection_of
 from maxmargin.kernels.base import (
     Composite,
@@ -40,7 +40,7 @@ Map = Callable[[Data], Data]
 Summand = Callable[[Any, Floats], Floats]
 
 
-@dataclass(frozen=True)
+@record()
 class WeightedRows:
     """Training rows and their weights, in this process or on a cluster."""
 

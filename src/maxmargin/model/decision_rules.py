@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse as sp
 
 from maxmargin import _blas
-from maxmargin._types import Data, Floats, Indices
+from maxmargin._types import Data, Floats, Indices, record
 from maxmargin.kernels import Linear
 from maxmargin.model import pairwise_coupling, voting
 from maxmargin.model.expansion import Expansion
@@ -19,7 +19,7 @@ from maxmargin.tiles.interface import overflow
 from maxmargin.tiles.linear import centered, moved
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class DecisionRule:
     """Base of the rules that turn scores into predictions. By default it returns the scores."""
 
@@ -49,12 +49,12 @@ class DecisionRule:
         return sp.csc_array(dual_coef.T)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Targets(DecisionRule):
     """The decision rule of regression: each output predicts a target."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Vote(DecisionRule):
     """The decision rule of classification: a one-vs-one vote.
 
@@ -159,7 +159,7 @@ class Vote(DecisionRule):
         return voting.by_pair(dual_coef, self.counts)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@record(eq=False, kw_only=True)
 class Region(DecisionRule):
     """The decision rule of novelty detection: a row is an inlier where the score is positive."""
 
@@ -175,7 +175,7 @@ class Region(DecisionRule):
         return -expansion.intercepts
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Sphere(Region):
     """The decision rule of SVDD: a row is an inlier within a sphere in feature space.
 

@@ -14,7 +14,7 @@ from maxmargin import _blas
 from maxmargin._arrays import as_native, dense
 from maxmargin._idioms import public
 from maxmargin._native import linear as native
-from maxmargin._types import Data, Floats, Indices
+from maxmargin._types import Data, Floats, Indices, record
 from maxmargin.kernels import Kernel
 from maxmargin.model.decision_rules import DecisionRule, Sphere, Vote
 from maxmargin.model.expansion import Expansion
@@ -87,7 +87,7 @@ class LibsvmExtras(NamedTuple):
 _NO_EXTRAS = LibsvmExtras()
 
 
-@dataclass(frozen=True)
+@record()
 class Diagnostics:
     """A record of how the fit went. It is not part of the model, so files and pickles omit it."""
 

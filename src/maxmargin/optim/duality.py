@@ -6,10 +6,11 @@ Here they are applied to any backend.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from maxmargin._native import engine
+from maxmargin._types import record
 from maxmargin.optim.backend import GapTerms
 from maxmargin.optim.certificate import GAP_FACTOR, Certificate, Status, is_optimal, relative_gap
 
@@ -18,7 +19,7 @@ from maxmargin.optim.certificate import GAP_FACTOR, Certificate, Status, is_opti
 ZERO_FRACTION: float = engine.ZERO_FRACTION
 
 
-@dataclass(frozen=True)
+@record()
 class KKTReport:
     """How near a β is to the optimum, and the model (Σ βᵢ K(xᵢ, ·) + intercept) / margin.
 

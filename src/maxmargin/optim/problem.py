@@ -7,13 +7,13 @@ and a β is stored or sent as a `SparseBeta`.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from maxmargin._arrays import Segments
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Floats, Indices, record
 
 #: What the multipliers of the equality constraints mean, and so how the model is read from β.
 #:
@@ -30,7 +30,7 @@ SPLIT_KINDS = ("nu-margin", "nu-tube")
 HARD_KINDS = ("hard", "hard-tube")
 
 
-@dataclass(frozen=True)
+@record()
 class DualProblem:
     """The dual of an SVM, with a feasible starting point.
 
@@ -167,6 +167,8 @@ class ProblemBatch(NamedTuple):
             beta = (halves[:, 0] + halves[:, 1]).ravel()
             edges = edges // 2
         support = beta.nonzero()[0]
+        if len(edges) == 2:
+            return rows[support], beta[support], np.array([len(support)])
         ends = support.searchsorted(edges)
         return rows[support], beta[support], ends[1:] - ends[:-1]
 

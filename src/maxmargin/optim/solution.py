@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 
 from maxmargin._arrays import runs
-from maxmargin._types import Floats, Indices
+from maxmargin._types import Floats, Indices, record
 from maxmargin.optim.certificate import STATUSES, Certificate, combine_table
 from maxmargin.optim.control import Profile, total
 from maxmargin.optim.duality import KKTReport
@@ -23,7 +23,7 @@ _BY_PROBLEM = ("status", "iterations", "intercept_costs", "n_support", "intercep
 _POSITIONS = {status: float(position) for position, status in enumerate(STATUSES)}
 
 
-@dataclass(frozen=True)
+@record()
 class Solution:
     """The function Σ coefficients[j] K(x[rows[j]], ·) + intercept, and how near optimal it is.
 

@@ -72,8 +72,6 @@ def fitted_kernel_on(
 def resolve_kernel(settings: KernelChoice, gamma: float) -> Kernel:
     """Return the `Kernel` that the parameter `kernel` means, with this numeric γ."""
     match settings.kernel:
-        case Kernel():
-            return copy_of(settings.kernel)
         case "linear":
             return Linear()
         case "poly":
@@ -86,6 +84,8 @@ def resolve_kernel(settings: KernelChoice, gamma: float) -> Kernel:
             return Sigmoid(gamma, float(settings.coef0))
         case "precomputed":
             return Precomputed()
+        case Kernel():
+            return copy_of(settings.kernel)
         case type() as kind if issubclass(kind, Kernel):
             raise TypeError(
                 f"kernel is the class {kind.__name__}. Pass an instance: {kind.__name__}(...)."

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, field, fields
 from typing import Any, ClassVar
 
 from maxmargin._idioms import lazy
 from maxmargin._threads import thread_count
+from maxmargin._types import record
 from maxmargin.formulations.base import Formulation
 from maxmargin.formulations.classification import CClassification, NuClassification
 from maxmargin.formulations.linear import LinearClassification, LinearFormulation, LinearRegression
@@ -34,7 +35,7 @@ FORMULATIONS: dict[str, type[Formulation] | type[LinearFormulation]] = {
 ON_CENTERS = {"ApproximateSVC": "SVC", "ApproximateSVR": "SVR"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Limits:
     """The settings of every fit. All but the first two are the estimator's parameters."""
 
@@ -52,7 +53,7 @@ class Limits:
         return thread_count(self.n_jobs)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Settings(Limits):
     """The settings of an exact kernel fit."""
 
@@ -73,7 +74,7 @@ class Settings(Limits):
         return self.cache_size * 2**20
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class CenterSettings(Settings):
     """The settings of a reduced-set fit. Those that only an exact fit can use are fixed."""
 
@@ -83,7 +84,7 @@ class CenterSettings(Settings):
     cache_size: float = field(default=200, init=False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class LinearSettings(Limits):
     """The settings of `LinearSVC` and `LinearSVR`."""
 
@@ -93,7 +94,7 @@ class LinearSettings(Limits):
     random_state: Any = None
 
 
-@dataclass(frozen=True)
+@record()
 class EstimatorSpec:
     """An estimator as plain values, from which its formulation and settings are built."""
 

@@ -42,7 +42,7 @@ def assemble(
     """Build the model from `fits`, which has the solver's function for each output."""
     formulation, summary = task.formulation, task.summary
     solution = formulation.read(solution, summary, tol)
-    support, counts, coefficients = _gathered(task, solution)
+    support, counts, coefficients = _gathered(task, solution, plan.method == "batched SMO")
     is_precomputed = isinstance(space.kernel, Precomputed)
     centers = support if is_precomputed else rows_of(space.X, support)
     expansion = Expansion(space.kernel, centers, coefficients, solution.intercept)
@@ -72,20 +72,28 @@ def assemble(
     )
 
 
-def _gathered(task: Task, solution: Solution) -> tuple[Indices, Indices, sp.csc_array]:
+def _gathered(
+    task: Task, solution: Solution, is_in_order: bool
+) -> tuple[Indices, Indices, sp.csc_array]:
     """Merge the outputs' support vectors into one list, ordered by the task's groups (classes).
 
     Return their rows, the count in each group, and the coefficients with a column for each output.
+    `is_in_order` says that each output's rows are in that order already.
     """
-    is_support, place = np.zeros(len(task.weight), bool), np.empty(len(task.weight), np.intp)
-    is_support[solution.rows] = True
-    support = task.grouped_rows[is_support[task.grouped_rows]]
-    place[support] = np.arange(len(support))
-    starts = np.zeros(len(solution.n_support) + 1, dtype=np.intp)
-    np.add.accumulate(solution.n_support, out=starts[1:])
-    arrays = solution.coefficients.copy(), place[solution.rows], starts
+    if is_in_order and len(solution.n_support) == 1:
+        support = solution.rows
+        places, starts = np.arange(len(support)), np.array([0, len(support)])
+    else:
+        is_support, place = np.zeros(len(task.weight), bool), np.empty(len(task.weight), np.intp)
+        is_support[solution.rows] = True
+        support = task.grouped_rows[is_support[task.grouped_rows]]
+        place[support] = np.arange(len(support))
+        places, starts = place[solution.rows], np.zeros(len(solution.n_support) + 1, np.intp)
+        solution.n_support.cumsum(out=starts[1:])
+    arrays = solution.coefficients.copy(), places, starts
     coefficients = compressed(sp.csc_array, *arrays, (len(support), len(starts) - 1))
-    coefficients.sort_indices()
+    if not is_in_order:
+        coefficients.sort_indices()
     return support, task.counts_by_group(support), coefficients
 
 

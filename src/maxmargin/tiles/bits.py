@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import canonical_csr, entry_rows
+from maxmargin._arrays import canonical_csr, entry_rows, largest
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats
 
@@ -38,8 +38,8 @@ def likely_one(X: Data) -> float:
         values = X.data[:_SEARCHED_VALUES]
     else:
         return 0.0
-    one = float(values.max()) or 1.0
-    return one if _LEAST_ONE < one < _LARGEST_ONE else 0.0
+    one = float(largest(values)) or 1.0
+    return one if _LEAST_ONE < one < _LARGEST_ONE and values.item(0) in (0, one) else 0.0
 
 
 def packed(X: Data, one: float, threads: int) -> tuple[np.ndarray, Floats] | None:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from maxmargin._idioms import lazy
-from maxmargin._types import Data, Floats
+from maxmargin._types import Data, Floats, record
 
 #: The built-in pairwise terms, each a sum over the features. `chi_squared` sums (x − y)² / (x + y),
 #: and `minimum` sums min(x, y).
@@ -63,7 +63,7 @@ class ColumnwiseMap(ABC):
         """
 
 
-@dataclass(frozen=True)
+@record()
 class Term:
     """A pairwise term: a primitive or a function of two batches, applied after `maps` in order."""
 
@@ -73,7 +73,7 @@ class Term:
     rounded: bool = False
 
 
-@dataclass(frozen=True)
+@record()
 class Step:
     """An operation on one or two expressions, with the constants a and b."""
 

@@ -19,7 +19,7 @@ import scipy.sparse as sp
 from maxmargin._arrays import canonical_csr, column_medians, located, sample_of
 from maxmargin._idioms import lazy
 from maxmargin._native import engine
-from maxmargin._types import Data, Floats, Indices
+from maxmargin._types import Data, Floats, Indices, record
 from maxmargin.tiles import bits
 
 #: The dense columns may take this many cells per non-zero of the data, or 3 times its memory.
@@ -62,7 +62,7 @@ _PRODUCTS = ("dot", "squared_distance")
 Rare = tuple[Indices, Indices, Floats]
 
 
-@dataclass(frozen=True)
+@record()
 class Layout:
     """How features are stored. The sources and targets of a tile must have the same layout."""
 

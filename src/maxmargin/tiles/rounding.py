@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from maxmargin._types import Floats, Indices
+from maxmargin._arrays import filled
+from maxmargin._types import Floats, Indices, record
 from maxmargin.tiles.expression import Program, Step, Term
 
 #: The unit roundoff of float32.
@@ -49,7 +49,7 @@ _FEATURE_ROUNDINGS = 4
 _LEAST_EXPONENT = 1e-3
 
 
-@dataclass(frozen=True)
+@record()
 class Rounding:
     """A bound on the rounding error of the sums Σⱼ cⱼ K(xᵢ, xⱼ).
 
@@ -284,7 +284,7 @@ def _steepness(step: Step) -> float:
 
 def summation_rounding(size: int) -> Rounding:
     """Return the rounding of float64 sums over `size` rows whose kernel values count as exact."""
-    return Rounding(np.full(size, math.sqrt(2 * FLOAT64)))
+    return Rounding(filled(size, math.sqrt(2 * FLOAT64)))
 
 
 def float64_rounding(program: Program, terms: Sequence[Noise], rows: int) -> Rounding:
@@ -296,8 +296,8 @@ def float64_rounding(program: Program, terms: Sequence[Noise], rows: int) -> Rou
             registers.append(_propagate_noise(step, registers[x], registers[y]))
     _, relative, absolute, *_ = registers[-1]
     # The product with a coefficient is one more rounding.
-    scale = np.empty(rows)
-    scale[:] = np.sqrt(FLOAT64 * (relative + 1.0))
+    square = FLOAT64 * (relative + 1.0)
+    scale = np.sqrt(square) if isinstance(square, np.ndarray) else filled(rows, math.sqrt(square))
     if isinstance(absolute, np.ndarray):
         return Rounding(scale, spread=np.sqrt(FLOAT64 * absolute))
     return Rounding(scale, FLOAT64 * absolute)
