@@ -46,35 +46,47 @@ inline Extremes extremes(const Variables& v, const double* error, int group) {
 // errors.
 inline Totals totals(const Variables& v, const double* target, const double* error,
                      PerGroup intercepts) {
-  double linear = 0, quadratic = 0, quadratic_error = 0, gap = 0, gap_error = 0, l1 = 0;
-  for (Index i = 0; i < v.size; ++i) {
-    const double beta = v.beta[i], size = std::abs(beta), ridge = v.ridge(i);
-    // This variable's term of the gap: the most it could gain alone at the given intercept, less
-    // what it does gain. An infinite bound is a constraint of the primal, and adds no loss.
-    const auto gap_term = [&](double gradient) {
-      const double up = gradient - v.epsilon, down = gradient + v.epsilon;
-      if (ridge > 0) {
-        const double best =
-            std::clamp((max(up, 0.0) + min(down, 0.0)) / ridge, v.lower[i], v.upper[i]);
-        const auto gain = [&](double b) { return b * ((b > 0 ? up : down) - ridge * b / 2); };
-        return gain(best) - gain(beta) + kRidgeRounding * std::abs(gain(best));
-      }
-      double best = 0;
-      if (up > 0 && v.upper[i] < kInfinity) best = v.upper[i] * up;
-      if (down < 0 && v.lower[i] > -kInfinity) best = v.lower[i] * down;
-      return best - beta * (beta > 0 ? up : down);
+  using V = Vec<double>;
+  const V zero{};
+  V linear{}, quadratic{}, quadratic_error{}, gap{}, gap_error{}, l1{};
+  for (Index i = 0; i < v.size; i += kLanes<double>) {
+    // Past the end lie variables that are pinned to zero, which add nothing.
+    const auto read = [i, count = v.size - i](const double* values) {
+      if (count >= kLanes<double>) return load(values + i);
+      V some{};
+      for (int lane = 0; lane < kLanes<double>; ++lane)
+        some[lane] = lane < count ? values[i + lane] : 0;
+      return some;
     };
-    const double gradient = v.residual[i] - intercepts[v.group(i)], nominal = gap_term(gradient);
+    const V beta = read(v.beta), lower = read(v.lower), upper = read(v.upper), size = abs(beta);
+    const V residual = read(v.residual), goal = read(target), slack = read(error);
+    const V ridge = times_ridge(splat(1.0), lower, upper, v.smoothing);
+    // Each variable's term of the gap: the most it could gain alone at the given intercept, less
+    // what it does gain. An infinite bound is a constraint of the primal, and adds no loss.
+    const auto gap_term = [&](V gradient) {
+      const V up = gradient - v.epsilon, down = gradient + v.epsilon;
+      V best = (up > 0) & (upper < kInfinity) ? upper * up : zero;
+      best = (down < 0) & (lower > -kInfinity) ? lower * down : best;
+      const V sharp = best - beta * (beta > 0 ? up : down);
+      if (v.smoothing == 0) return sharp;
+      best = min(upper, max(lower, (max(up, zero) + min(down, zero)) / ridge));
+      const auto gain = [&](V b) { return b * ((b > 0 ? up : down) - ridge * b / 2); };
+      return ridge > 0 ? gain(best) - gain(beta) + kRidgeRounding * abs(gain(best)) : sharp;
+    };
+    const V intercept = upper <= 0 ? splat(intercepts[v.groups() - 1]) : splat(intercepts[0]);
+    const V gradient = residual - intercept, nominal = gap_term(gradient);
     gap += nominal;
     // The term is convex in the gradient, so it is largest at an end of the gradient's interval.
-    gap_error += max(gap_term(gradient - error[i]), gap_term(gradient + error[i])) - nominal;
-    linear += target[i] * beta - v.epsilon * size;
-    if (ridge > 0) linear -= ridge * beta * beta / 2;
-    quadratic += beta * (target[i] - v.residual[i]);
-    quadratic_error += size * error[i];
+    const V worst = max(gap_term(gradient - slack), gap_term(gradient + slack));
+    gap_error += worst - nominal;
+    linear += goal * beta - v.epsilon * size;
+    if (v.smoothing > 0) linear -= ridge * beta * beta / 2;
+    quadratic += beta * (goal - residual);
+    quadratic_error += size * slack;
     l1 += size;
   }
-  return {linear, quadratic, quadratic_error, gap, gap_error, l1};
+  return {sum_of(linear), sum_of(quadratic), sum_of(quadratic_error),
+          sum_of(gap),    sum_of(gap_error), sum_of(l1)};
 }
 
 }  // namespace maxmargin
