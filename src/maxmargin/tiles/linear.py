@@ -30,6 +30,8 @@ from maxmargin.tiles.rounding import FLOAT64, Rounding
 _SAMPLE_ROWS = 256
 #: Below this fraction of non-zeros, products are faster in CSR form.
 _SPARSE_FRACTION = 0.25
+#: A sparse sample of up to this many cells is quicker to search once it is dense.
+_FEW_CELLS = 1 << 16
 
 
 def origin_of(X: Data) -> Floats:
@@ -39,6 +41,7 @@ def origin_of(X: Data) -> Floats:
     exactly.
     """
     sample = sample_of(X, _SAMPLE_ROWS)
+    sample = dense(sample) if math.prod(sample.shape) <= _FEW_CELLS else sample
     filled = np.flatnonzero(2 * (sample != 0).sum(axis=0) > sample.shape[0])
     origin = np.zeros(X.shape[1])
     origin[filled] = column_medians(sample_of(sample, MEDIAN_ROWS)[:, filled])
@@ -49,11 +52,13 @@ def distant_origin(X: Data, beta_size: float, harmless: float) -> Floats | None:
     """Return the origin to subtract from X, or None if centering is not needed.
 
     It is not needed if a sample suggests that Kβ is rounded by at most `harmless`, for any ‖β‖₁ up
-    to `beta_size`.
+    to `beta_size`, or that the origin is nearer to zero than most rows are.
     """
-    if FLOAT64 * beta_size * largest(row_squares(sample_of(X, MEDIAN_ROWS))) <= harmless:
+    squares = row_squares(sample_of(X, MEDIAN_ROWS))
+    if FLOAT64 * beta_size * largest(squares) <= harmless:
         return None
-    return origin if (origin := origin_of(X)).any() else None
+    origin, short = origin_of(X), np.sort(squares)[len(squares) // 4]
+    return origin if origin.any() and np.einsum("k,k", origin, origin) >= short / 2 else None
 
 
 def centered(X: Data) -> tuple[Data, Floats]:
