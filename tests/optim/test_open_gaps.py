@@ -7,6 +7,7 @@ import pytest
 
 import maxmargin
 from maxmargin import SVC, SVR, certify
+from maxmargin.kernels import Linear, Normalized
 from tests.problems import force_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -72,6 +73,15 @@ def test_rows_around_the_origin_give_one_class_an_optimum_of_zero(rows):
     model = maxmargin.OneClassSVM(kernel="linear").fit(X)
     assert model.certificate_.status == certify(model, X).status == "optimal"
     assert abs(model.coef_).max() < 1e-9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_enough_rows_at_the_origin_give_one_class_an_optimum_of_zero(seed, monkeypatch):
+    force_blocks(monkeypatch)
+    random = np.random.default_rng(seed)
+    X = random.poisson(0.3, size=(70, 33)) * (random.random((70, 1)) < 0.4)
+    model = maxmargin.OneClassSVM(kernel=Normalized(Linear()), nu=0.301).fit(X)
+    assert model.certificate_.status == certify(model, X).status == "optimal"
 
 
 def test_a_sphere_far_smaller_than_its_kernels_width_closes_its_gap():

@@ -14,6 +14,7 @@ from functools import partial
 
 import numpy as np
 
+from maxmargin._types import Floats
 from maxmargin.optim.backend import Certifiable, LocalBackend
 from maxmargin.optim.certificate import Status
 from maxmargin.optim.control import Control
@@ -22,6 +23,7 @@ from maxmargin.optim.feasible_points import with_sum_restored
 from maxmargin.optim.solution import UNKNOWN_COSTS, Solution
 from maxmargin.solvers.smo.block_smo import BlockSMO, Optimizer, largest_beta_of
 from maxmargin.solvers.smo.interior_point_start import BetterStart, Restart
+from maxmargin.tiles.rounding import FLOAT64
 
 #: Verifications in float64 that may show no progress before the solver gives up.
 _MOST_SETBACKS = 8
@@ -61,9 +63,11 @@ def solve(
         solution = run(smo)
     if solution.status == "stalled" and valid_kernel:
         smo = BlockSMO(control, shrinking, smo.largest_beta, None, smo.iterations)
-        if (
-            state := _close_gap_by_narrowing(smo, backend, solution.report, restore_sum)
-        ) is not None:
+        if backend.kind == "novelty":
+            state = _close_gap_by_pruning(backend, control.tol)
+        else:
+            state = _close_gap_by_narrowing(smo, backend, solution.report, restore_sum)
+        if state is not None:
             costs = intercept_costs(backend, state, control.tol) if shifted else UNKNOWN_COSTS
             return Solution(state, "optimal", smo.iterations, costs)
     return solution
@@ -178,6 +182,32 @@ def _close_gap_by_scaling(backend: Certifiable, state: KKTReport, tol: float) ->
     return state
 
 
+def _close_gap_by_pruning(backend: LocalBackend, tol: float) -> KKTReport | None:
+    """Try to close a novelty detector's gap by dropping coefficients under the rounding of Σβ.
+
+    If enough rows lie at the origin of feature space, the optimum is zero, and SMO shrinks the
+    others' coefficients forever. Return the report if it is optimal. Otherwise restore β.
+    """
+    beta = backend.coefficients()
+    pruned = np.where(beta > FLOAT64 * beta.sum(), beta, 0.0)
+    if np.array_equal(pruned, beta):
+        return None
+    backend.move_to(pruned)
+    backend.verify()
+    return _kept_if_optimal(backend, assess(backend, tol), beta, tol)
+
+
+def _kept_if_optimal(
+    backend: LocalBackend, state: KKTReport, before: Floats, tol: float
+) -> KKTReport | None:
+    """Return the report if it meets `tol`. Otherwise move β back, and return None."""
+    if state.meets(tol):
+        return state
+    backend.move_to(before)
+    backend.verify()
+    return None
+
+
 def _close_gap_by_narrowing(
     smo: BlockSMO, backend: LocalBackend, state: KKTReport, tidy: Callable[[], bool]
 ) -> KKTReport | None:
@@ -201,8 +231,4 @@ def _close_gap_by_narrowing(
     tidy()
     backend.verify()
     cleared = assess_model(backend, tol, [assess(narrower, tol).intercept])
-    if cleared.meets(tol):
-        return cleared
-    backend.move_to(beta)
-    backend.verify()
-    return None
+    return _kept_if_optimal(backend, cleared, beta, tol)
