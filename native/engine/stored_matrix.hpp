@@ -65,6 +65,15 @@ class StoredMatrix {
     return !averaged_ && values_.visit([](const auto from) { return from.column_step == 1; });
   }
 
+  // Returns the values if they are float64 and lie row after row with no gap, and otherwise null.
+  const double* contiguous() const {
+    return values_.visit([&]<class T>(const Strided<T> from) -> const double* {
+      if constexpr (std::is_same_v<T, double>)
+        if (has_plain_rows() && from.row_step == size()) return from.data;
+      return nullptr;
+    });
+  }
+
   // to[j] = K(row, first + j), for j < count. The matrix must have plain rows.
   void copy(Index row, Index first, Index count, double* __restrict to) const {
     values_.visit([&](const auto from) { std::copy_n(&from(row, first), count, to); });

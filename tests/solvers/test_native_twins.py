@@ -63,7 +63,7 @@ def test_the_relative_gap():
 @pytest.mark.parametrize("max_iter", [0, 5, math.inf])
 def test_a_batch_and_a_backend_give_the_same_kkt_report(formulation, max_iter):
     (solver, batch, factory), control = batch_of_one(formulation), Control(TOL, max_iter)
-    solution, solved, _ = solver.solve(batch, control, valid_kernel=True, shifted=True)
+    solution, solved, *_ = solver.solve(batch, control, valid_kernel=True, shifted=True)
     backend = factory.load(solved.joined, control, 1)
     backend.verify()
     expected = assess(backend, TOL)

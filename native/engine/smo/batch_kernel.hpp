@@ -37,6 +37,13 @@ struct BatchKernel {
   Index with_gram(Span own, Workspace& space, int threads, Work work) const {
     const Index size = own.size();
     const bool is_whole = size <= kLargestWholeGram;
+    if (!is_whole && is_all_of_known(own)) {
+      // A vector may read on into the next row, and the last row has none.
+      Buffer<double> last(round_up(size, kLanes<double>), 0);
+      known->copy(size - 1, 0, size, last.data());
+      work(Gram<double>{known->contiguous(), size, nullptr, size, last.data()});
+      return 0;
+    }
     const Index stride = round_up(size, is_whole ? kLanes<double> : kRowPadding);
     if (Index(space.values.size()) < size * stride) space.values = Buffer<double>(size * stride);
     double* const values = space.values.data();
@@ -74,10 +81,15 @@ struct BatchKernel {
     for (Index i = 0; i < size; ++i) own_diagonal[i] = diagonal[own[i]];
     const Index batch = known ? 1 : is_costly(*kernel) ? kRowsAtOnce : kCheapBatch;
     RowCache<double> cache(values, size, std::move(own_diagonal), batch, fill);
+    if (targets)
+      cache.fill_whole = [&] {
+        store_gram(Sources<double>(*kernel, own, threads), *targets, threads, values, stride);
+      };
     if (pair && classes->prefers_whole()) {
-      computed = classes->store_pair_gram(*pair, threads, values, stride);
-      for (Index i = 0; i < size; ++i) std::fill_n(values + i * stride + size, stride - size, 0.0);
-      cache.take_as_filled();
+      cache.fill_whole = [&] {
+        computed = classes->store_pair_gram(*pair, threads, values, stride);
+      };
+      cache.fetch_whole();
     }
     work(Gram<double>{.cache = &cache});
     return targets ? size * cache.rows_computed : computed;
@@ -101,6 +113,14 @@ struct BatchKernel {
 
   static bool is_costly(const Rows& rows) {
     return cost_of(rows) >= kCostlyValue || rows.any(&Table::has_rare);
+  }
+
+  // Returns whether these rows' matrix is the known one as it lies, which then needs no copy.
+  bool is_all_of_known(Span own) const {
+    if (!known || known->size() != Index(own.size()) || !known->contiguous()) return false;
+    for (Index i = 0; i < known->size(); ++i)
+      if (places[own[i]] != i) return false;
+    return true;
   }
 
   // Copies the known matrix among these of its rows.

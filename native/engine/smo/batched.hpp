@@ -13,15 +13,17 @@ struct Rounding {
   const double* scale;
   double floor;
   const double* spread;  // or null
+  // As in `KernelRows`. It moves the model's scores, but not the residuals.
+  double asymmetry;
 };
 
-// One problem's result. `_RESULT` in solvers/smo/batched.py has the same fields.
+// One problem's result. solvers/smo/batched.py reads the fields in this order.
 struct ProblemResult {
   KKTReport report;
   InterceptCosts intercept_costs;
   double iterations;
-  // Σβ, ‖β‖₁, and the same norm once each row's variables are added up.
-  double sum, l1, net_l1;
+  // Σβ, ‖β‖₁, the same norm once each row's variables are added up, and the most that ‖β‖₁ can be.
+  double sum, l1, net_l1, total_bound;
   // Whether ν left no margin. The report is then of the fallback model, which is the intercept
   // alone if the violation is infinite.
   double has_no_margin = 0;
@@ -60,7 +62,7 @@ class SmallKernelProblem {
         residual_(residual),
         target_(target),
         rows_(rows),
-        gram_{gram.values, gram.stride, gram.cache, Index(rows.size())},
+        gram_{gram.values, gram.stride, gram.cache, Index(rows.size()), gram.last_row},
         rounding_(rounding),
         error_(round_up(v_.size, kLanes<double>)),
         padded_residual_(round_up(gram_.size, kLanes<double>)) {
@@ -146,7 +148,11 @@ class SmallKernelProblem {
 
   // Returns the report of the best rescaled model, or else of the best constant.
   KKTReport fallback(KKTReport state, double tol) const {
-    if (const auto multipliers = best_multipliers(v_, error_.data())) {
+    // A score counts only beyond this multiple of its error, since the model will round it anew.
+    constexpr double kSafety = 1000;
+    const double moved = rounding_.asymmetry * l1();
+    const auto error_of = [&](Index i) { return kSafety * error_[i] + moved; };
+    if (const auto multipliers = best_multipliers(v_, error_of)) {
       KKTReport scaled = assess(*this, tol, multipliers);
       scaled.violation = max(scaled.violation, scaled.misplacement);
       if (scaled.violation < kInfinity) return scaled;
@@ -157,10 +163,11 @@ class SmallKernelProblem {
   }
 
   ProblemResult result(const KKTReport& state, Index steps, const BatchSettings& settings) const {
-    ProblemResult found{state, {}, double(steps), 0, l1(), 0};
+    ProblemResult found{state, {}, double(steps), 0, l1(), 0, 0};
     if (settings.is_shifted) found.intercept_costs = intercept_costs(*this, state, settings.tol);
     found.sum = std::accumulate(v_.beta, v_.beta + v_.size, 0.0L);
     for (Index j = 0; j < gram_.size; ++j) found.net_l1 += std::abs(net(j));
+    for (Index i = 0; i < v_.size; ++i) found.total_bound += max(v_.upper[i], -v_.lower[i]);
     return found;
   }
 

@@ -4,6 +4,7 @@
 #include "engine/bindings.hpp"
 #include "engine/smo/feasible.hpp"
 #include "engine/smo/kkt_report.hpp"
+#include "engine/smo/lost_margin.hpp"
 
 namespace maxmargin {
 namespace {
@@ -52,6 +53,17 @@ void make_all_feasible(Indices edges, Doubles lower, Doubles upper, Array<double
   }
 }
 
+// Returns the margin by which to divide a ν-classifier's scores, or nothing if none beats a
+// constant.
+std::optional<double> best_margin(Doubles lower, Doubles upper, Doubles residual, Doubles error) {
+  const std::size_t size = residual.size();
+  require(lower.size() == size && upper.size() == size && error.size() == size,
+          "the problem's arrays do not match");
+  const Variables v{Index(size), residual.data(), nullptr, lower.data(), upper.data(), 0, true, 0};
+  const auto found = best_multipliers(v, [&](Index i) { return error(i); });
+  return found ? std::optional(((*found)[1] - (*found)[0]) / 2) : std::nullopt;
+}
+
 }  // namespace
 
 void bind_duality(nb::module_& module) {
@@ -65,6 +77,7 @@ void bind_duality(nb::module_& module) {
   module.def("intercept_costs", [](nb::handle terms, nb::handle report, double tol) {
     return intercept_costs(PythonTerms{terms}, from_fields<KKTReport>(report), tol);
   });
+  module.def("best_margin", best_margin, "lower"_a, "upper"_a, "residual"_a, "error"_a);
   module.def("make_feasible", make_all_feasible, "edges"_a, "lower"_a, "upper"_a,
              "beta"_a.noconvert(), "sums"_a, ReleaseGil());
 }

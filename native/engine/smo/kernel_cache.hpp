@@ -20,6 +20,8 @@ class RowCache {
   // How many rows are worth computing in one call.
   const Index batch;
   Index rows_computed = 0;
+  // If set, it computes all rows into the slots of their own numbers, faster than `Fill` would.
+  std::function<void()> fill_whole;
 
   RowCache(T* storage, Index capacity, std::vector<double> diagonal_values, Index batch_size,
            Fill fill)
@@ -36,6 +38,14 @@ class RowCache {
   void take_as_filled() {
     std::iota(slot_of_.begin(), slot_of_.end(), 0);
     variable_in_ = slot_of_;
+  }
+
+  // Caches every row by `fill_whole`. Rows that were cached before move.
+  void fetch_whole() {
+    std::exchange(fill_whole, nullptr)();
+    for (Index i = 0; i < size(); ++i) pad(i);
+    take_as_filled();
+    rows_computed += size();
   }
 
   Index size() const { return diagonal.size(); }
@@ -58,7 +68,7 @@ class RowCache {
     const std::vector<Index> slots = vacate(missing.size());
     fill_(missing, slots);
     for (std::size_t i = 0; i < slots.size(); ++i) {
-      std::fill(storage_ + slots[i] * stride_ + size(), storage_ + (slots[i] + 1) * stride_, T(0));
+      pad(slots[i]);
       slot_of_[missing[i]] = slots[i];
       variable_in_[slots[i]] = missing[i];
       last_used_[slots[i]] = clock_;
@@ -128,6 +138,8 @@ class RowCache {
 
  private:
   static constexpr Index kAbsent = -1;
+
+  void pad(Index slot) { std::fill_n(storage_ + slot * stride_ + size(), stride_ - size(), T(0)); }
 
   // Frees `count` slots and returns them, evicting the least recently used rows. Unused slots come
   // first and in order, so that memory is touched only as it is needed.

@@ -1,6 +1,7 @@
 // Reads a model from a ν-classification whose optimum has no positive margin, and so no scale.
 //
-// This is the rule of optim/fallback.py, in the closed form that it has for a plain hinge loss.
+// The batched solver calls it, and so does optim/fallback.py for every other solver.
+//
 // Take the positive rows by rising score and the negative rows by falling score, and match their
 // weights. With the best intercept and the margin ρ, a match whose scores differ by d has the loss
 // max(0, 2 − d / ρ). So the best margin is half the d at which the sum of weight × d turns
@@ -26,15 +27,16 @@ inline BestConstant best_constant(const Variables& v) {
 }
 
 // Returns the groups' multipliers, b − ρ and b + ρ, whose model has the least hinge loss. Returns
-// nothing if that model may be no better than a constant, given the residuals' errors.
-inline std::optional<PerGroup> best_multipliers(const Variables& v, const double* error) {
-  // A score counts only beyond this multiple of its error, since the model will round it anew.
-  constexpr double kSafety = 1000;
+// nothing if that model may be no better than a constant, given each residual's error.
+template <class Error>
+std::optional<PerGroup> best_multipliers(const Variables& v, Error error_of) {
   // For each class, the rows' scores in its own favor, at their worst, and their weights.
   std::array<std::vector<std::pair<double, double>>, 2> rows;
   for (Index i = 0; i < v.size; ++i)
-    rows[v.group(i)].emplace_back((v.group(i) ? 1 : -1) * v.residual[i] - kSafety * error[i],
+    rows[v.group(i)].emplace_back((v.group(i) ? 1 : -1) * v.residual[i] - error_of(i),
                                   v.upper[i] - v.lower[i]);
+  const auto is_nan = [](const auto& row) { return std::isnan(row.first); };
+  if (std::ranges::any_of(rows[0], is_nan) || std::ranges::any_of(rows[1], is_nan)) return {};
   for (auto& own : rows) std::sort(own.begin(), own.end());
   if (rows[0].empty() || rows[1].empty()) return {};
 

@@ -35,8 +35,12 @@ struct Gram {
   RowCache<T>* cache = nullptr;
   // The number of rows, if it is not that of the variables.
   Index size = 0;
+  // If `values` has no padding, a padded copy of its last row.
+  const T* last_row = nullptr;
 
-  const T* row(Index i) const { return cache ? cache->row(i) : values + i * stride; }
+  const T* row(Index i) const {
+    return cache ? cache->row(i) : last_row && i == size - 1 ? last_row : values + i * stride;
+  }
   // Makes sure that these distinct rows can be read.
   void fetch(std::span<const Index> rows) const {
     if (cache) cache->fetch(rows);
@@ -249,6 +253,7 @@ class SmoSolver {
       const Index a = top.index;
       // Do not compute a kernel row only to find that the group has converged.
       if (gram_.cache && !gram_.cache->holds(a) && violation(group) <= goal.violation) return;
+      if (gram_.cache && gram_.cache->fill_whole) consider_whole_matrix();
       const T* row_i = row(group, a);
       const auto [b, excess] = select_second_variable(group, a, row_i, top.value);
       const T noise = 4 * kEpsilon * (std::abs(top.value) + T(v_.epsilon));
@@ -399,6 +404,27 @@ class SmoSolver {
   const T* row(int g, Index i) {
     if (gram_.cache && !gram_.cache->holds(i)) fetch_with_likeliest(g, i);
     return gram_.row(i);
+  }
+
+  // Fetches all rows at once if a regression will need most of them, which shows early: most rows
+  // stay outside the tube. In classification nearly all start inside the margin, whatever follows.
+  void consider_whole_matrix() {
+    // The fraction of the rows that are computed on demand before the question is asked.
+    constexpr double kTrial = 0.08;
+    // With more of them computed, it is too late to compute them again.
+    constexpr double kLatest = 0.3;
+    // The fraction of the rows that must then be support vectors or outside the tube.
+    constexpr double kMostlySupport = 0.8;
+    RowCache<T>& cache = *gram_.cache;
+    if (cache.rows_computed < kTrial * columns_) return;
+    const double level = multiplier(0) - centers_[0];
+    Index count = 0;
+    for (Index i = 0; i < columns_; ++i)
+      count += v_.lower[i] < 0 && v_.upper[i] > 0 &&
+               (v_.beta[i] != 0 || std::abs(residual_[i] - level) > v_.epsilon);
+    if (count >= kMostlySupport * columns_ && cache.rows_computed < kLatest * columns_)
+      cache.fetch_whole();
+    cache.fill_whole = nullptr;
   }
 
   // Fetches row i. A tile computes several rows as fast as one, so it also fetches the rows of the

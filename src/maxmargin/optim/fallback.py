@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxmargin._idioms import lazy
+from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
 from maxmargin.optim.backend import Certifiable, Snapshot
 from maxmargin.optim.certificate import GAP_FACTOR, converged, gap_is_closed
@@ -36,8 +37,6 @@ _NO_GAIN = 1e-12
 #: Scores under this fraction of the targets vanish when they are added to an intercept.
 _NEGLIGIBLE = 2.0**-60
 
-#: A ν-classifier that has found no margin has no scale, so it may grow by 2 to this power.
-_MOST_DOUBLINGS = 60
 #: A linear model's best intercept is found to within this fraction of the largest target.
 _INTERCEPT_ACCURACY = 1e-12
 #: A smoothed loss's best intercept is found to this fraction of the slope, whose square is no gain.
@@ -147,9 +146,9 @@ def least_of_kinks(kinks: Floats, steps: Floats, first_slope: float) -> float:
     return float(kinks[order[min(at, len(order) - 1)]])
 
 
-def _best_factor(objective: Callable[[float], float], most_doublings: int = 0) -> float:
+def _best_factor(objective: Callable[[float], float]) -> float:
     """Return the power of two that minimizes a convex function, by bisection of the exponent."""
-    low, high = -most_doublings, _MOST_HALVINGS
+    low, high = 0, _MOST_HALVINGS
     while low < high:
         middle = (low + high) // 2
         here, beyond = objective(2.0**-middle), objective(2.0 ** -(middle + 1))
@@ -160,14 +159,23 @@ def _best_factor(objective: Callable[[float], float], most_doublings: int = 0) -
     return 2.0**-low
 
 
+def _nearest_factors(scores: TrainingScores) -> list[float]:
+    """Return the powers of two on either side of the best factor for a ν-classifier's scores."""
+    problem = scores.problem
+    margin = engine.best_margin(problem.lower, problem.upper, -scores.values, scores.error)
+    if margin is None or not _LEAST_FACTOR < margin < 1 / _LEAST_FACTOR:
+        return [_LEAST_FACTOR]
+    return [2.0 ** (shift - math.frexp(margin)[1]) for shift in (0, 1)]
+
+
 @np.errstate(all="ignore")  # scores that overflow are worse than any constant
 def better_scaling(
-    scores: TrainingScores, intercepts: list[float], *, has_stalled: bool, most_doublings: int = 0
+    scores: TrainingScores, intercepts: list[float], *, has_stalled: bool, has_scale: bool = True
 ) -> Scaling | None:
     """Return the scaling to apply, or None if f with these intercepts is no worse than a constant.
 
     A classifier that a limit has stopped is judged by its mistakes alone. Its margins are still far
-    from 1, so its objective says little about its worth.
+    from 1, so its objective says little about its worth. A ν-classifier has no scale of its own.
     """
     given, constant = Scaling(1.0, intercepts), scores.scaled(0.0)
     most_objective, most_mistakes = scores.objective(constant), scores.mistakes(constant)
@@ -176,7 +184,11 @@ def better_scaling(
         is_excused or scores.objective(given) <= most_objective
     ):
         return None
-    factor = _best_factor(lambda each: scores.objective(scores.scaled(each)), most_doublings)
+
+    def objective(factor: float) -> float:
+        return scores.objective(scores.scaled(factor))
+
+    factor = _best_factor(objective) if has_scale else min(_nearest_factors(scores), key=objective)
     best = scores.scaled(factor)
     gains = scores.objective(best) < most_objective * (1 - _NO_GAIN)
     if gains and scores.mistakes(best) <= most_mistakes:
@@ -231,7 +243,7 @@ def no_worse_than_constant(
         if is_tube
         else [fit.intercept],
         has_stalled=status == "stalled",
-        most_doublings=_MOST_DOUBLINGS if is_margin else 0,
+        has_scale=not is_margin,
     )
     if scaling is None:
         return fit

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,19 +20,13 @@ from maxmargin._types import Floats, Indices
 from maxmargin.backends.policy import Policy
 from maxmargin.calibration.held_out import SolvedPairs, without_rows
 from maxmargin.formulations.base import Task
-from maxmargin.optim.certificate import GAP_FACTOR, is_optimal
+from maxmargin.optim.certificate import GAP_FACTOR
 from maxmargin.optim.control import Control, Profile
 from maxmargin.optim.duality import KKTReport
 from maxmargin.optim.duals import as_soft_margin
-from maxmargin.optim.feasible_points import (
-    bounds_of,
-    harmless_sum,
-    harmless_to_gap,
-    is_sum_lost,
-    with_sums,
-)
-from maxmargin.optim.problem import HARD_KINDS, ProblemBatch
-from maxmargin.optim.solution import Solution
+from maxmargin.optim.feasible_points import harmless_sum, harmless_to_gap, is_sum_lost, with_sums
+from maxmargin.optim.problem import HARD_KINDS, Kind, ProblemBatch
+from maxmargin.optim.solution import UNKNOWN_COSTS, Solution
 from maxmargin.solvers.smo.block_smo import WHOLE_PROBLEM_GOAL
 from maxmargin.solvers.smo.solve import FIRST_GOAL
 from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows
@@ -51,19 +46,31 @@ LEAST_NET_IF_CONVERGED = 1e-4
 #: A hard margin that takes more iterations for each row may have no solution, and the general
 #: solver is quicker to tell.
 _HARD_STEPS_PER_ROW = 100
-#: The status of a problem that missed the tolerance and of one that met it, by whether the kernel
-#: is valid.
-_BY_SUCCESS = {
-    True: np.array(["suboptimal", "optimal"]),
-    False: np.array(["suboptimal", "stationary"]),
+#: By whether the kernel is valid, the status of a problem that is unfinished, of one that met the
+#: tolerance, and of one with no margin, which may or may not have met it.
+_STATUSES = {
+    True: np.array(["suboptimal", "optimal", "stalled", "stalled"]),
+    False: np.array(["suboptimal", "stationary", "stalled", "stalled"]),
 }
-_REPORT_FIELDS = [each.name for each in fields(KKTReport)]
-#: The native record of one problem: `ProblemResult` in native/engine/smo/batched.hpp.
-_RESULT = np.dtype(
-    [(name, float) for name in _REPORT_FIELDS]
-    + [("intercept_costs", float, 4)]
-    + [(name, float) for name in ("iterations", "sum", "l1", "net_l1", "has_no_margin")]
-)
+
+
+class _Totals(NamedTuple):
+    """The last fields of a result, for one problem or as arrays for several."""
+
+    iterations: Any
+    sum: Any
+    l1: Any
+    net_l1: Any
+    total_bound: Any
+    has_no_margin: Any
+
+
+#: Where a result has its KKT report. It is a `ProblemResult` of native/engine/smo/batched.hpp.
+_REPORT = slice(len(fields(KKTReport)))
+#: Where it has the intercept costs.
+_COSTS = slice(_REPORT.stop, _REPORT.stop + len(UNKNOWN_COSTS))
+#: Where it has its `_Totals`.
+_TOTALS = slice(_COSTS.stop, _COSTS.stop + len(_Totals._fields))
 
 
 class BatchedSolver:
@@ -75,7 +82,7 @@ class BatchedSolver:
         """Compute the kernel matrix of any `shared` rows, which must include every problem's."""
         started, tiles, known = time.perf_counter(), kernel.native_tiles(), None
         self._threads, self._thresholds, self._profile = threads, policy.thresholds, Profile()
-        self._is_linear, self._largest_diagonal = kernel.keeps_w, largest(kernel.diagonal())
+        self._kernel = kernel
         if kernel.stored is not None:
             known = kernel.stored, np.arange(kernel.size)
         elif shared is not None:
@@ -91,20 +98,20 @@ class BatchedSolver:
             scale=rounding.scale,
             floor=rounding.floor,
             spread=rounding.spread,
+            asymmetry=kernel.asymmetry,
         )
         #: What class pairs share, from `class_cache`. It serves one task at a time.
         self.classes: Any = None
         self._profile.charge("kernel", started)
 
-    @np.errstate(all="ignore")  # an overflow fails to certify, and the general solver reports it
     def solve(
         self, batch: ProblemBatch, control: Control, *, valid_kernel: bool, shifted: bool
-    ) -> tuple[Solution, ProblemBatch, Floats]:
-        """Return the solutions, those problems with their β as `start`, and their residuals.
+    ) -> tuple[Solution, ProblemBatch, Floats, list[int]]:
+        """Return the solutions, the problems started at their β, the residuals and the unfinished.
 
         Problems are begun in order, and only those begun in time are returned. One that misses the
-        tolerance has the status "suboptimal", and is only a start for the general solver. One whose
-        ν leaves no margin is "stalled", and has its fallback model.
+        tolerance is unfinished: it has the status "suboptimal", and is only a start for the general
+        solver. One whose ν leaves no margin is "stalled", and has its fallback model.
         """
         started, tol, beta = time.perf_counter(), control.tol, batch.joined.start[None].copy()
         goals, kind = np.empty((1, len(batch.segments))), batch.joined.kind
@@ -117,52 +124,52 @@ class BatchedSolver:
         profile.charge("SMO iterations", started)
         profile.rounds += len(results)
 
-        solved = batch.starting_at(beta[0]).first(len(results))
-        report = KKTReport(*map(results.__getitem__, _REPORT_FIELDS))
+        solved, columns = batch.starting_at(beta[0]).first(len(results)), results.T
+        report = KKTReport(*columns[_REPORT])
         rows, coefficients, n_support = solved.net_by_row()
-        margin = report.margin
-        if kind == "nu-margin":
-            has_model = report.violation < np.inf
-            margin = np.where(has_model, margin, 1.0)
-            coefficients = coefficients / margin.repeat(n_support)
-            if np.count_nonzero(is_constant := (results["has_no_margin"] > 0) & ~has_model):
-                entries = ~is_constant.repeat(n_support)
-                rows, coefficients = rows[entries], coefficients[entries]
-                n_support = n_support * ~is_constant
+        status, unfinished = self._statuses(kind, results, tol, valid_kernel)
         solution = Solution(
             report,
-            status=self._statuses(solved, results, tol, valid_kernel),
-            iterations=results["iterations"].astype(int),
-            intercept_costs=results["intercept_costs"],
-            rows=rows,
-            coefficients=coefficients,
-            n_support=n_support,
-            intercept=report.intercept / margin,
-            margin=margin,
-            profile=profile,
+            status,
+            columns[_TOTALS.start].astype(int),
+            results[:, _COSTS],
+            rows,
+            coefficients,
+            n_support,
+            report.intercept.copy(),
+            report.margin,
+            profile,
         )
-        return solution, solved, residual[0, : solved.joined.size]
+        solution = _divided_by_margins(solution) if kind == "nu-margin" else solution
+        return solution, solved, residual[0, : solved.joined.size], unfinished
 
     def _statuses(
-        self, solved: ProblemBatch, results: Any, tol: float, valid_kernel: bool
-    ) -> np.ndarray:
-        """Return the status of each problem, from its `_RESULT`."""
-        kind = solved.joined.kind
-        own = results[0] if len(results) == 1 else results  # numbers are quicker than arrays
-        is_met = is_optimal(own["violation"], own["primal"], own["dual"], tol, own["zero_rounding"])
-        is_lost = np.False_
-        if kind != "novelty":
-            harmless = harmless_sum(self._largest_diagonal, tol, is_linear=self._is_linear)
-            if harmless < math.inf:
-                total_bound = solved.segments.sum(bounds_of(solved.joined))
-                harmless = harmless_to_gap(harmless, own["l1"], total_bound)
-            is_lost = is_sum_lost(own["sum"], own["l1"], harmless)
+        self, kind: Kind, results: Floats, tol: float, valid_kernel: bool
+    ) -> tuple[np.ndarray, list[int]]:
+        """Return each problem's status, from its result, and the positions of the unfinished."""
+        is_single = len(results) == 1  # then numbers stand for arrays, and are far quicker
+        values = results.tolist()[0] if is_single else results.T
+        report, own = KKTReport(*values[_REPORT]), _Totals(*values[_TOTALS])
+        # An overflow fails to certify, and the general solver reports it.
+        with nullcontext() if is_single else np.errstate(all="ignore"):
+            is_met = report.meets(tol)
+            is_lost = kind != "novelty" and self._has_lost_digits(kind, own, tol)
+        codes = (is_met + 2 * (own.has_no_margin > 0)) * (1 - is_lost)
+        codes = [codes] if is_single else codes
+        unfinished = [] if 0 not in codes else np.flatnonzero(np.equal(codes, 0)).tolist()
+        return _STATUSES[bool(valid_kernel)].take(codes), unfinished
+
+    def _has_lost_digits(self, kind: Kind, own: _Totals, tol: float) -> Any:
+        """Return whether rounding has spoiled Σβ, or ν-regression's α − α*."""
+        harmless = math.inf
+        if self._kernel.keeps_w:
+            harmless = harmless_sum(largest(self._kernel.diagonal()), tol, is_linear=True)
+        if harmless < math.inf:
+            harmless = harmless_to_gap(harmless, own.l1, own.total_bound)
+        is_lost = is_sum_lost(own.sum, own.l1, harmless)
         if kind == "nu-tube":
-            is_lost = is_lost | (own["net_l1"] < LEAST_NET_IF_CONVERGED * own["l1"])
-        status = _BY_SUCCESS[bool(valid_kernel)].take(np.array(is_met & ~is_lost, np.intp, ndmin=1))
-        if kind == "nu-margin":
-            status[(results["has_no_margin"] > 0) & ~is_lost] = "stalled"
-        return status
+            is_lost |= own.net_l1 < LEAST_NET_IF_CONVERGED * own.l1
+        return is_lost
 
     def run(
         self,
@@ -174,21 +181,17 @@ class BatchedSolver:
         *,
         gap: float = math.inf,
         shifted: bool = False,
-    ) -> tuple[Floats, Any]:
+    ) -> tuple[Floats, Floats]:
         """Improve `beta` in place, to the KKT violations `goals` and the relative duality `gap`.
 
         `beta` and `goals` have a row for each fold, as may the batch's bounds. `beta` must be
         feasible, and an infinite goal skips its problem. `shifted` asks for the intercept costs.
-        Return the residuals, and a `_RESULT` for each problem begun in time.
+        Return the residuals, and a result for each fold of each problem begun in time.
         """
-        problem, sizes = batch.joined, batch.segments.lengths
+        problem, count = batch.joined, goals.shape[1]
         residual, done = np.zeros(beta.shape), 0
-        results = np.zeros((*goals.shape, _RESULT.itemsize // 8))
-        steps = self._thresholds.batch_work // (sizes + 64)
-        if min(steps_per_row, control.max_iter) < math.inf:
-            limits = np.minimum(steps_per_row * sizes, control.max_iter)
-            steps = np.minimum(steps, limits).astype(int)
-        while done < len(sizes) and not (done and control.out_of_time()):
+        results = np.zeros((*goals.shape, _TOTALS.stop))
+        while done < count and not (done and control.out_of_time()):
             done, computed = self._native.solve(
                 kind=problem.kind,
                 edges=batch.segments.edges,
@@ -201,8 +204,10 @@ class BatchedSolver:
                 beta=beta,
                 residual=residual,
                 violations=goals,
-                most_steps=steps,
                 results=results,
+                most_work=self._thresholds.batch_work,
+                steps_per_variable=steps_per_row,
+                max_steps=control.max_iter,
                 violation_fraction=WHOLE_PROBLEM_GOAL,
                 tol=control.tol,
                 relative_gap=gap,
@@ -213,7 +218,28 @@ class BatchedSolver:
                 threads=self._threads,
             )
             self._profile.kernel_values += computed
-        return residual, results.view(_RESULT)[:, :done, 0]
+        return residual, results[:, :done]
+
+
+@np.errstate(all="ignore")
+def _divided_by_margins(solution: Solution) -> Solution:
+    """Return ν-classifiers on their models' scale. One that stalled with no model is a constant."""
+    rows, n_support, margin = solution.rows, solution.n_support, solution.margin
+    has_model = solution.report.violation < np.inf
+    margin = np.where(has_model, margin, 1.0)
+    coefficients = solution.coefficients / margin.repeat(n_support)
+    if np.count_nonzero(has_model) < len(has_model):
+        is_kept = has_model | (solution.status != "stalled")
+        entries = is_kept.repeat(n_support)
+        rows, coefficients, n_support = rows[entries], coefficients[entries], n_support * is_kept
+    return replace(
+        solution,
+        rows=rows,
+        coefficients=coefficients,
+        n_support=n_support,
+        intercept=solution.intercept / margin,
+        margin=margin,
+    )
 
 
 def rows_to_share(task: Task, kernel: KernelRows, policy: Policy) -> Indices | None:
@@ -273,5 +299,6 @@ class SolvedBatch(SolvedPairs):
             ProblemBatch(folds, self.pairs), self._beta, goals, control, steps_per_row
         )
         intercepts, is_solved, done = np.zeros(goals.shape), np.isfinite(goals), results.shape[1]
-        intercepts[:, :done], is_solved[:, done:] = results["intercept"], False
+        intercepts[:, :done] = KKTReport(*results.T[_REPORT]).intercept.T
+        is_solved[:, done:] = False
         return self._problem.target - residual + self.pairs.spread(intercepts), is_solved

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -144,14 +144,10 @@ class Trainer:
                 )
         kernel = with_probe(kernel, self.factory.rows.probe)
         self.space: Space = Space(kernel, gamma, data.X, data.schema, origin)
-        self.linear_starts = LinearStarts(self.factory)
         self._options: dict[str, Any] = {
             "valid_kernel": kernel.is_valid,
             "shifted": formulation.shifts_intercept or origin is not None,
         }
-        self._solve: Callable[..., Solution] = partial(
-            solve, shrinking=bool(settings.shrinking), **self._options
-        )
 
     @classmethod
     def on_rows(
@@ -162,6 +158,10 @@ class Trainer:
         The settings should have the kernel that was fitted to all rows.
         """
         return cls(task.formulation, Dataset(X, task.y, task.weight), settings, control, origin)
+
+    @lazy
+    def linear_starts(self) -> LinearStarts:
+        return LinearStarts(self.factory)
 
     def diagonal(self) -> Floats:
         """Return K(x, x) for each row."""
@@ -187,7 +187,8 @@ class Trainer:
         sizes = task.sizes if outputs is None else task.sizes[outputs]
         outputs = np.arange(len(sizes)) if outputs is None else outputs
         job = _Job(task, plan, calibrator, starts, observers)
-        small = outputs[sizes <= plan.largest_small]
+        are_all_small = largest(sizes) <= plan.largest_small
+        small = outputs if are_all_small else outputs[sizes <= plan.largest_small]
         if not len(small) or self.control.out_of_time():
             return self._one_by_one(job, outputs.tolist(), {})
         unfinished: dict[int, _Unfinished] = {}
@@ -196,7 +197,7 @@ class Trainer:
             kernel, policy, self.threads, rows_to_share(task, kernel, policy)
         )
         batched.classes = class_cache(task, kernel, policy)
-        solution = Solution.joined(list(self._in_batches(batched, job, small, unfinished)))
+        solution = self._in_batches(batched, job, small, unfinished)
         batched.classes = None  # the general solver may need the memory
         if self.control.callback is not None:
             violation = float(solution.report.violation.max())
@@ -213,18 +214,18 @@ class Trainer:
 
     def _in_batches(
         self, solver: BatchedSolver, job: _Job, outputs: Indices, unfinished: dict[int, _Unfinished]
-    ) -> Iterator[Solution]:
-        """Yield the solutions of `outputs` in order, a batch at a time, until time is up.
+    ) -> Solution:
+        """Solve the problems of `outputs` in order, a batch at a time, until time is up.
 
         Those that the general solver must finish are also put in `unfinished`.
         """
-        task, policy, done = job.task, self.factory.policy, 0
-        step = max(policy.thresholds.batch_variables // largest(task.sizes[outputs]), 1)
+        task, step, done, solutions = job.task, 1, 0, []
+        if len(outputs) > 1:
+            step = max(self.settings.thresholds.batch_variables // largest(task.sizes[outputs]), 1)
         while done < len(outputs) and not (done and self.control.out_of_time()):
             due = outputs[done : done + step]
             batch = _started_batch(task.batch(due, self.diagonal), due, job.starts)
-            solution, solved, residual = solver.solve(batch, self.control, **self._options)
-            short = (solution.status == "suboptimal").nonzero()[0].tolist()
+            solution, solved, residual, short = solver.solve(batch, self.control, **self._options)
             for at in short:
                 steps = int(solution.iterations[at])
                 unfinished[int(due[at])] = _Unfinished(solved.problem(at).start, steps)
@@ -232,8 +233,9 @@ class Trainer:
                 observer.after_batch(due[: len(solved.segments)], solved)
             if job.calibrator is not None and len(short) < len(solved.segments):
                 job.calibrator.calibrate(SolvedBatch(solver, solution, solved, residual))
-            done += len(solved.segments)
-            yield solution
+            done += len(solution.status)
+            solutions.append(solution)
+        return Solution.joined(solutions)
 
     def _one_by_one(
         self, job: _Job, outputs: Sequence[int], unfinished: Mapping[int, _Unfinished]
@@ -316,7 +318,14 @@ class Trainer:
             backend, partial(low_rank_factor, rows, self.threads), memory, self.threads
         )
         harmless = harmless_sum(backend.largest_diagonal, control.tol, is_linear=rows.keeps_w)
-        solution = self._solve(backend, control, restart=restart, harmless_sum=harmless)
+        solution = solve(
+            backend,
+            control,
+            shrinking=bool(self.settings.shrinking),
+            restart=restart,
+            harmless_sum=harmless,
+            **self._options,
+        )
         beta = backend.coefficients()
         if problem.kind in HARD_KINDS:
             refuse_if_inseparable(solution, problem, beta, rows.explicit)
