@@ -62,6 +62,7 @@ TABLE = [
     ("SVC", {}, [5000], {"earlier": ("checkpoint", *WARM)}, {"start": "checkpoint"}),
     ("SVC", {}, [5000], {"linear_kernel": NARROW}, {"start": "interior point"}),
     ("NuSVR", {}, [2500], {"linear_kernel": NARROW}, {"start": "interior point"}),
+    ("OneClassSVM", {}, [900], {"ranks_outliers": True}, {"start": "outlying rows"}),
     ("OneClassSVM", {}, [2500], {"linear_kernel": NARROW}, {"start": "coordinate descent"}),
     ("OneClassSVM", {}, [900], {"surrounds_origin": True},
         {"method": BLOCK, "start": "projection"}),

@@ -24,6 +24,8 @@ Method = Literal[
 ColdStart = Literal["zero", "interior point", "coordinate descent", "projection"]
 #: The starts that carry on from earlier work.
 EarlierWork = Literal["checkpoint", "warm start"]
+#: The starts that guess the support vectors from a simpler model.
+Guess = Literal["reduced-set model", "outlying rows", "previous C"]
 #: How the folds of a search share work on one output. See `training.c_path`.
 FoldPath = Literal["joint", "parallel", "chained"]
 
@@ -36,7 +38,7 @@ class Plan:
     """
 
     method: Method
-    start: ColdStart | EarlierWork | Literal["reduced-set model", "previous C"] = "zero"
+    start: ColdStart | EarlierWork | Guess = "zero"
     #: "mixed" iterates in float32 where that is safe, and verifies in float64.
     precision: Literal["float64", "mixed"] = "float64"
     #: "cpu", a PyTorch device, or "cluster".

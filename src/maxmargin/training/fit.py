@@ -30,7 +30,7 @@ from maxmargin.runtime.kernel_choice import resolve_kernel
 from maxmargin.runtime.progress import Progress, controlled
 from maxmargin.runtime.settings import CenterSettings, EstimatorSpec, Settings
 from maxmargin.solvers.assembly import assemble, with_late_calibration_reported
-from maxmargin.solvers.smo.starts import SavedStart, Start, WarmStart
+from maxmargin.solvers.smo.starts import OutlyingStart, SavedStart, Start, WarmStart
 from maxmargin.solvers.smo.trainer import Trainer
 from maxmargin.training.linear_fit import fit_linear
 from maxmargin.training.plan import choose_plan, workload_of
@@ -126,7 +126,9 @@ def prepare(formulation: Formulation, data: Dataset, settings: Settings) -> tupl
     """Return the task, and the data with the values of its weightless rows overwritten."""
     task = formulation.task(data)
     check_bounds(formulation.effective_C, task.weight)
-    return task, data if settings.kernel == "precomputed" else data.only(task.weight > 0)
+    if len(task.grouped_rows) == len(task.weight) or settings.kernel == "precomputed":
+        return task, data
+    return task, data.only(task.weight > 0)
 
 
 def _fit_as_planned(
@@ -145,6 +147,8 @@ def _fit_as_planned(
             starts = [start]
         else:
             plan = replace(plan, start=plan.cold_start)
+    elif plan.start == "outlying rows":
+        starts = [OutlyingStart(trainer.factory.rows, trainer.threads)]
     calibrator = Calibrator.for_task(task, trainer.control)
     solution = trainer.solve_all(task, plan, calibrator, starts=starts, observers=observers)
     return finished_model(task, trainer, plan, solution, calibrator)

@@ -22,12 +22,14 @@ import numpy as np
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.formulations.base import Formulation, Task
 from maxmargin.formulations.linear import LinearFormulation
-from maxmargin.optim.paths import ColdStart, EarlierWork, FoldPath, Method, Plan
+from maxmargin.formulations.novelty import OneClass
+from maxmargin.optim.paths import ColdStart, EarlierWork, FoldPath, Guess, Method, Plan
 from maxmargin.runtime.settings import CenterSettings, Limits, Settings
 from maxmargin.solvers.linear.batched import MOST_WORK
 from maxmargin.solvers.smo.starts import is_quick_from_zero, stiffness_of
 from maxmargin.solvers.smo.trainer import Trainer
 from maxmargin.tiles.interface import KernelRows
+from maxmargin.tiles.native import NativeRows
 
 #: An interior-point step is cubic in the features, so it takes at most this many.
 _MOST_INTERIOR_FEATURES = 512
@@ -47,6 +49,8 @@ _MOST_LIGHT_FEATURES = 32
 _MOST_LIGHT_VALUES = 1e6
 #: Up to this ν, a problem is batched at twice the usual size.
 _SMALL_NU = 0.25
+#: A novelty detector with fewer support vectors does not repay the search for outlying rows.
+_LEAST_RANKED = 90
 #: A start's work cannot count against max_iter, so max_iter must exceed this for each variable.
 _AMPLE_STEPS = 10
 #: A reduced-set start does not pay if a kernel value takes more multiply-adds than this.
@@ -129,6 +133,8 @@ class Workload(NamedTuple):
     linear_kernel: LinearKernel | None = None
     #: Whether it is a one-class problem whose optimum is probably w = 0, from `_surrounds_origin`.
     surrounds_origin: bool = False
+    #: Whether it is a novelty detector whose kernel tells which rows to start on.
+    ranks_outliers: bool = False
     c_path: CPathLoad | None = None
     #: The threads of all workers, or 0 off a cluster.
     cluster_threads: int = 0
@@ -181,10 +187,12 @@ def _smo_plan(formulation: Formulation, workload: Workload, settings: Settings) 
     # An interior point solves for every row, and so beats a guess that leaves some out.
     if earlier == ("warm start",) and workload.has_new_rows and cold == "interior point":
         earlier = ()
-    from_centers = _suits_reduced_set_start(formulation, workload, settings)
+    guess: ColdStart | Guess = "outlying rows" if workload.ranks_outliers else cold
+    if _suits_reduced_set_start(formulation, workload, settings):
+        guess = "reduced-set model"
     return Plan(
         "batched SMO" if is_batched else "block SMO",
-        start=earlier[0] if earlier else "reduced-set model" if from_centers else cold,
+        start=earlier[0] if earlier else guess,
         precision="mixed" if workload.suits_float32 and not is_batched else "float64",
         device=str(settings.device) if workload.least_device_size and not is_batched else "cpu",
         threads=settings.threads,
@@ -404,7 +412,16 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
         least_device_size=factory.least_device_size,
         linear_kernel=linear,
         surrounds_origin=_surrounds_origin(formulation, kernel, trainer.space.X),
+        ranks_outliers=_ranks_outliers(formulation, kernel, size),
     )
+
+
+def _ranks_outliers(formulation: Formulation, kernel: KernelRows, size: int) -> bool:
+    """Return whether a novelty detector has many support vectors, and a decaying kernel."""
+    if not isinstance(formulation, OneClass) or formulation.nu * size < _LEAST_RANKED:
+        return False
+    steps = kernel.program.steps if isinstance(kernel, NativeRows) else []
+    return bool(steps) and steps[-1].operation == "decay"
 
 
 def _surrounds_origin(formulation: Formulation, kernel: KernelRows, X: Data) -> bool:

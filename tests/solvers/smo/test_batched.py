@@ -26,8 +26,10 @@ from maxmargin import (
 )
 from maxmargin.backends.cpu.factory import CpuBackendFactory
 from maxmargin.calibration import held_out
+from maxmargin.estimators.base import model_of
 from maxmargin.optim.control import Control
 from maxmargin.training import linear_fit as fit
+from maxmargin.training import plan
 from tests.problems import blobs, force_general, scores, task, use_thresholds
 
 
@@ -105,6 +107,38 @@ def exact_folds(monkeypatch):
     """Where a rough fold stops depends on the solver's path, and so on the last bits."""
     for name in ("_FOLD_VIOLATION", "_FRACTION_OF_SPREAD"):
         monkeypatch.setattr(held_out, name, 1e-5 * getattr(held_out, name))
+
+
+@pytest.mark.parametrize("model", [SVR(), NuSVR(), OneClassSVM()], ids=repr)
+def test_a_matrix_read_in_place_gives_the_bits_of_one_that_is_copied(model):
+    X, y = task("SVR", 203)
+    wider = np.full((203, 210), np.nan)
+    wider[:, :203] = gram = rbf_kernel(X)
+    model = clone(model).set_params(kernel="precomputed")
+    assert_array_equal(
+        model.fit(gram, y).dual_coef_, clone(model).fit(wider[:, :203], y).dual_coef_
+    )
+
+
+@pytest.mark.parametrize(("noise", "is_whole"), [(0.0, False), (1.0, True)])
+def test_a_regression_computes_its_whole_matrix_only_if_it_needs_most(noise, is_whole):
+    random = np.random.default_rng(0)
+    X = random.uniform(-1, 1, size=(301, 2))
+    y = X[:, 0] + noise * random.normal(size=301)
+    model = SVR().fit(X, y)
+    assert (model_of(model).diagnostics.profile.kernel_values > 301**2) == is_whole
+    assert certify(model, X, y).status == "optimal"
+
+
+@pytest.mark.parametrize("model", [OneClassSVM(), SVDD(kernel="laplacian")], ids=repr)
+def test_a_detector_starts_on_outlying_rows(model, monkeypatch):
+    X = np.random.default_rng(0).normal(size=(300, 6))
+    ranked = clone(model).fit(X)
+    monkeypatch.setattr(plan, "_LEAST_RANKED", np.inf)
+    plain = clone(model).fit(X)
+    assert (ranked.plan_.start, plain.plan_.start) == ("outlying rows", "zero")
+    assert ranked.n_iter_ < plain.n_iter_
+    assert certify(ranked, X).status == "optimal"
 
 
 @pytest.mark.usefixtures("exact_folds")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import canonical_csr, dense, runs
+from maxmargin._arrays import canonical_csr, dense, runs, sample_of
 from maxmargin._idioms import lazy
 from maxmargin._types import Floats, Indices
 from maxmargin.backends.factory import BackendFactory
@@ -33,11 +33,14 @@ from maxmargin.optim.problem import (
 from maxmargin.solvers.linear.coordinate_descent import descent_start
 from maxmargin.solvers.linear.interior_point import interior_point_start
 from maxmargin.solvers.linear.zero_optimum import projection_start
+from maxmargin.tiles.interface import KernelRows
 
 #: SMO needs no start if at most about this many rows can reach their bounds.
 _FEW_AT_BOUND = 100
 #: That holds up to this C × K(x, x), beyond which SMO is slow even on few rows.
 _MODERATE_STIFFNESS = 1e5
+#: The rows from which a novelty detector's start estimates the density: one batch of a tile.
+_DENSITY_SAMPLE = 24
 
 
 class Start(ABC):
@@ -57,6 +60,29 @@ class Start(ABC):
             guess = self.guess(output, problem) if self.covers[output] else None
             parts.append(problem.start if guess is None else guess)
         return np.concatenate(parts)
+
+
+class OutlyingStart(Start):
+    """Starts a novelty detector on the rows least like a sample, the likely support vectors.
+
+    It suits a kernel that decays with distance, whose sums estimate the density.
+    """
+
+    covers = np.ones(1, dtype=bool)
+
+    def __init__(self, kernel: KernelRows, threads: int) -> None:
+        self._tiles, self._threads = kernel.float64(), threads
+
+    def guess(self, output: int, problem: DualProblem) -> Floats:
+        tiles, sample = self._tiles, sample_of(problem.rows, _DENSITY_SAMPLE)
+        density, mass = np.zeros((2, problem.size))
+        ones = tiles.coefficients(sample, np.ones(len(sample)))
+        targets = tiles.targets(problem.rows, self._threads)
+        targets.accumulate(tiles.sources(sample), ones, density, mass)
+        order, beta = density.argsort(kind="stable"), np.zeros(problem.size)
+        chosen = order[problem.upper[order].cumsum() <= problem.start.sum()]
+        beta[chosen] = problem.upper[chosen]
+        return beta
 
 
 class SavedStart(Start):
