@@ -4,11 +4,12 @@ from scipy.optimize import minimize_scalar
 from sklearn.datasets import load_breast_cancer
 from sklearn.preprocessing import scale
 
-from maxmargin import OneClassSVM
+from maxmargin import LinearSVR, OneClassSVM
 from maxmargin.optim.control import Control
 from maxmargin.optim.problem import DualProblem
-from maxmargin.solvers.linear import interior_point
+from maxmargin.solvers.linear import interior_point, solve
 from maxmargin.solvers.linear.interior_point import interior_point_start
+from tests.problems import force_general
 
 KINDS = ["classification", "regression", "novelty", "nu-margin", "nu-tube"]
 
@@ -102,3 +103,19 @@ def test_passed_deadline_gives_the_start_back():
     problem = formulate("novelty", X[:, 0], 1.0)
     beta = interior_point_start(X, problem, Control(tol=1e-3, deadline=0))
     assert np.array_equal(beta, problem.start)
+
+
+@pytest.mark.parametrize(("rows", "is_skipped"), [(150, True), (1500, False)])
+def test_the_augmented_lagrangian_is_skipped_if_many_rows_lie_at_a_kink(
+    rows, is_skipped, monkeypatch
+):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(rows, 100))
+    y = X[:, 0] + random.normal(size=rows)
+    force_general(monkeypatch)
+    model = LinearSVR(C=0.1).fit(X, y)
+    monkeypatch.setattr(solve, "_MANY_AT_KINK", 1.0)
+    patient = LinearSVR(C=0.1).fit(X, y)
+    assert model.certificate_.status == patient.certificate_.status == "optimal"
+    assert model.n_iter_ < patient.n_iter_ if is_skipped else model.n_iter_ == patient.n_iter_
+    np.testing.assert_allclose(model.coef_, patient.coef_, atol=1e-3)

@@ -103,7 +103,7 @@ def l2_budget(design: Design, n_problems: int, smooth: bool) -> Budget:
     step = one_pass * (1 + is_wide) + size**3 / (6 * _TILE_SPEED) / (1 + 3 * (is_wide and smooth))
     if gram + _USUAL_STEPS * step >= MOST_WORK:
         work = _AMPLE_PASSES * one_pass
-        return Budget(work, work, _AMPLE_PASSES, _AMPLE_PASSES)
+        return Budget(work, work, _AMPLE_PASSES, _AMPLE_PASSES, is_resumed=True)
     # X Xᵀ serves all the problems.
     newton = (
         (gram + _TRANSPOSE_PASSES * one_pass) / n_problems if is_wide else gram

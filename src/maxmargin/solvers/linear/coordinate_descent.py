@@ -114,6 +114,8 @@ class FreeRows:
     def __init__(self, design: Design, loss: Box, control: Control) -> None:
         self.design, self.loss, self.control = design, loss, control
         self.damping = _FIRST_DAMPING
+        #: The work of all products with the free rows so far, in passes over X.
+        self.passes = 0.0
 
     def improve(self, w: Floats, beta: Floats) -> None:
         """Raise the dual objective by moving β and w = Xᵀβ in place, or change nothing."""
@@ -149,6 +151,7 @@ class FreeRows:
         added_diagonal = self.damping * diagonal
 
         def hessian(x: Floats) -> Floats:
+            self.passes += part.product_work / self.design.product_work
             return part.times(part.transposed_times(x)) + (ridge + added_diagonal) * x
 
         common = _commonest_columns(part, 1 / diagonal)

@@ -21,7 +21,7 @@ from maxmargin.optim.certificate import Certificate
 from maxmargin.optim.control import Control
 from maxmargin.optim.design import Design, inner, largest
 from maxmargin.optim.fallback import better_weights
-from maxmargin.optim.losses import Box, Iterate, Loss, l1_penalty, l2_penalty
+from maxmargin.optim.losses import Box, Iterate, Loss, is_free, l1_penalty, l2_penalty
 from maxmargin.optim.newton_step import MAX_DIRECT_SIZE, cholesky, direct_passes
 from maxmargin.optim.problem import DualProblem
 from maxmargin.solvers.linear.bounds import (
@@ -47,9 +47,14 @@ _MAX_PASSES = 700
 #: The passes between two Newton steps on the free rows. The first comes after two periods, within
 #: which easy data is solved.
 _FREE_ROWS_PERIOD = 12
+#: Those steps give way once they have cost as much as this many factorizations.
+_FREE_ROWS_FACTORIZATIONS = 8
 #: The augmented Lagrangian seldom needs more steps than this. They cost about as much as one
 #: interior-point solve.
 _MAX_PROXIMAL_STEPS = 150
+#: With this fraction of the rows at a kink, its steps cost nearly as much as an interior point's,
+#: and it takes several times as many.
+_MANY_AT_KINK = 0.15
 #: After this many short Newton steps, the solve starts over with continuation in C.
 _MAX_SHORT_STEPS = 4
 #: A step is short if the line search takes less than this fraction of it.
@@ -181,7 +186,8 @@ def _l2_steps(
     second-order method follows.
     """
     w, beta = start.w.copy(), start.beta.copy()
-    if not spent and (passes := _descent_budget(design, loss)):
+    # A batch takes no Newton steps on the free rows, so a `Box` may still gain from descent.
+    if (not spent or isinstance(loss, Box)) and (passes := _descent_budget(design, loss)):
         yield from _first_order(design, loss, w, beta, passes, control, random)
     if _l2_objective(design, loss, w) > loss.value(np.zeros_like(beta)):
         w = np.zeros_like(w)
@@ -217,9 +223,11 @@ def _first_order(
 ) -> Iterator[Iterate]:
     """Yield iterates of coordinate descent, which changes w and β in place.
 
-    It stops after `budget` passes, unless Newton steps are expensive and progress is steady.
+    It stops after `budget` passes, unless Newton steps are expensive and progress is steady. It
+    also stops if the steps on the free rows prove slow, as they do if those are nearly dependent.
     """
-    is_expensive = direct_passes(design, w[0].size) > CHEAP_PASSES
+    step_passes = direct_passes(design, w[0].size)
+    is_expensive = step_passes > CHEAP_PASSES
     free_rows = FreeRows(design, loss, control) if is_expensive and isinstance(loss, Box) else None
     goal = _DESCENT_MARGIN * control.tol
     steps, worst = coordinate_descent(design, loss, w, beta, goal, random), 0.0
@@ -230,6 +238,8 @@ def _first_order(
         if passes >= budget and not steady:
             return
         if free_rows and passes > _FREE_ROWS_PERIOD and passes % _FREE_ROWS_PERIOD == 0:
+            if free_rows.passes > _FREE_ROWS_FACTORIZATIONS * step_passes:
+                return
             free_rows.improve(w, beta)
 
 
@@ -267,13 +277,13 @@ def _nonsmooth_steps(
 ) -> Iterator[Iterate]:
     """Yield iterates for a nonsmooth loss: augmented Lagrangian first, then interior point.
 
-    The augmented Lagrangian's Hessian involves only the rows near a kink. If it is slow or stalls,
-    the interior-point method starts afresh, and is indifferent to the scale of the data. The
-    augmented Lagrangian then polishes its result.
+    The augmented Lagrangian's Hessian involves only the rows near a kink. If those are many, or it
+    is slow or stalls, the interior-point method starts afresh, and is indifferent to the scale of
+    the data. The augmented Lagrangian then polishes its result.
     """
-    for best in islice(
-        PrimalNewton(design, loss, w, control).proximal_steps(beta), _MAX_PROXIMAL_STEPS
-    ):
+    at_kink = min(np.count_nonzero(is_free(loss, beta)), design.n_features)
+    steps = 1 if at_kink > _MANY_AT_KINK * design.n_rows else _MAX_PROXIMAL_STEPS
+    for best in islice(PrimalNewton(design, loss, w, control).proximal_steps(beta), steps):
         yield best
     lowest = _l2_objective(design, loss, best.w)
 
