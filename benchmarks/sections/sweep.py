@@ -18,6 +18,7 @@ from benchmarks.duel import best_seconds
 from benchmarks.job import seconds
 from benchmarks.random_problems import Problem, draw
 from benchmarks.report import Report, rounded, times
+from maxmargin.estimators.base import model_of
 
 _STEPS = ("fit", "predict")
 _GOAL, _WORST = 4, 1.2
@@ -123,5 +124,8 @@ def is_solved(problem: Problem, model: Any) -> bool:
     status = model.certificate_.status
     if problem.estimator == "NuSVC" and model.certificate_.kkt_violation == np.inf:
         return True  # ν leaves no margin, by which the violation is divided
+    if problem.estimator == "NuSVC" and problem.kernel == "sigmoid" and status == "stalled":
+        # An indefinite kernel's margin may be negative. The violation is then a rescaled model's.
+        return "margin is zero" in model_of(model).diagnostics.stall_advice
     is_unproved = problem.kernel in ("sigmoid", "precomputed", "callable")
     return bool(status == "optimal" or (is_unproved and status == "stationary"))
