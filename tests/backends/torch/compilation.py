@@ -77,7 +77,7 @@ class Compiler:
             "terms": options.get("TERMS"),
             "columns": options.get("COLUMNS"),
             "shared": built.metadata.shared,
-            "spilled": spilled_bytes(built.asm["cubin"]),
+            **spills(built.asm["cubin"]),
             "tf32": ".tf32" in built.asm["ptx"],
             "atomics": bool(re.search(r"\b(atom|red)\.", built.asm["ptx"])),
             "products": float32_products(built),
@@ -85,12 +85,22 @@ class Compiler:
         print(json.dumps(found), flush=True)
 
 
-def spilled_bytes(cubin):
+def spills(cubin):
+    """Tell how many bytes spill from a thread's registers, and whether a loop touches them."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+        def output(tool, option):
+            return subprocess.check_output([tool.path, option, file.name], text=True)
+
+        tools = triton.knobs.nvidia
+        size = int(re.search(r"STACK:(\d+)", output(tools.cuobjdump, "-res-usage"))[1])
+        code = output(tools.nvdisasm, "-c") if size else ""
+    # A loop reaches from a label to a later branch to it.
+    branches = re.finditer(r"BRA.*`\((\S+)\)", code)
+    loops = (code[code.index(f"{each[1]}:") : each.start()] for each in branches)
+    return {"spilled": size, "in a loop": any(re.search(r"\b(LDL|STL)", each) for each in loops)}
 
 
 def float32_products(built):

@@ -1,5 +1,6 @@
 """Where a test runs the device's code: in its plain form, in Triton's interpreter, or on a GPU."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -22,12 +23,16 @@ def can_interpret():
 
 @functools.cache
 def _speed_up_interpreter():
-    """It redirects the whole language at every inner call, which is a third of its time.
+    """Spare the interpreter two kinds of work that change no result.
 
-    Once in a launch for each module is enough.
+    It tests each integer operation for overflow, and outside its debug mode discards the answer.
+    It also redirects the whole language at every inner call, where once in a launch for each module
+    is enough.
     """
     from triton.runtime import interpreter
 
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     redirect, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def once(function):

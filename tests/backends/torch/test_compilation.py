@@ -52,9 +52,11 @@ def test_every_family_fits_the_card(capability, tmp_path):
         for product in each["products"]:
             assert product["conflict"] == 1, each
             assert product["in flight"] > 0, each
-        assert not (each["products"] and each["terms"] == 1 and each["spilled"]), each
+            assert not each["in a loop"], each
+            # With several terms or outputs, a few values may wait in memory until the loops end.
+            assert not each["spilled"] or each["terms"] * (each["columns"] or 1) > 1, each
     in_float32 = {(each["kernel"], each["columns"]) for each in built if each["products"]}
-    assert in_float32 == {("store", None), *(("partial_sums", each) for each in (1, 16, 64))}
+    assert in_float32 == {("store", None), *(("partial_sums", each) for each in (1, 16, 32, 64))}
     # The fewest active rows that are not one working set, and the least working set.
     assert grid["programs of a small round"] >= MULTIPROCESSORS
 

@@ -174,10 +174,9 @@ def partial_sums(
     that threads seldom synchronize. With more, the tile multiplies a block of the amounts, and each
     source's largest amount bounds the error of all columns.
     """
-    targets, count, sources, length, amounts, columns, first_panel, step, first_cell = words_of(
-        jobs
-    )[:9]
-    blocks = (columns + COLUMNS - 1) // COLUMNS
+    targets, count, sources, length, amounts, columns, first_panel, step = words_of(jobs)[:8]
+    # Registers are scarce in the loops, so counts take 32 bits, and `first_cell` is loaded after.
+    count, blocks = count.to(tl.int32), (columns.to(tl.int32) + COLUMNS - 1) // COLUMNS
     part, block = tl.program_id(1) // blocks, tl.program_id(1) % blocks
     if (tl.program_id(0) * DOWN >= count) | (part * step >= length):
         return
@@ -185,7 +184,7 @@ def partial_sums(
     REAL: tl.constexpr = x.dtype.element_ty
     RUN: tl.constexpr = _BATCH - GROUP + 1
     down = tl.program_id(0) * DOWN + tl.arange(0, DOWN)
-    column = block.to(tl.int32) * COLUMNS + tl.arange(0, COLUMNS)
+    column = block * COLUMNS + tl.arange(0, COLUMNS)
     left, left_notes = _picked(x, x_notes, edges, targets, count, down, TERMS)
     amounts = amounts.to(x.dtype)
     first_tile = (part * step // ACROSS).to(tl.int32)
@@ -225,7 +224,8 @@ def partial_sums(
     # A table's floor holds against the reference rows, which may be either x or y.
     floor = tl.maximum(tl.load(x_notes + TERMS + 2), tl.load(y_notes + TERMS + 2))
     bound += floor.to(tl.float64) * sizes
-    cells = partials + first_cell + (2 * part * count + down[:, None]) * columns + column[None, :]
+    first_cell = words_of(jobs)[8] + 2 * part * columns * count
+    cells = partials + first_cell + down[:, None] * columns + column[None, :]
     owned = (down < count)[:, None] & (column < columns)[None, :]
     tl.store(cells, sums, owned)
     tl.store(cells + count * columns, bound[:, None], owned)

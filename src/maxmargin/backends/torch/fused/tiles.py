@@ -59,6 +59,15 @@ def _is_packed(formula: Formula, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and not PRODUCT_FORMS.isdisjoint(formula.forms)
 
 
+def _columns_in_a_pass(formula: Formula, dtype: torch.dtype, outputs: int) -> int:
+    """Return how many outputs share one pass over the kernel values."""
+    if outputs <= 2 * _FEW_COLUMNS:
+        return 1 if outputs <= 1 else _FEW_COLUMNS
+    # A packed tile is wide, so with several terms all the columns would spill from the registers.
+    is_crowded = _is_packed(formula, dtype) and len(formula.forms) > 1
+    return MOST_COLUMNS // 2 if is_crowded else MOST_COLUMNS
+
+
 def gpu_shape(formula: Formula, dtype: torch.dtype, columns: int) -> Shape:
     """Return the largest tile whose values fit in the registers.
 
@@ -87,7 +96,7 @@ class FusedTiles(DeviceTiles):
 
     def __init__(self, formula: Formula, device: Device, dtype: torch.dtype, outputs: int) -> None:
         self.formula, self.device, self.dtype = formula, device, dtype
-        self._columns = 1 if outputs <= 1 else _FEW_COLUMNS if outputs <= 32 else MOST_COLUMNS
+        self._columns = _columns_in_a_pass(formula, dtype, outputs)
         shape_of = gpu_shape if device.is_gpu else interpreter_shape
         self.stored, self.summed = (shape_of(formula, dtype, each) for each in (1, self._columns))
         self._values = function_of(source_of(formula.program, formula.forms))
