@@ -72,12 +72,12 @@ benchmark: $(VENV)/product $(VENV)/extras $(VENV)/group-benchmark ## Measure, wi
 	$(need_data)
 	$(PY) -m benchmarks $(SECTIONS) --data '$(DATA)' --write
 
-gpu-data: $(VENV)/product ## Copy the part of DATA=FOLDER that gpu needs into build/gpu-data
+gpu-data: $(VENV)/extras ## Copy the part of DATA=FOLDER that gpu needs into build/gpu-data
 	$(need_data)
 	$(PY) -m benchmarks.gpu_data '$(DATA)' build/gpu-data
 
 gpu: ## Build offline with PYTHON's own packages, then measure and test on a GPU
-	PATH='$(OWN_PATH)' PYTHON='$(PYTHON)' bash benchmarks/gpu.sh '$(or $(DATA),build/gpu-data)' $(ARGS)
+	@PATH='$(OWN_PATH)' PYTHON='$(PYTHON)' bash benchmarks/gpu.sh '$(or $(DATA),build/gpu-data)' $(ARGS)
 
 # This wheel needs a C library as new as this machine's. cibuildwheel builds those to publish.
 dist: $(VENV)/group-release ## Build the sdist, and from it the wheel, into dist/

@@ -26,7 +26,10 @@ if ((BUILD_SECONDS)); then
     grep -qsw avx2 /proc/cpuinfo && widest=avx2
     grep -qsw avx512_vnni /proc/cpuinfo && widest=avx512
     within "$BUILD_SECONDS" "$PYTHON" -m pip install --quiet --no-index --no-deps \
-        --no-build-isolation --upgrade --target "$site" -Ccmake.define.MAXMARGIN_SETS=$widest .
+        --no-build-isolation --upgrade --target "$site" -Ccmake.define.MAXMARGIN_SETS=$widest . || {
+        (($? == 124)) && echo "The build ran out of time. Another run goes on where it stopped."
+        exit 1
+    }
 fi
 
 status=0
