@@ -42,12 +42,17 @@ struct Row {
 
   // Returns ⟨row, w⟩.
   double times(const double* w) const {
-    if (!columns) return dot(values, w, size);
+    return columns ? sparse_times(w, 1) : dot(values, w, size);
+  }
+
+  // Returns ⟨row, w⟩ for a sparse row, and a w whose entries lie `stride` apart.
+  [[gnu::always_inline]] double sparse_times(const double* w, Index stride) const {
     double sums[4] = {};
     Index k = 0;
     for (; k + 4 <= size; k += 4)
-      for (int lane = 0; lane < 4; ++lane) sums[lane] += values[k + lane] * w[columns[k + lane]];
-    for (; k < size; ++k) sums[0] += values[k] * w[columns[k]];
+      for (int lane = 0; lane < 4; ++lane)
+        sums[lane] += values[k + lane] * w[columns[k + lane] * stride];
+    for (; k < size; ++k) sums[0] += values[k] * w[columns[k] * stride];
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
@@ -74,6 +79,8 @@ struct Row {
         });
         for (int v = 0; v < 4; ++v) store(scores + at[v], sums[v]);
       }
+    } else if (columns) {
+      for (Index m = 0; m < width; ++m) scores[m] = sparse_times(w + m, width);
     } else {
       std::fill_n(scores, width, 0.0);
       for_each([&](Index j, double x) { add_scaled(scores, x, w + j * width, width); });

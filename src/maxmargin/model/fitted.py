@@ -20,6 +20,7 @@ from maxmargin.model.decision_rules import DecisionRule, Sphere, Vote
 from maxmargin.model.expansion import Expansion
 from maxmargin.optim.certificate import Certificate
 from maxmargin.optim.control import Profile
+from maxmargin.optim.design import CompressedRows, Design
 from maxmargin.optim.paths import Plan
 
 Rule = TypeVar("Rule", bound=DecisionRule, covariant=True)
@@ -293,11 +294,8 @@ class LinearModel:
         """Return a score for each row and class, or one per row for two classes or regression."""
         if sp.issparse(X) or sp.issparse(self.coef):
             w = self.coef.T
-            if not sp.issparse(w) and not w.flags.c_contiguous and X.nnz < len(w):
-                # SciPy would copy all of w.
-                narrow = X.data, np.arange(X.nnz), X.indptr
-                X, w = sp.csr_array(narrow, (X.shape[0], X.nnz)), w[X.indices]
-            scores = dense(X @ w) + self.intercept
+            product = dense(X @ w) if sp.issparse(w) else _sparse_times(X, w, threads)
+            scores = product + self.intercept
         elif self.coef.size <= _FEW_OUTPUTS * X.shape[1]:
             X, coef = as_native(X, "F" if X.flags.fnc else "C"), self.coef.reshape(-1, X.shape[1])
             native.dense_scores(X, coef, scores := np.empty((len(X), len(coef))), threads)
@@ -312,6 +310,16 @@ class LinearModel:
         if self.classes is None:
             return scores
         return self.classes[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+
+
+def _sparse_times(X: Data, w: Floats, threads: int) -> Floats:
+    """Return X w for a CSR matrix X. A w in the wrong order is copied only where X needs it."""
+    X = X.tocsr()
+    shape, columns = X.shape, X.indices
+    if not w.flags.c_contiguous and 0 < X.nnz < len(w):
+        shape, columns, w = (shape[0], X.nnz), np.arange(X.nnz), w[columns[: X.nnz]]
+    rows = CompressedRows(shape, X.data.astype(float, copy=False), columns, X.indptr)
+    return Design(rows, threads).times(w.astype(float, copy=False))
 
 
 #: The result of any fit.
