@@ -50,18 +50,18 @@ def client():
 @pytest.fixture
 def at_round(monkeypatch):
     """Arranges for an action in the middle of the next fit, and lists that fit's violations."""
-    from maxmargin.distributed.smo.backend import ClusterBackend
+    from maxmargin.distributed.job import Job
 
     def arrange(number, action):
-        violations, propose = [], ClusterBackend.propose
+        violations, record = [], Job.record_round
 
-        def counting(self, plan):
-            violations.append(plan.working_set.violation)
+        def counting(self, output, report):
+            record(self, output, report)
+            violations.append(report.violation)
             if len(violations) == number:
                 action()
-            return propose(self, plan)
 
-        monkeypatch.setattr(ClusterBackend, "propose", counting)
+        monkeypatch.setattr(Job, "record_round", counting)
         return violations
 
     return arrange

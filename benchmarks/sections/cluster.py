@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import pickle
 import time
 import tracemalloc
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -126,19 +128,18 @@ def _memory(report: Report, few: Measurement, many: Measurement) -> None:
     report.target("the client's memory ignores the rows", "blobs", many["peak_megabytes"] < allowed)
     report.notes.append(
         "CPU times are whole processes', and the client's includes the scheduler. A round's cost "
-        "is the fit's, divided by its rounds. The peak counts what Python and NumPy allocate."
+        "is the fit's, divided by its rounds. The client's bytes are the rounds' reports. "
+        "The peak counts what Python and NumPy allocate."
     )
 
 
 def _projection(report: Report, fits: Fits) -> None:
     two, eight, more = fits["2"], fits["8"], fits["more"]
     runs = [two, fits["4"], eight, more]
-    rates = [[run[name] / run["workers_cpu"] for name in ("values", "peer bytes")] for run in runs]
+    names = "values", "peer bytes", "messages"
+    rates = [[run[name] / run["workers_cpu"] for name in names] for run in runs]
     costs = nnls(np.array(rates), np.ones(len(runs)))[0]
     misfit = np.abs(np.array(rates) @ costs - 1).max()
-
-    requests = [run["calls"] * run["workers"] for run in (two, eight)]
-    per_request = (eight["client_cpu"] - two["client_cpu"]) / (requests[1] - requests[0])
 
     def power(name: str, other: Measurement, of: str) -> float:
         return math.log(other[name] / two[name], other[of] / two[of])
@@ -155,9 +156,8 @@ def _projection(report: Report, fits: Fits) -> None:
         seconds = {
             "solving, s": solving * projected("imbalance", 0, machines),
             "messages, s": received * (costs[1] + 1 / _BYTES_PER_SECOND)
-            + projected("calls", 0, machines) * 3 * _ROUND_TRIP_SECONDS,
+            + projected("exchanges", 0, machines) * (_ROUND_TRIP_SECONDS + costs[2] * machines),
             "client, s": projected("client_cpu", 1, 2)
-            + per_request * projected("calls", 0, machines) * machines
             + projected("client bytes", 1, machines) / _BYTES_PER_SECOND,
         }
         totals.append(sum(seconds.values()))
@@ -167,15 +167,15 @@ def _projection(report: Report, fits: Fits) -> None:
     report.target("the projection falls from 8 machines to 64", "covtype", totals[-1] < totals[0])
     report.notes.append(
         f"The projection puts the workers' CPU time at {1e9 * costs[0]:.2f} ns for a kernel "
-        f"value and {1e9 * costs[1]:.1f} ns for a byte between them, which gives the four fits "
-        f"above within {misfit:.0%}. The client's time grows with the rows, and by "
-        f"{1e3 * per_request:.2f} ms for each request to a worker. The values, bytes, requests and "
-        "the busiest worker's lead are extended by two powers: of the workers, as from 2 to 8, and "
-        "of the rows, as between the two sizes. The values grow as "
+        f"value, {1e9 * costs[1]:.1f} ns for a byte between them and {1e3 * costs[2]:.2f} ms for a "
+        f"message, which gives the four fits above within {misfit:.0%}. The client's time grows "
+        "with the rows. The values, bytes, exchanges and the busiest worker's lead are extended by "
+        "two powers: of the workers, as from 2 to 8, and of the rows, as between the two sizes. "
+        "The values grow as "
         f"rows^{power('values', more, 'rows'):.2f} here, but are taken to grow at least as the "
         f"square, and the bytes at least in proportion. It assumes {_CORES} such cores in each "
         f"machine, of which one handles messages, links of {8e-9 * _BYTES_PER_SECOND:g} Gbit/s, "
-        f"and three round trips of {1e3 * _ROUND_TRIP_SECONDS:g} ms for each request."
+        f"and a round trip of {1e3 * _ROUND_TRIP_SECONDS:g} ms for each exchange."
     )
 
 
@@ -222,6 +222,7 @@ def _local_cluster(workers: int) -> Iterator[Any]:
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
     )
     with cluster, Client(cluster) as client:
+        client.run(_count_messages)
         yield client
 
 
@@ -242,22 +243,48 @@ def _in_turns(*fits: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
     return [runs[len(runs) // 2] for runs in by_time]
 
 
-def _fit(model: Any, X: Any, y: Any, client: Any = None) -> dict[str, Any]:
-    def clocks() -> np.ndarray:
-        workers = sum(client.run(time.process_time).values()) if client else 0.0
-        return np.array([time.perf_counter(), time.process_time(), workers])
+def _count_messages(dask_worker: Any) -> None:
+    """Have a worker count what its fits send, in a `Counter` that is its attribute `sent`."""
+    from maxmargin.distributed.smo.communicator import Communicator
 
-    before = clocks()
+    sent, exchange, report = Counter[str](), Communicator.exchange, Communicator.report
+
+    def size(value: Any) -> int:
+        arrays: list[pickle.PickleBuffer] = []
+        rest = pickle.dumps(value, 5, buffer_callback=arrays.append)
+        return len(rest) + sum(each.raw().nbytes for each in arrays)
+
+    def counted_exchange(self: Any, values: Any, *rest: Any, **options: Any) -> Any:
+        sizes = [size(value) for rank, value in enumerate(values) if rank != self.rank]
+        sent.update({"exchanges": self.rank == 0, "messages": len(sizes), "peer bytes": sum(sizes)})
+        return exchange(self, values, *rest, **options)
+
+    def counted_report(self: Any, value: Any) -> None:
+        sent["client bytes"] += size(value) * (self.rank == 0)
+        report(self, value)
+
+    Communicator.exchange, Communicator.report = counted_exchange, counted_report  # type: ignore[method-assign]
+    dask_worker.sent = sent
+
+
+def _fit(model: Any, X: Any, y: Any, client: Any = None) -> dict[str, Any]:
+    def counts(dask_worker: Any) -> dict[str, float]:
+        return {**dask_worker.sent, "workers_cpu": time.process_time()}
+
+    before = client.run(counts) if client else {}
+    wall, cpu = time.perf_counter(), time.process_time()
     model.fit(X, y)
-    spent = (clocks() - before).tolist()
-    found = dict(zip(("fit_seconds", "client_cpu", "workers_cpu"), spent, strict=True))
-    for costs in diagnostics(model).traffic.values():
-        found |= {name: found.get(name, 0) + cost for name, cost in costs.items()}
-    workers = len(client.nthreads()) if client else 0
+    found = {"fit_seconds": time.perf_counter() - wall, "client_cpu": time.process_time() - cpu}
+    after = client.run(counts) if client else {}
+    spent = [Counter(after[worker]) - Counter(before[worker]) for worker in before]
+    for name in ("workers_cpu", "exchanges", "messages", "peer bytes", "client bytes"):
+        found[name] = sum(each[name] for each in spent)
+    busiest = max((each["workers_cpu"] for each in spent), default=0.0)
     return found | {
         "rows": len(y),
-        "workers": workers,
-        "imbalance": workers * found.get("busiest cpu", 0) / found.get("all cpu", 1),
+        "workers": len(spent),
+        "busiest cpu": busiest,
+        "imbalance": len(spent) * busiest / (found["workers_cpu"] or 1),
         "values": diagnostics(model).profile.kernel_values,
         "rounds": diagnostics(model).profile.rounds,
         "status": model.certificate_.status,

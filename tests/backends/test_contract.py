@@ -1,24 +1,25 @@
 """What every backend owes the solver, checked against the whole kernel matrix."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
+from maxmargin import SVC
 from maxmargin.backends.choice import factory_for
 from maxmargin.backends.policy import Policy
+from maxmargin.estimators.base import parts_of
 from maxmargin.kernels import RBF
+from maxmargin.kernels.base import bind
 from maxmargin.optim import duals
 from maxmargin.optim.control import Control
-from maxmargin.optim.problem import SparseBeta, variable_names
 from maxmargin.solvers.smo.block_smo import BlockSMO
 from maxmargin.solvers.smo.solve import solve_by
 from tests.backends.torch.places import device_for
-from tests.clusters import client, in_chunks  # noqa: F401
+from tests.clusters import client  # noqa: F401
 
 ROWS, GAMMA = 2600, 0.4
 NONE = np.empty(0, dtype=np.int64)
@@ -26,7 +27,7 @@ X = np.random.default_rng(0).normal(size=(ROWS, 3))
 Y = np.sin(X[:, 0]) + X[:, 1] + np.random.default_rng(1).normal(size=ROWS) / 8
 
 
-@pytest.fixture(scope="module")
+@cache
 def gram():
     return np.exp(-GAMMA * cdist(X, X, "sqeuclidean"))
 
@@ -40,25 +41,16 @@ def formulate(name):
     return duals.nu_classification(rows, np.sign(Y), weight, 0.2)
 
 
-def on_cluster(problem, dask_client, stack):
+def on_worker(name, test, communicator, numbers):
+    """Run a test on every worker in step, each with some of the rows."""
     from maxmargin.distributed.rows import Rows
-    from maxmargin.distributed.smo.backend import ClusterBackend
-    from maxmargin.distributed.smo.shared_kernel import SharedKernel
-    from maxmargin.distributed.smo.worker_group import bind_on_workers, worker_group_for
-    from maxmargin.distributed.task_runner import runner_on
+    from maxmargin.distributed.smo.backend import ClusterBackend, Shard
 
-    def on_shard(problem, shard):
-        numbers = shard.rows.numbers
-        return replace(problem.take(numbers), rows=np.arange(len(numbers)))
-
-    runner = stack.enter_context(runner_on(dask_client))
-    numbers = np.split(np.arange(ROWS), [900, 1900])
-    parts = runner.map(Rows, numbers, *([values[each] for each in numbers] for values in (X, Y, Y)))
-    worker_group = stack.enter_context(
-        worker_group_for(runner, parts, np.array([900, 1000, 700]), Rows.joined)
-    )
-    bind_on_workers(worker_group, SharedKernel.suited_to(RBF(GAMMA), X, balanced=True), X)
-    return ClusterBackend(worker_group, partial(on_shard, problem), None, Policy(0), Control(1e-3))
+    problem, rows = formulate(name), Rows(numbers, X[numbers], Y[numbers], Y[numbers])
+    settings = parts_of(SVC(kernel=RBF(GAMMA)))[1]
+    shard = Shard(communicator, rows, settings, bind(RBF(GAMMA), rows.X, 1))
+    own = replace(problem.take(numbers), rows=np.arange(len(numbers)))
+    test(SpreadCase(ClusterBackend.on(shard, own, np.zeros(own.size)), problem, gram()))
 
 
 @dataclass
@@ -66,13 +58,10 @@ class Case:
     backend: Any
     problem: Any
     gram: np.ndarray
-    is_spread: bool
 
     def truth(self):
         """β and its residuals, in the order of the problem."""
         beta = self.backend.coefficients()
-        if isinstance(beta, SparseBeta):
-            beta = beta.at(variable_names(self.problem))
         return beta, self.problem.target - self.gram @ beta
 
     def extremes(self):
@@ -88,59 +77,74 @@ class Case:
 
     def assert_consistent(self, tolerance):
         """The backend numbers the variables as it likes, so their residuals are sorted."""
-        if self.is_spread:
-            residuals = [self.problem.target - self.backend.products(np.arange(ROWS))]
-        else:
-            parts = np.array_split(np.arange(ROWS), 10)
-            residuals = [self.backend.working_set_problem(part).residual for part in parts]
+        parts = np.array_split(np.arange(ROWS), 10)
+        residuals = [self.backend.working_set_problem(part).residual for part in parts]
         expected = np.sort(self.truth()[1])
         np.testing.assert_allclose(np.sort(np.concatenate(residuals)), expected, atol=tolerance)
 
-    def smo(self):
-        if not self.is_spread:
-            return BlockSMO(Control(1e-3), True, np.inf)
-        from maxmargin.distributed.smo.rounds import ClusterSMO
+    def size(self):
+        return self.backend.size
 
-        return ClusterSMO(Control(1e-3), True)
+    def shrunk(self, working_set):
+        return self.backend.shrink(working_set)
+
+    def smo(self):
+        return BlockSMO(Control(1e-3), True, np.inf)
 
     def run_smo(self, violation):
         self.smo().run(self.backend, violation)
 
 
-@pytest.fixture(params=["native", "cluster", "plain", "interpreted", "cuda"])
+class SpreadCase(Case):
+    """One worker's view of a cluster's backend."""
+
+    def truth(self):
+        beta = self.backend.at_rows(self.backend.beta, np.arange(ROWS))
+        return beta, self.problem.target - self.gram @ beta
+
+    def assert_consistent(self, tolerance):
+        residual = self.backend.at_rows(self.backend.residual, np.arange(ROWS))
+        np.testing.assert_allclose(residual, self.truth()[1], atol=tolerance)
+
+    def size(self):
+        return self.backend.total_size
+
+    def shrunk(self, working_set):
+        active = self.backend.active_set(working_set)
+        return self.backend.shrunk(active, sum(self.backend.shard.communicator.gather(len(active))))
+
+    def smo(self):
+        from maxmargin.distributed.smo.rounds import ClusterSMO
+
+        return ClusterSMO(Control(1e-3), 0)
+
+
+FORMULATIONS = ["classification", "regression", "nu"]
+
+
+@pytest.fixture(params=["native", "plain", "interpreted", "cuda"])
 def where(request):
     return request.param
 
 
-@pytest.fixture(params=["classification", "regression", "nu"])
-def case(request, where, gram, monkeypatch):
+@pytest.fixture(params=FORMULATIONS)
+def case(request, where, monkeypatch):
     problem = formulate(request.param)
-    with ExitStack() as stack:
-        if where == "cluster":
-            backend = on_cluster(problem, request.getfixturevalue("client"), stack)
-        else:
-            factory = factory_for(
-                RBF(GAMMA), X, device_for(where, monkeypatch), Policy(200 * 2**20), 1
-            )
-            backend = factory.load(problem, Control(1e-3), 1)
-            assert backend.precise == (where == "plain")
-        yield Case(backend, problem, gram, where == "cluster")
-
-
-#: A cluster's blocks never come to this process.
-with_blocks = pytest.mark.parametrize("where", ["native", "plain", "interpreted", "cuda"])
+    factory = factory_for(RBF(GAMMA), X, device_for(where, monkeypatch), Policy(200 * 2**20), 1)
+    backend = factory.load(problem, Control(1e-3), 1)
+    assert backend.precise == (where == "plain")
+    return Case(backend, problem, gram())
 
 
 def test_it_starts_where_the_problem_does(case):
     backend, problem = case.backend, case.problem
-    assert (backend.size, backend.kind, backend.epsilon) == (ROWS, problem.kind, problem.epsilon)
+    assert (case.size(), backend.kind, backend.epsilon) == (ROWS, problem.kind, problem.epsilon)
     assert backend.largest_diagonal == pytest.approx(1.0)
     assert backend.largest_target == np.abs(problem.target).max()
     np.testing.assert_array_equal(case.truth()[0], problem.start)
     case.assert_consistent(1e-3)
 
 
-@with_blocks
 def test_a_working_set_holds_the_kept_variables_and_the_worst_pair(case):
     case.run_smo(0.5)
     kept = np.array([2000, 5, 1300])
@@ -155,7 +159,6 @@ def test_a_working_set_holds_the_kept_variables_and_the_worst_pair(case):
             assert np.abs(np.abs(residuals - end) - case.problem.epsilon).min() < 1e-6
 
 
-@with_blocks
 def test_an_update_moves_every_residual_by_the_kernel_of_its_block(case):
     backend = case.backend
     variables = backend.select_working_set(64, NONE).variables
@@ -207,7 +210,7 @@ def test_shrinking_and_unshrinking_lose_nothing(case):
     backend = case.backend
     backend.profile.rounds += 1000  # a backend may let some rounds pass between attempts
     working_set = backend.select_working_set(8, NONE)
-    part = backend.shrink(working_set)
+    part = case.shrunk(working_set)
     if part is not None:  # it is free to decline
         assert part.size < ROWS
         assert part.select_working_set(8, NONE).violation == pytest.approx(working_set.violation)
@@ -226,3 +229,23 @@ def test_the_solver_reaches_a_feasible_optimum(case):
     assert beta.sum() == pytest.approx(problem.start.sum(), abs=1e-8)
     violation = max(up - low for up, low in case.extremes()) / solution.report.margin
     assert violation <= solution.report.violation + 1e-10
+
+
+@pytest.mark.parametrize("name", FORMULATIONS)
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_it_starts_where_the_problem_does,
+        test_the_error_bounds_are_safe_before_a_check_and_sharp_after_it,
+        test_float64_and_inflation_keep_the_residuals_exact,
+        test_shrinking_and_unshrinking_lose_nothing,
+        test_the_solver_reaches_a_feasible_optimum,
+    ],
+)
+def test_a_cluster_owes_the_same_but_for_working_sets(client, name, test):
+    from maxmargin.distributed.smo.communicator import run_together
+    from maxmargin.distributed.task_runner import runner_on
+
+    rows = dict(zip(client.nthreads(), np.split(np.arange(ROWS), [900]), strict=True))
+    with runner_on(client) as runner:
+        run_together(runner, partial(on_worker, name, test), rows, [1, 1], Control(1e-3), print)

@@ -2,11 +2,12 @@
 
 import gc
 import os
+import pickle
 import signal
-import threading
 import time
 from functools import partial
 from traceback import extract_stack
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -26,9 +27,7 @@ from maxmargin import (
     OneClassSVM,
     certify,
 )
-from maxmargin.distributed.smo.shared_kernel import SharedKernel
 from maxmargin.estimators.base import model_of
-from maxmargin.kernels import Polynomial
 from tests.clusters import (  # noqa: F401
     assert_same_optimum,
     at_random,
@@ -156,11 +155,10 @@ def test_prediction_is_lazy():
 
 
 def holdings(dask_worker):
-    from maxmargin.distributed.smo.shard import WorkerState
+    from maxmargin.distributed.smo.communicator import Communicator, Mailbox
 
     gc.collect()
-    threads = sum(thread.name.startswith("maxmargin-shard") for thread in threading.enumerate())
-    return threads + len(dask_worker.data) + sum(type(x) is WorkerState for x in gc.get_objects())
+    return len(dask_worker.data) + sum(type(x) in (Communicator, Mailbox) for x in gc.get_objects())
 
 
 def assert_nothing_is_left(dask_client):
@@ -213,17 +211,33 @@ def test_a_limit_gives_a_true_certificate():
     assert SVC().fit(X, y).certificate_.primal_objective < short.primal_objective
 
 
-def test_no_row_passes_through_the_client_in_a_round():
-    X, y, _ = sorted_by_class(20_000)
-    X = np.tile(X, 10) + np.random.default_rng(0).normal(size=(20_000, 40))
-    traffic = model_of(SVC().fit(in_chunks(X), y)).diagnostics.traffic
-    assert traffic["propose"]["peer bytes"] > X.nbytes / 4
-    assert traffic["propose"]["client bytes"] < X.nbytes / 50
+def test_no_row_passes_through_the_client_in_a_round(monkeypatch):
+    X, y, _ = sorted_by_class(6000)
+    X, sizes = np.tile(X, 10) + np.random.default_rng(0).normal(size=(6000, 40)), []
+    monkeypatch.setattr(
+        "maxmargin.distributed.job.Job.record_round",
+        lambda job, output, report: sizes.append(len(pickle.dumps(report))),
+    )
+    SVC().fit(in_chunks(X), y)
+    assert len(sizes) > 2
+    assert max(sizes) < X.nbytes / 50
+
+
+def shorten_steps():
+    patch(
+        "maxmargin.distributed.smo.rounds._best_length",
+        lambda *terms: 0.6 if terms[-1] > 1 else 1.0,
+    ).start()
+
+
+def restore_steps():
+    patch.stopall()
 
 
 @pytest.mark.parametrize("model", [SVC(C=10), SVR(), NuSVR(nu=0.3)], ids=repr)
-def test_a_shortened_step_keeps_the_fit_exact(model, monkeypatch):
-    monkeypatch.setattr("maxmargin.distributed.smo.rounds._best_length", lambda *_: 0.6)
+def test_a_shortened_step_keeps_the_fit_exact(model, client, request):
+    client.run(shorten_steps)
+    request.addfinalizer(partial(client.run, restore_steps))
     X, labels, target = sorted_by_class(5000)
     y = labels if is_classifier(model) else target
     spread = clone(model).fit(in_chunks(X), y)
@@ -233,13 +247,14 @@ def test_a_shortened_step_keeps_the_fit_exact(model, monkeypatch):
 
 @pytest.mark.parametrize("bin_bytes", [0, 12_000, 2**27], ids=["spread", "bins", "one bin"])
 @pytest.mark.parametrize("model", [SVC(tol=1e-6), NuSVC(nu=0.6, kernel="linear")], ids=repr)
-def test_class_pairs_wherever_they_are_solved(model, bin_bytes, monkeypatch, tmp_path):
+def test_class_pairs_wherever_they_are_solved(model, bin_bytes, monkeypatch, tmp_path, at_round):
+    rounds = at_round(0, int)
     monkeypatch.setattr("maxmargin.distributed.batches.BIN_BYTES", bin_bytes)
     X, y, _ = sorted_by_class(500, classes=5)
     spread = clone(model).set_params(checkpoint=tmp_path / "state").fit(in_chunks(X + 1e4), y)
     local = clone(model).fit(X + 1e4, y)
     assert_same_optimum(spread, local)
-    assert bool(model_of(spread).diagnostics.traffic) == (bin_bytes == 0)
+    assert bool(rounds) == (bin_bytes == 0)
     for each in (spread, local):
         each.set_params(decision_function_shape="ovo")
     np.testing.assert_allclose(scores(spread, X + 1e4), scores(local, X + 1e4), atol=0.02)
@@ -277,7 +292,7 @@ def test_a_fit_that_stops_before_its_first_step_gives_a_constant(kind, limit):
 
 
 def failing(victim, A, B):
-    if os.getpid() == victim and any(frame.name == "propose" for frame in extract_stack()):
+    if os.getpid() == victim and any(frame.name == "_round" for frame in extract_stack()):
         raise ZeroDivisionError("of the user's own")
     return A @ B.T
 
@@ -341,13 +356,3 @@ def test_rows_that_come_back_with_other_values_are_a_clear_error(client, at_roun
     at_round(2, lambda: os.kill(victim, signal.SIGKILL))
     with pytest.raises(RuntimeError, match="gave other values"):
         SVC().fit(noisy, y)
-
-
-@pytest.mark.parametrize("ones", [0.2, 0.7], ids=["flags", "levels"])
-def test_rows_of_zeros_share_an_integer_layout(ones):
-    random = np.random.default_rng(0)
-    X = (random.random((80, 40)) < ones) * (random.integers(1, 9, (80, 40)) if ones > 0.5 else 1.0)
-    shared = SharedKernel.suited_to(Polynomial(2, 1.0, 3.0), X.astype(float), balanced=False)
-    assert shared.reference[0].levels is not None
-    gram = shared.tiles(np.zeros((2, 40)), np.float64).gram(np.arange(2), 1)
-    assert (gram[:, :2] == 9).all()

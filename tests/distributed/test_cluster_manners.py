@@ -18,7 +18,7 @@ from tests.clusters import (  # noqa: F401
     sorted_by_class,
 )
 
-distributed = pytest.importorskip("distributed")
+dask, distributed = pytest.importorskip("dask"), pytest.importorskip("distributed")
 X, Y, _ = sorted_by_class(3000)
 both_kinds = pytest.mark.parametrize(
     "model", [SVC(), ApproximateSVC(n_centers=30, random_state=0)], ids=repr
@@ -49,11 +49,15 @@ def assert_well_fitted(model):
 def test_a_scheduler_with_an_idle_timeout_stays_up(model, dawdling):
     dawdling(1.5)
     cluster = local_cluster(processes=False, scheduler={"idle_timeout": "0.6s"})
-    with cluster, distributed.Client(cluster, set_as_default=False) as own, own.as_current():
+    # Once the scheduler has gone, each end tries to reach it for this long.
+    brief = dask.config.set({"distributed.comm.timeouts.connect": "2s"})
+    with brief, cluster, distributed.Client(cluster, set_as_default=False) as own, own.as_current():
         assert_well_fitted(model)
         assert cluster.scheduler.status.name == "running"
-        time.sleep(2)
-        assert cluster.scheduler.status.name != "running", "the fit is gone, and it is idle"
+        deadline = time.monotonic() + 20
+        while cluster.scheduler.status.name == "running":  # the fit is gone, so it is idle
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 @both_kinds

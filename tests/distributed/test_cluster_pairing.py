@@ -19,7 +19,7 @@ from tests.clusters import (  # noqa: F401
 
 pytest.importorskip("distributed")
 dd, pd = pytest.importorskip("dask.dataframe"), pytest.importorskip("pandas")
-pytestmark = [pytest.mark.usefixtures("client"), pytest.mark.filterwarnings("error:.*shuffle")]
+pytestmark = pytest.mark.usefixtures("client")
 
 FEATURES = ["a", "b"]
 
@@ -64,8 +64,8 @@ def assert_paired(client, X, y, weight=None):
         return np.asarray(part.X), part.columns
 
     with runner_on(client) as runner:
-        columns = {"y": y, "sample_weight": weight}
-        dealt = runner.gather(map_partitions(runner, contents, X, columns))
+        inputs = {"X": X, "y": y, "sample_weight": weight}
+        dealt = runner.gather(map_partitions(runner, contents, inputs))
     assert dealt
     for rows, columns in dealt:
         np.testing.assert_array_equal(columns["y"], rows[:, 0] - rows[:, 1])
@@ -89,9 +89,32 @@ def test_columns_that_are_computed_after_the_shared_step(client, table, step):
 @pytest.mark.parametrize("step", ORDERLY)
 def test_arrays_and_frames_in_any_mixture(client, table, step):
     rows = ORDERLY[step](table)
+    rows = rows if step == "filter" else rows.persist()
     X, y = rows[FEATURES], rows["target"]
     assert_paired(client, X.values.compute_chunk_sizes().rechunk(300), y.values * 1)
     assert_paired(client, X, y, rows["weight"].to_dask_array())
+
+
+def test_arrays_that_a_random_function_orders_apart_are_refused(table):
+    rows = table.map_partitions(at_random)
+    with pytest.raises(ValueError, match="differently each time"):
+        SVR().fit(rows[FEATURES].values, rows["target"].values)
+
+
+@pytest.mark.parametrize("method", ["tasks", "disk", "p2p"])
+def test_every_method_of_shuffling_is_recognized(method):
+    rows = dd.from_pandas(labeled_rows(), npartitions=3).shuffle("day", shuffle_method=method)
+    with pytest.raises(ValueError, match="shuffle still to run"):
+        SVR().fit(rows[FEATURES].values, labeled_rows()["target"].to_numpy())
+
+
+def test_a_dask_whose_shuffles_cannot_be_told_apart_is_refused(table, monkeypatch):
+    from maxmargin.distributed import lineage
+
+    monkeypatch.setattr(lineage, "_step_names", lineage._step_names.__wrapped__)
+    monkeypatch.setattr(dd.DataFrame, "shuffle", lambda frame, *_, **__: frame)
+    with pytest.raises(RuntimeError, match="cannot tell"):
+        SVR().fit(table[FEATURES], table["target"])
 
 
 @pytest.mark.parametrize("step", ["set_index", "merge", "shuffle after a sort"])
@@ -104,16 +127,10 @@ def test_arrays_from_separate_shuffles_are_refused_and_persisting_cures_it(clien
     assert_paired(client, rows[FEATURES].values, rows["target"].values, rows["weight"])
 
 
-def test_a_repeatable_step_may_run_twice_on_the_same_partitions(client, table):
+def test_a_sample_may_be_drawn_twice_only_from_the_same_partitions(client, table):
     same = dd.from_pandas(labeled_rows(), npartitions=3)
-    for step in ("shuffle", "merge", "sample", "drop_duplicates"):
-        rows = STEPS[step](same)
-        assert_paired(client, rows[FEATURES].values, rows["target"].values)
-    # Left to itself, Dask may draw other divisions for each selection.
-    for method in ("tasks", "p2p"):
-        rows = same.set_index("day", divisions=[0, 10, 20, 29], shuffle_method=method)
-        assert_paired(client, rows[FEATURES].values, rows["target"].values)
-    assert_paired(client, rows[FEATURES].persist(), rows["target"].persist())
+    rows = same.sample(frac=0.5)
+    assert_paired(client, rows[FEATURES].values, rows["target"].values)
     X, y = (each.sample(frac=0.5, random_state=0) for each in (table, same))
     with pytest.raises(ValueError, match="separate shuffles or samples"):
         SVR().fit(X[FEATURES].values, y["target"].values)
@@ -153,7 +170,7 @@ def test_rows_that_are_plainly_out_of_step_are_refused(table):
     X, y = table[FEATURES], table["target"]
     for message, pair in [
         (
-            "X has been through a shuffle or a sample and y has not",
+            "X has been through a shuffle or a sample, and the other has not",
             (table.set_index("day")[FEATURES], y),
         ),
         ("different indexes", (X.map_partitions(lambda part: part[::-1]), y)),
@@ -168,7 +185,7 @@ def test_targets_from_elsewhere_are_paired_by_position(client, table):
     known = labeled_rows()
     for X, y in [
         (table[table.day > 3], known[known.day > 3]["target"].to_numpy()),
-        (table.sort_values("id"), known.sort_values("id")["target"].to_numpy()),
+        (table.sort_values("id").persist(), known.sort_values("id")["target"].to_numpy()),
     ]:
         series = pd.Series(y, index=np.arange(len(y)) + 7)
         for given in (y, list(y), series, in_chunks(y, 5), dd.from_pandas(series, npartitions=4)):
@@ -176,9 +193,9 @@ def test_targets_from_elsewhere_are_paired_by_position(client, table):
     assert_paired(client, table[FEATURES].reset_index(drop=True), table["target"])
 
 
-def test_targets_in_memory_draw_a_warning_unless_the_shuffle_is_over(client, table):
+def test_targets_in_memory_are_refused_unless_the_shuffle_is_over(client, table):
     rows = table.set_index("day")
-    with pytest.warns(UserWarning, match="order of its rows can change"):
+    with pytest.raises(ValueError, match="shuffle still to run"):
         SVR().fit(rows[FEATURES], rows["target"].compute().to_numpy())
     rows = rows.persist()
     assert_paired(client, rows[FEATURES], rows["target"].compute().to_numpy())
@@ -208,9 +225,9 @@ def test_only_the_selected_columns_of_plain_files_are_read(client, tmp_path):
 
 
 def test_a_worker_that_dies_while_the_rows_are_computed(client, table, monkeypatch, caplog):
-    from maxmargin.distributed import intake
+    from maxmargin.distributed.pairing import Pairing
 
-    victims, cut = [min(client.run(os.getpid).items())], intake._matching_slices
+    victims, check = [min(client.run(os.getpid).items())], Pairing.check
 
     def after_a_death(*arguments):
         if victims:
@@ -218,9 +235,9 @@ def test_a_worker_that_dies_while_the_rows_are_computed(client, table, monkeypat
             os.kill(process, signal.SIGKILL)
             while address in client.nthreads():
                 pass
-        return cut(*arguments)
+        return check(*arguments)
 
-    monkeypatch.setattr(intake, "_matching_slices", after_a_death)
+    monkeypatch.setattr(Pairing, "check", after_a_death)
     rows, known = table.map_partitions(at_random), labeled_rows()
     spread = SVR().fit(rows[FEATURES], rows["target"])
     assert "while the rows were being computed" in caplog.text

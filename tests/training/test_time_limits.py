@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 import maxmargin as mm
-from maxmargin.calibration.platt_scaling import Calibrator
+from maxmargin.calibration.platt_scaling import Calibration
 from maxmargin.optim.control import Control
 from maxmargin.solvers.reduced_set.centers import CenterSelector
 from tests.clusters import client  # noqa: F401
@@ -90,8 +90,9 @@ def test_on_a_cluster(step, monkeypatch):
         use_thresholds(monkeypatch, selection_time_fraction=0.0)
     else:
         model, is_late = mm.SVC(probability=True, max_time=LIMIT), []
-        calibrate, out_of_time = Calibrator.calibrate, Control.out_of_time
-        monkeypatch.setattr(Calibrator, "calibrate", lambda *a: is_late.append(1) or calibrate(*a))
+        # The workers calibrate, and time runs out before their sigmoids are put to use.
+        apply, out_of_time = Calibration.applied_to, Control.out_of_time
+        monkeypatch.setattr(Calibration, "applied_to", lambda *a: is_late.append(1) or apply(*a))
         monkeypatch.setattr(Control, "out_of_time", lambda self: bool(is_late) or out_of_time(self))
     with pytest.warns(ConvergenceWarning, match="max_time"):
         model.fit(X, y)

@@ -5,18 +5,42 @@ Dask is imported only once a collection is met, so any module may import this on
 
 from __future__ import annotations
 
+import logging
 import math
+import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from maxmargin._arrays import concatenated
 
-#: How often to try the computation. Losing a worker can misalign the inputs, which forces a retry.
-_ATTEMPTS = 3
+#: How many workers may be lost with no progress in between, before a fit gives up.
+_FRUITLESS_LOSSES = 4
+
+Result = TypeVar("Result")
+
+
+class WorkerLost(ConnectionError):
+    """A worker has gone, and with it something that Dask cannot bring back as it was."""
+
+
+def retried(attempt: Callable[[], Result], progress: Callable[[], int] = int) -> Result:
+    """Call `attempt` until it ends without `WorkerLost`. Give up if `progress` stays the same."""
+    losses, before = 0, progress()
+    while True:
+        try:
+            return attempt()
+        except WorkerLost as error:
+            losses, before = 1 + losses * (progress() == before), progress()
+            if losses == _FRUITLESS_LOSSES:
+                raise RuntimeError(
+                    f"The fit lost a worker {losses} times in a row without progress ({error}). "
+                    "Check that the workers have memory for their rows, and can reach each other."
+                ) from error
+            logging.getLogger("maxmargin").warning("Lost a worker (%s). Going on.", error)
 
 
 def is_collection(values: Any) -> bool:
@@ -26,7 +50,7 @@ def is_collection(values: Any) -> bool:
 
 def is_partitioned(values: Any) -> bool:
     """Return whether `values` is a Dask collection with rows, which can be paired with others."""
-    return hasattr(type(values), "to_delayed") and getattr(values, "ndim", 0) > 0
+    return is_collection(values) and getattr(values, "ndim", 0) > 0
 
 
 def current_client() -> Any:
@@ -51,14 +75,13 @@ def in_memory(**inputs: Any) -> tuple[Any, ...]:
     """Return the inputs in order, with Dask collections computed and anything else unchanged."""
     if not any(map(is_collection, inputs.values())):
         return tuple(inputs.values())
-    found = (
-        compute_aligned(inputs) if any(map(is_partitioned, inputs.values())) else inputs.values()
-    )
+    has_rows = any(map(is_partitioned, inputs.values()))
+    found = compute_aligned(inputs) if has_rows else inputs.values()
     return tuple(each.compute() if is_collection(each) else each for each in found)
 
 
 def compute_aligned(
-    inputs: Mapping[str, Any], function_of_X: Callable[[Any], Any] | None = None
+    inputs: dict[str, Any], function_of_X: Callable[[Any], Any] | None = None
 ) -> tuple[Any, ...]:
     """Compute the Dask inputs in one graph, check that their rows match, and return all inputs.
 
@@ -68,35 +91,27 @@ def compute_aligned(
 
     from maxmargin.distributed.pairing import Pairing
 
-    for _ in range(_ATTEMPTS):
-        pairing = Pairing(inputs, current_client())
+    def attempt() -> tuple[Any, ...]:
+        pairing = Pairing(inputs, current_client(), lambda value: value.compute())
         wanted = dict(pairing.partitions)
         if function_of_X is not None:
-            shipped = dask.delayed(function_of_X, traverse=False)
-            wanted["X"] = [
-                dask.delayed(_on_rows)(shipped, part, np.empty(0)) for part in wanted["X"]
-            ]
+            wanted["X"] = _applied(function_of_X, wanted["X"], np.empty(0))
         computed, probed = dask.compute(wanted, pairing.probes, optimize_graph=False)
-        if not pairing.is_spoiled():
-            pairing.check(probed)
-            return tuple(
-                _joined(computed[name]) if name in computed else values
-                for name, values in inputs.items()
-            )
-    raise RuntimeError(
-        f"The cluster lost a worker in each of {_ATTEMPTS} attempts to compute the data, which "
-        "could leave rows with the targets of others. Check that the workers have enough memory."
-    )
+        pairing.check(probed)
+        return tuple((inputs | {name: _joined(parts) for name, parts in computed.items()}).values())
+
+    return retried(attempt)
 
 
 def _joined(parts: Sequence[Any]) -> Any:
     """Concatenate computed partitions, skipping the empty ones."""
     parts = [part for part in parts if part.shape[0]] or parts[:1]
-    if not type(parts[0]).__module__.startswith("pandas"):
+    if not hasattr(parts[0], "iloc"):
         return concatenated(parts)
-    from dask.dataframe.dispatch import concat
-
-    return concat(list(parts))
+    joined = sys.modules["pandas"].concat(parts)
+    # pandas drops the type of a column whose partitions have different categories.
+    coded = list(parts[0].select_dtypes("category")) if joined.ndim == 2 else []
+    return joined.astype(dict.fromkeys(coded, "category")) if coded else joined
 
 
 def map_lazily(function: Callable[[Any], np.ndarray], X: Any, empty: np.ndarray) -> Any:
@@ -104,14 +119,12 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any, empty: np.ndarray)
 
     `empty` is the result for no rows, which gives Dask its dtype and trailing shape.
     """
-    import dask
     import dask.array as da
 
-    from maxmargin.distributed.graphs import row_partitions
+    from maxmargin.distributed.lineage import row_partitions
 
-    parts, shipped = row_partitions(X), dask.delayed(function, traverse=False)
-    lengths = X.chunks[0] if isinstance(X, da.Array) else [math.nan] * len(parts)
-    results = (dask.delayed(_on_rows)(shipped, part, empty) for part in parts)
+    results = _applied(function, row_partitions(X), empty)
+    lengths = X.chunks[0] if isinstance(X, da.Array) else [math.nan] * len(results)
     return da.concatenate(
         [
             da.from_delayed(result, shape=(length, *empty.shape[1:]), meta=empty)
@@ -120,9 +133,12 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any, empty: np.ndarray)
     )
 
 
-def _on_rows(function: Callable[[Any], np.ndarray], X: Any, empty: np.ndarray) -> np.ndarray:
-    """Call the function on a partition, unless that has no rows, which estimators refuse."""
-    return function(X) if X.shape[0] else empty
+def _applied(function: Callable[[Any], Any], parts: Sequence[Any], empty: np.ndarray) -> list[Any]:
+    """Apply a function lazily to each partition. One without rows gives `empty` instead."""
+    import dask
+
+    shipped = dask.delayed(lambda X: function(X) if X.shape[0] else empty)
+    return [dask.delayed(operator.call)(shipped, part) for part in parts]
 
 
 def size_in_bytes(values: Any) -> int:
@@ -130,7 +146,8 @@ def size_in_bytes(values: Any) -> int:
     import dask
     from dask.sizeof import sizeof
 
-    if not hasattr(type(values), "to_delayed"):
+    from maxmargin.distributed.lineage import row_partitions
+
+    if not is_partitioned(values):
         return int(sizeof(values))
-    parts = values.to_delayed().ravel() if hasattr(values, "chunks") else values.to_delayed()
-    return sum(dask.compute(*map(dask.delayed(size_in_bytes), parts)))
+    return sum(dask.compute(*map(dask.delayed(sizeof), row_partitions(values))))

@@ -9,24 +9,18 @@ from itertools import chain, islice, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import dask.array as da
 import joblib
 import numpy as np
 import scipy.sparse as sp
 
-from maxmargin._arrays import (
-    Streamed,
-    cells_per_row,
-    in_parts,
-    stored_values,
-)
-from maxmargin._types import Data, Floats, Indices
-from maxmargin.distributed.graphs import row_partitions
+from maxmargin._arrays import Streamed, cells_per_row, in_parts, stored_values
+from maxmargin._types import Data, Floats
+from maxmargin.distributed.collections import WorkerLost
 from maxmargin.distributed.pairing import Pairing
-from maxmargin.distributed.rows import DataOverview, SpreadRows, WeightedPartition
-from maxmargin.distributed.task_runner import TaskRunner, WorkerLost
+from maxmargin.distributed.rows import SpreadRows, WeightedPartition
+from maxmargin.distributed.task_runner import TaskRunner
 from maxmargin.formulations.base import Formulation, Task
-from maxmargin.formulations.data import Dataset, DataSummary, LabelCounts, check_bounds, numbered
+from maxmargin.formulations.data import Dataset, LabelCounts, check_bounds, numbered
 from maxmargin.kernels.widths import WeightedRows
 from maxmargin.model.fitted import Schema
 from maxmargin.runtime.checkpoint import fingerprint
@@ -45,11 +39,17 @@ class Partition(NamedTuple):
 #: Validates one partition on a worker. It must accept one whose weights are all zero, or whose
 #: labels are all the same.
 Check = Callable[[Partition], Dataset]
+#: "X" and other columns. Each has a value for every row of X, or is a scalar or None.
+Inputs = Mapping[str, Any]
 
 
-class _Contents(NamedTuple):
-    """A summary of one partition, small enough to send to the client."""
+@dataclass(frozen=True)
+class _Checked:
+    """A validated partition, with its summary."""
 
+    #: A `Dataset` whose y holds the labels, since class numbers need all partitions. It stays on
+    #: the worker, and the client's copy has None.
+    data: Any
     first_row: int
     rows: int
     schema: Schema
@@ -59,45 +59,55 @@ class _Contents(NamedTuple):
     checksum: int
     label_counts: LabelCounts
 
-
-@dataclass(frozen=True)
-class _Checked:
-    """A validated partition on its worker."""
-
-    #: Its y holds the labels themselves, since class numbers need all partitions.
-    data: Dataset
-    contents: _Contents
-
     def __sizeof__(self) -> int:
-        return int(8 * self.contents.rows * (self.contents.cells + 2))
+        return 0 if self.data is None else int(8 * self.rows * (self.cells + 2))
 
 
 def load_rows(
-    runner: TaskRunner,
-    X: Any,
-    columns: Mapping[str, Any],
-    check: Check,
-    formulation: Formulation,
-    settings: Settings,
+    runner: TaskRunner, inputs: Inputs, check: Check, formulation: Formulation, settings: Settings
 ) -> SpreadRows:
     """Compute, validate and weight each partition, and fix the kernel's widths from the data."""
-    checked = map_partitions(runner, partial(_checked, check), X, columns)
-    found: list[_Contents] = runner.gather(runner.map(attrgetter("contents"), checked))
-    schema = _common_schema(found)
+    checked = map_partitions(runner, partial(_checked, check), inputs)
+    found: list[_Checked] = runner.gather(runner.map(replace, checked, data=None))
+    width, names = schema = found[0].schema
+    for each in found:
+        if each.schema.width != width or not np.array_equal(each.schema.names, names):  # type: ignore[arg-type]
+            raise ValueError(
+                f"The partition of X from row {each.first_row} has other columns than the first. "
+                "Give every partition the same columns, in the same order."
+            )
     label_counts = _total_label_counts([each.label_counts for each in found])
     summary = formulation.summary(label_counts)
-    shape = sum(each.rows for each in found), schema.width or 0
+    shape = sum(each.rows for each in found), width or 0
     sparse, identities = any(each.sparse for each in found), [each.fingerprint for each in found]
-    weigh = partial(_weighed, formulation, summary, label_counts.labels, shape, sparse)
-    parts = runner.map(weigh, checked, identities, key="weigh")
-    counts = runner.map(_counts, parts)
+    labels = label_counts.labels
+
+    def weigh(part: _Checked, identity: str) -> WeightedPartition:
+        """Number a partition's labels and apply the class weights, from the summary of all data."""
+        if part.fingerprint != identity:
+            raise WorkerLost("Dask computed a lost partition again, and it came out otherwise")
+        X, y = part.data.X, part.data.y if labels is None else labels.searchsorted(part.data.y)
+        task = Task(formulation, summary, *summary.weigh(y, part.data.weight))
+        if task.weight.any():
+            check_bounds(formulation.effective_C, task.weight)
+        X = sp.csr_array(X[:]) if sparse and not part.sparse else X
+        return WeightedPartition(part.first_row, shape, X, task)
+
+    parts = runner.map(weigh, checked, identities)
+    counts = runner.map(attrgetter("task.lengths"), parts)
 
     def gather(work: Callable[[Data, Floats], list[Any]]) -> list[Any]:
-        return list(chain(*runner.gather(runner.map(partial(_on_weighted_rows, work), parts))))
+        return list(chain(*runner.gather(runner.map(WeightedPartition.apply, parts, work=work))))
 
     del checked
     kernel, gamma = fitted_kernel_on(settings, WeightedRows(gather), shape[1])
-    overview = DataOverview(
+    return SpreadRows(
+        runner,
+        formulation,
+        summary,
+        parts,
+        firsts=np.array([each.first_row for each in found]),
+        counts=np.array(runner.gather(counts)),
         shape=shape,
         schema=schema,
         cells=sum(each.cells * each.rows for each in found) / shape[0],
@@ -106,22 +116,6 @@ def load_rows(
         kernel=kernel,
         gamma=gamma,
     )
-    by_first_row = {each.first_row: part for each, part in zip(found, parts, strict=True)}
-    return SpreadRows(
-        runner, formulation, summary, overview, by_first_row, np.array(runner.gather(counts))
-    )
-
-
-def _common_schema(parts: Sequence[_Contents]) -> Schema:
-    """Return the partitions' schema, or raise if their columns differ."""
-    width, names = schema = parts[0].schema
-    for part in parts:
-        if part.schema.width != width or not np.array_equal(part.schema.names, names):  # type: ignore[arg-type]
-            raise ValueError(
-                f"The partition of X from row {part.first_row} has other columns than the first. "
-                "Give every partition the same columns, in the same order."
-            )
-    return schema
 
 
 def _total_label_counts(all_label_counts: Sequence[LabelCounts]) -> LabelCounts:
@@ -133,9 +127,8 @@ def _total_label_counts(all_label_counts: Sequence[LabelCounts]) -> LabelCounts:
         labels, found = numbered(np.concatenate(seen))
         return LabelCounts(labels, np.bincount(found, totals).astype(float))
     targets = [each.targets for each in all_label_counts if each.targets is not None]
-    return LabelCounts(
-        None, totals.sum(keepdims=True), np.concatenate(targets) if targets else None
-    )
+    joined = np.concatenate(targets) if targets else None
+    return LabelCounts(None, totals.sum(keepdims=True), joined)
 
 
 # On the workers
@@ -149,9 +142,8 @@ def _checked(check: Check, part: Partition) -> _Checked:
     y = y if data.labels is None else data.labels[y]
     if label_counts.targets is not None and len(label_counts.targets):
         # Three values suffice: the extremes show an overflow, and bracket the overall median.
-        label_counts = label_counts._replace(
-            targets=np.quantile(label_counts.targets, [0, 0.5, 1], 0, method="lower")
-        )
+        targets = np.quantile(label_counts.targets, [0, 0.5, 1], 0, method="lower")
+        label_counts = label_counts._replace(targets=targets)
     if isinstance(X, Streamed):
         hashed: Any = [fingerprint(rows) for _, rows in in_parts(X)]
         checksum = sum(_checksum(rows) for _, rows in in_parts(X))
@@ -159,8 +151,8 @@ def _checked(check: Check, part: Partition) -> _Checked:
         hashed, checksum = X, _checksum(stored_values(X))
     identity = fingerprint(hashed, y.tolist() if y.dtype == object else y, data.weight)
     form = data.schema, sp.issparse(X), cells_per_row(X)
-    contents = _Contents(part.first_row, len(y), *form, identity, checksum, label_counts)
-    return _Checked(replace(data, y=y), contents)
+    data = replace(data, y=y)
+    return _Checked(data, part.first_row, len(y), *form, identity, checksum, label_counts)
 
 
 def _checksum(values: np.ndarray) -> int:
@@ -168,139 +160,57 @@ def _checksum(values: np.ndarray) -> int:
     return int(values.view(np.uint64).sum())
 
 
-def _weighed(
-    formulation: Formulation,
-    summary: DataSummary,
-    labels: np.ndarray | None,
-    shape: tuple[int, int],
-    sparse: bool,
-    checked: _Checked,
-    identity: str,
-) -> WeightedPartition:
-    """Number a partition's labels and apply the class weights, from the summary of all data."""
-    if checked.contents.fingerprint != identity:
-        raise WorkerLost("Dask computed a lost partition again, and it came out otherwise")
-    data = checked.data
-    y, weight = summary.weigh(
-        data.y if labels is None else labels.searchsorted(data.y), data.weight
-    )
-    if weight.any():
-        check_bounds(formulation.effective_C, weight)
-    X = sp.csr_array(data.X[:]) if sparse and not checked.contents.sparse else data.X
-    return WeightedPartition(
-        checked.contents.first_row, shape, X, Task(formulation, summary, y, weight)
-    )
-
-
-def _counts(part: WeightedPartition) -> Indices:
-    """Return the number of rows of each group in a partition."""
-    return part.task.lengths
-
-
-def _on_weighted_rows(
-    work: Callable[[Data, Floats], list[Any]], part: WeightedPartition
-) -> list[Any]:
-    """Call `work` with a partition's X and its sample weights, without the class weights."""
-    task, factors = part.task, part.task.summary.class_weights
-    return work(part.X, task.weight / factors[task.y] if len(factors) else task.weight)
-
-
 # Each partition of X, with its targets and weights
 
 
-def map_partitions(
-    runner: TaskRunner, function: Callable[[Partition], Any], X: Any, columns: Mapping[str, Any]
-) -> list[Any]:
-    """Apply a function to each `Partition` that has rows, and return the finished futures.
-
-    Each column has a value for every row of X, or is a scalar or None.
-    """
-    pairing = Pairing({"X": X, **columns}, runner.client, runner.wait)
-    computed, lengths = _computed(runner, pairing)
-    edges = np.cumsum([0, *lengths["X"]])
-    if edges[-1] == 0:
+def map_partitions(runner: TaskRunner, function: Callable[..., Any], inputs: Inputs) -> list[Any]:
+    """Apply a function to each `Partition` that has rows, and return the finished futures."""
+    pairing = Pairing(inputs, runner.client, lambda one: runner.gather(runner.compute([one]))[0])
+    columns = {name: each for name, each in inputs.items() if name != "X"}
+    rest = iter(runner.compute([*chain(*pairing.partitions.values()), *pairing.probes]))
+    parts = {name: list(islice(rest, len(each))) for name, each in pairing.partitions.items()}
+    lengths = pairing.check(runner.gather(list(rest)))
+    if not (n_rows := sum(lengths["X"])):
         raise ValueError("X has no rows. Give at least one sample.")
-    for name, column in columns.items():
-        if column is not None and name not in computed:
-            computed[name], lengths[name] = _uploaded(runner, column, edges)
-    slices = {
-        name: _matching_slices(name, computed.get(name), lengths.get(name, ()), edges)
-        for name in columns
+    for name in lengths:
+        if sum(lengths[name]) != n_rows:
+            raise ValueError(
+                f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows "
+                f"and {name} has {sum(lengths[name])}. Give one value for each row."
+            )
+    edges = {name: np.cumsum([0, *lengths[name]]) for name in parts}
+    arrays = {
+        name: _as_array(column) if name in lengths else np.broadcast_to(np.asarray(column), n_rows)
+        for name, column in columns.items()
+        if column is not None and name not in parts
     }
-    kept = np.flatnonzero(lengths["X"])
-    results = runner.map(
-        _on_partition,
-        edges[kept].tolist(),
-        [computed["X"][at] for at in kept],
-        [{name: own_slices[at] for name, own_slices in slices.items()} for at in kept],
-        work=function,
-    )
+
+    def slices(name: str, start: int, stop: int) -> list[Any]:
+        """Return a column's rows from `start` to `stop`, as slices of its partitions."""
+        if name not in parts:
+            return [[arrays[name][start:stop], 0, None]] if name in arrays else []
+        own = edges[name].tolist()
+        meeting = np.flatnonzero(np.maximum(own[:-1], start) < np.minimum(own[1:], stop))
+        return [[parts[name][at], max(start - own[at], 0), stop - own[at]] for at in meeting]
+
+    results = []
+    for part, (start, stop) in zip(parts["X"], pairwise(edges["X"].tolist()), strict=True):
+        if start < stop:
+            own = {name: slices(name, start, stop) for name in columns}
+            results.append(runner.submit(_on_partition, function, start, part, own))
     runner.wait(results)
-    _require_one_execution(pairing)
+    pairing.require_one_execution()
     return results
 
 
-def _computed(
-    runner: TaskRunner, pairing: Pairing
-) -> tuple[dict[str, list[Any]], dict[str, Sequence[int]]]:
-    """Compute and check the collections. Return their partitions' futures, and their lengths."""
-    wanted = [*chain.from_iterable(pairing.partitions.values()), *pairing.probes]
-    rest = iter(runner.compute(wanted, optimize_graph=False))
-    computed = {name: list(islice(rest, len(each))) for name, each in pairing.partitions.items()}
-    probed = runner.gather(list(rest))
-    _require_one_execution(pairing)
-    return computed, pairing.check(probed)
-
-
-def _require_one_execution(pairing: Pairing) -> None:
-    """Raise `WorkerLost` if Dask may have run a shared step twice, in different row orders."""
-    if pairing.is_spoiled():
-        raise WorkerLost("a worker left while the rows were being computed")
-
-
-def _uploaded(
-    runner: TaskRunner, column: Any, edges: np.ndarray
-) -> tuple[list[Any], Sequence[int]]:
-    """Send a column from the client's memory. Return its partitions' futures, and their lengths."""
-    column = _as_array(column)
-    column = np.broadcast_to(column, edges[-1]) if column.ndim == 0 else column
-    rows = max(len(column) // len(edges), 1)
-    column = da.from_array(column, chunks=(rows, *column.shape[1:]), name=False)
-    return runner.compute(row_partitions(column)), column.chunks[0]
-
-
-def _matching_slices(name: str, parts: Any, lengths: Sequence[int], edges: np.ndarray) -> list[Any]:
-    """Return, for each partition of X, the column's matching [future, start, stop] slices."""
-    if parts is None:
-        return [None] * (len(edges) - 1)
-    own = np.cumsum([0, *lengths])
-    if own[-1] != edges[-1]:
-        raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: X has {edges[-1]} rows "
-            f"and {name} has {own[-1]}. Give one value for each row."
-        )
-    return [
-        [
-            [parts[at], int(max(start - own[at], 0)), int(stop - own[at])]
-            for at in np.flatnonzero(np.maximum(own[:-1], start) < np.minimum(own[1:], stop))
-        ]
-        for start, stop in pairwise(edges)
-    ]
-
-
-def _on_partition(
-    first_row: int, X: Any, slices: Mapping[str, Any], work: Callable[[Partition], Any]
-) -> Any:
+def _on_partition(work: Callable[[Partition], Any], first: int, X: Any, slices: Any) -> Any:
     """Join each column's slices, and call `work` on the `Partition`. Runs on a worker."""
-
-    def joined(own_slices: Any) -> np.ndarray | None:
-        return own_slices and np.concatenate(
-            [_as_array(part)[start:stop] for part, start, stop in own_slices]
-        )
-
-    return work(
-        Partition(first_row, X, {name: joined(own_slices) for name, own_slices in slices.items()})
-    )
+    columns = {
+        name: np.concatenate([_as_array(part)[start:stop] for part, start, stop in own])
+        for name, own in slices.items()
+        if own
+    }
+    return work(Partition(first, X, dict.fromkeys(slices) | columns))
 
 
 def _as_array(values: Any) -> np.ndarray:

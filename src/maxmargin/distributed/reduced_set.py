@@ -13,7 +13,6 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -46,40 +45,25 @@ _BYTES_PER_ROW = 56
 _USER_KERNEL_LOCK = threading.Lock()
 
 
-@dataclass
-class ReducedSetJob:
-    """Runs a fit on centers. It keeps no state, since Dask recomputes what a lost worker held."""
+def fit_on_centers(
+    rows: SpreadRows,
+    settings: CenterSettings,
+    control: Control,
+    progress: Progress,
+    previous: FittedModel[Any] | None,
+) -> FittedModel[Any]:
+    """Fit a model on centers. It keeps no state, since Dask recomputes what a lost worker held."""
+    # LocalCluster sets OMP_NUM_THREADS=1 in this process too, and means it for its workers.
+    settings, threads = replace(settings, n_jobs=settings.n_jobs or -1), rows.runner.n_threads()
+    refuse_unsuited(rows.formulation, rows, settings)
 
-    settings: CenterSettings
-    control: Control
-    progress: Progress
-    previous: FittedModel[Any] | None
-    steps = 0
+    def problems(basis: Basis) -> Problems:
+        centers = rows.runner.submit(copy.copy, basis)
+        return _SpreadProblems(rows, rows, basis, control, settings.threads, centers)
 
-    def start_again(self) -> None:
-        pass
-
-    def run(self, rows: SpreadRows) -> FittedModel[Any]:
-        # LocalCluster sets OMP_NUM_THREADS=1 in this process too, and means it for its workers.
-        settings = replace(self.settings, n_jobs=self.settings.n_jobs or -1)
-        overview = rows.overview
-        refuse_unsuited(rows.formulation, rows.X, settings)
-
-        def problems(basis: Basis) -> Problems:
-            centers = rows.runner.submit(copy.copy, basis)
-            return _SpreadProblems(rows, rows.X, basis, self.control, settings.threads, centers)
-
-        source = Source(
-            rows,
-            rows.X,
-            overview.schema,
-            overview.kernel,
-            overview.gamma,
-            lambda: overview.fingerprint,
-            problems,
-            cluster_threads=rows.runner.n_threads(),
-        )
-        return fit_source(source, settings, self.control, self.progress, self.previous)
+    known = rows.schema, rows.kernel, rows.gamma, lambda: rows.fingerprint
+    source = Source(rows, rows, *known, problems, cluster_threads=threads)
+    return fit_source(source, settings, control, progress, previous)
 
 
 @dataclass(frozen=True)
@@ -92,7 +76,7 @@ class _SpreadProblems(Problems):
 
     def _is_worth_fetching(self, size: float) -> bool:
         """Tell whether so many rows are better fetched and solved on the client."""
-        return size <= min(MOST_FETCHED_ROWS, _MOST_FETCHED_CELLS / self.task.overview.cells)
+        return size <= min(MOST_FETCHED_ROWS, _MOST_FETCHED_CELLS / self.task.cells)
 
     def _on(self, rows: Indices) -> Problems:
         """Fetch these rows, and return the problems on them alone."""
@@ -118,32 +102,21 @@ class _SpreadProblems(Problems):
         return self._on(rows).scores(np.arange(len(rows)), point)
 
     def shards(self, output: int, subset: Subset) -> Shards:
-        rows, runner = self.task, self.task.runner
+        rows, runner, cells, cap = self.task, self.task.runner, self.task.cells, self.cap(output)
+
+        def begin(part: WeightedPartition, quotas: Indices, centers: Centers) -> PartitionState:
+            """Draw a partition's part of the subset, and split it into shards."""
+            numbers, shards = np.setdiff1d(part.draw(quotas), subset.without, True), []
+            for some in shard_slices(len(numbers), cells, centers):
+                problem = part.task.on(numbers[some] - part.first_row).problem(output)
+                problem = replace(problem, rows=numbers[some][problem.rows])
+                shards.append(_without_X(Shard.of(part, problem, centers, cap)))
+            return PartitionState(shards)
+
         parts, quotas = rows.quotas(subset.size, subset.least, output)
-        cells = rows.overview.cells
-        begin = partial(_initial_state, output, subset.without, self.cap(output), cells)
-        states = runner.map(begin, parts, list(quotas), centers=self.centers, key="begin")
-        threads = min(runner.n_threads(), len(parts))
-        size = quotas.sum() * min(self.threads / threads, 1)
+        states = runner.map(begin, parts, list(quotas), centers=self.centers)
+        size = quotas.sum() * min(self.threads / min(runner.n_threads(), len(parts)), 1)
         return SpreadShards(runner, parts, states, self.centers, self.control, size, cells)
-
-
-def _initial_state(
-    output: int,
-    without: Indices,
-    cap: float,
-    cells: float,
-    part: WeightedPartition,
-    quotas: Indices,
-    centers: Centers,
-) -> PartitionState:
-    """Draw a partition's part of a subsample, and split it into shards. Runs on a worker."""
-    numbers, shards = np.setdiff1d(part.draw(quotas), without, assume_unique=True), []
-    for some in shard_slices(len(numbers), cells, centers):
-        problem = part.task.on(numbers[some] - part.first_row).problem(output)
-        problem = replace(problem, rows=numbers[some][problem.rows])
-        shards.append(Shard.of(part, problem, centers, cap))
-    return PartitionState.of(shards)
 
 
 @dataclass(frozen=True)
@@ -152,10 +125,6 @@ class PartitionState:
 
     shards: list[Shard]
     report: Any = None
-
-    @classmethod
-    def of(cls, shards: Sequence[Shard], report: Any = None) -> PartitionState:
-        return cls(list(map(_without_X, shards)), report)
 
     def __sizeof__(self) -> int:
         wholes = [shard.within[0] if shard.within else shard for shard in self.shards]
@@ -190,26 +159,22 @@ class SpreadShards:
         while len(reports) > _FAN_IN:
             groups = [reports[start : start + _FAN_IN] for start in range(0, len(reports), _FAN_IN)]
             reports = runner.map(_sum, groups)
-        report: Report = _sum(runner.gather(reports, until=self.control.deadline))
+        report: Report = _sum(runner.gather(reports, self.control.deadline))
         self.states = states
         return report
 
 
 @np.errstate(all="ignore")  # an overflow is reported once it reaches a score
-def _run_step(
-    step: Callable[..., Any],
-    arguments: Sequence[Any],
-    X: Any,
-    state: PartitionState,
-    centers: Centers,
-) -> PartitionState:
+def _run_step(step: Any, arguments: Any, X: Any, state: Any, centers: Centers) -> PartitionState:
     """Apply a step to the shards of one partition. Runs on a worker."""
     control, taken = Control(0.0, cancelled=Abandonment()), []
     for shard in state.shards:
         control.out_of_time()
         with nullcontext() if centers.program.is_native else _USER_KERNEL_LOCK:
             taken.append(step(replace(shard, X=X), centers, *arguments))
-    return PartitionState.of([shard for shard, _ in taken], _sum([report for _, report in taken]))
+    return PartitionState(
+        [_without_X(each) for each, _ in taken], _sum([each for _, each in taken])
+    )
 
 
 def _sum(reports: Sequence[Any]) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +20,7 @@ from maxmargin.kernels import Kernel
 from maxmargin.model.fitted import Schema
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """Some rows of the data set, all of which have a positive weight."""
 
     #: The rows' numbers in the whole data set.
@@ -29,16 +29,15 @@ class Rows:
     y: Any
     weight: Floats
 
-    def __sizeof__(self) -> int:
-        return 8 * (self.X.size + self.y.size + 2 * len(self.numbers))
-
     def take(self, at: Indices) -> Rows:
         return Rows(self.numbers[at], self.X[at], self.y[at], self.weight[at])
 
+    def task(self, formulation: Formulation, summary: DataSummary) -> Task:
+        return Task(formulation, summary, self.y, self.weight)
+
     @classmethod
     def joined(cls, parts: Sequence[Rows]) -> Rows:
-        fields = zip(*((part.numbers, part.X, part.y, part.weight) for part in parts), strict=True)
-        return cls(*map(concatenated, fields))
+        return cls(*map(concatenated, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,11 @@ class WeightedPartition:
         X = self.X.data.nbytes * 2 if sp.issparse(self.X) else self.X.nbytes
         return int(X + self.task.y.nbytes + 2 * self.task.weight.nbytes)
 
+    def apply(self, work: Callable[[Data, Floats], list[Any]]) -> list[Any]:
+        """Call `work` with X and the sample weights, without the class weights."""
+        task, factors = self.task, self.task.summary.class_weights
+        return work(self.X, task.weight / factors[task.y] if len(factors) else task.weight)
+
     def draw(self, quotas: Indices, seed: int = 0) -> Indices:
         """Draw `quotas[g]` random rows of each group g, and return their numbers in order."""
         random = np.random.default_rng([seed, self.first_row])
@@ -71,14 +75,24 @@ class WeightedPartition:
         return Rows(numbers, self.X[own], self.task.y[own], self.task.weight[own])
 
     def of_groups(self, groups: Sequence[int]) -> Rows:
-        """Return all rows of these groups, such as classes."""
         own = np.sort(np.concatenate([self.task.groups[group] for group in groups]))
         return self.take(self.first_row + own)
 
 
-class DataOverview(NamedTuple):
-    """What a fit knows of its data as a whole."""
+@dataclass(eq=False)
+class SpreadRows(RowSource):
+    """A `RowSource` whose rows are partitions on a cluster.
 
+    It also takes the place of X where only its shape and a few of its rows are needed.
+    """
+
+    runner: TaskRunner
+    formulation: Formulation
+    summary: DataSummary
+    #: The futures of the `WeightedPartition`s, their first rows, and their rows in each group.
+    parts: list[Any]
+    firsts: Indices
+    counts: Indices
     shape: tuple[int, int]
     schema: Schema
     #: About how many numbers a row has.
@@ -89,28 +103,23 @@ class DataOverview(NamedTuple):
     #: The kernel, with every width resolved to a number.
     kernel: Kernel
     gamma: float
+    ndim = 2
 
-
-class SpreadRows(RowSource):
-    """A `RowSource` whose rows are partitions on a cluster."""
-
-    def __init__(
-        self,
-        runner: TaskRunner,
-        formulation: Formulation,
-        summary: DataSummary,
-        overview: DataOverview,
-        parts: dict[int, Any],
-        counts: Indices,
-    ) -> None:
-        """Keep `parts`, the partitions' futures by first row, and `counts`, their rows by group."""
-        self.runner, self.overview = runner, overview
-        self.formulation, self.summary = formulation, summary
-        self.parts, self._firsts = list(parts.values()), np.array(list(parts))
-        self.counts, self.lengths = counts, counts.sum(axis=0)
-        self.X = _RemoteX(self)
+    def __post_init__(self) -> None:
+        self.lengths = self.counts.sum(axis=0)
+        self.group_bytes = 8 * (self.cells + 3) * self.lengths
         # The same rows are often wanted twice: for their features, and for their task.
         self._fetch = functools.lru_cache(2)(self._fetch_afresh)
+
+    def __getitem__(self, numbers: Indices) -> Data:
+        return self.take(numbers).X
+
+    def of_groups(self, groups: Indices) -> dict[Any, int]:
+        """Return futures of the `Rows` of these groups, one from each partition, with its size."""
+        counts = self.counts[:, groups].sum(axis=1)
+        parts = list(compress(self.parts, counts))
+        taken = self.runner.map(WeightedPartition.of_groups, parts, groups=groups.tolist())
+        return dict(zip(taken, counts[counts > 0], strict=True))
 
     def quotas(self, count: float, least: int, output: int | None) -> tuple[list[Any], Indices]:
         """Return the partitions that give rows to `sample`, and how many of each group."""
@@ -118,8 +127,7 @@ class SpreadRows(RowSource):
         for group, wanted in self.sample_counts(count, least, output).items():
             reached = self.counts[:, group].cumsum() / self.lengths[group]
             quotas[:, group] = np.diff(np.floor(wanted * reached + 0.5), prepend=0)
-        giving = np.flatnonzero(quotas.any(axis=1))
-        return [self.parts[at] for at in giving], quotas[giving]
+        return list(compress(self.parts, quotas.sum(axis=1))), quotas[quotas.any(axis=1)]
 
     def sample(
         self, count: float, *, least: int = 1, output: int | None = None, seed: int = 0
@@ -140,22 +148,7 @@ class SpreadRows(RowSource):
     def _fetch_afresh(self, packed: bytes) -> Rows:
         """Fetch rows by their sorted numbers, which come as bytes so that they can be hashed."""
         numbers = np.frombuffer(packed, np.int64)
-        by_partition = np.split(numbers, numbers.searchsorted(self._firsts[1:]))
-        wanted = [
-            (part, own) for part, own in zip(self.parts, by_partition, strict=True) if len(own)
-        ]
-        return Rows.joined(
-            self.runner.gather(self.runner.map(WeightedPartition.take, *zip(*wanted, strict=True)))
-        )
-
-
-class _RemoteX:
-    """Takes the place of X where only its shape and a few of its rows are needed."""
-
-    ndim = 2
-
-    def __init__(self, rows: SpreadRows) -> None:
-        self._rows, self.shape = rows, rows.overview.shape
-
-    def __getitem__(self, numbers: Indices) -> Data:
-        return self._rows.take(numbers).X
+        own = np.split(numbers, numbers.searchsorted(self.firsts[1:]))
+        wanted = [pair for pair in zip(self.parts, own, strict=True) if len(pair[1])]
+        taken = self.runner.map(WeightedPartition.take, *zip(*wanted, strict=True))
+        return Rows.joined(self.runner.gather(taken))

@@ -1,83 +1,66 @@
-"""Submits and awaits a fit's ordinary Dask tasks, and keeps its workers from being retired."""
+"""Submits and awaits a fit's Dask tasks, and keeps the cluster up while the fit lasts."""
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
-import logging
 import math
-import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from operator import call
+from typing import Any, NamedTuple
 
 import distributed
 
 from maxmargin._deadline import TimeIsUp
+from maxmargin._threads import Flag
+from maxmargin.distributed.collections import WorkerLost, retried
+from maxmargin.optim.control import Control
 
+#: The seconds for which anything waits before it checks that waiting still makes sense.
+POLL_SECONDS = 0.5
 #: The seconds to wait while no worker can run a task.
 _PATIENCE = 60
 #: The same while the cluster has requested more workers, as from a job queue.
 _QUEUE_PATIENCE = 900
-#: The seconds between two checks of the workers.
-_POLL_SECONDS = 0.25
-#: The seconds for which an obstacle must last to count once time is up. It also limits the wait for
-#: the keep-alive tasks to end.
-_SETTLE_SECONDS = 1.0
-#: How many workers may be lost with no progress in between, before a fit gives up.
-_FRUITLESS_LOSSES = 4
-#: On a worker: the event that ends each keep-alive task, and the name of its fit.
-_KEEP_ALIVE_TASKS: dict[threading.Event, str] = {}
-
-#: What the scheduler knows of each worker, by its address.
-Roster = dict[str, dict[str, Any]]
-Result = TypeVar("Result")
-
-_log = logging.getLogger("maxmargin")
-
-
-class WorkerLost(ConnectionError):
-    """A worker has gone, and with it something that Dask cannot bring back as it was."""
-
-
-def retried(attempt: Callable[[], Result], progress: Callable[[], int]) -> Result:
-    """Call `attempt` until it ends without `WorkerLost`. Give up if `progress` stays the same."""
-    losses, before = 0, progress()
-    while True:
-        try:
-            return attempt()
-        except WorkerLost as error:
-            losses, before = 1 + losses * (progress() == before), progress()
-            if losses == _FRUITLESS_LOSSES:
-                raise RuntimeError(
-                    f"The fit lost a worker {losses} times in a row without progress ({error}). "
-                    "Check that the workers have memory for their rows, and that this process and "
-                    "the workers can all connect to each other."
-                ) from error
-            _log.warning("Lost a worker (%s). Dealing the rows again.", error)
+#: The same once `max_time` has run out.
+_LATE_PATIENCE = 1
 
 
 @contextmanager
 def runner_on(client: Any, deadline: float = math.inf) -> Iterator[TaskRunner]:
     """Yield a task runner. However the body ends, the cluster drops all that it was given."""
-    runner = TaskRunner(client, deadline)
+    runner, ended = TaskRunner(client, deadline), f"maxmargin-{uuid.uuid4().hex}"
+    placeholder = runner.submit(_placeholder, ended)
     try:
-        runner.keep_alive()
         yield runner
-    except CancelledError as error:
+    except Exception as error:
         if client.status != "running":
             raise RuntimeError("The Dask client was closed in the middle of the fit.") from error
-        raise RuntimeError(
-            "Part of the training data is gone from the cluster, and Dask cannot compute it "
-            "again. Data placed with Client.scatter dies with its worker: read it from files, or "
-            "make the collection with dask.array.from_array or dask.dataframe.from_pandas."
-        ) from error
+        if isinstance(error, CancelledError):
+            raise RuntimeError(
+                "Part of the training data is gone from the cluster, and Dask cannot compute it "
+                "again. Data placed with Client.scatter dies with its worker: read it from files, "
+                "or make the collection with dask.array.from_array or dask.dataframe.from_pandas."
+            ) from error
+        raise
     finally:
-        runner.release()
+        for future in list(runner.futures):  # a traceback would keep them alive
+            future.release()
+        del placeholder
+        if client.status == "running":
+            (event := distributed.Event(ended, client)).set()
+            event.clear()  # or the scheduler would keep it for good
+
+
+def _placeholder(ended: str) -> None:
+    """Wait for the event of this name, so that the scheduler does not count as idle."""
+    abandonment = Abandonment()
+    distributed.secede()
+    while not (distributed.Event(ended).wait(POLL_SECONDS) or abandonment.is_set()):
+        pass
 
 
 class TaskRunner:
@@ -88,9 +71,7 @@ class TaskRunner:
 
     def __init__(self, client: Any, deadline: float) -> None:
         self.client, self._deadline = client, deadline
-        self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._keep_alive_futures: list[Any] = []
-        self._name = uuid.uuid4().hex
+        self.futures: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         return self._own([self.client.submit(function, *arguments, pure=False, **options)])[0]
@@ -98,17 +79,16 @@ class TaskRunner:
     def map(self, function: Callable[..., Any], *sequences: Any, **common: Any) -> list[Any]:
         return self._own(self.client.map(function, *sequences, pure=False, **common))
 
-    def compute(self, delayed: Sequence[Any], **options: Any) -> list[Any]:
-        return self._own(self.client.compute(delayed, **options))
+    def compute(self, delayed: Sequence[Any]) -> list[Any]:
+        """Start computing delayed values, with their graphs as they are."""
+        return self._own(self.client.compute(delayed, optimize_graph=False))
 
-    def map_on_copies(
-        self,
-        function: Callable[[Any, Any], Any],
-        value: Any,
-        items: Sequence[Any],
-        record: Callable[[Any], None],
-    ) -> None:
-        """Record ``function(value, item)`` for each item, with a copy of `value` on every worker.
+    def _own(self, futures: list[Any]) -> list[Any]:
+        self.futures.update(futures)
+        return futures
+
+    def map_broadcast(self, work: Callable[..., Any], items: Sequence[Any], record: Any) -> None:
+        """Call ``record(work(item))`` for each item, with a copy of `work` on every worker.
 
         Earlier items run first. The copies bypass the scheduler, so Dask cannot recompute them: if
         they die with their workers, they are sent again, with the unfinished items.
@@ -118,8 +98,8 @@ class TaskRunner:
         def attempt() -> None:
             try:
                 self.wait([self.submit(int)], until=self._deadline)  # until a worker runs
-                (copies,) = self._own([self.client.scatter(value, broadcast=True, hash=False)])
-                running = {self.submit(function, copies, due[at], priority=-at): at for at in due}
+                (copies,) = self._own([self.client.scatter(work, broadcast=True, hash=False)])
+                running = {self.submit(call, copies, due[at], priority=-at): at for at in due}
                 for future in self.as_finished(running):
                     record(future.result())
                     del due[running[future]]
@@ -130,40 +110,16 @@ class TaskRunner:
 
         retried(attempt, due.__len__)
 
-    def _own(self, futures: list[Any]) -> list[Any]:
-        """Record futures so that `release` drops them, and return them."""
-        self._futures.update(futures)
-        return futures
-
-    def release(self) -> None:
-        """Drop all futures, and end the keep-alive tasks."""
-
-        async def dismiss() -> None:
-            await self.client.run(_dismiss, self._name, on_error="ignore")
-
-        for future in list(self._futures):  # a traceback would keep them alive
-            future.release()
-        # Keep-alive tasks would soon end anyway, but a worker that closes first logs a warning.
-        if self.client.status == "running":
-            loop = self.client.loop.asyncio_loop
-            concurrent.futures.wait(
-                [asyncio.run_coroutine_threadsafe(dismiss(), loop)], _SETTLE_SECONDS
-            )
-
-    def keep_alive(self, **where: Any) -> None:
-        """Start a task that keeps the scheduler from being idle, and its worker from retiring."""
-        self._keep_alive_futures.append(self.submit(_attend, self._name, **where))
-
-    def workers(self) -> dict[str, int]:
-        """Return the number of threads of each worker that takes tasks."""
-        return _running(self._roster())
+    def roster(self) -> Roster:
+        roster: Roster = self.client.run_on_scheduler(_roster)
+        return roster
 
     def n_threads(self) -> int:
         """Return how many tasks the cluster can run at once, and at least 1."""
-        return max(sum(self.workers().values()), 1)
+        return max(sum(self.roster().running.values()), 1)
 
-    def gather(self, futures: Sequence[Any], **conditions: Any) -> list[Any]:
-        self.wait(futures, **conditions)
+    def gather(self, futures: Sequence[Any], until: float = math.inf) -> list[Any]:
+        self.wait(futures, until)
         return list(self.client.gather(list(futures)))
 
     def as_finished(self, futures: Iterable[Any]) -> Iterator[Any]:
@@ -173,92 +129,80 @@ class TaskRunner:
             pending -= finished
             yield from finished
 
-    def wait(
-        self,
-        futures: Iterable[Any],
-        *,
-        tied_to: Collection[str] = (),
-        until: float = math.inf,
-        **options: Any,
-    ) -> Any:
+    def wait(self, futures: Iterable[Any], until: float = math.inf, **options: Any) -> Any:
         """Wait for futures as `distributed.wait` does, but never forever.
 
-        Raise `WorkerLost` if a worker in `tied_to` stops taking tasks, `TimeIsUp` at `until`, and
-        `TimeoutError` if no task can run for too long.
+        Raise `TimeIsUp` at `until`, and `TimeoutError` if no task can run for too long.
         """
         futures, last_free = list(futures), time.monotonic()
         while True:
             with suppress(TimeoutError):
-                return distributed.wait(futures, timeout=_POLL_SECONDS, **options)
+                return distributed.wait(futures, timeout=POLL_SECONDS, **options)
             if (now := time.monotonic()) >= until:
                 raise TimeIsUp
-            roster = self._roster()
-            if set(tied_to) - set(_running(roster)):
-                raise WorkerLost("a worker left or was paused while it was being given its rows")
-            if (obstacle := self._obstacle(roster)) is None:
+            roster, requested = self.roster(), getattr(self.client.cluster, "requested", ())
+            are_due = len(requested) > len(roster.running) + len(roster.paused)
+            if (obstacle := roster.obstacle) is None:
                 last_free = now
-            elif now >= self._deadline and now - last_free >= _SETTLE_SECONDS:
+            elif now >= self._deadline and now - last_free >= _LATE_PATIENCE:
                 raise TimeoutError(f"max_time ran out before there was a model. {obstacle}")
-            elif now - last_free >= self._patience(roster):
+            elif now - last_free >= (_QUEUE_PATIENCE if are_due else _PATIENCE):
                 raise TimeoutError(f"No task has run for {now - last_free:.0f} s. {obstacle}")
 
-    def _roster(self) -> Roster:
-        return dict((self.client.scheduler_info(n_workers=-1) or {}).get("workers", {}))
 
-    def _patience(self, roster: Roster) -> float:
-        """Return how many seconds to wait while no task can run."""
-        are_due = len(getattr(self.client.cluster, "requested", ())) > len(roster)
-        return _QUEUE_PATIENCE if are_due else _PATIENCE
+class Roster(NamedTuple):
+    """The state of a cluster's workers, which are known by their addresses."""
 
-    def _obstacle(self, roster: Roster) -> str | None:
-        """Return the reason why no task can run, or None if one can."""
-        if not roster:
+    #: The number of threads of each worker that takes tasks.
+    running: dict[str, int]
+    paused: list[str]
+    #: The workers with tasks that need a thread.
+    busy: set[str]
+
+    @property
+    def obstacle(self) -> str | None:
+        """The reason why no task can run, or None if one can."""
+        if self.running and (not self.busy or self.busy & self.running.keys()):
+            return None
+        if not self.paused:
             return "The cluster has no worker. Start one with `dask worker`."
-        if not (paused := roster.keys() - _running(roster)):
-            return None
-        busy = {
-            address
-            for address, keys in self.client.processing().items()
-            if any(not str(key).startswith(_attend.__name__) for key in keys)
-        }
-        if len(paused) < len(roster) and (not busy or busy - paused):
-            return None
         return (
-            f"Dask has paused {', '.join(sorted(paused))}, as it does when a worker's memory is "
+            f"Dask has paused {', '.join(self.paused)}, as it does when a worker's memory is "
             "nearly full. Give the workers more memory, or add some."
         )
 
 
-def _running(roster: Roster) -> dict[str, int]:
-    """Return the number of threads of each worker whose status is "running"."""
-    return {name: each["nthreads"] for name, each in roster.items() if each["status"] == "running"}
+def _roster(dask_scheduler: Any) -> Roster:
+    workers = list(dask_scheduler.workers.values())
+    running = {each.address: each.nthreads for each in workers if each.status.name == "running"}
+    return Roster(
+        running,
+        paused=[each.address for each in workers if each.address not in running],
+        busy={each.address for each in workers if each.processing - each.long_running},
+    )
 
 
-class Abandonment(threading.Event):
-    """An event, made inside a task, that is set once no client waits for that task."""
+class Abandonment(Flag):
+    """A flag, made inside a task, that is set once the scheduler no longer expects its result."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._worker = distributed.get_worker()
-        self._task = self._worker.state.tasks.get(self._worker.get_current_task())
+        worker, self._client = distributed.get_worker(), distributed.get_client()
+        self._address, self._key = worker.address, worker.get_current_task()
+        self._checked = time.monotonic()
 
     def is_set(self) -> bool:
-        is_closing = self._worker.status.name not in ("running", "paused", "closing_gracefully")
-        return super().is_set() or is_closing or not self._task or self._task.state == "cancelled"
+        if time.monotonic() > self._checked + POLL_SECONDS:
+            self._checked = time.monotonic()
+            try:
+                expected = self._client.processing([self._address])[self._address]
+            except Exception as error:  # this worker is closing, or has been cut off
+                raise distributed.Reschedule from error
+            if self._key not in expected:
+                self.set()
+        return super().is_set()
 
 
-def _attend(name: str) -> None:
-    """Idle on a worker until the fit of this name ends or is abandoned."""
-    _KEEP_ALIVE_TASKS[abandonment := Abandonment()] = name
-    # It takes no thread from other tasks, and Dask retires no worker that has such a one.
-    distributed.secede()
-    while not abandonment.is_set():
-        abandonment.wait(_POLL_SECONDS)
-    del _KEEP_ALIVE_TASKS[abandonment]
-
-
-def _dismiss(name: str) -> None:
-    """End this worker's keep-alive tasks for the fit of this name."""
-    for abandonment, fit in list(_KEEP_ALIVE_TASKS.items()):
-        if fit == name:
-            abandonment.set()
+def for_tasks(control: Control) -> Callable[[], Control]:
+    """Return a function that a task calls to get a control with the same limits."""
+    limits, end = (control.tol, control.max_iter), control.deadline - time.monotonic() + time.time()
+    return lambda: Control(*limits, end - time.time() + time.monotonic(), cancelled=Abandonment())

@@ -14,7 +14,6 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
 from sklearn.utils import check_array, get_tags
 
 from maxmargin._idioms import import_extra
-from maxmargin._types import Floats
 from maxmargin.distributed.collections import compute_aligned, in_memory, is_partitioned, map_lazily
 from maxmargin.estimators.base import (
     SVMEstimator,
@@ -61,8 +60,8 @@ def fit_in_place(
     if callable(settings.kernel):  # a cluster holds its rows as numbers
         settings = replace(settings, kernel=with_numeric_functions(resolve_kernel(settings, 1.0)))
     check = partial(_checked_partition, clone(estimator), isinstance(settings, CenterSettings))
-    columns = {"y": y, "sample_weight": sample_weight}
-    return fit_on_cluster(formulation, X, columns, check, settings, previous)
+    inputs = {"X": X, "y": y, "sample_weight": sample_weight}
+    return fit_on_cluster(formulation, inputs, check, settings, previous)
 
 
 def _refuse_unsupported(formulation: Formulation, settings: Settings) -> None:
@@ -87,21 +86,18 @@ def _checked_partition(estimator: SVMEstimator, streams: bool, part: Partition) 
     check = partial(check_features, estimator := copy.copy(estimator), reset=True)
     X = checked_in_parts(part.X, check) if streams else check(part.X)
     y, labels = checked_targets(estimator, part.columns["y"], X.shape[0])
-    return Dataset(X, y, _checked_weights(part, X.shape[0]), labels, schema_of(estimator))
-
-
-def _checked_weights(part: Partition, count: int) -> Floats:
-    """Validate one partition's sample weights, which unlike a whole data set's may all be zero."""
-    if (weight := part.columns["sample_weight"]) is None:
-        return np.ones(count)
-    weight = check_array(weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    return check_weights(weight, count, part.first_row) if weight.any() else np.zeros(count)
+    weight = np.ones(count := X.shape[0])
+    if (given := part.columns["sample_weight"]) is not None:
+        given = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+        # Unlike a whole data set's weights, a partition's may all be zero.
+        weight = check_weights(given, count, part.first_row) if given.any() else np.zeros(count)
+    return Dataset(X, y, weight, labels, schema_of(estimator))
 
 
 def map_rows(estimator: SVMEstimator, method: str, X: Any) -> Any:
     """Apply the fitted estimator's `method` to each partition of X. Return a lazy Dask array."""
     estimator = _for_partitions(estimator)
-    return map_lazily(partial(_call, estimator, method), X, _empty_result(estimator, method))
+    return map_lazily(getattr(estimator, method), X, _empty_result(estimator, method))
 
 
 def _for_partitions(estimator: Any) -> Any:
@@ -109,10 +105,6 @@ def _for_partitions(estimator: Any) -> Any:
     estimator = copy.copy(estimator)
     estimator.n_jobs = estimator.n_jobs or 1  # Dask runs the partitions in parallel
     return estimator
-
-
-def _call(estimator: Any, method: str, X: Any) -> Any:
-    return getattr(estimator, method)(X)
 
 
 def _empty_result(estimator: SVMEstimator, method: str) -> np.ndarray:
@@ -156,4 +148,4 @@ def _predictions(model: BaseEstimator, **inputs: Any) -> tuple[Any, ...]:
         X, *others = in_memory(**inputs)
         return model.predict(X), *others
     model = _for_partitions(getattr(model, "best_estimator_", model))
-    return compute_aligned(inputs, partial(_call, model, "predict"))
+    return compute_aligned(inputs, model.predict)

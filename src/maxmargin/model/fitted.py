@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -94,8 +93,6 @@ class Diagnostics:
 
     profile: Profile = field(default_factory=Profile)
     plan: Plan | None = None
-    #: On a cluster: the messages and bytes of each kind of request.
-    traffic: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     #: What to try, if the fit stalled and its cause is known.
     stall_advice: str = ""
     #: The size of the subsample, if `max_time` allowed only a subsample to be fitted.

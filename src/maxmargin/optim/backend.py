@@ -124,6 +124,9 @@ class Snapshot:
         self.kind, self.epsilon = self.problem.kind, self.problem.epsilon
         self.largest_target = float(np.abs(self.problem.target).max(initial=0.0))
 
+    def snapshot(self) -> Snapshot:
+        return self
+
     def extremes(self) -> list[Extremes]:
         groups = range(1 + self.problem.split)
         return [Extremes(**self._variables().extremes(self.error, group)) for group in groups]

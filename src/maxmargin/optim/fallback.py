@@ -204,7 +204,7 @@ def better_scaling(
 
 def no_worse_than_constant(
     fit: Solution,
-    backend: Certifiable,
+    backend: Certifiable | Snapshot,
     tol: float,
     *,
     valid_kernel: bool,

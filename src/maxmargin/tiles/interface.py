@@ -65,6 +65,10 @@ class KernelRows(ABC):
         """Return the `NativeTiles` that compute each kernel value in float64, or None."""
         return None
 
+    def is_narrow(self) -> bool:
+        """Return whether most kernel values are negligible, and tiles of them can be skipped."""
+        return False
+
     def locality(self) -> Indices | None:
         """Return each row's rank in an order that lets many tiles be skipped, or None."""
         return None

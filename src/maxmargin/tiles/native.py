@@ -90,18 +90,19 @@ class NativeRows(tiles.KernelRows):
             raise tiles.overflow()
         return values
 
+    def is_narrow(self) -> bool:
+        features = self.features[0]
+        if self.program.gaussian_rate is None or self.size < _LEAST_ORDERED:
+            return False
+        if features.levels is not None or features.rare is not None:
+            return False
+        rows = sample_of(np.arange(self.size), 128)
+        return bool(np.median(self._float64.gram(rows, 1)) <= NEGLIGIBLE[np.float32])
+
     @lazy
     def _locality(self) -> Indices | None:
         """Each row's rank in k-d order, or None unless the kernel is a narrow Gaussian."""
-        features = self.features[0]
-        if self.program.gaussian_rate is None or self.size < _LEAST_ORDERED:
-            return None
-        if features.levels is not None or features.rare is not None:
-            return None
-        rows = sample_of(np.arange(self.size), 128)
-        if np.median(self._float64.gram(rows, 1)) > NEGLIGIBLE[np.float32]:
-            return None
-        return rank_by_locality(features.dense)
+        return rank_by_locality(self.features[0].dense) if self.is_narrow() else None
 
     def diagonal(self) -> Floats:
         return self._diagonal

@@ -84,14 +84,9 @@ class Updater:
             return shared.pair_cache(self.rows, self.cached_rows, diagonal, self.context.threads)
         return self._targets.cache(self.cached_rows, diagonal)
 
-    def subtract(
-        self, residual: Floats, sources: Indices, change: Floats, tiles: Tiles | None = None
-    ) -> None:
-        """Subtract K(rows, sources) × change in place, for any sources, without the cache.
-
-        The sources may be rows of other `tiles` in the same layout, such as another worker's.
-        """
-        tiles, context = tiles or self.tiles, self.context
+    def subtract(self, residual: Floats, sources: Indices, change: Floats) -> None:
+        """Subtract K(rows, sources) × change in place, for any sources, without the cache."""
+        tiles, context = self.tiles, self.context
         for part in self._calls(len(sources), context.sources_per_call(len(self.rows))):
             packed = tiles.sources(sources[part], context.threads)
             negated = tiles.coefficients(sources[part], -change[..., part])

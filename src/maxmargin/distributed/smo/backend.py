@@ -1,201 +1,219 @@
-"""The client's side of the cluster backend. It holds no rows, only the non-zeros of β."""
+"""One worker's part of a dual problem, which all the workers of a group solve in step."""
 
 from __future__ import annotations
 
-import copy
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from maxmargin._types import Floats, Indices
+from maxmargin._arrays import concatenated
+from maxmargin._types import Data, Floats, Indices
+from maxmargin.backends.cpu.backend import CpuBackend
+from maxmargin.backends.cpu.products import CpuContext, Updater
+from maxmargin.backends.cpu.verification import Verifier
 from maxmargin.backends.policy import ONE_WORKING_SET, Policy
-from maxmargin.distributed.smo.shard import Proposal, RoundPlan, ShardSummary, WorkerShard
-from maxmargin.distributed.smo.worker_group import WorkerGroup
-from maxmargin.optim.backend import Extremes, Snapshot, Totals, WorkingSet
-from maxmargin.optim.control import Control, Profile
-from maxmargin.optim.feasible_points import has_lost_its_sum, starting_near, with_sum_restored
-from maxmargin.optim.problem import DualProblem, SparseBeta, variable_names
+from maxmargin.distributed.rows import Rows
+from maxmargin.distributed.smo.communicator import Communicator
+from maxmargin.kernels.base import bind
+from maxmargin.optim.backend import Extremes, Totals, WorkingSet
+from maxmargin.optim.feasible_points import starting_near, with_sum_restored
+from maxmargin.optim.paths import Thresholds
+from maxmargin.optim.problem import DualProblem, SparseBeta, net_by_row, variable_names
+from maxmargin.runtime.settings import Settings
+from maxmargin.tiles.interface import KernelRows
 from maxmargin.tiles.rounding import FLOAT64
 
+#: No kernel cache, since it would hold only the values among one worker's own rows.
+_POLICY = Policy(0.0, Thresholds(one_working_set=0))
 _NONE: Indices = np.empty(0, dtype=np.int64)
 
 
-class ClusterBackend:
-    """Implements `optim.backend.Certifiable`, with the variables spread over the workers."""
+class Shard(NamedTuple):
+    """One worker's rows, with the kernel bound to them."""
 
-    def __init__(
-        self,
-        worker_group: WorkerGroup,
-        build: Callable[[WorkerShard], DualProblem],
-        guess: SparseBeta | None,
-        policy: Policy,
-        control: Control,
-    ) -> None:
-        """Pose a problem on the workers, starting near `guess` if there is one.
+    communicator: Communicator
+    rows: Rows
+    #: Their kernel is an object, with every width resolved.
+    settings: Settings
+    bound: KernelRows
 
-        `build` poses one shard's part of it. Together, the parts' starts must be feasible.
+
+class Sources(NamedTuple):
+    """Rows from any worker, and a coefficient or its change for each."""
+
+    X: Data
+    amounts: Floats
+
+
+class ClusterBackend(CpuBackend):
+    """Implements `optim.backend.Certifiable` for a problem whose variables are spread over workers.
+
+    Its arrays and its `size` cover this worker's variables, which may be none. Every worker must
+    call the same methods in the same order. Sums and extremes are then those of the whole problem,
+    so all take the same decisions.
+    """
+
+    shard: Shard
+    #: The number of variables on all workers.
+    total_size: int
+    #: How far each variable has moved lately, as a sum that halves every round.
+    _movement: Floats
+
+    @classmethod
+    def on(cls, shard: Shard, problem: DualProblem, guess: Floats) -> Self:
+        """Load this worker's part of a problem, and start near `guess`, unless all are zero.
+
+        Together, the parts' starts must be feasible.
         """
-        self._worker_group, self._control, self._depth = worker_group, control, 0
-        self.threads, self.policy, self.profile = worker_group.threads, policy, Profile()
-        summaries: list[ShardSummary] = self._ask(
-            WorkerShard.pose, build, _NONE if guess is None else guess.names
-        )
-        self.size = sum(each.size for each in summaries)
-        self.largest_diagonal = max(each.largest_diagonal for each in summaries)
-        self.largest_target = max(each.largest_target for each in summaries)
-        self.precise = self.size <= ONE_WORKING_SET or any(each.precise for each in summaries)
+        control = replace(shard.communicator.control, deadline=np.inf)
+        at_zero = replace(problem, start=np.zeros(problem.size))
+        self = cls.load(at_zero, shard.bound, _POLICY, control, shard.communicator.own_threads)
+        self.shard, self._movement = shard, np.zeros(self.size)
+        facts = self.size, self.largest_diagonal, self.largest_target, self.precise
+        sizes, diagonals, targets, precise = zip(*self._gather(facts), strict=True)
+        self.total_size = sum(sizes)
+        self.largest_diagonal, self.largest_target = max(diagonals), max(targets)
+        if self.total_size <= ONE_WORKING_SET or any(precise):
+            self._use(shard.bound.float64())
 
         # The variables of the cold start are among the seeds, so the seeds can be feasible.
-        seeds = _joined([each.seeds for each in summaries])
-        self.kind, self.epsilon, names = seeds.kind, seeds.epsilon, variable_names(seeds)
-        if guess is not None and seeds.size:
-            seeds = starting_near(seeds, guess.at(names))
-        #: β and its later changes. They outlive any worker. Shrunken problems share the list.
-        self._history = [SparseBeta.of(names, seeds.start)]
-        self._ask(WorkerShard.begin, self._history[0], self.precise)
+        own = np.flatnonzero((problem.start != 0) | (guess != 0))
+        seeds, guess = self._gathered(problem.take(own)), np.concatenate(self._gather(guess[own]))
+        self._assign(starting_near(seeds, guess) if guess.any() else seeds)
+        self.subtract(self.residual, self._all_changes())
+        return self
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether this is the whole problem, and not a shrunken one."""
-        return self._depth == 0
+    def _gather(self, value: Any) -> list[Any]:
+        return self.shard.communicator.gather(value)
 
-    def coefficients(self) -> SparseBeta:
-        """Return the β of the whole problem, and compact its history. This needs no worker."""
-        names, values = map(np.concatenate, zip(*reversed(self._history), strict=True))
-        names, latest = np.unique(names, return_index=True)
-        self._history[:] = [SparseBeta.of(names, values[latest])]
-        return self._history[0]
+    def _gathered(self, part: DualProblem) -> DualProblem:
+        """Join all workers' variables, with their rows numbered as in the whole data set."""
+        return joined(self._gather(replace(part, rows=self.shard.rows.numbers[part.rows])))
 
-    def support(self) -> DualProblem:
-        """Return the problem in the non-zero variables, with their β as its start."""
-        return _joined(self._ask(WorkerShard.support))
+    def _assign(self, whole: DualProblem) -> None:
+        """Take β from the start of a gathered problem, and leave the residuals as they were."""
+        names = variable_names(self.problem, self.shard.rows.numbers)
+        self.beta[:] = SparseBeta(variable_names(whole), whole.start).at(names)
+
+    def _all_changes(self) -> list[Sources]:
+        """Return all workers' changes of β since this problem was shrunk, or else all of β."""
+        rows, amounts = net_by_row(self.problem, self.beta - self.problem.start)
+        return self._gather(Sources(self.shard.rows.X[rows], amounts))
+
+    def at_rows(self, values: Floats, numbers: Indices) -> Floats:
+        """Collect a value of each of these rows of the data set, which have one variable each."""
+        own = SparseBeta(self.shard.rows.numbers[self.problem.rows], values).at(numbers)
+        return np.asarray(np.sum(self._gather(own), axis=0))
+
+    # Rounds
+
+    def select_working_set(self, size: int = 1, kept: Indices = _NONE) -> WorkingSet:
+        """Return the extreme up and low gradients alone."""
+        own = super().select_working_set(1, _NONE)
+        max_up, min_low = zip(*self._gather((own.max_up, own.min_low)), strict=True)
+        return WorkingSet(_NONE, np.max(max_up, axis=0).tolist(), np.min(min_low, axis=0).tolist())
+
+    def worst_violators(self, count: int) -> Indices:
+        """Return this worker's worst violators, but for a quarter that are free and move most."""
+        inside = (self.problem.lower < self.beta) & (self.beta < self.problem.upper)
+        free = np.flatnonzero(inside & (self.beta != 0))
+        kept = free[np.argsort(-self._movement[free])[: count // 4]]
+        return super().select_working_set(count, kept).variables
+
+    def subtract(
+        self, values: Floats, changes: Sequence[Sources], at: Any = ..., precise: bool = False
+    ) -> None:
+        """Subtract the sources' kernel sums from the residuals `at`, or from an update to them.
+
+        The kernel is bound to both sets of rows together, so its rounding bounds cover both.
+        """
+        if not (len(own := self.problem.rows[at]) and any(len(each.amounts) for each in changes)):
+            return
+        amounts = np.concatenate([each.amounts for each in changes])
+        X = concatenated([self.shard.rows.X[own], *(each.X for each in changes)])
+        rows = bind(self.shard.settings.kernel, X, self._context.threads)
+        context = CpuContext(rows, self._context.control, self._context.threads)
+        context.skip, context.profile = rows.is_narrow(), self.profile
+        tiles = (None if precise or self.precise else rows.float32()) or rows.float64()
+        updater, updated = Updater(context, tiles, np.arange(len(own))), values[at]
+        updater.subtract(updated, np.arange(len(own), rows.size), amounts)
+        values[at] = updated
+        self._error[at] += updater.take_error()
+
+    def advance(self, beta: Floats, effect: Floats, length: float, mass: float) -> None:
+        """Go `length` times the way to `beta`, at which the residuals are larger by `effect`.
+
+        `mass` bounds ‖β‖₁ of the variables that move on all workers.
+        """
+        change = beta - self.beta
+        if length < 1:
+            beta = np.clip(self.beta + length * change, self.problem.lower, self.problem.upper)
+            self._error += 2 * FLOAT64 * mass * self.largest_diagonal
+        self.beta[:] = beta
+        self.residual += length * effect
+        self.profile.rounds += 1
+        self._movement[:] = self._movement / 2 + np.abs(change)
+
+    def shrunk(self, active: Indices, total_size: int) -> Self:
+        """Return the problem in these variables, of which all workers have `total_size`."""
+        part = self._part(active, self._updater.tiles)
+        part.shard, part.total_size = self.shard, total_size
+        part._movement = self._movement[active]
+        return part
+
+    def unshrink(self, part: Self) -> None:
+        self.subtract(self.residual, part._all_changes(), self._copy_back(part))
+
+    # The certificate
+
+    def verify(self, *, everything: bool = False) -> None:
+        # If time is up, the bounds on the errors still make the certificate a true one.
+        if not self.shard.communicator.is_late:
+            self._check(np.arange(self.size) if everything else np.flatnonzero(self.beta))
+
+    def _check(self, first: Indices) -> None:
+        """Recompute these variables' residuals, and then those that could reach the extremes."""
+        model, verifier = self._all_changes(), Verifier(self._context, self.problem)
+        del model[self.shard.communicator.rank]  # the verifier takes this worker's own
+        verifier.begin(self.beta, from_scratch=True)
+
+        def recompute(variables: Indices) -> None:
+            verifier.check(variables, self.residual, self._error)
+            self.subtract(self.residual, model, variables, precise=True)
+
+        recompute(first)
+        _, max_up, min_low = self.select_working_set()
+        recompute(np.setdiff1d(self._doubtful(max_up, min_low), first))
 
     def restore_sum(self, harmless: float) -> bool:
         """Undo the drift that rounding has caused in Σβ. Return whether β changed."""
-        is_due = self.kind != "novelty" and has_lost_its_sum(self.coefficients().values, harmless)
-        if not is_due or self._control.out_of_time():
+        own = replace(self.problem, start=self.beta).take(np.flatnonzero(self.beta))
+        support = self._gathered(own)
+        restored = with_sum_restored(support, support.start, harmless)
+        if restored is None or self.shard.communicator.is_late:
             return False
-        support = self.support()
-        if (restored := with_sum_restored(support, support.start, harmless)) is None:
-            return False
-        self._history[:] = [SparseBeta.of(variable_names(support), restored)]
-        self._ask(WorkerShard.assign, self._history[0])
-        self._check(everything=True)
+        self._assign(replace(support, start=restored))
+        self._check(np.arange(self.size))
         return True
 
-    def snapshot(self) -> Snapshot:
-        parts: list[Snapshot] = self._call("snapshot")
-        return Snapshot(
-            _joined([part.problem for part in parts]),
-            np.concatenate([part.residual for part in parts]),
-            np.concatenate([part.error for part in parts]),
-        )
-
-    def products(self, numbers: Indices) -> Floats:
-        """Return Kβ at these rows, as accurate as SMO has kept the residuals."""
-        found = zip(*self._ask(WorkerShard.products, numbers), strict=True)
-        return SparseBeta(*map(np.concatenate, found)).at(numbers)
-
-    def select_working_set(self, size: int = 1, kept: Indices = _NONE) -> WorkingSet:
-        """Return the extreme up and low gradients alone. The variables stay with the workers."""
-        return _overall_extremes(self._call("select_working_set", 1, _NONE))
-
-    def count_active(self, working_set: WorkingSet) -> int:
-        """Return the size of the active set, given the extremes in `working_set`."""
-        return sum(self._call("count_active", working_set))
-
-    def sketch_active(self, working_set: WorkingSet, fraction: float) -> Floats:
-        """Return sketches of the rows of about this fraction of the active set."""
-        return np.vstack(self._ask(WorkerShard.sketch_active, self._depth, working_set, fraction))
-
-    def propose(self, plan: RoundPlan) -> Proposal:
-        """Have the workers solve a round's subproblems. β does not change until `advance`."""
-        self.profile.rounds += 1
-        proposal = Proposal(
-            *map(sum, zip(*self._ask(WorkerShard.propose, self._depth, plan), strict=True))
-        )
-        self.profile.kernel_values += proposal.kernel_values
-        return proposal
-
-    def advance(self, proposal: Proposal, length: float) -> None:
-        """Move β by `length` times the proposed step, and record the changes."""
-        error = 2 * FLOAT64 * proposal.mass * self.largest_diagonal
-        self._history += self._ask(WorkerShard.advance, self._depth, length, error)
-        first, *later = (len(each.names) for each in self._history)
-        if sum(later) + len(later) > 4 * (first + ONE_WORKING_SET):
-            self.coefficients()
-
-    def shrink(self, working_set: WorkingSet) -> ClusterBackend:
-        """Return the problem on the active set, which stays on the workers."""
-        part = copy.copy(self)
-        part._depth = self._depth + 1
-        part.size = sum(self._ask(WorkerShard.shrink, self._depth, working_set))
-        return part
-
-    def unshrink(self, part: ClusterBackend) -> None:
-        self._ask(WorkerShard.unshrink, part._depth)
-
-    def drift(self) -> float:
-        """Return the largest error in a sample of the support vectors' residuals."""
-        return float(max(self._ask(WorkerShard.drift)))
-
-    def verify(self, *, everything: bool = False) -> None:
-        if self._control.out_of_time():
-            return  # the bounds on the errors still make the certificate a true one
-        self._check(everything=everything)
-
-    def _check(self, *, everything: bool) -> None:
-        """Recompute in float64 the support vectors' residuals, and then the doubtful ones."""
-        self._call(
-            "check_doubtful", _overall_extremes(self._ask(WorkerShard.check_support, everything))
-        )
-
-    def use_float64(self) -> None:
-        self._call("switch_to_float64")
-        self.precise = True
-        self.verify(everything=True)
-
-    def inflate(self, factor: float) -> bool:
-        if not all(self._call("can_inflate", factor)):
-            return False
-        self._call("inflate", factor)
-        self._history[:] = [SparseBeta(names, factor * values) for names, values in self._history]
-        return True
+    def can_inflate(self, factor: float) -> bool:
+        return all(self._gather(super().can_inflate(factor)))
 
     def extremes(self) -> list[Extremes]:
         combine: list[Any] = [max, min, max, min, sum, sum, max]
         return [
             Extremes(*(f(each) for f, each in zip(combine, zip(*group, strict=True), strict=True)))
-            for group in zip(*self._call("extremes"), strict=True)
+            for group in zip(*self._gather(super().extremes()), strict=True)
         ]
 
     def totals(self, intercepts: Sequence[float]) -> Totals:
-        return Totals(*map(sum, zip(*self._call("totals", intercepts), strict=True)))
-
-    def _ask(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """Call ``function(shard, *arguments)`` on every worker, and return the results."""
-        started = time.perf_counter()
-        replies = self._worker_group.ask(function, *arguments)
-        self.profile.charge("workers", started)
-        return replies
-
-    def _call(self, method: str, *arguments: Any) -> list[Any]:
-        """Call the named method of every worker's `WorkerState` for this problem."""
-        return self._ask(WorkerShard.call, self._depth, method, *arguments)
+        return Totals(*map(sum, zip(*self._gather(super().totals(intercepts)), strict=True)))
 
 
-def _overall_extremes(working_sets: Sequence[WorkingSet]) -> WorkingSet:
-    """Combine the workers' extreme up and low gradients into those of the whole problem."""
-    max_up = np.max([working_set.max_up for working_set in working_sets], axis=0)
-    min_low = np.min([working_set.min_low for working_set in working_sets], axis=0)
-    return WorkingSet(_NONE, max_up.tolist(), min_low.tolist())
-
-
-def _joined(problems: Sequence[DualProblem]) -> DualProblem:
-    """Concatenate the variables of the shards' problems."""
+def joined(problems: Sequence[DualProblem]) -> DualProblem:
+    """Concatenate the variables of the workers' problems."""
     arrays: dict[str, Any] = {
         name: np.concatenate([getattr(problem, name) for problem in problems])
         for name in ("rows", "target", "lower", "upper", "start")

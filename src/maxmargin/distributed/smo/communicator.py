@@ -1,143 +1,167 @@
-"""Messages that go straight from one worker of a worker group to another, and their pickling."""
+"""Runs a function on several workers at once, as Dask tasks that exchange values through actors.
+
+Messages between actors bypass the scheduler, and cost a fraction of what a task does.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import io
-import pickle
 import queue
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from operator import call
+from typing import Any, NamedTuple, TypeVar
 
-import cloudpickle
-import numpy as np
-from distributed.protocol import to_serialize
+import distributed
 
+from maxmargin.distributed.collections import WorkerLost
+from maxmargin.distributed.task_runner import POLL_SECONDS, TaskRunner, for_tasks
 from maxmargin.optim.control import Control
 
-#: The seconds between two checks of whether the fit has been abandoned.
-_POLL_SECONDS = 0.1
+Value = TypeVar("Value")
+
+#: The mailboxes in this process, by name. A task reads its own directly.
+_MAILBOXES: weakref.WeakValueDictionary[str, Mailbox] = weakref.WeakValueDictionary()
+
+
+class _Message(NamedTuple):
+    sender: int
+    is_late: bool
+    value: Any
+
+
+class Mailbox:
+    """A Dask actor that holds the messages for one task, and that task's report to the client."""
+
+    def __init__(self, name: str) -> None:
+        #: For even and odd exchanges. No sender is ever more than one exchange ahead.
+        self.inboxes: list[queue.Queue[_Message]] = [queue.Queue(), queue.Queue()]
+        self.reports: queue.Queue[Any] = queue.Queue(maxsize=1)
+        _MAILBOXES[name] = self
+
+    async def deliver(self, exchange: int, message: _Message) -> None:
+        self.inboxes[exchange % 2].put(message)
+
+    async def next_report(self) -> Any:
+        """Return the next report, or raise `queue.Empty` if none comes soon."""
+        return await asyncio.to_thread(self.reports.get, timeout=POLL_SECONDS)
 
 
 class Communicator:
-    """One worker's end of the all-to-all exchanges in its group, like an MPI communicator.
+    """One task's end of the exchanges in its group, as in MPI. A task is known by its rank.
 
-    Every member must make the same exchanges, in the same order.
+    All tasks must make the same exchanges in the same order, and never change a value once sent.
     """
 
-    def __init__(self, worker: Any, worker_group: str, members: Sequence[str], rank: int) -> None:
-        self._worker, self._members, self.rank, self.size = worker, members, rank, len(members)
-        self._handler = f"maxmargin_messages_{worker_group}"
-        self._inboxes: dict[int, queue.SimpleQueue[tuple[int, Sequence[bytes]]]] = {}
-        self._exchanges = self.bytes_sent = 0
-        worker.handlers[self._handler] = self._deliver
+    def __init__(
+        self, name: str, rank: int, peers: Sequence[Any], threads: Sequence[int], control: Control
+    ) -> None:
+        self.rank, self.size, self.threads, self.control = rank, len(peers), threads, control
+        self.own_threads = threads[rank]
+        #: Whether any task was out of time at the last exchange. Unlike their clocks, all agree.
+        self.is_late = False
+        self._mailbox, self._peers, self._exchanges = _MAILBOXES[name], peers, 0
+        self._deliveries: deque[Any] = deque(maxlen=2 * self.size)
 
-    def close(self) -> None:
-        # A message that is still on its way would otherwise be logged as an error.
-        self._worker.handlers[self._handler] = _discard
-        self._worker.loop.call_later(60, self._worker.handlers.pop, self._handler)
+    def gather(self, value: Value) -> list[Value]:
+        """Send a value to all tasks, and return theirs by rank."""
+        return self.exchange([value] * self.size)
 
-    def exchange(
-        self,
-        control: Control,
-        common: Any,
-        own: Sequence[Any] | None = None,
-        *,
-        senders: Sequence[int] | None = None,
-        receivers: Sequence[int] | None = None,
-    ) -> Iterator[tuple[int, Any, Any]]:
-        """Send `common` to all and `own[rank]` to each. Yield (sender, common, own) on arrival.
-
-        This member's own message comes first, so that it has work while the others are on their
-        way. By default every member both sends and receives.
-        """
+    def exchange(self, values: Sequence[Value]) -> list[Value]:
+        """Send each task its value, and return the values received, by rank."""
         self._exchanges += 1
-        number, own, me = self._exchanges, own or [None] * self.size, self.rank
-        senders, receivers = senders or range(self.size), receivers or range(self.size)
-        # Each starts after its own rank, so that not all write to one at once.
-        others = sorted(set(receivers) - {me}, key=lambda rank: (rank - me) % self.size)
-        shared = packed(common) if others and me in senders else None
-        sending = [self._send(to, number, [shared, packed(own[to])]) for to in others if shared]
-        if me in senders and me in receivers:
-            yield me, common, own[me]
-        for _ in set(senders) - {me} if me in receivers else ():
-            sender, (for_all, for_this) = self._receive(number, sending, control)
-            yield sender, pickle.loads(for_all), pickle.loads(for_this)
-        self._inboxes.pop(number, None)
-        while wait(sending, _POLL_SECONDS).not_done:
-            control.out_of_time()
-        _raise_any_failure(sending)
+        messages = list(map(partial(_Message, self.rank, self.control.out_of_time()), values))
+        for step in range(1, self.size):  # so that not all write to the same one at once
+            to = (self.rank + step) % self.size
+            self._deliveries.append(self._peers[to].deliver(self._exchanges, messages[to]))
+        inbox = self._mailbox.inboxes[self._exchanges % 2]
+        received = [messages[self.rank], *(self._wait(inbox.get) for _ in range(1, self.size))]
+        self.is_late = any(each.is_late for each in received)
+        return [each.value for each in sorted(received, key=lambda each: each.sender)]
 
-    def is_awaited(self) -> bool:
-        """Tell whether half of the members have already sent their part of the next exchange."""
-        return 2 * self._inbox(self._exchanges + 1).qsize() >= self.size
+    def report(self, value: Any) -> None:
+        """Pass the first task's value to the client, once that has taken the last one."""
+        if self.rank == 0:
+            self._wait(partial(self._mailbox.reports.put, value))
 
-    def _send(self, rank: int, number: int, message: list[bytes]) -> Future[Any]:
-        """Start sending a message of exchange `number`, on the worker's event loop."""
-
-        async def send() -> None:
-            deliver = getattr(self._worker.rpc(self._members[rank]), self._handler)
-            await deliver(number=number, sender=self.rank, message=list(map(to_serialize, message)))
-
-        self.bytes_sent += sum(map(len, message))
-        return asyncio.run_coroutine_threadsafe(send(), self._worker.loop.asyncio_loop)
-
-    def _deliver(self, number: int, sender: int, message: Sequence[bytes]) -> None:
-        """Queue a message that has arrived. Dask calls this as the worker's handler."""
-        self._inbox(number).put((sender, message))
-
-    def _receive(
-        self, number: int, sending: Sequence[Future[Any]], control: Control
-    ) -> tuple[int, Sequence[bytes]]:
-        """Wait for a message of exchange `number`, watching for cancellation and failed sends."""
+    def _wait(self, operation: Callable[..., Value]) -> Value:
+        """Call a blocking method of a queue. Raise if the fit is abandoned or a delivery fails."""
         while True:
-            with suppress(queue.Empty):
-                return self._inbox(number).get(timeout=_POLL_SECONDS)
-            control.out_of_time()
-            _raise_any_failure(sending)
-
-    def _inbox(self, number: int) -> queue.SimpleQueue[tuple[int, Sequence[bytes]]]:
-        """Return the queue of the messages that have arrived for exchange `number`."""
-        return self._inboxes.setdefault(number, queue.SimpleQueue())
-
-
-class Undeliverable(Exception):
-    """A member cannot be reached. An OSError might have been the kernel function's own."""
+            with suppress(queue.Empty, queue.Full):
+                return operation(timeout=POLL_SECONDS)
+            self.control.out_of_time()
+            try:
+                for delivery in self._deliveries:
+                    if delivery.done():
+                        delivery.result()
+            except OSError as error:
+                raise WorkerLost(f"one worker cannot reach another: {error}") from error
 
 
-def _raise_any_failure(sending: Sequence[Future[Any]]) -> None:
-    for each in sending:
-        if each.done() and (error := each.exception()):
-            raise Undeliverable(f"one worker cannot reach another: {error}") from error
+def run_together(
+    runner: TaskRunner,
+    function: Callable[[Communicator, Any], Value],
+    inputs: Mapping[str, Any],
+    threads: Sequence[int],
+    control: Control,
+    record: Callable[[Any], None],
+) -> list[Value]:
+    """Call ``function(communicator, inputs[worker])`` on each of these workers. Return the results.
 
+    `record` gets each report. Raise `WorkerLost` if a worker leaves, or pauses before it starts.
+    """
+    names, limits, has_begun = [uuid.uuid4().hex for _ in inputs], for_tasks(control), False
 
-def _discard(number: int, sender: int, message: Sequence[bytes]) -> None:
-    pass
+    def run(rank: int, peers: Sequence[Any], argument: Any) -> Value:
+        communicator = Communicator(names[rank], rank, peers, threads, limits())
+        # Groups that held threads could block each other. Nor will Dask now retire this worker.
+        distributed.secede()
+        result = function(communicator, argument)
+        communicator.report(None)
+        return result
 
+    peers = [
+        runner.submit(Mailbox, name, actor=True, workers=[worker])
+        for name, worker in zip(names, inputs, strict=True)
+    ]
+    shared = runner.submit(partial, run)  # sent once, however many workers there are
+    tasks = {
+        worker: runner.submit(call, shared, rank, peers, inputs[worker], workers=[worker])
+        for rank, worker in enumerate(inputs)
+    }
 
-def packed(message: Any) -> bytes:
-    """Pickle a message, which may hold functions, and drop the zeros of mostly zero arrays."""
-    buffer = io.BytesIO()
-    _Packer(buffer, protocol=5).dump(message)
-    return buffer.getvalue()
+    def wait(start: Callable[[], Any]) -> Any:
+        """Return the result of the future from `start`, unless a task fails or cannot go on."""
+        future = start()
+        while True:
+            try:
+                return future.result(timeout=2 * POLL_SECONDS)
+            except queue.Empty:
+                future = start()
+            except TimeoutError:
+                pass
+            except OSError as error:
+                raise WorkerLost(str(error)) from error
+            roster = runner.roster()
+            for worker, task in tasks.items():
+                if task.status in ("error", "cancelled"):
+                    task.result()
+                elif worker not in roster.running and not (has_begun and worker in roster.paused):
+                    raise WorkerLost(f"{worker} has left or been paused")
 
-
-class _Packer(cloudpickle.Pickler):
-    """Leaves out the zeros of a matrix that is mostly zero, as one-hot features make it."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and value.ndim == 2 and value.dtype == np.float64:
-            nonzero = value != 0
-            if 2 * np.count_nonzero(nonzero) < value.size:
-                stored = value.ravel().take(np.flatnonzero(nonzero))
-                return _matrix, (value.shape, np.packbits(nonzero), stored)
-        return super().reducer_override(value)
-
-
-def _matrix(shape: tuple[int, int], bits: np.ndarray, stored: np.ndarray) -> np.ndarray:
-    """Rebuild a dense matrix from a bit mask of its non-zeros, and their values."""
-    values = np.zeros(shape[0] * shape[1])
-    values[np.flatnonzero(np.unpackbits(bits).view(bool))] = stored
-    return values.reshape(shape)
+    try:
+        mailbox = wait(lambda: peers[0])
+        while (report := wait(mailbox.next_report)) is not None:
+            has_begun = True  # and a task that is running goes on in a paused worker
+            record(report)
+        return [wait(partial(tasks.get, worker)) for worker in tasks]
+    except Exception as error:
+        if gone := tasks.keys() - runner.client.nthreads().keys():
+            raise WorkerLost(f"{', '.join(gone)} has left") from error
+        raise
+    finally:
+        runner.client.cancel([*tasks.values(), *peers])

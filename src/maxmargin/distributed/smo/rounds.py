@@ -10,29 +10,32 @@ and a line search combines their steps. This follows the scheme of Hsieh, Si and
 
 Under a wide kernel the subproblems undo some of each other's work. So in a joint round, one worker
 solves for the worst violators, wherever they lie. Either way every worker updates its own
-residuals. The kind of round that last gained more objective per second goes next.
+residuals. The kind of round that last gained more objective for its counted work goes next.
+
+Every worker runs this code, on the same numbers, so no one has to tell them what to do.
 """
 
 from __future__ import annotations
 
 import math
-import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from maxmargin.backends.policy import ONE_WORKING_SET
-from maxmargin.distributed.smo.backend import ClusterBackend
-from maxmargin.distributed.smo.shard import Proposal, RoundPlan
-from maxmargin.distributed.smo.subproblem import (
-    SAMPLE_PER_SUBPROBLEM,
-    RowPartition,
-    SubproblemLimits,
-)
-from maxmargin.optim.backend import WorkingSet
+from maxmargin._arrays import concatenated
+from maxmargin._types import Indices
+from maxmargin.backends.cpu.backend import CpuBackend, Residuals
+from maxmargin.backends.policy import ONE_WORKING_SET, Policy
+from maxmargin.distributed.smo.backend import ClusterBackend, Sources
+from maxmargin.distributed.smo.partition import regions
+from maxmargin.kernels.base import bind
 from maxmargin.optim.certificate import Status
 from maxmargin.optim.control import Control
-from maxmargin.solvers.smo.block_smo import StallWatch, largest_beta_of, scale_along_ray
+from maxmargin.optim.problem import HARD_KINDS, DualProblem
+from maxmargin.solvers.smo import block_smo
+from maxmargin.solvers.smo.block_smo import BlockSMO, StallWatch, largest_beta_of, scale_along_ray
 
 #: A subproblem's tolerance stays between these fractions of the current violation.
 _TOLERANCE_FRACTIONS = (0.01, 0.1)
@@ -52,159 +55,170 @@ _SLOW_JOINT_FACTOR = 3
 #: A joint round's working set is at least the support vectors divided by the number of workers, or
 #: by this if it is more.
 _LEAST_JOINT_DIVISOR = 8
+#: A worker may send this many variables to a joint round, however few it has.
+_FEWEST_CANDIDATES = 8
+#: The factor by which the idle kind of round has its rate of gain raised each round, so that one
+#: poor round does not bar it for good.
+_IDLE_RATE_GROWTH = 1.3
+#: The idle kind's rate counts as at least this fraction of the other's.
+_LEAST_RATE_FRACTION = 1e-3
+#: The rounds without progress after which the solver gives up.
+_PATIENCE = 30
+#: The SMO iterations allowed for each variable of a subproblem, before it reports back.
+_ITERATIONS_PER_VARIABLE = 100
 #: The full step is taken if the best length is at least this, since it leaves variables on their
 #: bounds.
 _FULL_STEP_LENGTH = 0.7
-#: The factor by which the idle kind of round has its gain per second raised each round, so that one
-#: poor round does not bar it for good.
-_IDLE_RATE_GROWTH = 1.3
-#: The idle kind's gain per second counts as at least this fraction of the other's.
-_LEAST_RATE_FRACTION = 1e-3
-#: When the violation is this many times the goal, a sample tells whether the float32 residuals have
-#: drifted.
-_DRIFT_CHECK_FACTOR = 50
-#: The rounds without progress after which the solver gives up.
-_PATIENCE = 30
+#: What an SMO iteration costs, in the multiply-adds of a kernel.
+_WORK_PER_ITERATION = 1e5
+#: What a round's messages cost, in the same unit.
+_WORK_PER_ROUND = 1e9
 
 
 class ClusterSMO:
-    """Implements `solvers.smo.block_smo.Method` by parallel and joint rounds on a cluster."""
+    """Implements `solvers.smo.block_smo.Optimizer` by parallel and joint rounds on a cluster."""
 
-    def __init__(self, control: Control, shrinking: bool, iterations: int = 0) -> None:
-        self.control, self._shrinking, self.iterations = control, shrinking, iterations
+    def __init__(self, control: Control, iterations: int) -> None:
+        self.control, self.iterations = control, iterations
         self.limit: Status | None = None
         self._gain, self._joint_size = 0.0, float(ONE_WORKING_SET)
-        self._is_checked = False
         self._random = np.random.default_rng(0)
 
     def run(self, backend: ClusterBackend, goal: float) -> bool:
         """Lower the violation to `goal`, and return whether that was reached."""
-        self._reset_estimates()
-        if backend.is_whole and not (backend.precise or self._is_checked):
-            # The first, long steps leave float32 errors that would undo the last, short ones.
-            self._is_checked = True
-            if not self._run(backend, _DRIFT_CHECK_FACTOR * goal, _GOAL_FRACTION * goal):
-                return False
-            if backend.drift() > goal:
-                backend.verify()
-        return self._run(backend, goal, _GOAL_FRACTION * goal)
-
-    def _reset_estimates(self) -> None:
-        """Reset the tolerance and the rates, once residuals have changed outside of a round."""
-        self._tolerance = math.inf
-        #: The last gain per second of a parallel round, and of a joint one.
+        self._floor, self._tolerance = _GOAL_FRACTION * goal, math.inf
+        #: The last gain for its work of a parallel round, and of a joint one.
         self._rates = [math.inf, math.inf]
+        return self._run(backend, goal)
 
-    def _run(self, backend: ClusterBackend, goal: float, least_tolerance: float) -> bool:
+    def _run(self, backend: ClusterBackend, goal: float) -> bool:
         """Take rounds, shrinking by recursion, until the violation is at most `goal`.
 
-        Return False on a limit or a stall. No subproblem's tolerance is below `least_tolerance`.
+        Return False on a limit or a stall.
         """
         watch, largest_beta = StallWatch(_PATIENCE, backend.precise), largest_beta_of(backend)
+        shard, communicator = backend.shard, backend.shard.communicator
         while True:
             working_set = backend.select_working_set()
             self.control.report(self.iterations, violation := working_set.violation, backend)
             if violation <= goal:
                 return True
-            self.limit = self.control.limit_reached(self.iterations)
+            active = backend.active_set(working_set)
+            counts = communicator.gather((len(active), np.count_nonzero(backend.coefficients())))
+            n_active, n_support = map(sum, zip(*counts, strict=True))
+            if communicator.is_late or self.iterations >= self.control.max_iter:
+                self.limit = "time_limit" if communicator.is_late else "iteration_limit"
             if self.limit or watch.has_stalled(violation, self._gain):
                 return False
-            n_active = backend.count_active(working_set)
-            if self._shrinking and backend.size > max(2 * n_active, ONE_WORKING_SET):
-                part = backend.shrink(working_set)
-                reached = self._run(
-                    part, max(goal, _SHRUNKEN_FRACTION * violation), least_tolerance
-                )
+            if shard.settings.shrinking and backend.total_size > max(2 * n_active, ONE_WORKING_SET):
+                part = backend.shrunk(active, n_active)
+                reached = self._run(part, max(goal, _SHRUNKEN_FRACTION * violation))
                 backend.unshrink(part)
-                self._reset_estimates()
+                self._tolerance, self._rates = math.inf, [math.inf, math.inf]
                 if not reached:
                     return False
                 continue
-            is_joint = self._is_joint_due(backend, n_active)
-            tolerance = self._tolerance * (1.0 if is_joint else _TIGHTENING)
-            self._tolerance = float(
-                np.clip(tolerance, *np.multiply(_TOLERANCE_FRACTIONS, violation))
-            )
-            limits = SubproblemLimits(
-                violation=max(least_tolerance, self._tolerance),
-                steps=self.control.max_iter - self.iterations,
-                seconds=self.control.deadline - time.monotonic(),
-                largest_beta=largest_beta,
-                shrinking=self._shrinking,
-                policy=replace(backend.policy, float32_allowed=not backend.precise),
-            )
-            plan = (self._plan_joint if is_joint else self._plan_parallel)(
-                backend, working_set, n_active, limits
-            )
-            moved = self._round(backend, plan, is_joint)
-            if is_joint and not moved:
-                return False
-            if is_joint:
-                self._grow(moved, watch.is_slow)
+            is_small = min(n_active, self.control.max_iter - self.iterations) <= ONE_WORKING_SET
+            if is_small or communicator.size == 1 or self._rates[1] > self._rates[0]:
+                chosen = self._joint_set(backend, active, n_active, n_support)
+                if not (moved := self._round(backend, violation, chosen, None)):
+                    return False
+                wanted = _JOINT_GROWTH * (self._joint_size if watch.is_slow else moved)
+                largest = _LARGEST_JOINT * (_SLOW_JOINT_FACTOR if watch.is_slow else 1)
+                self._joint_size = max(self._joint_size, min(wanted, largest))
+            else:
+                self._tolerance *= _TIGHTENING
+                X = shard.rows.X[backend.problem.rows[active]]
+                solvers = regions(X, n_active, shard.settings.kernel, communicator, self._random)
+                self._round(backend, violation, active, solvers)
             if largest_beta < math.inf and not scale_along_ray(backend, largest_beta):
                 return False
 
-    def _is_joint_due(self, backend: ClusterBackend, n_active: int) -> bool:
-        """Tell whether the next round is joint: if it is small, has one worker, or gains faster."""
-        is_small = min(n_active, self.control.max_iter - self.iterations) <= ONE_WORKING_SET
-        return bool(is_small or len(backend.threads) == 1 or self._rates[1] > self._rates[0])
-
-    def _plan_parallel(
-        self, backend: ClusterBackend, working_set: WorkingSet, count: int, limits: SubproblemLimits
-    ) -> RoundPlan:
-        """Partition the `count` active variables among the workers, and divide the step limit.
-
-        The partition is drawn up from a sample.
-        """
-        n_subproblems = len(backend.threads)
-        sample = backend.sketch_active(working_set, SAMPLE_PER_SUBPROBLEM * n_subproblems / count)
-        partition = RowPartition.of(sample, backend.threads, self._random)
-        return RoundPlan(
-            working_set,
-            1.0,
-            partition,
-            limits._replace(steps=np.ceil(limits.steps / n_subproblems)),
-        )
-
-    def _plan_joint(
-        self, backend: ClusterBackend, working_set: WorkingSet, count: int, limits: SubproblemLimits
-    ) -> RoundPlan:
-        """Plan a round in which the worker with the most threads solves for the worst violators."""
-        n_subproblems = len(backend.threads)
-        least_size = min(count, len(backend.coefficients().names)) / max(
-            n_subproblems, _LEAST_JOINT_DIVISOR
-        )
+    def _joint_set(self, backend: ClusterBackend, active: Indices, count: int, support: int) -> Any:
+        """Return this worker's part of a joint round: the worst of `count` active variables."""
+        workers = backend.shard.communicator.size
+        least_size = min(count, support) / max(workers, _LEAST_JOINT_DIVISOR)
         size = max(self._joint_size, min(least_size, _LARGEST_JOINT))
-        fraction = 1.0 if count <= 2 * size or n_subproblems == 1 else size / count
-        return RoundPlan(working_set, fraction, int(np.argmax(backend.threads)), limits)
+        own = max(math.ceil(size / count * len(active)), _FEWEST_CANDIDATES)
+        takes_all = count <= 2 * size or workers == 1 or own >= len(active)
+        return active if takes_all else backend.worst_violators(own)
 
-    def _round(self, backend: ClusterBackend, plan: RoundPlan, is_joint: bool) -> int:
-        """Run a planned round, record its gain per second, and return how many variables moved."""
-        started, rates = time.perf_counter(), self._rates
-        proposal = backend.propose(plan)
-        length = 1.0 if is_joint else _best_length(proposal, len(backend.threads))
-        backend.advance(proposal, length)
-        gain = max(length * (proposal.slope - length * proposal.curvature / 2), 0.0)
-        self.iterations, self._gain = self.iterations + proposal.steps, self._gain + gain
-        rates[is_joint] = rate = gain / (time.perf_counter() - started)
-        rates[not is_joint] = max(
-            _IDLE_RATE_GROWTH * rates[not is_joint], _LEAST_RATE_FRACTION * rate, 1e-300
-        )
-        return proposal.moved
+    def _round(self, backend: ClusterBackend, violation: float, chosen: Any, solvers: Any) -> int:
+        """Send each `chosen` variable to its solver, take the step, and return how many moved.
 
-    def _grow(self, moved: int, is_slow: bool) -> None:
-        """Enlarge the working set of later joint rounds, after one that moved so many variables."""
-        wanted = _JOINT_GROWTH * (self._joint_size if is_slow else moved)
-        largest = _LARGEST_JOINT * (_SLOW_JOINT_FACTOR if is_slow else 1)
-        self._joint_size = max(self._joint_size, min(wanted, largest))
+        In a joint round `solvers` is None, and the worker with the most threads gets them all.
+        """
+        shard, problem, counted = backend.shard, backend.problem, backend.profile.kernel_values
+        communicator, is_joint = shard.communicator, solvers is None
+        solvers = np.full(len(chosen), np.argmax(communicator.threads)) if is_joint else solvers
+        groups = [chosen[solvers == rank] for rank in range(communicator.size)]
+        columns = np.array([backend.residual, problem.lower, problem.upper, backend.beta])
+        leaving = [(shard.rows.X[problem.rows[group]], columns[:, group]) for group in groups]
+        least, most = (fraction * violation for fraction in _TOLERANCE_FRACTIONS)
+        self._tolerance = min(max(self._tolerance, least), most)
+        left = np.ceil((self.control.max_iter - self.iterations) / (1 if is_joint else len(groups)))
+        limits = Control(max(self._tolerance, self._floor), left)
+        own = _solve(backend, communicator.exchange(leaving), limits)
+        changes, betas, iterations = zip(*communicator.gather(own), strict=True)
+        beta, effect = backend.beta.copy(), np.zeros(backend.size)
+        beta[np.concatenate(groups)] = np.concatenate([each[communicator.rank] for each in betas])
+        backend.subtract(effect, changes)
+
+        # A step of length t gains at least t × slope − t² × curvature / 2, as |β| is convex.
+        old, new = backend.beta[moved := np.flatnonzero(beta != backend.beta)], beta[moved]
+        rises = backend.residual[moved] * (new - old) - backend.epsilon * (abs(new) - abs(old))
+        sums = rises.sum(), (effect[moved] * (old - new)).sum(), np.abs([new, old]).max(0).sum()
+        work = (backend.profile.kernel_values - counted) * shard.bound.cost
+        work = work / communicator.own_threads + _WORK_PER_ITERATION * own[2] + _WORK_PER_ROUND
+        *terms, works = zip(*communicator.gather((*sums, len(moved), work)), strict=True)
+        slope, curvature, mass, count = map(sum, terms)
+        length = _best_length(slope, curvature, sum(each > 0 for each in iterations))
+        backend.advance(beta, effect, length, mass)
+
+        gain = max(length * (slope - length * curvature / 2), 0.0)
+        self.iterations, self._gain = self.iterations + sum(iterations), self._gain + gain
+        rate, idle = gain / max(works), _IDLE_RATE_GROWTH * self._rates[not is_joint]
+        self._rates[is_joint] = rate
+        self._rates[not is_joint] = max(idle, _LEAST_RATE_FRACTION * rate, 1e-300)
+        return int(count)
 
 
-def _best_length(proposal: Proposal, n_subproblems: int) -> float:
-    """Return the step length for the sum of the subproblems' steps, by an exact line search.
+def _best_length(slope: float, curvature: float, n_steps: int) -> float:
+    """Return the length for the sum of the subproblems' steps, by an exact line search.
 
     Each step gains by itself, so by concavity their mean does. Only rounding could ask for a length
-    below 1 / `n_subproblems`.
+    below 1 / `n_steps`.
     """
-    if not 0 < proposal.slope < _FULL_STEP_LENGTH * proposal.curvature:
+    if not 0 < slope < _FULL_STEP_LENGTH * curvature:
         return 1.0
-    return max(proposal.slope / proposal.curvature, 1 / n_subproblems)
+    return max(slope / curvature, 1 / max(n_steps, 1))
+
+
+def _solve(whole: ClusterBackend, candidates: Sequence[Any], limits: Control) -> tuple[Any, ...]:
+    """Run SMO on all workers' candidates, with the other variables fixed and Σβ kept as it was.
+
+    Return the changes as `Sources`, the new β of each worker's candidates, and the iterations.
+    """
+    (rows, columns), shard = zip(*candidates, strict=True), whole.shard
+    X, (residual, lower, upper, start) = concatenated(rows), np.hstack(columns)
+    if not (size := len(start)):
+        return Sources(X, start), [start] * len(candidates), 0
+    # A hard margin's β may be scaled only as a whole, so a subproblem is an ordinary box.
+    kind = "soft" if whole.kind in HARD_KINDS else whole.kind
+    problem = DualProblem(np.arange(size), residual, lower, upper, start, whole.epsilon, kind)
+    known = Residuals(residual, np.zeros(size))  # it only proposes, so errors are harmless
+    enough = max(block_smo.SMO_WORK_PER_CALL // (size + 64), _ITERATIONS_PER_VARIABLE * size)
+    control = replace(shard.communicator.control, tol=0.0, max_iter=min(limits.max_iter, enough))
+    bound = bind(shard.settings.kernel, X, threads := shard.communicator.own_threads)
+    policy = Policy(shard.settings.cache_bytes, shard.settings.thresholds, not whole.precise)
+    backend = CpuBackend.load(problem, bound, policy, control, threads, known)
+    smo = BlockSMO(control, shard.settings.shrinking, largest_beta_of(whole))
+    smo.run(backend, limits.tol)
+    whole.profile.kernel_values += backend.profile.kernel_values
+
+    beta = backend.coefficients()
+    # Neighbors stay together, so that tiles of them can be skipped.
+    order = problem.rows if backend.positions is None else backend.positions
+    moved = order[beta[order] != start[order]]
+    edges = np.cumsum([each.shape[0] for each in rows[:-1]], dtype=np.intp)
+    return Sources(X[moved], beta[moved] - start[moved]), np.split(beta, edges), smo.iterations

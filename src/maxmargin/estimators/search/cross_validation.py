@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -304,7 +303,7 @@ def _run_on_cluster(client: Any, jobs: Sequence[Job], control: Control, record: 
 
     work = partial(_on_worker, jobs, time.time() + (control.deadline - time.monotonic()))
     with runner_on(client, control.deadline) as runner, suppress(TimeIsUp):
-        runner.map_on_copies(operator.call, work, range(len(jobs)), record_all)
+        runner.map_broadcast(work, range(len(jobs)), record_all)
 
 
 def _on_worker(
