@@ -3,7 +3,8 @@
 // It maximizes gradientᵀd − ½ dᵀ(K + ridge + jitter)d with each group's sum fixed. As in an
 // active-set method, a variable that reaches a bound is pinned there and the step goes on with the
 // rest. Where K is singular the tiny jitter makes the step long, so it follows the flat direction
-// to a bound, as the simplex method would.
+// to a bound, as the simplex method would. Where K is slightly indefinite, as values that were
+// rounded to float32 leave it, the jitter grows until the matrix has a factor.
 #pragma once
 
 #include "engine/smo/pinning.hpp"
@@ -18,13 +19,15 @@ class NewtonStep {
   Vector beta;
   // The cost of pinning variables, in multiply-adds of a `StripTile`.
   double pin_work = 0;
+  // The relative jitter that it took to factor the matrix, or zero if the least did.
+  double needed_jitter = 0;
 
   // `rows` and `columns` are the free variables' rows and columns of K, and `gradient` is the
-  // objective's gradient in them.
+  // objective's gradient in them. `earlier_jitter` is what the last step needed.
   template <class T>
   NewtonStep(const Variables& variables, std::span<const Index> free,
              std::span<const T* const> rows, std::span<const Index> columns, Vector gradient,
-             int threads)
+             double earlier_jitter, int threads)
       : v_(variables),
         free_(free),
         columns_(columns),
@@ -39,13 +42,18 @@ class NewtonStep {
       stiffness = max(stiffness, (ceiling_[a] - floor_[a]) * rows[a][columns[a]]);
       moving_[v_.group(free[a])][a] = 1;
     }
-    double jitter = std::numeric_limits<T>::epsilon() * (2 + std::sqrt(size_));
-    const bool batched = size_ >= kLeastBatched && (jitter >= kBatchedJitter ||
-                                                    stiffness * kBatchedJitter < kHarmlessGradient);
-    if (batched) jitter = max(jitter, kBatchedJitter);
-    if (!factorize(rows, jitter, threads) && !factorize(rows, 100 * jitter, threads)) return;
+    const bool is_large = size_ >= kLeastBatched;
+    double least = std::numeric_limits<T>::epsilon() * (2 + std::sqrt(size_));
+    if (is_large && stiffness * kBatchedJitter < kHarmlessGradient)
+      least = max(least, kBatchedJitter);
+    double jitter = max(least, earlier_jitter / kJitterGrowth);
+    bool is_factored;
+    while (!(is_factored = factorize(rows, jitter, threads)) && jitter < kMostJitter)
+      jitter *= kJitterGrowth;
+    if (jitter > least) needed_jitter = jitter;
+    if (!is_factored) return;
     project(gradient);
-    if (batched)
+    if (is_large && jitter >= kBatchedJitter)
       follow(BatchedPins(factor_, std::move(gradient), threads));
     else
       follow(OrthogonalPins(factor_, std::move(gradient)));
@@ -72,6 +80,10 @@ class NewtonStep {
   static constexpr double kBatchedJitter = 1e-10;
   // The largest gradient that this jitter may leave behind, after a step across the whole box.
   static constexpr double kHarmlessGradient = 1e-3;
+  // The factor by which the jitter grows after a failure, and falls from one step to the next.
+  static constexpr double kJitterGrowth = 10;
+  // With more jitter than this, a step gains no more than SMO would.
+  static constexpr double kMostJitter = 1e-2;
   // The limit on the work of pinning in one step, since Ctrl-C is not seen during a step.
   static constexpr double kMostPinWork = 1e10;
   // The relative change of a group's sum that counts as rounding.

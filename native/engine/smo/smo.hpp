@@ -78,6 +78,8 @@ struct NewtonSchedule {
   double time_ratio = kMinTimeRatio;
   // In the last Newton step, the work of pinning variables divided by that of the factorization.
   double pinning_ratio = 1;
+  // The last Newton step's `needed_jitter`.
+  double jitter = 0;
 
   // Gives Newton steps more time if the last one gained faster than SMO, and less otherwise.
   void learn(bool newton_was_faster) {
@@ -332,8 +334,10 @@ class SmoSolver {
       rows.push_back(gram_.row(column(i)));
       gradient.push_back(double(residual_[column(i)]) + up_offsets_[v_.group(i)][column(i)]);
     }
-    const NewtonStep step(v_, free, std::span<const T* const>(rows), columns, gradient, threads);
+    const NewtonStep step(v_, free, std::span<const T* const>(rows), columns, gradient,
+                          schedule_.jitter, threads);
     const double m = free.size();
+    schedule_.jitter = step.needed_jitter;
     schedule_.pinning_ratio = step.pin_work / (m * m * m / 6);
     ++steps;
 

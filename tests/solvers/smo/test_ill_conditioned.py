@@ -48,6 +48,18 @@ def test_reaches_the_optimum(case, name, n):
     assert oracle.kkt_violation(name, params, K, y, np.ones(n), beta) <= 1.05e-3
 
 
+@pytest.mark.parametrize("name", ["SVC", "SVR"])
+@pytest.mark.parametrize("rounded", [np.float32, np.float16, lambda K: K.round(4)])
+def test_a_matrix_that_rounding_has_made_indefinite(name, rounded):
+    X, y = task(name, n=500)
+    K = rounded(X @ X.T).astype(float)
+    assert np.linalg.eigvalsh(K)[0] < -1e-7
+    params = {"kernel": "precomputed", "C": 1e4}
+    model = getattr(maxmargin, name)(**params, max_iter=100_000).fit(K, y)
+    beta = oracle.signed_coefficients(model, len(y))
+    assert oracle.kkt_violation(name, params, K, y, np.ones(len(y)), beta) <= 1.05e-3
+
+
 def test_unscaled_breast_cancer():
     X, y = load_breast_cancer(return_X_y=True)
     model = SVC(kernel="linear").fit(X, y)

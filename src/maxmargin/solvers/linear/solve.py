@@ -281,7 +281,7 @@ def _nonsmooth_steps(
     is slow or stalls, the interior-point method starts afresh, and is indifferent to the scale of
     the data. The augmented Lagrangian then polishes its result.
     """
-    at_kink = min(np.count_nonzero(is_free(loss, beta)), design.n_features)
+    at_kink = min(int(np.count_nonzero(is_free(loss, beta))), design.n_features)
     steps = 1 if at_kink > _MANY_AT_KINK * design.n_rows else _MAX_PROXIMAL_STEPS
     for best in islice(PrimalNewton(design, loss, w, control).proximal_steps(beta), steps):
         yield best
