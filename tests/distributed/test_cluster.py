@@ -245,6 +245,25 @@ def test_a_shortened_step_keeps_the_fit_exact(model, client, request):
     assert certify(spread, X, y).status == "optimal"
 
 
+def vote_early_and_find_drift():
+    patch("maxmargin.distributed.smo.rounds._FIRST_VOTE", 1e7).start()
+    patch("maxmargin.distributed.smo.backend.ClusterBackend.drift", lambda self: 1.0).start()
+
+
+@pytest.mark.parametrize("model", [SVC(C=10), SVR()], ids=repr)
+def test_rounds_that_a_vote_cuts_short_are_exact_and_repeatable(model, client, request):
+    X, labels, target = sorted_by_class(6000)
+    y = labels if is_classifier(model) else target
+    uncut = clone(model).fit(in_chunks(X), y)
+    client.run(vote_early_and_find_drift)
+    request.addfinalizer(partial(client.run, restore_steps))
+    cut, again = (clone(model).fit(in_chunks(X), y) for _ in range(2))
+    assert cut.n_iter_ != uncut.n_iter_
+    assert_same_optimum(cut, uncut)
+    assert certify(cut, X, y).status == "optimal"
+    np.testing.assert_array_equal(cut.dual_coef_, again.dual_coef_)
+
+
 @pytest.mark.parametrize("bin_bytes", [0, 12_000, 2**27], ids=["spread", "bins", "one bin"])
 @pytest.mark.parametrize("model", [SVC(tol=1e-6), NuSVC(nu=0.6, kernel="linear")], ids=repr)
 def test_class_pairs_wherever_they_are_solved(model, bin_bytes, monkeypatch, tmp_path, at_round):

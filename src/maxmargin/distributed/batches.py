@@ -15,10 +15,11 @@ from maxmargin.distributed.rows import Rows, SpreadRows
 from maxmargin.distributed.task_runner import for_tasks
 from maxmargin.formulations.base import Formulation
 from maxmargin.formulations.data import DataSummary
-from maxmargin.optim.control import Control, Observer, Round
+from maxmargin.optim.control import Control
 from maxmargin.optim.paths import Plan
-from maxmargin.optim.problem import DualProblem, ProblemBatch, SparseBeta, variable_names
+from maxmargin.optim.problem import SparseBeta
 from maxmargin.optim.solution import Solution
+from maxmargin.runtime.checkpoint import BetaRecorder
 from maxmargin.runtime.settings import Settings
 from maxmargin.solvers.smo.starts import SavedStart
 from maxmargin.solvers.smo.trainer import Trainer
@@ -97,7 +98,7 @@ def _solve(job: Assignment, limits: Callable[[], Control], bins: Sequence[Rows])
         rows = rows.take(np.flatnonzero(np.isin(rows.y, needed)))
     task = rows.task(job.formulation, job.summary)
     trainer = Trainer.on_rows(task, rows.X, job.settings, control, job.origin)
-    calibrator, recorder = Calibrator.for_task(task, control), _BetaRecorder(rows.numbers)
+    calibrator, recorder = Calibrator.for_task(task, control), BetaRecorder(rows.numbers)
     solution = trainer.solve_all(
         task,
         choose_plan(job.formulation, workload_of(task, trainer, job.outputs), job.settings),
@@ -108,22 +109,4 @@ def _solve(job: Assignment, limits: Callable[[], Control], bins: Sequence[Rows])
     )
     solution = replace(solution, rows=rows.numbers[solution.rows])
     sigmoids = calibrator.sigmoids[:, job.outputs] if calibrator else None
-    return SolvedOutputs(job.outputs, solution, sigmoids, recorder.betas)
-
-
-class _BetaRecorder(Observer):
-    """Keeps each output's latest β, with its rows numbered as in the whole data set."""
-
-    def __init__(self, numbers: Indices) -> None:
-        self._numbers = numbers
-        self.betas: dict[int, SparseBeta] = {}
-
-    def after_round(self, output: int, problem: DualProblem, state: Round) -> None:
-        self._keep(output, problem, state.backend.coefficients())
-
-    def after_batch(self, outputs: Indices, batch: ProblemBatch) -> None:
-        for output, problem in zip(outputs.tolist(), batch.problems(), strict=True):
-            self._keep(output, problem, problem.start)
-
-    def _keep(self, output: int, problem: DualProblem, beta: Floats) -> None:
-        self.betas[output] = SparseBeta.of(variable_names(problem, self._numbers), beta)
+    return SolvedOutputs(job.outputs, solution, sigmoids, recorder.saved)

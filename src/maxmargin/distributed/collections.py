@@ -11,6 +11,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -125,12 +126,8 @@ def map_lazily(function: Callable[[Any], np.ndarray], X: Any, empty: np.ndarray)
 
     results = _applied(function, row_partitions(X), empty)
     lengths = X.chunks[0] if isinstance(X, da.Array) else [math.nan] * len(results)
-    return da.concatenate(
-        [
-            da.from_delayed(result, shape=(length, *empty.shape[1:]), meta=empty)
-            for result, length in zip(results, lengths, strict=True)
-        ]
-    )
+    shapes = [(length, *empty.shape[1:]) for length in lengths]
+    return da.concatenate(list(map(partial(da.from_delayed, meta=empty), results, shapes)))
 
 
 def _applied(function: Callable[[Any], Any], parts: Sequence[Any], empty: np.ndarray) -> list[Any]:

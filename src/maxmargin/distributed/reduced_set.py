@@ -172,9 +172,7 @@ def _run_step(step: Any, arguments: Any, X: Any, state: Any, centers: Centers) -
         control.out_of_time()
         with nullcontext() if centers.program.is_native else _USER_KERNEL_LOCK:
             taken.append(step(replace(shard, X=X), centers, *arguments))
-    return PartitionState(
-        [_without_X(each) for each, _ in taken], _sum([each for _, each in taken])
-    )
+    return PartitionState([_without_X(shard) for shard, _ in taken], _sum([r for _, r in taken]))
 
 
 def _sum(reports: Sequence[Any]) -> Any:

@@ -25,7 +25,7 @@ import scipy.sparse as sp
 
 from maxmargin._arrays import Streamed, in_parts
 from maxmargin._atomic import atomic_write
-from maxmargin._types import Data, Indices
+from maxmargin._types import Data, Floats, Indices
 from maxmargin.formulations.base import Formulation, Task
 from maxmargin.formulations.data import Dataset
 from maxmargin.kernels import FromFunction
@@ -148,7 +148,36 @@ def _by_each_protocol(describe: Callable[[], str]) -> Iterator[str]:
         yield description
 
 
-class Checkpoint(Observer):
+class BetaRecorder(Observer):
+    """An observer that keeps each problem's latest β in memory."""
+
+    def __init__(self, numbers: Indices | None = None) -> None:
+        """For a part of the data, `numbers` has the number of each row in the whole."""
+        self._numbers = numbers
+        self.saved: dict[int, SparseBeta] = {}
+
+    def after_round(self, output: int, problem: DualProblem, state: Round) -> None:
+        self.follow(output, lambda: self._sparse(problem, state.backend.coefficients()))
+
+    def after_batch(self, outputs: Indices, batch: ProblemBatch) -> None:
+        betas = {
+            output: self._sparse(problem, problem.start)
+            for output, problem in zip(outputs.tolist(), batch.problems(), strict=True)
+            if np.isfinite(problem.start).all()  # an overflow would make the file unreadable
+        }
+        self.keep(betas)
+
+    def _sparse(self, problem: DualProblem, beta: Floats) -> SparseBeta:
+        return SparseBeta.of(variable_names(problem, self._numbers), beta)
+
+    def follow(self, output: int, read: Callable[[], SparseBeta]) -> None:
+        self.keep({output: read()})
+
+    def keep(self, betas: Mapping[int, SparseBeta]) -> None:
+        self.saved.update(betas)
+
+
+class Checkpoint(BetaRecorder):
     """An observer that writes each problem's β to a file at intervals. It first reads the file."""
 
     def __init__(
@@ -158,6 +187,7 @@ class Checkpoint(Observer):
         data: str,
         again: Sequence[Callable[[], str]] = (),
     ) -> None:
+        super().__init__()
         self._path = os.path.abspath(settings.checkpoint)
         if os.path.isdir(self._path):
             raise IsADirectoryError(f"checkpoint is the folder {self._path}. Give a file's path.")
@@ -167,29 +197,12 @@ class Checkpoint(Observer):
         if formulation.loss_smoothing:
             parameters["smoothing"] = _stable_text(formulation.loss_smoothing)
         self._header = {"estimator": settings.title, **parameters, "data": data}
-        #: Each problem's β, as of the last reading.
-        self.saved = (
-            self._read(again, lambda: _stable_text(settings.kernel))
-            if os.path.exists(self._path)
-            else {}
-        )
+        if os.path.exists(self._path):
+            self.saved = self._read(again, lambda: _stable_text(settings.kernel))
         #: For each thread, the problem that it is solving, and how to read its β.
         self._live: dict[int, tuple[int, Callable[[], SparseBeta]]] = {}
         self._lock = threading.RLock()
         self._due = 0.0
-
-    def after_round(self, output: int, problem: DualProblem, state: Round) -> None:
-        self.follow(
-            output, lambda: SparseBeta.of(variable_names(problem), state.backend.coefficients())
-        )
-
-    def after_batch(self, outputs: Indices, batch: ProblemBatch) -> None:
-        betas = {
-            output: SparseBeta.of(variable_names(problem), problem.start)
-            for output, problem in zip(outputs.tolist(), batch.problems(), strict=True)
-            if np.isfinite(problem.start).all()  # an overflow would make the file unreadable
-        }
-        self.keep(betas)
 
     def follow(self, output: int, read: Callable[[], SparseBeta]) -> None:
         """Record how to read the β that this thread works on, and write the file if it is due."""

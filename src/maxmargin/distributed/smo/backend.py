@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from maxmargin._arrays import concatenated
+from maxmargin._arrays import concatenated, sample_of
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.backends.cpu.backend import CpuBackend
 from maxmargin.backends.cpu.products import CpuContext, Updater
@@ -27,6 +27,8 @@ from maxmargin.tiles.rounding import FLOAT64
 
 #: No kernel cache, since it would hold only the values among one worker's own rows.
 _POLICY = Policy(0.0, Thresholds(one_working_set=0))
+#: The support vectors on each worker from which the residuals' drift is judged.
+_DRIFT_SAMPLE = 64
 _NONE: Indices = np.empty(0, dtype=np.int64)
 
 
@@ -168,6 +170,12 @@ class ClusterBackend(CpuBackend):
 
     # The certificate
 
+    def drift(self) -> float:
+        """Return the largest error in the residuals of a sample of the support vectors."""
+        sample, exact = sample_of(self.beta.nonzero()[0], _DRIFT_SAMPLE), self.problem.target.copy()
+        self.subtract(exact, self._all_changes(), sample, precise=True)
+        return float(max(self._gather(np.abs(exact - self.residual)[sample].max(initial=0.0))))
+
     def verify(self, *, everything: bool = False) -> None:
         # If time is up, the bounds on the errors still make the certificate a true one.
         if not self.shard.communicator.is_late:
@@ -214,8 +222,6 @@ class ClusterBackend(CpuBackend):
 
 def joined(problems: Sequence[DualProblem]) -> DualProblem:
     """Concatenate the variables of the workers' problems."""
-    arrays: dict[str, Any] = {
-        name: np.concatenate([getattr(problem, name) for problem in problems])
-        for name in ("rows", "target", "lower", "upper", "start")
-    }
+    names = "rows", "target", "lower", "upper", "start"
+    arrays: Any = {name: np.concatenate([getattr(p, name) for p in problems]) for name in names}
     return replace(problems[0], **arrays)

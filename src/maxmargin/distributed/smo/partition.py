@@ -33,8 +33,7 @@ _SAMPLE_PER_WORKER = 256
 _KMEANS_ITERATIONS = 4
 #: Wider rows are folded into this many columns, which keeps their distances about right.
 _SKETCH_WIDTH = 64
-#: The rows assigned to cells at a time: few enough that their distances stay in the cache, and need
-#: no fresh pages.
+#: The rows assigned to cells at a time: few enough that their distances stay in the cache.
 _ROWS_AT_ONCE = 192
 
 
@@ -71,7 +70,7 @@ def regions(
         counts = np.bincount(cells)
         centers = sp.csr_array((1 / counts[cells], (cells, np.arange(len(cells))))) @ sample
     ranks = _bisected(centers, np.bincount(cells, near + near.mean()), threads, random)
-    return ranks[_nearest(_sketch(X), centers, communicator.own_threads, origin)]
+    return ranks[_nearest(_sketch(X) - origin, centers, communicator.own_threads)]
 
 
 def _sketch(X: Data) -> Floats:
@@ -99,15 +98,12 @@ def _bisected(centers: Floats, work: np.ndarray, threads: Sequence[int], random:
     return ranks
 
 
-def _nearest(
-    points: Floats, centers: Floats, threads: int, origin: Floats | float = 0.0
-) -> Indices:
-    """Return the nearest center for each point, after subtracting `origin` from the points."""
+def _nearest(points: Floats, centers: Floats, threads: int) -> Indices:
+    """Return the nearest center for each point."""
     halves = np.square(centers).sum(axis=1) / 2
 
     def nearest(start: int) -> Indices:
-        some = points[start : start + _ROWS_AT_ONCE] - origin
-        return np.asarray((some @ centers.T - halves).argmax(axis=1))
+        return np.argmax(points[start : start + _ROWS_AT_ONCE] @ centers.T - halves, axis=1)
 
     with _blas.one_thread(numpy_only=True):
         starts = range(0, len(points) or 1, _ROWS_AT_ONCE)

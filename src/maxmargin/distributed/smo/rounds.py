@@ -18,7 +18,6 @@ Every worker runs this code, on the same numbers, so no one has to tell them wha
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,11 +27,12 @@ from maxmargin._arrays import concatenated
 from maxmargin._types import Indices
 from maxmargin.backends.cpu.backend import CpuBackend, Residuals
 from maxmargin.backends.policy import ONE_WORKING_SET, Policy
-from maxmargin.distributed.smo.backend import ClusterBackend, Sources
+from maxmargin.distributed.smo.backend import ClusterBackend, Shard, Sources
+from maxmargin.distributed.smo.communicator import Communicator
 from maxmargin.distributed.smo.partition import regions
 from maxmargin.kernels.base import bind
 from maxmargin.optim.certificate import Status
-from maxmargin.optim.control import Control
+from maxmargin.optim.control import Control, Round
 from maxmargin.optim.problem import HARD_KINDS, DualProblem
 from maxmargin.solvers.smo import block_smo
 from maxmargin.solvers.smo.block_smo import BlockSMO, StallWatch, largest_beta_of, scale_along_ray
@@ -73,6 +73,10 @@ _FULL_STEP_LENGTH = 0.7
 _WORK_PER_ITERATION = 1e5
 #: What a round's messages cost, in the same unit.
 _WORK_PER_ROUND = 1e9
+#: A parallel round's workers vote on ending it after this much work, and then as it grows so.
+_FIRST_VOTE, _VOTE_GROWTH = 4 * _WORK_PER_ROUND, 1.1
+#: When the violation is this many times the goal, the float32 residuals are checked for drift.
+_DRIFT_CHECK_FACTOR = 50
 
 
 class ClusterSMO:
@@ -86,9 +90,13 @@ class ClusterSMO:
 
     def run(self, backend: ClusterBackend, goal: float) -> bool:
         """Lower the violation to `goal`, and return whether that was reached."""
-        self._floor, self._tolerance = _GOAL_FRACTION * goal, math.inf
-        #: The last gain for its work of a parallel round, and of a joint one.
-        self._rates = [math.inf, math.inf]
+        self._floor = _GOAL_FRACTION * goal
+        # The first, long steps leave errors that would undo the last, short ones.
+        if self._gain == 0 and not backend.precise:
+            if not self._run(backend, _DRIFT_CHECK_FACTOR * goal):
+                return False
+            if backend.drift() > goal:
+                backend.verify()
         return self._run(backend, goal)
 
     def _run(self, backend: ClusterBackend, goal: float) -> bool:
@@ -96,6 +104,8 @@ class ClusterSMO:
 
         Return False on a limit or a stall.
         """
+        # The subproblems' tolerance, and the last gain for its work of each kind of round.
+        self._tolerance, self._rates = math.inf, [math.inf, math.inf]
         watch, largest_beta = StallWatch(_PATIENCE, backend.precise), largest_beta_of(backend)
         shard, communicator = backend.shard, backend.shard.communicator
         while True:
@@ -155,10 +165,11 @@ class ClusterSMO:
         columns = np.array([backend.residual, problem.lower, problem.upper, backend.beta])
         leaving = [(shard.rows.X[problem.rows[group]], columns[:, group]) for group in groups]
         least, most = (fraction * violation for fraction in _TOLERANCE_FRACTIONS)
-        self._tolerance = min(max(self._tolerance, least), most)
+        self._tolerance = tolerance = min(max(self._tolerance, least), most)
         left = np.ceil((self.control.max_iter - self.iterations) / (1 if is_joint else len(groups)))
-        limits = Control(max(self._tolerance, self._floor), left)
-        own = _solve(backend, communicator.exchange(leaving), limits)
+        limits, votes = Control(max(tolerance, self._floor), left), _Votes(communicator, is_joint)
+        own = _solve(backend, communicator.exchange(leaving), limits, votes)
+        votes.cast(math.inf)
         changes, betas, iterations = zip(*communicator.gather(own), strict=True)
         beta, effect = backend.beta.copy(), np.zeros(backend.size)
         beta[np.concatenate(groups)] = np.concatenate([each[communicator.rank] for each in betas])
@@ -168,8 +179,7 @@ class ClusterSMO:
         old, new = backend.beta[moved := np.flatnonzero(beta != backend.beta)], beta[moved]
         rises = backend.residual[moved] * (new - old) - backend.epsilon * (abs(new) - abs(old))
         sums = rises.sum(), (effect[moved] * (old - new)).sum(), np.abs([new, old]).max(0).sum()
-        work = (backend.profile.kernel_values - counted) * shard.bound.cost
-        work = work / communicator.own_threads + _WORK_PER_ITERATION * own[2] + _WORK_PER_ROUND
+        work = _work(shard, backend.profile.kernel_values - counted, own[2]) + _WORK_PER_ROUND
         *terms, works = zip(*communicator.gather((*sums, len(moved), work)), strict=True)
         slope, curvature, mass, count = map(sum, terms)
         length = _best_length(slope, curvature, sum(each > 0 for each in iterations))
@@ -194,7 +204,29 @@ def _best_length(slope: float, curvature: float, n_steps: int) -> float:
     return max(slope / curvature, 1 / max(n_steps, 1))
 
 
-def _solve(whole: ClusterBackend, candidates: Sequence[Any], limits: Control) -> tuple[Any, ...]:
+def _work(shard: Shard, kernel_values: int, iterations: int) -> float:
+    """Return a measure of a worker's time that, unlike a clock, is the same in every run."""
+    per_value = shard.bound.cost / shard.communicator.own_threads
+    return per_value * kernel_values + _WORK_PER_ITERATION * iterations
+
+
+class _Votes:
+    """Ends a parallel round once half of its subproblems are solved, so that few workers idle."""
+
+    def __init__(self, communicator: Communicator, is_joint: bool) -> None:
+        self._communicator, self._next = communicator, math.inf if is_joint else _FIRST_VOTE
+
+    def cast(self, work: float) -> bool:
+        """Cast the votes due after this `work`, which is ∞ once solved. Return whether to stop."""
+        while self._next < work:
+            self._next *= _VOTE_GROWTH
+            if np.mean(self._communicator.gather(work == math.inf)) >= 0.5:
+                self._next = math.inf
+                return True
+        return False
+
+
+def _solve(whole: ClusterBackend, candidates: Any, limits: Control, votes: _Votes) -> Any:
     """Run SMO on all workers' candidates, with the other variables fixed and Σβ kept as it was.
 
     Return the changes as `Sources`, the new β of each worker's candidates, and the iterations.
@@ -212,7 +244,13 @@ def _solve(whole: ClusterBackend, candidates: Sequence[Any], limits: Control) ->
     bound = bind(shard.settings.kernel, X, threads := shard.communicator.own_threads)
     policy = Policy(shard.settings.cache_bytes, shard.settings.thresholds, not whole.precise)
     backend = CpuBackend.load(problem, bound, policy, control, threads, known)
-    smo = BlockSMO(control, shard.settings.shrinking, largest_beta_of(whole))
+
+    def after_round(state: Round) -> None:
+        if votes.cast(_work(shard, backend.profile.kernel_values, state.iterations)):
+            smo.control = replace(control, max_iter=0)
+
+    watched = replace(control, callback=after_round)
+    smo = BlockSMO(watched, shard.settings.shrinking, largest_beta_of(whole))
     smo.run(backend, limits.tol)
     whole.profile.kernel_values += backend.profile.kernel_values
 

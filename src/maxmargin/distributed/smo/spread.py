@@ -64,11 +64,8 @@ def solve_together(
     parts = run_together(runner, solve, dealt, [threads[each] for each in dealt], control, record)
 
     solutions, problems, columns, sigmoids = zip(*parts, strict=True)
-    solution, problem, (residual, error, diagonal) = (
-        solutions[0],
-        joined(problems),
-        np.hstack(columns),
-    )
+    solution, problem = solutions[0], joined(problems)
+    residual, error, diagonal = np.hstack(columns)
     if problem.kind in HARD_KINDS:
         refuse_if_inseparable(solution, problem, problem.start, None)
     squares = None
@@ -124,7 +121,7 @@ def _solve_part(
     solution = solution.with_beta(*net_by_row(problem, backend.coefficients()), backend.profile)
     if sample and (calibrator := Calibrator.for_task(sample[1], Control(control.tol))):
         pair = sample[1].problem(output)
-        calibrator.calibrate(_SpreadPair(backend, problem, solution, pair, sample[0][pair.rows]))
+        calibrator.calibrate(_SpreadPair(backend, solution, pair, sample[0][pair.rows]))
         sigmoids = calibrator.sigmoids[:, job.outputs]
     wanted = np.flatnonzero((backend.beta != 0) | (not converged(solution.status)))
     part = whole.problem.take(wanted)
@@ -136,15 +133,10 @@ class _SpreadPair(SolvedPair):
     """One worker's part of a solved class pair, with the scores of a `sample` of all its rows."""
 
     def __init__(
-        self,
-        backend: ClusterBackend,
-        problem: DualProblem,
-        solution: Solution,
-        sample: DualProblem,
-        numbers: Indices,
+        self, backend: ClusterBackend, solution: Solution, sample: DualProblem, numbers: Indices
     ) -> None:
         self._shard, self._numbers, margin = backend.shard, numbers, solution.margin
-        self._problem, self._size = as_soft_margin(problem, margin), backend.total_size
+        self._problem, self._size = as_soft_margin(backend.problem, margin), backend.total_size
         self._betas = [backend.coefficients() / margin] * FOLDS
         scores = backend.at_rows(backend.problem.target - backend.residual, numbers)
         is_support = backend.at_rows(backend.beta, numbers) != 0
