@@ -247,7 +247,7 @@ def test_a_shortened_step_keeps_the_fit_exact(model, client, request):
 
 def vote_early_and_find_drift():
     patch("maxmargin.distributed.smo.rounds._FIRST_VOTE", 1e7).start()
-    patch("maxmargin.distributed.smo.backend.ClusterBackend.drift", lambda self: 1.0).start()
+    patch("maxmargin.distributed.smo.backend.ClusterBackend.has_drifted", lambda *_: True).start()
 
 
 @pytest.mark.parametrize("model", [SVC(C=10), SVR()], ids=repr)

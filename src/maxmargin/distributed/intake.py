@@ -15,8 +15,8 @@ import scipy.sparse as sp
 
 from maxmargin._arrays import Streamed, cells_per_row, in_parts, stored_values
 from maxmargin._types import Data, Floats
-from maxmargin.distributed.collections import WorkerLost
 from maxmargin.distributed.pairing import Pairing
+from maxmargin.distributed.recovery import WorkerLost
 from maxmargin.distributed.rows import SpreadRows, WeightedPartition
 from maxmargin.distributed.task_runner import TaskRunner
 from maxmargin.formulations.base import Formulation, Task

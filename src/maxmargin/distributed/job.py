@@ -19,8 +19,9 @@ from maxmargin._types import Floats
 from maxmargin.backends.policy import ONE_WORKING_SET
 from maxmargin.calibration.platt_scaling import Calibration, Calibrator
 from maxmargin.distributed.batches import Assignment, SolvedOutputs, are_small, solve_batches
-from maxmargin.distributed.collections import current_client, retried
+from maxmargin.distributed.collections import current_client
 from maxmargin.distributed.intake import Check, Inputs, load_rows
+from maxmargin.distributed.recovery import retried
 from maxmargin.distributed.reduced_set import fit_on_centers
 from maxmargin.distributed.rows import SpreadRows
 from maxmargin.distributed.smo.spread import solve_together

@@ -16,8 +16,8 @@ import dask
 import numpy as np
 from dask.base import tokenize
 
-from maxmargin.distributed.collections import WorkerLost, is_collection
 from maxmargin.distributed.lineage import Lineage, joint_partitions
+from maxmargin.distributed.recovery import WorkerLost
 
 #: The advice that follows each error.
 _CURE = (
@@ -37,7 +37,7 @@ class Pairing:
         """`compute` returns the result of a delayed value."""
         self._inputs = {name: each for name, each in inputs.items() if _has_rows(each)}
         self._client, self._workers = client, set(client.nthreads() if client else ())
-        collections = {name: each for name, each in self._inputs.items() if is_collection(each)}
+        collections = {n: each for n, each in self._inputs.items() if dask.is_dask_collection(each)}
         self.partitions = joint_partitions(collections)
         probe = dask.delayed(_Labels.of)
         self.probes = [probe(part) for parts in self.partitions.values() for part in parts]

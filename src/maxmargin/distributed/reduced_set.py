@@ -80,9 +80,8 @@ class _SpreadProblems(Problems):
 
     def _on(self, rows: Indices) -> Problems:
         """Fetch these rows, and return the problems on them alone."""
-        return Problems(
-            self.task.on(rows), self.X[rows], self.basis, self.control, self.threads, plan=self.plan
-        )
+        task, X = self.task.on(rows), self.X[rows]
+        return Problems(task, X, self.basis, self.control, self.threads, plan=self.plan)
 
     def in_this_process(self) -> Problems:
         return self._on(self.task.sample(np.inf))

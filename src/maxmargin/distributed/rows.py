@@ -42,10 +42,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightedPartition:
-    """A validated and weighted partition on its worker.
-
-    It is indexed by the rows' numbers in the whole data set.
-    """
+    """A validated and weighted partition, indexed by its rows' numbers in the whole data set."""
 
     first_row: int
     #: The shape of the whole data set.

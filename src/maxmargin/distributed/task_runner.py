@@ -16,7 +16,7 @@ import distributed
 
 from maxmargin._deadline import TimeIsUp
 from maxmargin._threads import Flag
-from maxmargin.distributed.collections import WorkerLost, retried
+from maxmargin.distributed.recovery import WorkerLost, retried
 from maxmargin.optim.control import Control
 
 #: The seconds for which anything waits before it checks that waiting still makes sense.

@@ -170,11 +170,12 @@ class ClusterBackend(CpuBackend):
 
     # The certificate
 
-    def drift(self) -> float:
-        """Return the largest error in the residuals of a sample of the support vectors."""
+    def has_drifted(self, limit: float) -> bool:
+        """Tell whether a sample of a whole problem's residuals has an error over `limit`."""
         sample, exact = sample_of(self.beta.nonzero()[0], _DRIFT_SAMPLE), self.problem.target.copy()
         self.subtract(exact, self._all_changes(), sample, precise=True)
-        return float(max(self._gather(np.abs(exact - self.residual)[sample].max(initial=0.0))))
+        errors = np.abs(exact - self.residual)[sample]
+        return self._parent is None and any(self._gather((errors > limit).any()))
 
     def verify(self, *, everything: bool = False) -> None:
         # If time is up, the bounds on the errors still make the certificate a true one.

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import distributed
 
-from maxmargin.distributed.collections import WorkerLost
+from maxmargin.distributed.recovery import WorkerLost
 from maxmargin.distributed.task_runner import POLL_SECONDS, TaskRunner, for_tasks
 from maxmargin.optim.control import Control
 

@@ -52,8 +52,7 @@ _JOINT_GROWTH = 1.5
 _LARGEST_JOINT = 32_768
 #: The factor by which that limit is raised once the violation has stopped falling.
 _SLOW_JOINT_FACTOR = 3
-#: A joint round's working set is at least the support vectors divided by the number of workers, or
-#: by this if it is more.
+#: A joint round's working set is at least the support vectors over max(this, the workers).
 _LEAST_JOINT_DIVISOR = 8
 #: A worker may send this many variables to a joint round, however few it has.
 _FEWEST_CANDIDATES = 8
@@ -66,8 +65,7 @@ _LEAST_RATE_FRACTION = 1e-3
 _PATIENCE = 30
 #: The SMO iterations allowed for each variable of a subproblem, before it reports back.
 _ITERATIONS_PER_VARIABLE = 100
-#: The full step is taken if the best length is at least this, since it leaves variables on their
-#: bounds.
+#: The full step, which leaves variables on their bounds, is taken if the best is this long.
 _FULL_STEP_LENGTH = 0.7
 #: What an SMO iteration costs, in the multiply-adds of a kernel.
 _WORK_PER_ITERATION = 1e5
@@ -95,7 +93,7 @@ class ClusterSMO:
         if self._gain == 0 and not backend.precise:
             if not self._run(backend, _DRIFT_CHECK_FACTOR * goal):
                 return False
-            if backend.drift() > goal:
+            if backend.has_drifted(goal):
                 backend.verify()
         return self._run(backend, goal)
 

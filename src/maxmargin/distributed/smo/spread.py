@@ -14,7 +14,7 @@ from maxmargin._types import Floats, Indices
 from maxmargin.calibration.held_out import FOLDS, SolvedPair, without_rows
 from maxmargin.calibration.platt_scaling import Calibrator
 from maxmargin.distributed.batches import Assignment, SolvedOutputs
-from maxmargin.distributed.collections import WorkerLost
+from maxmargin.distributed.recovery import WorkerLost
 from maxmargin.distributed.rows import Rows, SpreadRows
 from maxmargin.distributed.smo.backend import ClusterBackend, Shard, joined
 from maxmargin.distributed.smo.communicator import Communicator, run_together
