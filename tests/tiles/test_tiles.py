@@ -165,6 +165,23 @@ def test_expanded_distances_stay_within_their_bounds(name, precision):
         assert bound.max() < (1e-3 if precision == "float32" else 1e-12)
 
 
+@pytest.mark.parametrize("primitive", ["squared_distance", "manhattan"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_noise_covers_many_equal_inexact_summands(primitive, seed):
+    random = np.random.default_rng(seed)
+    X = (random.random((40, 2000)) < 0.3) * random.uniform(0.1, 1)
+    X[:, 0] = random.normal(size=40)
+    wide, rows, ones = X.astype(np.longdouble), np.arange(40), np.ones(40)
+    distances = (abs(wide[:, None] - wide) ** (1 if primitive == "manhattan" else 2)).sum(axis=2)
+    rate = float(3 / distances.mean())
+    tiles = bind(decay(Term(primitive), rate), X, 1).float64()
+    expected, rounding = np.exp(-rate * distances), tiles.rounding
+    errors = (tiles.gram(rows, 1)[:, :40] - expected).sum(axis=1)
+    bound = rounding.error(rows, expected @ rounding.scale, rounding.weigh(rows, ones))
+    assert (abs(errors) <= bound).all()
+    assert bound.max() < 1e-12
+
+
 @pytest.mark.parametrize("kernel", [kernels.Laplacian(1e6), kernels.Matern(1e-6, nu=1.5)])
 def test_a_steep_kernel_keeps_its_digits_on_one_hot_columns(kernel):
     X = one_hot_table(300, 0)

@@ -203,6 +203,8 @@ def noise_of(program: Program, term: Term, form: Form, own: Features, sources: F
             distance = rounding.expanded_noise(lengths, typical, rounding.steepness(program, term))
         case _:
             distance = Noise(0.0, 1.0 if form.exact or own.rare is None else engine.DISTANCE_LOSS)
+    if not form.exact:
+        distance = rounding.summed_over(max(own.filled, sources.filled), distance)
     if term.rounded or (form.exact and not sources.has_bits):
         effective = math.inf if form.exact else sources.effective_length
         return distance._replace(

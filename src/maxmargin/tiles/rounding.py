@@ -2,9 +2,9 @@
 
 In float32 the bound is a worst case, found by interval arithmetic.
 
-In float64 every operation counts in full, with whatever magnifies it later. A sum over the features
-counts as one rounding, since the errors of its additions mostly cancel. So the result, the noise,
-is an estimate and not a worst case.
+In float64 every operation counts in full, with whatever magnifies it later. A sum over d features
+counts as at most √d roundings, since the errors of its additions mostly cancel. So the result, the
+noise, is an estimate and not a worst case.
 """
 
 from __future__ import annotations
@@ -257,6 +257,15 @@ def expanded_noise(norms: Floats, typical_norm: float, rate: float | None) -> No
     """
     a = max(typical_norm, _LEAST_EXPONENT / max(rate or 0.0, 1e-100), 1e-300)
     return Noise(0.0, 0.0, (a + norms) * (1 + norms / a))
+
+
+def summed_over(features: int, distance: Noise) -> Noise:
+    """Return the noise of a distance whose sum over so many features counts as several roundings.
+
+    Flags with an inexact value give equal summands, whose roundings add up and do not cancel.
+    """
+    count = max(math.sqrt(features) / 2, 1.0)
+    return distance._replace(relative=count * distance.relative, absolute=count * distance.absolute)
 
 
 def displacement_of(longest_row: float) -> float:

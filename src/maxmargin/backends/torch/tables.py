@@ -46,6 +46,7 @@ from maxmargin.tiles.rounding import (
     float32_rounding,
     float64_rounding,
     minimum_noise,
+    summed_over,
 )
 
 #: The cells handled at a time, so that the table never has a second copy on the device.
@@ -261,11 +262,13 @@ def _float64_rounding(
             terms.append(dot_noise(norms, signed=reference[at].signed))
         elif form == "minimum":
             terms.append(minimum_noise(norms, formula.widths[at]))
-        elif form == "expanded_distance":
-            noise = expanded_noise(norms, float(reference[at].norms.mean()), _rate(program, term))
+        else:
+            noise = Noise(0.0, 2.0)  # the plain form's `cdist` takes a root, which is squared again
+            if form == "expanded_distance":
+                typical = float(reference[at].norms.mean())
+                noise = expanded_noise(norms, typical, _rate(program, term))
+            noise = summed_over(own[at].filled + reference[at].filled, noise)
             terms.append(noise._replace(displacement=displacement))
-        else:  # the plain form's `cdist` takes a root, which is squared again
-            terms.append(Noise(0.0, 2.0, displacement=displacement))
     return float64_rounding(program, terms, len(own[0].norms))
 
 

@@ -169,18 +169,19 @@ class PlainTiles(DeviceTiles):
         """Return the kernel values between two tables: the pairwise terms, then the steps."""
         program = self.formula.program
         if program.gaussian_rate is not None and self.formula.by_products:
-            return self._expanded(0, left, right, -program.gaussian_rate).exp_()
+            # Scaled first, flags would give equal inexact summands, whose roundings add up.
+            return self._expanded(0, left, right).mul_(-program.gaussian_rate).exp_()
         registers = [self._term(at, left, right) for at in range(len(program.terms))]
         for step in program.steps:
             x, y = program.inputs(step)
             registers.append(run_step(torch, step, registers[x], registers[y]))
         return registers[-1]
 
-    def _expanded(self, term: int, left: DeviceTable, right: DeviceTable, factor: float) -> Tensor:
-        """Return factor × (‖x‖² + ‖y‖² − 2⟨x, y⟩), computed as one matrix product."""
+    def _expanded(self, term: int, left: DeviceTable, right: DeviceTable) -> Tensor:
+        """Return ‖x‖² + ‖y‖² − 2⟨x, y⟩, computed as one matrix product."""
         x, y = (side.features[:, self.formula.columns[term]] for side in (left, right))
         x_norms, y_norms = (side.notes[:, term, None] for side in (left, right))
-        x = factor * torch.cat([-2 * x, x_norms, torch.ones_like(x_norms)], dim=1)
+        x = torch.cat([-2 * x, x_norms, torch.ones_like(x_norms)], dim=1)
         return x @ torch.cat([y, torch.ones_like(y_norms), y_norms], dim=1).T
 
     def _term(self, at: int, left: DeviceTable, right: DeviceTable) -> Tensor:
@@ -190,7 +191,7 @@ class PlainTiles(DeviceTiles):
             case "dot":
                 return x @ y.T
             case "expanded_distance":
-                return self._expanded(at, left, right, 1.0).clamp_(min=0.0)
+                return self._expanded(at, left, right).clamp_(min=0.0)
             case "squared_distance":
                 return torch.cdist(x, y, 2.0, "donot_use_mm_for_euclid_dist").square_()
             case "manhattan":
