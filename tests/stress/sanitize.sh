@@ -30,8 +30,9 @@ TSAN_OPTIONS+=:suppressions=$PWD/tests/stress/thread.supp
 # to intercept exceptions. Older runtimes also need fixed addresses.
 preload="$(g++ -print-file-name=$runtime) $(g++ -print-file-name=libstdc++.so)"
 status=0
-# With one instruction set built, there is no other to compare it with.
-setarch -R env LD_PRELOAD="$preload" python -m pytest -q \
+# With one instruction set built, there is no other to compare it with. Triton's interpreter is
+# slow, and adds no native code of ours.
+setarch -R env LD_PRELOAD="$preload" python -m pytest -q -k 'not interpreted' \
     --deselect tests/runtime/test_running.py::test_instruction_sets_agree_within_their_gaps \
     "$@" || status=$?
 
