@@ -43,5 +43,5 @@ def run(bench: Bench, report: Report) -> None:
     least = min(races["fit"], key=lambda race: race.lead)
     report.headline = (
         f"On large, dense, real-valued data it fits {lead_in_words(*races['fit'])} as fast as "
-        f"intelex in float32 ({lead_in_words(least)} at worst)."
+        f"intelex in float32 (geometric mean; {lead_in_words(least)} at worst)."
     )
