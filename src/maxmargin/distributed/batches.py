@@ -28,7 +28,7 @@ from maxmargin.training.plan import choose_plan, workload_of
 #: A bin gathers whole classes on one worker: about this many bytes, and under twice as many. A
 #: batch needs at most two bins.
 BIN_BYTES = 2**27
-#: With more batches than threads, Dask can even out costs that their sizes do not show.
+#: Batches of equal size may differ in cost. With several for each thread, Dask can balance them.
 _BATCHES_PER_THREAD = 2
 
 

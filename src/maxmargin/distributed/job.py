@@ -169,7 +169,7 @@ class Job:
         """Assemble the model as if the support vectors were all the data, and renumber its rows."""
         outputs, solutions, sigmoids, _ = zip(*self.solved, strict=True)
         solution = Solution.joined(solutions).take(order := np.argsort(np.concatenate(outputs)))
-        # With no support vector, any one row gives the model its form.
+        # A model with no support vector still needs one row, for the width and type of X.
         taken = rows.take(np.unique(solution.rows) if len(solution.rows) else rows.sample(1))
         solution = replace(solution, rows=taken.numbers.searchsorted(solution.rows))
         space = Space(rows.kernel, rows.gamma, taken.X, rows.schema, origin)

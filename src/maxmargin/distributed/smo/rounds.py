@@ -65,13 +65,13 @@ _LEAST_RATE_FRACTION = 1e-3
 _PATIENCE = 30
 #: The SMO iterations allowed for each variable of a subproblem, before it reports back.
 _ITERATIONS_PER_VARIABLE = 100
-#: The full step, which leaves variables on their bounds, is taken if the best is this long.
+#: From this best length on, the full step is taken instead, to leave variables on their bounds.
 _FULL_STEP_LENGTH = 0.7
 #: What an SMO iteration costs, in the multiply-adds of a kernel.
 _WORK_PER_ITERATION = 1e5
 #: What a round's messages cost, in the same unit.
 _WORK_PER_ROUND = 1e9
-#: A parallel round's workers vote on ending it after this much work, and then as it grows so.
+#: The work after which workers first vote on ending a round, and its growth from vote to vote.
 _FIRST_VOTE, _VOTE_GROWTH = 4 * _WORK_PER_ROUND, 1.1
 #: When the violation is this many times the goal, the float32 residuals are checked for drift.
 _DRIFT_CHECK_FACTOR = 50
@@ -89,7 +89,7 @@ class ClusterSMO:
     def run(self, backend: ClusterBackend, goal: float) -> bool:
         """Lower the violation to `goal`, and return whether that was reached."""
         self._floor = _GOAL_FRACTION * goal
-        # The first, long steps leave errors that would undo the last, short ones.
+        # Early steps leave float32 errors in the residuals, which would mislead the last rounds.
         if self._gain == 0 and not backend.precise:
             if not self._run(backend, _DRIFT_CHECK_FACTOR * goal):
                 return False
