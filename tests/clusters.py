@@ -10,6 +10,11 @@ import pytest
 
 
 def local_cluster(n_workers=2, scheduler=(), **options):
+    """With ``processes=False``, connect a default client.
+
+    Otherwise a worker makes a default client of its own, and closing that one and leaving
+    ``as_current`` in the wrong order leaves Dask's "scheduler" setting changed for later tests.
+    """
     return pytest.importorskip("distributed").LocalCluster(
         n_workers=n_workers,
         threads_per_worker=1,

@@ -51,7 +51,7 @@ def test_a_scheduler_with_an_idle_timeout_stays_up(model, dawdling):
     cluster = local_cluster(processes=False, scheduler={"idle_timeout": "0.6s"})
     # Once the scheduler has gone, each end tries to reach it for this long.
     brief = dask.config.set({"distributed.comm.timeouts.connect": "2s"})
-    with brief, cluster, distributed.Client(cluster, set_as_default=False) as own, own.as_current():
+    with brief, cluster, distributed.Client(cluster):
         assert_well_fitted(model)
         assert cluster.scheduler.status.name == "running"
         deadline = time.monotonic() + 20
@@ -65,7 +65,7 @@ def test_an_adaptive_cluster_is_asked_for_a_worker_and_keeps_it(model, dawdling,
     dawdling(1.0)
     with local_cluster(0, processes=False) as cluster:
         cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=2)
-        with distributed.Client(cluster, set_as_default=False) as own, own.as_current():
+        with distributed.Client(cluster) as own:
             assert_well_fitted(model)
             assert "Lost a worker" not in caplog.text
             deadline = time.monotonic() + 20
@@ -83,7 +83,7 @@ def test_an_adaptive_cluster_retires_no_member_of_a_worker_group(at_round, caplo
             assert len(cluster.scheduler.workers) == 2
 
         at_round(2, shrink)
-        with distributed.Client(cluster, set_as_default=False) as own, own.as_current():
+        with distributed.Client(cluster):
             assert_same_optimum(SVC().fit(in_chunks(X), Y), SVC().fit(X, Y))
     assert "Lost a worker" not in caplog.text
 
