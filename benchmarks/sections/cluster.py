@@ -156,7 +156,7 @@ def _projection(report: Report, fits: Fits) -> None:
         seconds = {
             "solving, s": solving * projected("imbalance", 0, machines),
             "messages, s": received * (costs[1] + 1 / _BYTES_PER_SECOND)
-            + projected("exchanges", 0, machines) * (_ROUND_TRIP_SECONDS + costs[2] * machines),
+            + projected("messages", 0, machines) / machines * (_ROUND_TRIP_SECONDS + costs[2]),
             "client, s": projected("client_cpu", 1, 2)
             + projected("client bytes", 1, machines) / _BYTES_PER_SECOND,
         }
@@ -169,13 +169,13 @@ def _projection(report: Report, fits: Fits) -> None:
         f"The projection puts the workers' CPU time at {1e9 * costs[0]:.2f} ns for a kernel "
         f"value, {1e9 * costs[1]:.1f} ns for a byte between them and {1e3 * costs[2]:.2f} ms for a "
         f"message, which gives the four fits above within {misfit:.0%}. The client's time grows "
-        "with the rows. The values, bytes, exchanges and the busiest worker's lead are extended by "
+        "with the rows. The values, bytes, messages and the busiest worker's lead are extended by "
         "two powers: of the workers, as from 2 to 8, and of the rows, as between the two sizes. "
         "The values grow as "
         f"rows^{power('values', more, 'rows'):.2f} here, but are taken to grow at least as the "
         f"square, and the bytes at least in proportion. It assumes {_CORES} such cores in each "
         f"machine, of which one handles messages, links of {8e-9 * _BYTES_PER_SECOND:g} Gbit/s, "
-        f"and a round trip of {1e3 * _ROUND_TRIP_SECONDS:g} ms for each exchange."
+        f"and a round trip of {1e3 * _ROUND_TRIP_SECONDS:g} ms for each message."
     )
 
 
@@ -247,23 +247,22 @@ def _count_messages(dask_worker: Any) -> None:
     """Have a worker count what its fits send, in a `Counter` that is its attribute `sent`."""
     from maxmargin.distributed.smo.communicator import Communicator
 
-    sent, exchange, report = Counter[str](), Communicator.exchange, Communicator.report
+    sent, shift, report = Counter[str](), Communicator.shift, Communicator.report
 
     def size(value: Any) -> int:
         arrays: list[pickle.PickleBuffer] = []
         rest = pickle.dumps(value, 5, buffer_callback=arrays.append)
         return len(rest) + sum(each.raw().nbytes for each in arrays)
 
-    def counted_exchange(self: Any, values: Any, *rest: Any, **options: Any) -> Any:
-        sizes = [size(value) for rank, value in enumerate(values) if rank != self.rank]
-        sent.update({"exchanges": self.rank == 0, "messages": len(sizes), "peer bytes": sum(sizes)})
-        return exchange(self, values, *rest, **options)
+    def counted_shift(self: Any, count: int, value: Any) -> Any:
+        sent.update({"messages": 1, "peer bytes": size(value)})
+        return shift(self, count, value)
 
     def counted_report(self: Any, value: Any) -> None:
         sent["client bytes"] += size(value) * (self.rank == 0)
         report(self, value)
 
-    Communicator.exchange, Communicator.report = counted_exchange, counted_report  # type: ignore[method-assign]
+    Communicator.shift, Communicator.report = counted_shift, counted_report  # type: ignore[method-assign]
     dask_worker.sent = sent
 
 
@@ -277,7 +276,7 @@ def _fit(model: Any, X: Any, y: Any, client: Any = None) -> dict[str, Any]:
     found = {"fit_seconds": time.perf_counter() - wall, "client_cpu": time.process_time() - cpu}
     after = client.run(counts) if client else {}
     spent = [Counter(after[worker]) - Counter(before[worker]) for worker in before]
-    for name in ("workers_cpu", "exchanges", "messages", "peer bytes", "client bytes"):
+    for name in ("workers_cpu", "messages", "peer bytes", "client bytes"):
         found[name] = sum(each[name] for each in spent)
     busiest = max((each["workers_cpu"] for each in spent), default=0.0)
     return found | {

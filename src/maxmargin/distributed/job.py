@@ -139,8 +139,7 @@ class Job:
         )
         plan = choose_plan(formulation, workload, settings)
 
-        due = np.arange(len(rows.sizes))
-        due = np.setdiff1d(due, np.concatenate([due[:0], *(each.outputs for each in self.solved)]))
+        due = np.delete(np.arange(len(rows.sizes)), [at for s in self.solved for at in s.outputs])
         settings = replace(settings, kernel=rows.kernel, gamma=rows.gamma, n_jobs=1)
         whole = Assignment(formulation, rows.summary, settings, origin, due, self.betas)
         is_small = are_small(rows, plan)[due]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import call
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import distributed
 
@@ -28,23 +28,18 @@ Value = TypeVar("Value")
 _MAILBOXES: weakref.WeakValueDictionary[str, Mailbox] = weakref.WeakValueDictionary()
 
 
-class _Message(NamedTuple):
-    sender: int
-    is_late: bool
-    value: Any
-
-
 class Mailbox:
     """A Dask actor that holds the messages for one task, and that task's report to the client."""
 
     def __init__(self, name: str) -> None:
-        #: For even and odd exchanges. No sender is ever more than one exchange ahead.
-        self.inboxes: list[queue.Queue[_Message]] = [queue.Queue(), queue.Queue()]
+        #: One for each step whose message is awaited or unread.
+        self.inboxes: dict[int, queue.SimpleQueue[Any]] = {}
         self.reports: queue.Queue[Any] = queue.Queue(maxsize=1)
         _MAILBOXES[name] = self
 
-    async def deliver(self, exchange: int, message: _Message) -> None:
-        self.inboxes[exchange % 2].put(message)
+    async def deliver(self, message: deque[Any]) -> None:
+        """Take a step and its value. Dask pickles a deque whole, but a tuple slowly, by parts."""
+        self.inboxes.setdefault(message[0], queue.SimpleQueue()).put(message[1])
 
     async def next_report(self) -> Any:
         """Return the next report, or raise `queue.Empty` if none comes soon."""
@@ -62,26 +57,32 @@ class Communicator:
     ) -> None:
         self.rank, self.size, self.threads, self.control = rank, len(peers), threads, control
         self.own_threads = threads[rank]
-        #: Whether any task was out of time at the last exchange. Unlike their clocks, all agree.
+        #: Whether any task was out of time at the last `gather`. Unlike their clocks, all agree.
         self.is_late = False
-        self._mailbox, self._peers, self._exchanges = _MAILBOXES[name], peers, 0
+        self._mailbox, self._peers, self._step = _MAILBOXES[name], peers, 0
         self._deliveries: deque[Any] = deque(maxlen=2 * self.size)
 
     def gather(self, value: Value) -> list[Value]:
-        """Send a value to all tasks, and return theirs by rank."""
-        return self.exchange([value] * self.size)
+        """Send a value to all tasks, and return theirs by rank, in log₂(size) steps (Bruck's)."""
+        known = [(value, self.control.out_of_time())]
+        while (count := len(known)) < self.size:
+            known = [*known, *self.shift(count, known[: self.size - count])]
+        self.is_late = any(is_late for _, is_late in known)
+        return [known[rank - self.rank][0] for rank in range(self.size)]
 
     def exchange(self, values: Sequence[Value]) -> list[Value]:
         """Send each task its value, and return the values received, by rank."""
-        self._exchanges += 1
-        messages = list(map(partial(_Message, self.rank, self.control.out_of_time()), values))
-        for step in range(1, self.size):  # so that not all write to the same one at once
-            to = (self.rank + step) % self.size
-            self._deliveries.append(self._peers[to].deliver(self._exchanges, messages[to]))
-        inbox = self._mailbox.inboxes[self._exchanges % 2]
-        received = [messages[self.rank], *(self._wait(inbox.get) for _ in range(1, self.size))]
-        self.is_late = any(each.is_late for each in received)
-        return [each.value for each in sorted(received, key=lambda each: each.sender)]
+        others = (self.shift(count, values[self.rank - count]) for count in range(1, self.size))
+        received = [values[self.rank], *others]
+        return [received[rank - self.rank] for rank in range(self.size)]
+
+    def shift(self, count: int, value: Value) -> Value:
+        """Send a value `count` ranks down the ring of tasks, and return the one from as far up."""
+        self._step += 1
+        self._deliveries.append(self._peers[self.rank - count].deliver(deque([self._step, value])))
+        value = self._wait(self._mailbox.inboxes.setdefault(self._step, queue.SimpleQueue()).get)
+        del self._mailbox.inboxes[self._step]
+        return value
 
     def report(self, value: Any) -> None:
         """Pass the first task's value to the client, once that has taken the last one."""
