@@ -29,6 +29,14 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
+def timed_by_clock(clock, monkeypatch):
+    """Durations are read from the same clock, which rises strictly, as a real one does."""
+    monkeypatch.setattr(
+        time, "perf_counter", lambda: setattr(clock, "now", clock() + 1e-9) or clock()
+    )
+
+
+@pytest.fixture
 def second_per_problem(clock, monkeypatch):
     force_general(monkeypatch)
     load = CpuBackendFactory.load
@@ -141,15 +149,12 @@ def slow_gaussian(clock, n):
 @pytest.mark.parametrize("name", KERNEL_ESTIMATORS)
 @pytest.mark.parametrize("limit", [8, 25, 40])
 @pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.usefixtures("timed_by_clock")
 def test_a_slow_function_is_abandoned_with_a_feasible_model(
     name, limit, blocks, clock, monkeypatch
 ):
     if blocks:
         force_blocks(monkeypatch, cache=True)
-    # Strictly rising, as a real clock is.
-    monkeypatch.setattr(
-        time, "perf_counter", lambda: setattr(clock, "now", clock() + 1e-9) or clock()
-    )
     (X, y), make = task(name, n=600), getattr(maxmargin, name)
     with pytest.warns(ConvergenceWarning, match="max_time"):
         model = make(kernel=slow_gaussian(clock, 600), max_time=limit).fit(X, y)
@@ -160,6 +165,15 @@ def test_a_slow_function_is_abandoned_with_a_feasible_model(
     assert found.dual_objective <= truth.dual_objective + 1e-9
 
 
+@pytest.mark.usefixtures("timed_by_clock")
+@pytest.mark.parametrize("name", KERNEL_ESTIMATORS)
+def test_a_limit_far_beyond_a_function_s_time_changes_nothing(name, clock):
+    (X, y), make = task(name, n=600), getattr(maxmargin, name)
+    free, limited = (make(kernel=slow_gaussian(clock, 600), max_time=t) for t in (None, 2000))
+    np.testing.assert_array_equal(limited.fit(X, y).dual_coef_, free.fit(X, y).dual_coef_)
+
+
+@pytest.mark.usefixtures("timed_by_clock")
 def test_the_steps_before_a_slow_function_is_abandoned_are_kept(clock):
     X, y = blobs(1000, spread=1.5)
     with pytest.warns(ConvergenceWarning, match="max_time"):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ import scipy.sparse as sp
 
 from maxmargin import _blas
 from maxmargin._arrays import concatenated, dense, rows_of, sample_of
-from maxmargin._deadline import seconds_left, stop_if_late
+from maxmargin._deadline import TimeIsUp, seconds_left, stop_if_late
 from maxmargin._idioms import lazy
 from maxmargin._native import engine
 from maxmargin._types import Data, Floats, Indices
@@ -53,6 +54,8 @@ _INITIAL_SPEED = 1e3
 _ROWS_AT_ONCE = 256
 #: Problems of up to this many samples need most rows, so the whole matrix is computed at once.
 _MOST_COMPLETED = 512
+#: Under a time limit, the whole matrix is computed at once if it should take this fraction of it.
+_MATRIX_FRACTION = 0.1
 #: The most samples in a `Probe`.
 _MOST_PROBED = 32
 #: The most kernel values in one call when samples are scored, which bounds its memory.
@@ -117,7 +120,8 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
     def __init__(self, function: BatchFunction, X: Data) -> None:
         self.function, self.X, self.size = function, X, X.shape[0]
         self.rounding = summation_rounding(self.size)
-        self._speed = _INITIAL_SPEED
+        #: The values per second of the last call, and of the largest in the consistency check.
+        self._speed, self._checked_speed = _INITIAL_SPEED, 0.0
 
     def between(self, A: Data, B: Data) -> Floats:
         """Return K(A, B), in one call or in several shorter ones if the deadline is near."""
@@ -141,14 +145,25 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
 
     def _check_consistency(self) -> None:
         """Raise if, on a sample, the kernel is asymmetric or its values depend on the batch."""
+        if self._checked_speed:
+            return
         sample = sample_of(self.X, int(np.clip(3 * _BATCH_FRACTION * self.size, 3, _MOST_CHECKED)))
-        gram = self.between(sample, sample)
+        gram, speed = self.between(sample, sample), self._speed
         check_symmetric(gram, largest := largest_of(gram))
         Probe.of(sample, gram, largest).check(self.between)
+        self._checked_speed = speed
+
+    def _has_time_for_matrix(self) -> bool:
+        """Tell whether the whole matrix would take only a small part of the fit's time limit."""
+        if seconds_left() == math.inf:
+            return True
+        with suppress(TimeIsUp):
+            self._check_consistency()
+        return self.size**2 <= _MATRIX_FRACTION * seconds_left() * self._checked_speed
 
     def kept(self, threads: int, n_classes: int) -> KernelRows:
         """Return the same kernel with memory for its whole matrix, for problems on class pairs."""
-        if 2 * self.size > _MOST_COMPLETED * n_classes or seconds_left() < math.inf:
+        if 2 * self.size > _MOST_COMPLETED * n_classes or not self._has_time_for_matrix():
             return _MemoizedRows(self)
         self._check_consistency()
         matrix = np.empty((self.size, self.size))
@@ -209,8 +224,8 @@ class CallableRows(BatchRows):
 
     def kept(self, threads: int, n_classes: int) -> KernelRows:
         """Ask for the whole matrix in one call, unless a deadline may cut the fit short."""
-        if seconds_left() < math.inf:
-            return super().kept(threads, n_classes)
+        if not self._has_time_for_matrix():
+            return _MemoizedRows(self)
         matrix = _call(self.function, self.X, self.X)
         if matrix.base is not None:  # the function may write there again
             matrix = matrix.copy(order="K")
