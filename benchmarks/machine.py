@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import platform
+import re
 import subprocess
 from functools import cache
 from importlib import import_module, metadata
@@ -52,10 +53,10 @@ def description() -> str:
 
 
 def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    """A virtual machine may hide the model's name, so its numbers are given too."""
+    with contextlib.suppress(OSError, KeyError):
+        facts = dict(re.findall(r"(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+        return "{model name} (family {cpu family}, model {model})".format_map(facts)
     return platform.machine()
 
 

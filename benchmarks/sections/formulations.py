@@ -14,8 +14,9 @@ from benchmarks.job import Job
 from benchmarks.report import Report, duration, lead, number
 from benchmarks.workloads import Data
 
-#: scikit-learn takes up to minutes on these. This long shows that it is far behind.
-_PEER_SECONDS = 5
+#: scikit-learn takes up to minutes on these. It is stopped at this many times our time, or after
+#: this many seconds if that is later.
+_PEER_FACTOR, _PEER_SECONDS = 25, 10
 _CASES = (
     ("a9a", "NuSVC", {"nu": 0.35, "gamma": 0.05}),
     ("california", "NuSVR", {"nu": 0.5, "C": 10}),
@@ -42,7 +43,8 @@ def _race(bench: Bench, report: Report, name: str, job: Job) -> None:
     label = f"`{job.estimator}({arguments})` on {name}"
     checks = [linear_objective] if job.estimator in ("SVC", "LinearSVC") else []
     ours = bench.measure(label, job, *checks)
-    peer = bench.measure(label, replace(job, contender=SKLEARN, limit=_PEER_SECONDS), *checks)
+    limit = min(max(_PEER_SECONDS, _PEER_FACTOR * ours["fit_seconds"]), bench.patience)
+    peer = bench.measure(label, replace(job, contender=SKLEARN, limit=limit), *checks)
     cells = {
         "model": label,
         SKLEARN: duration(peer),
