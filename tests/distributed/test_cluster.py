@@ -338,11 +338,16 @@ def test_data_that_dies_with_its_worker_is_a_clear_error(client, at_round):
     import dask.array as da
 
     X, y, _ = sorted_by_class(3000)
-    address, victim = min(client.run(os.getpid).items())
-    scattered = da.from_delayed(client.scatter(X, workers=[address]), X.shape, float)
-    at_round(2, lambda: os.kill(victim, signal.SIGKILL))
+    pids, scattered = client.run(os.getpid), client.scatter(X)
+
+    def kill_its_holders():
+        """A task on another worker leaves a copy there, from which the fit would go on."""
+        for address in client.who_has([scattered])[scattered.key]:
+            os.kill(pids[address], signal.SIGKILL)
+
+    at_round(2, kill_its_holders)
     with pytest.raises(RuntimeError, match="cannot compute it again") as caught:
-        SVC().fit(scattered, y)
+        SVC().fit(da.from_delayed(scattered, X.shape, float), y)
     assert "broadcast" not in str(caught.value), "the Active Memory Manager drops the copies"
 
 
