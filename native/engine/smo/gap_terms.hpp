@@ -65,8 +65,8 @@ inline Totals totals(const Variables& v, const double* target, const double* err
     // what it does gain. An infinite bound is a constraint of the primal, and adds no loss.
     const auto gap_term = [&](V gradient) {
       const V up = gradient - v.epsilon, down = gradient + v.epsilon;
-      V best = (up > 0) & (upper < kInfinity) ? upper * up : zero;
-      best = (down < 0) & (lower > -kInfinity) ? lower * down : best;
+      V best = ((up > 0) & (upper < kInfinity)) ? upper * up : zero;
+      best = ((down < 0) & (lower > -kInfinity)) ? lower * down : best;
       const V sharp = best - beta * (beta > 0 ? up : down);
       if (v.smoothing == 0) return sharp;
       best = min(upper, max(lower, (max(up, zero) + min(down, zero)) / ridge));
