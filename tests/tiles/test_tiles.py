@@ -166,10 +166,11 @@ def test_expanded_distances_stay_within_their_bounds(name, precision):
 
 
 @pytest.mark.parametrize("primitive", ["squared_distance", "manhattan"])
+@pytest.mark.parametrize(("width", "density"), [(2000, 0.3), (8000, 0.5)])
 @pytest.mark.parametrize("seed", range(3))
-def test_the_noise_covers_many_equal_inexact_summands(primitive, seed):
+def test_the_noise_covers_many_equal_inexact_summands(primitive, width, density, seed):
     random = np.random.default_rng(seed)
-    X = (random.random((40, 2000)) < 0.3) * random.uniform(0.1, 1)
+    X = (random.random((40, width)) < density) * random.uniform(0.1, 1)
     X[:, 0] = random.normal(size=40)
     wide, rows, ones = X.astype(np.longdouble), np.arange(40), np.ones(40)
     distances = (abs(wide[:, None] - wide) ** (1 if primitive == "manhattan" else 2)).sum(axis=2)
@@ -179,7 +180,7 @@ def test_the_noise_covers_many_equal_inexact_summands(primitive, seed):
     errors = (tiles.gram(rows, 1)[:, :40] - expected).sum(axis=1)
     bound = rounding.error(rows, expected @ rounding.scale, rounding.weigh(rows, ones))
     assert (abs(errors) <= bound).all()
-    assert bound.max() < 1e-12
+    assert bound.max() < 1e-12 * width / 2000
 
 
 @pytest.mark.parametrize("kernel", [kernels.Laplacian(1e6), kernels.Matern(1e-6, nu=1.5)])

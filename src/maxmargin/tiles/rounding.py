@@ -3,8 +3,8 @@
 In float32 the bound is a worst case, found by interval arithmetic.
 
 In float64 every operation counts in full, with whatever magnifies it later. A sum over d features
-counts as at most √d roundings, since the errors of its additions mostly cancel. So the result, the
-noise, is an estimate and not a worst case.
+counts as fewer than d roundings, since the errors of its additions mostly cancel. So the result,
+the noise, is an estimate and not a worst case.
 """
 
 from __future__ import annotations
@@ -263,8 +263,9 @@ def summed_over(features: int, distance: Noise) -> Noise:
     """Return the noise of a distance whose sum over so many features counts as several roundings.
 
     Flags with an inexact value give equal summands, whose roundings add up and do not cancel.
+    So with many features the count is in proportion to them.
     """
-    count = max(math.sqrt(features) / 2, 1.0)
+    count = max(math.sqrt(features) / 2 + features / 16, 1.0)
     return distance._replace(relative=count * distance.relative, absolute=count * distance.absolute)
 
 
