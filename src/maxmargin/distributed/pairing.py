@@ -50,8 +50,8 @@ class Pairing:
             part = self.partitions[second][0]
             if len({compute(dask.delayed(tokenize)(part)) for _ in range(2)}) > 1:
                 raise ValueError(
-                    f"{second} comes out differently each time it is computed, and Dask computes "
-                    f"it apart from {first}, as one of them is an array. {_CURE}"
+                    f"{first} and {second} come from separate shuffles or random steps, as one is "
+                    f"an array, and {second} comes out differently each time. {_CURE}"
                 )
 
     def require_one_execution(self) -> None:
