@@ -10,6 +10,7 @@ from maxmargin import SVR, kernels
 from maxmargin.kernels.base import lowered
 from maxmargin.tiles.evaluation import bind
 from maxmargin.tiles.expression import Step, Term, affine, decay
+from maxmargin.tiles.linear import LinearRows
 
 DOT, DISTANCE = Term("dot"), Term("squared_distance")
 
@@ -165,22 +166,59 @@ def test_expanded_distances_stay_within_their_bounds(name, precision):
         assert bound.max() < (1e-3 if precision == "float32" else 1e-12)
 
 
-@pytest.mark.parametrize("primitive", ["squared_distance", "manhattan"])
-@pytest.mark.parametrize(("width", "density"), [(2000, 0.3), (8000, 0.5)])
+def inexact_flags(width, density, seed, rows=16):
+    """Rows whose sums have many equal summands, which are no whole multiples of one step."""
+    random = np.random.default_rng(seed)
+    X = (random.random((rows, width)) < density) * random.uniform(0.1, 1)
+    X *= random.uniform(0.1, 1, (rows, 1)) if density == 1 else 1
+    X[:, 0] = random.random(rows)
+    return X
+
+
+FLAG_SHAPES = [(128, 0.9), (2000, 0.3), (8000, 0.5), (8000, 1)]
+
+
+@pytest.mark.parametrize("primitive", ["squared_distance", "manhattan", "dot", "minimum"])
+@pytest.mark.parametrize(("width", "density"), FLAG_SHAPES)
 @pytest.mark.parametrize("seed", range(3))
 def test_the_noise_covers_many_equal_inexact_summands(primitive, width, density, seed):
-    random = np.random.default_rng(seed)
-    X = (random.random((40, width)) < density) * random.uniform(0.1, 1)
-    X[:, 0] = random.normal(size=40)
-    wide, rows, ones = X.astype(np.longdouble), np.arange(40), np.ones(40)
-    distances = (abs(wide[:, None] - wide) ** (1 if primitive == "manhattan" else 2)).sum(axis=2)
-    rate = float(3 / distances.mean())
-    tiles = bind(decay(Term(primitive), rate), X, 1).float64()
-    expected, rounding = np.exp(-rate * distances), tiles.rounding
-    errors = (tiles.gram(rows, 1)[:, :40] - expected).sum(axis=1)
+    X = inexact_flags(width, density, seed)
+    rows, ones, x = np.arange(len(X)), np.ones(len(X)), X.astype(np.longdouble)
+    summands = {
+        "squared_distance": lambda a, b: (a - b) ** 2,
+        "manhattan": lambda a, b: abs(a - b),
+        "dot": np.multiply,
+        "minimum": np.minimum,
+    }
+    terms = summands[primitive](x[:, None], x).sum(axis=2)
+    rate = float(3 / terms.mean())
+    if primitive in ("dot", "minimum"):
+        kernel, expected = affine(Term(primitive), rate, 0.0), rate * terms
+    else:
+        kernel, expected = decay(Term(primitive), rate), np.exp(-rate * terms)
+    tiles = bind(kernel, X, 1).float64()
+    errors, rounding = (tiles.gram(rows, 1)[:, rows] - expected).sum(axis=1), tiles.rounding
     bound = rounding.error(rows, expected @ rounding.scale, rounding.weigh(rows, ones))
     assert (abs(errors) <= bound).all()
-    assert bound.max() < 1e-12 * width / 2000
+    assert (bound < 3e-13 * expected.sum(axis=1)).all()
+
+
+@pytest.mark.parametrize("stored", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize(("width", "density"), FLAG_SHAPES)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_noise_covers_equal_summands_in_a_product_with_w(stored, width, density, seed):
+    X = inexact_flags(width, density, seed, rows=4)
+    tiles, rows, ones, x = (
+        LinearRows(stored(X), 1),
+        np.arange(4),
+        np.ones(4),
+        X.astype(np.longdouble),
+    )
+    values, mass = np.zeros((2, 4))
+    coefficients = tiles.coefficients(rows, ones)
+    tiles.targets(rows, 1).accumulate(tiles.sources(rows), coefficients, values, mass)
+    bound = tiles.rounding.error(rows, mass, tiles.rounding.weigh(rows, ones))
+    assert (abs(values - (x * x.sum(axis=0)).sum(axis=1)) <= bound).all()
 
 
 @pytest.mark.parametrize("kernel", [kernels.Laplacian(1e6), kernels.Matern(1e-6, nu=1.5)])

@@ -290,6 +290,10 @@ void bind_preparation(nb::module_& module) {
     return to_numpy(
         without_gil([&] { return squared_distances(matrix_of(dense), center.data(), threads); }));
   });
+  module.def("most_departures", [](Array<const double, 2> dense, Doubles center) {
+    require(center.size() == dense.shape(1), "the center does not match the table");
+    return without_gil([&] { return most_departures(matrix_of(dense), center.data()); });
+  });
   module.def(
       "weighted_moments",
       [](Array<const double, 2> dense, Doubles weight, int threads) {

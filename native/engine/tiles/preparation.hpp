@@ -28,24 +28,40 @@ void for_each_row(const MatrixOf<Value>& matrix, int threads, Visit visit) {
   });
 }
 
-// Returns each row's squared distance from `center`.
+// Returns each row's squared distance from `center`. Like the tiles, it sums in runs, so that
+// rounding errors grow slowly.
 inline std::vector<double> squared_distances(const Matrix& matrix, const double* center,
                                              int threads) {
-  constexpr int lanes = kLanes<double>;
+  constexpr Index lanes = kLanes<double>, kRun = 128;
+  const Index whole = matrix.width / lanes * lanes;
   std::vector<double> result(matrix.rows);
   for_each_row(matrix, threads, [&](Index row) {
     const double* x = matrix[row];
-    Vec<double> sum{};
+    double total = 0;
     Index k = 0;
-    for (; k + lanes <= matrix.width; k += lanes) {
-      const Vec<double> gap = load(x + k) - load(center + k);
-      sum += gap * gap;
+    while (k < whole) {
+      Vec<double> sum{};
+      for (const Index end = min(k + kRun, whole); k < end; k += lanes) {
+        const Vec<double> gap = load(x + k) - load(center + k);
+        sum += gap * gap;
+      }
+      total += sum_of(sum);
     }
-    double total = sum_of(sum);
     for (; k < matrix.width; ++k) total += (x[k] - center[k]) * (x[k] - center[k]);
     result[row] = total;
   });
   return result;
+}
+
+// Returns the most columns in which any row differs from `center`.
+inline Index most_departures(const Matrix& matrix, const double* center) {
+  Index most = 0;
+  for (Index row = 0; row < matrix.rows; ++row) {
+    Index count = 0;
+    for (Index k = 0; k < matrix.width; ++k) count += matrix[row][k] != center[k];
+    most = max(most, count);
+  }
+  return most;
 }
 
 // Returns the mean and the variance of all entries, where a row of weight k counts k times. Each

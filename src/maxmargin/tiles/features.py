@@ -149,9 +149,9 @@ class Features:
         return int(self.dense.shape[1]) + self.longest_rare_row
 
     @lazy
-    def departures(self) -> Indices:
-        """For each row, the number of dense columns in which it differs from the center."""
-        return np.count_nonzero(self.dense != self.layout.center, axis=1)
+    def most_departures(self) -> int:
+        """The most dense columns in which any row differs from the center."""
+        return int(engine.most_departures(self.dense, self.layout.center))
 
     @property
     def cost(self) -> float:

@@ -117,7 +117,7 @@ def table_of(features: Features, form: Form) -> Any:
         features.norms,
         features.rare,
         (features.levels, layout.quantum, layout.in_bytes) if form.exact else None,
-        layout.skip_zeros and form.primitive in _SKIPPING,
+        _skips_zeros(features, form),
         form.guarded_above,
     )
 
@@ -128,13 +128,24 @@ def extent_of(features: Features, form: Form) -> Extent:
         norms = features.norms, features.largest_norm, features.mean_norm
     if form.exact:
         return Extent(*norms, _EXACT_CHAIN, features.filled)
-    width, rare = features.dense.shape[1], features.longest_rare_row
-    if features.layout.skip_zeros and form.primitive in _SKIPPING:
-        in_turn = width = int(features.departures.max(initial=0))
-    else:
-        in_turn = min(width, engine.FEATURE_RUN) + 2 * -(-width // engine.FEATURE_RUN)
+    rare = features.longest_rare_row
+    width = features.most_departures if _skips_zeros(features, form) else features.dense.shape[1]
     is_plain = features.rare is None and form.primitive not in _EXPANDED.values()
-    return Extent(*norms, in_turn + rare + 8, width + rare, is_plain)
+    return Extent(*norms, _additions(features, form) + 8, width + rare, is_plain)
+
+
+def _skips_zeros(features: Features, form: Form) -> bool:
+    return features.layout.skip_zeros and form.primitive in _SKIPPING
+
+
+def _additions(features: Features, form: Form) -> int:
+    """Return the longest chain of rounded additions behind one value of the term."""
+    if form.exact:
+        return 0
+    if _skips_zeros(features, form):
+        return features.most_departures + features.longest_rare_row
+    width, run = features.dense.shape[1], engine.FEATURE_RUN
+    return int(min(width, run) + 2 * -(-width // run) + features.longest_rare_row)
 
 
 def float32_primitive(program: Program, term: Term) -> str:
@@ -187,13 +198,17 @@ def needs_exact_dots(program: Program, X: Data, Y: Data) -> bool:
 
 def noise_of(program: Program, term: Term, form: Form, own: Features, sources: Features) -> Noise:
     """Return the float64 rounding noise of a term between the rows `own` and the `sources`."""
+    additions = _additions(sources, form)
+    if own is not sources:
+        additions = max(additions, _additions(own, form))
     match form.primitive:
         case "dot" if sources.signed and sources.largest_norm > form.guarded_above:
-            return Noise(own.norms, 2 * engine.DOT_LOSS, 2 * form.guarded_above, signed=True)
+            count = 1 + rounding.roundings_of(additions)
+            return Noise(own.norms, count * engine.DOT_LOSS, count * form.guarded_above, True)
         case "dot":
-            return rounding.dot_noise(own.norms, signed=sources.signed)
+            return rounding.dot_noise(own.norms, additions, signed=sources.signed)
         case "minimum":
-            return rounding.minimum_noise(own.norms, sources.filled)
+            return rounding.minimum_noise(own.norms, additions, sources.filled)
         case "expanded_distance" if not form.exact:
             rate = program.gaussian_rate or rounding.steepness(program, term) ** 2
             distance = rounding.expanded_noise(own.norms, sources.mean_norm, rate)
@@ -203,8 +218,7 @@ def noise_of(program: Program, term: Term, form: Form, own: Features, sources: F
             distance = rounding.expanded_noise(lengths, typical, rounding.steepness(program, term))
         case _:
             distance = Noise(0.0, 1.0 if form.exact or own.rare is None else engine.DISTANCE_LOSS)
-    if not form.exact:
-        distance = rounding.summed_over(max(own.filled, sources.filled), distance)
+    distance = rounding.summed_over(additions, distance)
     if term.rounded or (form.exact and not sources.has_bits):
         effective = math.inf if form.exact else sources.effective_length
         return distance._replace(

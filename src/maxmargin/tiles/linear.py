@@ -24,7 +24,7 @@ from maxmargin.tiles import interface as tiles
 from maxmargin.tiles.expression import Program, Term
 from maxmargin.tiles.features import MEDIAN_ROWS
 from maxmargin.tiles.native import NativeRows
-from maxmargin.tiles.rounding import FLOAT64, Rounding
+from maxmargin.tiles.rounding import FLOAT64, Rounding, roundings_of
 
 #: The rows from which the fraction of non-zeros is estimated.
 _SAMPLE_ROWS = 256
@@ -104,6 +104,13 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
     def rounding(self) -> Rounding:
         return Rounding(np.sqrt(self.diagonal()) * math.sqrt(FLOAT64))
 
+    @lazy
+    def roundings(self) -> float:
+        """How many roundings ⟨x, w⟩ counts as. A dense row has at least four partial sums."""
+        X = self.explicit
+        additions = np.diff(X.indptr).max(initial=0) if sp.issparse(X) else X.shape[1] // 4
+        return 1 + roundings_of(int(additions))
+
     def diagonal(self) -> Floats:
         return self.pairwise.diagonal()
 
@@ -180,7 +187,7 @@ class _LinearTargets(tiles.PackedTargets):
             values += scores
         # ⟨x, w⟩ may cancel, so its error is bounded by ‖x‖ ‖w‖. The row's scale supplies ‖x‖.
         length = np.sqrt(FLOAT64 * (w * w).sum(axis=0))
-        mass += np.asarray(size + 2 * length)[..., None]
+        mass += np.asarray(size + self._owner.roundings * length)[..., None]
         return len(self._rows)
 
     def cache(self, capacity: int, diagonal: Floats) -> Any:

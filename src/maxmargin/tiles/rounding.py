@@ -233,20 +233,27 @@ class Noise(NamedTuple):
     displacement: float = 0.0
 
 
-def dot_noise(norms: Floats, *, signed: bool) -> Noise:
+def roundings_of(additions: int) -> float:
+    """Return the number of roundings that a chain of so many additions counts as.
+
+    Flags with an inexact value give equal summands, whose roundings add up and do not cancel.
+    So in a long chain the count is in proportion to its length.
+    """
+    return max(math.sqrt(additions) / 2 + additions / 5, 1.0)
+
+
+def dot_noise(norms: Floats, additions: int, *, signed: bool) -> Noise:
     """Return the noise of a dot product between rows with these squared norms.
 
     With `signed` features it can cancel, so its error is proportional to ‖x‖ ‖y‖.
     """
-    return Noise(norms, 0.0, 2 * norms, signed=True) if signed else Noise(norms, 2.0)
+    count = 1 + roundings_of(additions)
+    return Noise(norms, 0.0, count * norms, signed=True) if signed else Noise(norms, count)
 
 
-def minimum_noise(norms: Floats, width: int) -> Noise:
-    """Return the noise of Σ min(x, y) over `width` features, which counts as √width roundings.
-
-    Small terms are often added to one large one, and each is then rounded at that size.
-    """
-    return Noise(np.sqrt(width * norms), math.sqrt(width))
+def minimum_noise(norms: Floats, additions: int, width: int) -> Noise:
+    """Return the noise of Σ min(x, y) between rows with these squared norms and `width` values."""
+    return Noise(np.sqrt(width * norms), 1 + roundings_of(additions))
 
 
 def expanded_noise(norms: Floats, typical_norm: float, rate: float | None) -> Noise:
@@ -259,14 +266,10 @@ def expanded_noise(norms: Floats, typical_norm: float, rate: float | None) -> No
     return Noise(0.0, 0.0, (a + norms) * (1 + norms / a))
 
 
-def summed_over(features: int, distance: Noise) -> Noise:
-    """Return the noise of a distance whose sum over so many features counts as several roundings.
-
-    Flags with an inexact value give equal summands, whose roundings add up and do not cancel.
-    So with many features the count is in proportion to them.
-    """
-    count = max(math.sqrt(features) / 2 + features / 16, 1.0)
-    return distance._replace(relative=count * distance.relative, absolute=count * distance.absolute)
+def summed_over(additions: int, distance: Noise) -> Noise:
+    """Return the noise of a distance whose longest chain has so many additions."""
+    count = roundings_of(additions)
+    return Noise(0.0, count * distance.relative, count * distance.absolute)
 
 
 def displacement_of(longest_row: float) -> float:

@@ -259,9 +259,9 @@ def _float64_rounding(
         length = min(reference[at].longest_row, reference[at].effective_length)
         norms, displacement = own[at].norms, displacement_of(length) if term.rounded else 0.0
         if form == "dot":
-            terms.append(dot_noise(norms, signed=reference[at].signed))
+            terms.append(dot_noise(norms, reference[at].filled, signed=reference[at].signed))
         elif form == "minimum":
-            terms.append(minimum_noise(norms, formula.widths[at]))
+            terms.append(minimum_noise(norms, reference[at].filled, formula.widths[at]))
         else:
             noise = Noise(0.0, 2.0)  # the plain form's `cdist` takes a root, which is squared again
             if form == "expanded_distance":
