@@ -166,6 +166,25 @@ def test_expanded_distances_stay_within_their_bounds(name, precision):
         assert bound.max() < (1e-3 if precision == "float32" else 1e-12)
 
 
+@pytest.mark.parametrize("stored", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("far", [20, 40, 50, 1e4, 1e9])
+def test_a_few_outliers_keep_their_digits_beside_expanded_distances(stored, far):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(400, 3)) / 2
+    X[1:12, 0] += [far] * 4 + [15, 15.5, 16, 16.5, 17, 45, 45.5]
+    tiles = bind(decay(DISTANCE, 1.0), stored(X), 1).float64()
+    assert [form.primitive for form in tiles._forms] == ["expanded_distance"]
+    rows, x, rounding = np.arange(400), X.astype(np.longdouble), tiles.rounding
+    values, expected = tiles.gram(rows, 1)[:, :400], np.exp(-((x[:, None] - x) ** 2).sum(axis=2))
+    assert_allclose(values, expected.astype(float), rtol=1e-12, atol=1e-300)
+    bound = rounding.error(rows, expected @ rounding.scale, rounding.weigh(rows, np.ones(400)))
+    assert (abs(values - expected).sum(axis=1) <= bound).all()
+    assert bound.max() < 1e-8
+    model = SVR(gamma=1.0).fit(stored(X), random.normal(size=400))
+    one_by_one = [model.predict(stored(row[None] + 0.1))[0] for row in X[:14]]
+    assert_array_equal(one_by_one, model.predict(stored(X + 0.1))[:14])
+
+
 def inexact_flags(width, density, seed, rows=16):
     """Rows whose sums have many equal summands, which are no whole multiples of one step."""
     random = np.random.default_rng(seed)

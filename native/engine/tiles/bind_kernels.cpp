@@ -17,11 +17,11 @@ using Output = nb::ndarray<double, nb::c_contig, nb::device::cpu>;
 // Checks the shapes of a product's coefficients and outputs, and returns a view of the outputs.
 template <class T>
 Sums sums_for(const Coefficients<T>& coefficients, Index sources, Index targets, Output& values,
-              Output& mass) {
-  require(coefficients.sources == sources && values.size() == mass.size() &&
+              Output* mass) {
+  require(coefficients.sources == sources && (!mass || values.size() == mass->size()) &&
               Index(values.size()) == coefficients.columns * targets,
           "the coefficients or the outputs have the wrong shape");
-  return {values.data(), mass.data(), targets};
+  return {values.data(), mass ? mass->data() : nullptr, targets};
 }
 
 template <class T>
@@ -92,13 +92,14 @@ void bind_tiles(nb::module_ module) {
       .def(
           "accumulate",
           [](const Targets<T>& self, const Sources<T>& sources, const Coefficients<T>& coefficients,
-             Output values, Output mass, int threads) {
+             Output values, std::optional<Output> mass, int threads) {
             require(self.rows.matches(sources.rows), "sources and targets are packed differently");
-            const Sums sums = sums_for(coefficients, sources.size(), self.size, values, mass);
+            const Sums sums =
+                sums_for(coefficients, sources.size(), self.size, values, mass ? &*mass : nullptr);
             return accumulate(sources, self, coefficients, sums, threads);
           },
-          "sources"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(), "threads"_a,
-          ReleaseGil());
+          "sources"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert().none(),
+          "threads"_a, ReleaseGil());
 }
 
 template <class T>
@@ -188,7 +189,7 @@ void bind_cache(nb::module_ module) {
           [](RowCache<T>& self, Indices variables, const Coefficients<T>& coefficients,
              Output values, Output mass, int threads) {
             require(Index(variables.size()) <= self.capacity(), "the cache is too small");
-            const Sums sums = sums_for(coefficients, variables.size(), self.size(), values, mass);
+            const Sums sums = sums_for(coefficients, variables.size(), self.size(), values, &mass);
             self.accumulate(checked(variables, self.size()), coefficients, sums, threads);
           },
           "variables"_a, "coefficients"_a, "values"_a.noconvert(), "mass"_a.noconvert(),
@@ -235,7 +236,7 @@ Index both_ways(const Targets<double>& targets, const Sources<double>& sources,
   require(Index(own.size()) == targets.size && own_scale.size() == own.size() &&
               Index(back_values.size()) == sources.size() && back_mass.size() == back_values.size(),
           "the transposed product's arrays have the wrong shape");
-  const Sums sums = sums_for(coefficients, sources.size(), targets.size, values, mass);
+  const Sums sums = sums_for(coefficients, sources.size(), targets.size, values, &mass);
   const Sums back{back_values.data(), back_mass.data(), sources.size()};
   return accumulate_both_ways(sources, targets, coefficients, sums, own.data(), own_scale.data(),
                               back, threads);

@@ -82,6 +82,14 @@ inline void recompute_distances(const Table& a, Index i, const Table& b,
     if (has_cancelled(t)) values[t] = direct_distance(a, i, b, rows[t]);
 }
 
+// Recomputes the expanded distances between rows that both lie far from the center.
+inline void recompute_outliers(const Table& a, Index i, const Table& b, std::span<const Index> rows,
+                               double* values) {
+  if (a.norms[i] <= a.guarded_above) return;
+  for (std::size_t t = 0; t < rows.size(); ++t)
+    if (b.norms[rows[t]] > a.guarded_above) values[t] = direct_distance(a, i, b, rows[t]);
+}
+
 // Recomputes the dot products that cancelled. `longest` bounds the lengths of the rows in `b`.
 inline void recompute_dots(const Table& a, Index i, const Table& b, std::span<const Index> rows,
                            double longest, double* values) {

@@ -25,38 +25,41 @@ template <>
 inline constexpr std::array kExp2Fit<float>{1.33813025e-3f, 9.66636852e-3f, 5.55038101e-2f,
                                             2.40223490e-1f, 6.93147181e-1f, 1.0f};
 
-// Replaces x by 2^x, for x below the overflow threshold. In float32 the result is at least 2^-80,
-// which keeps later products clear of slow subnormal numbers; in float64 it is zero from 2^-1020
-// down. The vectors are interleaved, since each is one long dependency chain and a core looks only
-// so far ahead.
-template <class T, int vectors>
-[[gnu::always_inline]] inline void exp2_bounded(Vec<T> (&x)[vectors]) {
-  constexpr bool single = std::is_same_v<T, float>;
-  const Vec<T> least = splat(T(single ? -80 : -1020));
+// The least power of two that `exp2_bounded` computes. In float32 the result stays there, which
+// keeps later products clear of slow subnormal numbers. In float64 it is zero from there down.
+template <class T>
+inline constexpr T kLeastPower = std::is_same_v<T, float> ? -80 : -1020;
+
+// Writes 2^(rate × x) for this many vectors, where rate ≤ 0 and the exponent is below the overflow
+// threshold. `most` is kLeastPower / rate. The vectors are interleaved, since each is one long
+// dependency chain and a core looks only so far ahead.
+template <int vectors, class T>
+[[gnu::always_inline]] inline void decay(T rate, T most, const Vec<T>* x, Vec<T>* out) {
   Vec<T> shifted[vectors], fraction[vectors], power[vectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int v = 0; v < vectors; ++v) {
-    const Vec<T> clamped = max(least, x[v]);
-    shifted[v] = clamped + kRounder<T>;
-    fraction[v] = clamped - (shifted[v] - kRounder<T>);
+    const Vec<T> clamped = min(splat(most), x[v]);
+    shifted[v] = rate * clamped + kRounder<T>;
+    fraction[v] = rate * clamped - (shifted[v] - kRounder<T>);
     power[v] = splat(kExp2Fit<T>[0]);
   }
 #pragma GCC unroll 12
   for (std::size_t k = 1; k < kExp2Fit<T>.size(); ++k)
-#pragma GCC unroll 4
+#pragma GCC unroll 6
     for (int v = 0; v < vectors; ++v) power[v] = power[v] * fraction[v] + kExp2Fit<T>[k];
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int v = 0; v < vectors; ++v) {
     const Bits<T> bits = Bits<T>(power[v]) + (Bits<T>(shifted[v]) << kMantissaBits<T>);
-    x[v] = Vec<T>(single ? bits : bits & (x[v] > least));
+    out[v] = Vec<T>(std::is_same_v<T, float> ? bits : bits & (x[v] < most));
   }
 }
 
+// Returns 2^x, for x below the overflow threshold.
 template <class T>
 [[gnu::always_inline]] inline Vec<T> exp2_bounded(Vec<T> x) {
-  Vec<T> one[] = {x};
-  exp2_bounded<T>(one);
-  return one[0];
+  x = -x;
+  decay<1>(T(-1), -kLeastPower<T>, &x, &x);
+  return x;
 }
 
 template <class T>
@@ -82,8 +85,8 @@ template <class T>
 
 template <class T>
 [[gnu::always_inline]] inline Vec<T> tanh(Vec<T> x) {
-  const Vec<T> decay = exp2_bounded<T>(abs(x) * (-2 * std::numbers::log2e_v<T>));
-  const Vec<T> magnitude = (1 - decay) / (1 + decay);
+  const Vec<T> tail = exp2_bounded<T>(abs(x) * (-2 * std::numbers::log2e_v<T>));
+  const Vec<T> magnitude = (1 - tail) / (1 + tail);
   return x < 0 ? -magnitude : magnitude;
 }
 

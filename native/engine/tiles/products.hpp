@@ -49,7 +49,7 @@ struct Coefficients {
 
 // The outputs of a product, both [column][target] and in float64 whatever the tiles' precision.
 // `values` is Σ c K. `mass` is Σ scale |c K|, from which tiles/rounding.py bounds the rounding
-// error.
+// error. It is null if no bound is wanted.
 struct Sums {
   double* values;
   double* mass;
@@ -58,45 +58,47 @@ struct Sums {
 
 // Adds Σ coefficient × row to one column of the sums, for `count` targets from `at`. A null row
 // belongs to a skipped source.
-template <int vectors, class T>
+template <int vectors, bool has_mass, class T>
 inline void add_run(Index column, std::span<const typename Coefficients<T>::Entry> entries,
                     const T* const* rows, Index offset, const Sums& sums, Index at, Index count) {
   constexpr int lanes = kLanes<T>, width = vectors * lanes;
   Vec<T> value[vectors] = {}, mass[vectors] = {};
   for (const auto& entry : entries) {
     if (!rows[entry.slot]) continue;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int v = 0; v < vectors; ++v) {
       const Vec<T> k = load(rows[entry.slot] + offset + v * lanes);
       value[v] += entry.value * k;
-      mass[v] += entry.weight * abs(k);
+      if constexpr (has_mass) mass[v] += entry.weight * abs(k);
     }
   }
   alignas(64) T values[width], masses[width];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (int v = 0; v < vectors; ++v) {
     store(values + v * lanes, value[v]);
     store(masses + v * lanes, mass[v]);
   }
   const auto flush = [&](Index size) {
     add_scaled(sums.values + column * sums.targets + at, 1.0, values, size);
-    add_scaled(sums.mass + column * sums.targets + at, 1.0, masses, size);
+    if constexpr (has_mass) add_scaled(sums.mass + column * sums.targets + at, 1.0, masses, size);
   };
   count >= width ? flush(width) : flush(count);
 }
 
 // Adds one batch's products to the sums. rows[slot] points at a source's kernel values with `width`
 // targets from `at`. Inlined, its loop would run out of registers.
-template <class T>
+template <class T, bool has_mass = true>
 [[gnu::noinline]] void add_batch(const typename Coefficients<T>::Part& part, const T* const* rows,
                                  const Sums& sums, Index at, Index width) {
   const Index count = min(width, sums.targets - at);
+  // Eight sums fit the registers, and are enough to hide the latency of their additions.
+  constexpr int vectors = has_mass ? 4 : 8;
   part.for_each([&](Index column, auto entries) {
     if (width == kStrip<T>) {
-      add_run<2>(column, entries, rows, 0, sums, at, count);
+      add_run<2, has_mass>(column, entries, rows, 0, sums, at, count);
     } else {
-      for (Index t = 0; t < count; t += 4 * kLanes<T>)
-        add_run<4>(column, entries, rows, t, sums, at + t, count - t);
+      for (Index t = 0; t < count; t += vectors * kLanes<T>)
+        add_run<vectors, has_mass>(column, entries, rows, t, sums, at + t, count - t);
     }
   });
 }
@@ -114,7 +116,8 @@ void add_tile(const Coefficients<T>& coefficients, const Batch& batch, const T* 
     for (int s = 0; s < batch.count; ++s)
       rows[batch.members[s] - number * kBatch] = tile + s * panel;
   }
-  add_batch<T>(coefficients.batches[number], rows, sums, at, panel);
+  const auto add = sums.mass ? &add_batch<T, true> : &add_batch<T, false>;
+  add(coefficients.batches[number], rows, sums, at, panel);
 }
 
 // sums += K(targets, sources) × coefficients. Returns the number of kernel values computed.

@@ -27,17 +27,16 @@ struct Step {
   double a, b;
 };
 
-// Writes 2^(rate × x) for this many vectors.
-template <int vectors, class T>
-[[gnu::always_inline]] inline void decay(T rate, const T* x, T* out) {
-  Vec<T> powers[vectors];
-#pragma GCC unroll 4
-  for (int v = 0; v < vectors; ++v) powers[v] = rate * load(x + v * kLanes<T>);
-  exp2_bounded<T>(powers);
-#pragma GCC unroll 4
-  for (int v = 0; v < vectors; ++v) store(out + v * kLanes<T>, powers[v]);
+// Writes exp(a x). Inlined, its loop would run out of registers.
+template <class T>
+[[gnu::noinline]] void run_decay(double a, const Vec<T>* x, Vec<T>* out, Index vectors) {
+  const T rate = a * std::numbers::log2e, most = std::abs(kLeastPower<T> / rate);
+  Index v = 0;
+  for (; v + 6 <= vectors; v += 6) decay<6>(rate, most, x + v, out + v);
+  for (; v < vectors; v += 2) decay<2>(rate, most, x + v, out + v);
 }
 
+// Runs one step on registers of `count` values, which are aligned and hold pairs of whole vectors.
 template <class T>
 void run_step(const Step& step, const T* x, const T* y, T* out, Index count) {
   using V = Vec<T>;
@@ -56,13 +55,9 @@ void run_step(const Step& step, const T* x, const T* y, T* out, Index count) {
   switch (step.operation) {
     case Operation::kAffine:
       return map([=](V u, V) { return a * u + b; });
-    case Operation::kDecay: {
-      const T rate = step.a * std::numbers::log2e;
-      Index i = 0;
-      for (; i + 4 * lanes <= count; i += 4 * lanes) decay<4>(rate, x + i, out + i);
-      if (i < count) decay<2>(rate, x + i, out + i);
-      return;
-    }
+    case Operation::kDecay:
+      return run_decay<T>(step.a, reinterpret_cast<const V*>(x), reinterpret_cast<V*>(out),
+                          count / lanes);
     case Operation::kExp:
       return map([](V u, V) { return exp2<T>(std::numbers::log2e_v<T> * u); });
     case Operation::kTanh:

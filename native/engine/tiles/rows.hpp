@@ -82,7 +82,8 @@ struct Table {
   // All the columns as packed bits, or null. If given, the features are quantum × bits, and the
   // term follows exactly from counts of ones.
   const std::uint64_t* bits = nullptr;
-  // A dot product is checked for cancellation where ‖x‖ ‖y‖ is above this.
+  // A dot product is checked for cancellation where ‖x‖ ‖y‖ is above this. An expanded distance is
+  // recomputed where ‖x − center‖² and ‖y − center‖² both are.
   double guarded_above = kInfinity;
 
   bool is_guarded() const { return guarded_above < kInfinity; }

@@ -48,10 +48,12 @@ inline void recompute_cancelled(const Sources<double>& sources, const Targets<do
                         .subspan(first_target, min(targets.panel, targets.size - first_target));
   for (int s = 0; s < batch.count; ++s, out += targets.panel) {
     const Index row = sources.chosen[batch[s]];
-    if (other.is_guarded())
-      recompute_dots(own, row, other, rows, targets.terms[term].longest, out);
-    else
+    if (!other.is_guarded())
       recompute_distances(own, row, other, rows, overlaps + s * span, out);
+    else if (other.is_distance())
+      recompute_outliers(own, row, other, rows, out);
+    else
+      recompute_dots(own, row, other, rows, targets.terms[term].longest, out);
   }
 }
 

@@ -22,7 +22,7 @@ from maxmargin.kernels.base import bind, lowered, sample_form_of
 from maxmargin.kernels.samples import SampleForm
 from maxmargin.model.linear_weights import LinearScorer, weights_of
 from maxmargin.tiles.expression import Program
-from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows, Tiles, require_finite
+from maxmargin.tiles.interface import WORK_PER_CALL, KernelRows, require_finite
 from maxmargin.tiles.native import NativeRows, NativeTiles
 from maxmargin.tiles.python_kernel import BatchRows
 
@@ -111,7 +111,8 @@ class Expansion:
             return LinearScorer(self.w)
         if isinstance(rows := self._rows(threads, exact=False), BatchRows):
             return rows.scorer(self.coefficients)
-        if isinstance(rows, NativeRows) and (counting := rows.counting_tiles()) is not None:
+        assert isinstance(rows, NativeRows)
+        if (counting := rows.counting_tiles()) is not None:
             return _TileSums(counting, self.coefficients, rows)
         return _TileSums(rows.float64(), self.coefficients)
 
@@ -145,7 +146,9 @@ class Expansion:
             return None
         for exact in (True, False):
             rows = self._rows(threads, exact=exact)
-            if count * size * rows.cost < _WORTH_FLOAT32 or (own := rows.float32()) is None:
+            if not isinstance(rows, NativeRows) or count * size * rows.cost < _WORTH_FLOAT32:
+                return None
+            if (own := rows.float32()) is None:
                 return None
             if self.cached((own, "blurs"), partial(self._errors_exceed_margin, own, threads)):
                 return None
@@ -154,7 +157,7 @@ class Expansion:
         return None
 
     def _bounded_scores(
-        self, own: Tiles, batch: Data, threads: int
+        self, own: NativeTiles, batch: Data, threads: int
     ) -> tuple[Floats, Floats] | None:
         """Return scores and error bounds from the centers' float32 tiles, `own`.
 
@@ -170,7 +173,7 @@ class Expansion:
         error += UNDERFLOW * self.centers.shape[0]
         return values, error
 
-    def _errors_exceed_margin(self, own: Tiles, threads: int) -> bool:
+    def _errors_exceed_margin(self, own: NativeTiles, threads: int) -> bool:
         """Return whether the median float32 error bound, on a few centers, exceeds the margin.
 
         That happens with a large C, and would leave most rows to be scored again in float64.
@@ -203,7 +206,7 @@ class _TileSums:
     """The sums Σⱼ βⱼ K(zⱼ, x) over centers that have tiles. Each packing is made on first use."""
 
     def __init__(
-        self, tiles: Tiles, coefficients: sp.csc_array, rows: KernelRows | None = None
+        self, tiles: NativeTiles, coefficients: sp.csc_array, rows: NativeRows | None = None
     ) -> None:
         """If the tiles count bits, the centers' `rows` serve for batches that are not binary."""
         self._tiles, self._coefficients, self._rows = tiles, coefficients, rows
@@ -216,25 +219,31 @@ class _TileSums:
         own, count = self._tiles, batch.shape[0]
         if (other := own.alongside(batch, threads)) is None:
             return self._plain(batch, threads)
-        if count > _FEW_SAMPLES or not isinstance(own, NativeTiles):
-            return self.with_mass(other, count, threads)[0].T
+        values = np.zeros((self._coefficients.shape[1], count))
+        if count > _FEW_SAMPLES:
+            self._add(other, threads, values)
+            return values.T
         if self._few_at_a_time is None:
             self._few_at_a_time = own.few_at_a_time(self._coefficients, threads)
-        values = np.empty((self._coefficients.shape[1], count))
         self._few_at_a_time.sums(other.sources(np.arange(count)), values, threads)
         return values.T
 
-    def with_mass(self, other: Tiles, count: int, threads: int) -> tuple[Floats, Floats]:
+    def with_mass(self, other: NativeTiles, count: int, threads: int) -> tuple[Floats, Floats]:
         """Return the sums for `other`'s `count` rows, and the Σⱼ |βⱼ K| that bounds their error.
 
         Both have a row for each output.
         """
+        values, mass = np.zeros((2, self._coefficients.shape[1], count))
+        self._add(other, threads, values, mass)
+        return values, mass
+
+    def _add(
+        self, other: NativeTiles, threads: int, values: Floats, mass: Floats | None = None
+    ) -> None:
         if self._sources is None:
             self._sources = self._tiles.sources(self._everyone, threads)
-        values, mass = np.zeros((2, self._coefficients.shape[1], count))
-        targets = other.targets(np.arange(count), threads)
+        targets = other.targets(np.arange(values.shape[1]), threads)
         targets.accumulate(self._sources, self._packed_coefficients, values, mass)
-        return values, mass
 
     @lazy
     def sizes(self) -> Floats:

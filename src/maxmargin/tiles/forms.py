@@ -23,6 +23,13 @@ _HARMLESS_DOT_LOSS = 1e6
 #: The largest γ‖x − center‖² at which float64 uses the expanded distance ‖x‖² + ‖y‖² − 2⟨x, y⟩, and
 #: likewise γ‖x − center‖₁. It is about the units of roundoff that a kernel value then loses.
 CANCELLATION = 1000
+#: Under a Gaussian, a row with γ‖x − center‖² over this is an outlier. If `CANCELLATION` is
+#: exceeded, only the distances among outliers are summed from differences.
+_OUTLYING = 250
+#: Beyond this, a row's Gaussian with any row that is no outlier underflows to zero.
+_OUT_OF_REACH = 2000
+#: With a larger fraction of outliers, it is quicker to sum every distance from differences.
+_MOST_OUTLIERS = 0.05
 #: The units of roundoff that a kernel value may lose to integer distances, since the features equal
 #: their levels only to within rounding.
 _MOST_QUANTIZATION_LOSS = 1e6
@@ -48,7 +55,8 @@ class Form(NamedTuple):
     exact: bool = False
     #: Whether the layout's center is subtracted first.
     centered: bool = False
-    #: Where ‖x‖ ‖y‖ is above this, a dot product that cancels is recomputed without rounding.
+    #: Where ‖x‖ ‖y‖ is above this, a dot product that cancels is recomputed without rounding. Where
+    #: both rows' squared norms are above it, an expanded distance is summed from differences.
     guarded_above: float = math.inf
 
 
@@ -81,7 +89,13 @@ def form_of(program: Program, term: Term, sources: Features, dtype: Any, *, exac
     # Centering would round each value at the size of the center. A plain difference never does.
     if loss <= CANCELLATION:
         return Form(expanded, exact, centered=True)
+    if rate is not None and not exact and _has_few_above(sources, far := _OUTLYING / rate):
+        return Form(expanded, centered=True, guarded_above=far)
     return Form(primitive, exact)
+
+
+def _has_few_above(features: Features, norm: float) -> bool:
+    return np.count_nonzero(features.norms > norm) <= _MOST_OUTLIERS * len(features.norms)
 
 
 def may_expand(program: Program, term: Term) -> bool:
@@ -209,6 +223,11 @@ def noise_of(program: Program, term: Term, form: Form, own: Features, sources: F
             return rounding.dot_noise(own.norms, additions, signed=sources.signed)
         case "minimum":
             return rounding.minimum_noise(own.norms, additions, sources.filled)
+        case "expanded_distance" if form.guarded_above < math.inf:
+            most = _OUT_OF_REACH / _OUTLYING * form.guarded_above
+            typical = float(sources.norms.clip(max=form.guarded_above).mean())
+            norms = own.norms.clip(max=most)
+            distance = rounding.expanded_noise(norms, typical, program.gaussian_rate)
         case "expanded_distance" if not form.exact:
             rate = program.gaussian_rate or rounding.steepness(program, term) ** 2
             distance = rounding.expanded_noise(own.norms, sources.mean_norm, rate)

@@ -107,7 +107,7 @@ class NativeRows(tiles.KernelRows):
     def diagonal(self) -> Floats:
         return self._diagonal
 
-    def float64(self) -> tiles.Tiles:
+    def float64(self) -> NativeTiles:
         return self._float64
 
     def native_tiles(self) -> NativeTiles:
@@ -122,7 +122,7 @@ class NativeRows(tiles.KernelRows):
             return NativeTiles(self.program, self.features, self.features, np.float64, True)
         return None
 
-    def float32(self) -> tiles.Tiles | None:
+    def float32(self) -> NativeTiles | None:
         return self._float32
 
     def locality(self) -> Indices | None:
@@ -179,7 +179,7 @@ class NativeTiles(tiles.Tiles):
         )
         return float32_rounding(program, own, reference, engine.BATCH) or unbounded
 
-    def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> tiles.PackedTargets:
+    def targets(self, rows: Indices, threads: int, *, skip: bool = False) -> _NativeTargets:
         return _NativeTargets(self, rows, threads, skip)
 
     def sources(self, rows: Indices, threads: int = 1) -> Any:
@@ -235,7 +235,7 @@ class NativeTiles(tiles.Tiles):
         error = self.rounding.error(rows, mass, weights) + targets.skipped * weights[0]
         return values, error, computed
 
-    def alongside(self, X: Data, threads: int) -> tiles.Tiles | None:
+    def alongside(self, X: Data, threads: int) -> NativeTiles | None:
         features: list[Features] = []
         for term, own, form in zip(self.program.terms, self.features, self._forms, strict=True):
             features.append(
@@ -291,7 +291,9 @@ class _NativeTargets(tiles.PackedTargets):
     def store_gram(self, sources: Any, out: Floats) -> None:
         self.native.store_gram(sources, out, self._threads)
 
-    def accumulate(self, sources: Any, coefficients: Any, values: Floats, mass: Floats) -> int:
+    def accumulate(
+        self, sources: Any, coefficients: Any, values: Floats, mass: Floats | None = None
+    ) -> int:
         return self.native.accumulate(sources, coefficients, values, mass, self._threads)
 
     def cache(self, capacity: int, diagonal: Floats) -> Any:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -120,8 +119,10 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
     def __init__(self, function: BatchFunction, X: Data) -> None:
         self.function, self.X, self.size = function, X, X.shape[0]
         self.rounding = summation_rounding(self.size)
-        #: The values per second of the last call, and of the largest in the consistency check.
-        self._speed, self._checked_speed = _INITIAL_SPEED, 0.0
+        #: The values per second of the last call.
+        self._speed = _INITIAL_SPEED
+        #: The same for a large call, once the function has passed `_check_consistency`.
+        self._batch_speed: float | None = None
 
     def between(self, A: Data, B: Data) -> Floats:
         """Return K(A, B), in one call or in several shorter ones if the deadline is near."""
@@ -143,23 +144,28 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
         batches = (self.X[start : start + step] for start in range(0, self.size, step))
         return np.concatenate([self.between(A, A).diagonal() for A in batches])
 
-    def _check_consistency(self) -> None:
-        """Raise if, on a sample, the kernel is asymmetric or its values depend on the batch."""
-        if self._checked_speed:
-            return
+    def _check_consistency(self) -> float:
+        """Raise if, on a sample, the kernel is asymmetric or its values depend on the batch.
+
+        The check is made once. Return the values per second of its largest call.
+        """
+        if self._batch_speed is not None:
+            return self._batch_speed
         sample = sample_of(self.X, int(np.clip(3 * _BATCH_FRACTION * self.size, 3, _MOST_CHECKED)))
         gram, speed = self.between(sample, sample), self._speed
         check_symmetric(gram, largest := largest_of(gram))
         Probe.of(sample, gram, largest).check(self.between)
-        self._checked_speed = speed
+        self._batch_speed = speed
+        return speed
 
     def _has_time_for_matrix(self) -> bool:
         """Tell whether the whole matrix would take only a small part of the fit's time limit."""
         if seconds_left() == math.inf:
             return True
-        with suppress(TimeIsUp):
-            self._check_consistency()
-        return self.size**2 <= _MATRIX_FRACTION * seconds_left() * self._checked_speed
+        try:
+            return self.size**2 <= self._check_consistency() * _MATRIX_FRACTION * seconds_left()
+        except TimeIsUp:
+            return False
 
     def kept(self, threads: int, n_classes: int) -> KernelRows:
         """Return the same kernel with memory for its whole matrix, for problems on class pairs."""

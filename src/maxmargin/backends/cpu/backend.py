@@ -303,9 +303,8 @@ class CpuBackend:
         return self._variables.active_set(low, high, self._error)
 
     def use_float64(self) -> None:
-        self._settle_error()
+        self.verify(everything=True)  # while in float32, it builds on the last check
         self._use(self._context.kernel.float64())
-        self.verify(everything=True)
 
     def can_inflate(self, factor: float) -> bool:
         """Return whether factor × β is within the bounds."""
