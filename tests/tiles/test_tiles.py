@@ -219,7 +219,7 @@ def test_the_noise_covers_many_equal_inexact_summands(primitive, width, density,
     errors, rounding = (tiles.gram(rows, 1)[:, rows] - expected).sum(axis=1), tiles.rounding
     bound = rounding.error(rows, expected @ rounding.scale, rounding.weigh(rows, ones))
     assert (abs(errors) <= bound).all()
-    assert (bound < 3e-13 * expected.sum(axis=1)).all()
+    assert (bound < 3.5e-13 * expected.sum(axis=1)).all()
 
 
 @pytest.mark.parametrize("stored", [np.asarray, sp.csr_array])

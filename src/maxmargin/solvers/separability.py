@@ -55,6 +55,18 @@ def refuse_if_inseparable(
     raise _not_separable_error(problem, problem.rows, beta, ", to within float64")
 
 
+def separates_clearly(problem: DualProblem, residual: Floats) -> bool:
+    """Return whether a classifier's computed scores clear half of the margin in every row.
+
+    The data is then not called inseparable, even if the bound on the rounding is too wide to prove
+    otherwise.
+    """
+    is_positive = problem.upper > 0
+    return problem.kind == "hard" and bool(
+        residual[is_positive].max() - residual[~is_positive].min() < 1
+    )
+
+
 def _linear_ray(X: Data, problem: DualProblem) -> Floats | None:
     """Find a β with Xᵀβ = 0 and Σβ = 0 that raises the dual objective, or return None.
 

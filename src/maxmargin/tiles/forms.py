@@ -45,6 +45,8 @@ _EXPANDED = {"squared_distance": "expanded_distance", "manhattan": "expanded_man
 _SKIPPING = ("dot", "minimum", *_EXPANDED.values())
 #: The roundings of an exact term in float32: the count, its unit, their product and one to spare.
 _EXACT_CHAIN = 4
+#: The roundings of any other term in float32 besides its additions, with some to spare.
+_OTHER_ROUNDINGS = 10
 
 
 class Form(NamedTuple):
@@ -95,7 +97,7 @@ def form_of(program: Program, term: Term, sources: Features, dtype: Any, *, exac
 
 
 def _has_few_above(features: Features, norm: float) -> bool:
-    return np.count_nonzero(features.norms > norm) <= _MOST_OUTLIERS * len(features.norms)
+    return bool(np.count_nonzero(features.norms > norm) <= _MOST_OUTLIERS * len(features.norms))
 
 
 def may_expand(program: Program, term: Term) -> bool:
@@ -145,7 +147,7 @@ def extent_of(features: Features, form: Form) -> Extent:
     rare = features.longest_rare_row
     width = features.most_departures if _skips_zeros(features, form) else features.dense.shape[1]
     is_plain = features.rare is None and form.primitive not in _EXPANDED.values()
-    return Extent(*norms, _additions(features, form) + 8, width + rare, is_plain)
+    return Extent(*norms, _additions(features, form) + _OTHER_ROUNDINGS, width + rare, is_plain)
 
 
 def _skips_zeros(features: Features, form: Form) -> bool:
@@ -159,7 +161,7 @@ def _additions(features: Features, form: Form) -> int:
     if _skips_zeros(features, form):
         return features.most_departures + features.longest_rare_row
     width, run = features.dense.shape[1], engine.FEATURE_RUN
-    return int(min(width, run) + 2 * -(-width // run) + features.longest_rare_row)
+    return int(min(width, run) + 2 * (width // run) + features.longest_rare_row)
 
 
 def float32_primitive(program: Program, term: Term) -> str:

@@ -237,9 +237,9 @@ def roundings_of(additions: int) -> float:
     """Return the number of roundings that a chain of so many additions counts as.
 
     Flags with an inexact value give equal summands, whose roundings add up and do not cancel.
-    So in a long chain the count is in proportion to its length.
+    So the count is in proportion to the chain's length, and half of its worst case for them.
     """
-    return max(math.sqrt(additions) / 2 + additions / 5, 1.0)
+    return max(additions / 4, 1.0)
 
 
 def dot_noise(norms: Floats, additions: int, *, signed: bool) -> Noise:

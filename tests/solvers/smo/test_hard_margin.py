@@ -103,6 +103,8 @@ def test_thin_margin_is_separable():
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("params", [{"kernel": "linear"}, {"kernel": "poly", "degree": 1}])
-def test_separable_at_the_edge_of_float64(params):
+@pytest.mark.parametrize("copies", [1, 4])
+def test_separable_at_the_edge_of_float64(params, copies):
     X, y = load_breast_cancer(return_X_y=True)
+    X = np.tile(X, copies)
     assert SVC(C=INF, **params).fit(X, y).score(X, y) == 1
