@@ -217,12 +217,14 @@ class SmallKernelProblem {
     }
     support.resize(found);
     gram_.fetch(support);
-    std::copy_n(target_, count, padded_residual_.data());
+    // The target is added last, since a large one would round each term at its own size.
+    std::fill_n(padded_residual_.data(), count, 0.0);
     std::fill_n(error_.data(), count, 0.0);
     std::size_t done = 0;
     for (; done + 4 <= support.size(); done += 4) subtract_rows<4>(&support[done]);
     for (; done < support.size(); ++done) subtract_rows<1>(&support[done]);
     for (Index i = 0; i < count; ++i) {
+      padded_residual_[i] += target_[i];
       error_[i] = error_[i] * rounding_.scale[rows_[i]] + rounding_.floor * total +
                   kSpacing / 2 * std::abs(target_[i]);
       if (rounding_.spread) error_[i] += rounding_.spread[rows_[i]] * spread;

@@ -17,7 +17,7 @@ from maxmargin.optim.problem import DualProblem
 ON_BOUND = 1 - 1e-9
 #: Σβ counts as lost once it is off by this fraction of ‖β‖₁. Ordinary fits stay far below it.
 _LOST_SUM = 1e-10
-#: Under a linear kernel, an error in Σβ may move a score by this fraction of `tol`.
+#: Under a linear kernel or in SVDD, an error in Σβ may move a score by this fraction of `tol`.
 _HARMLESS_FRACTION = 1e-3
 
 
@@ -47,23 +47,25 @@ def with_sums(
     return beta
 
 
-def has_lost_its_sum(beta: Floats, harmless: float = np.inf) -> bool:
-    """Return whether Σβ, which should be zero, exceeds `_LOST_SUM` × ‖β‖₁ or `harmless`."""
-    return bool(is_sum_lost(beta.sum(dtype=np.longdouble), np.abs(beta).sum(), harmless))
+def has_lost_its_sum(beta: Floats) -> bool:
+    """Return whether Σβ, which should be zero, exceeds `_LOST_SUM` × ‖β‖₁."""
+    return bool(is_sum_lost(beta.sum(dtype=np.longdouble), np.abs(beta).sum(), np.inf))
 
 
-def is_sum_lost(total: Any, l1: Any, harmless: float) -> Any:
-    """Do as `has_lost_its_sum`, given Σβ and ‖β‖₁ as numbers or as arrays."""
-    return (abs(total) > _LOST_SUM * l1) | (abs(total) > harmless)
+def is_sum_lost(drift: Any, l1: Any, harmless: float) -> Any:
+    """Return whether the drift of Σβ exceeds `_LOST_SUM` × ‖β‖₁ or `harmless`, for one or many."""
+    return (abs(drift) > _LOST_SUM * l1) | (abs(drift) > harmless)
 
 
-def harmless_sum(largest_diagonal: float, tol: float, *, is_linear: bool) -> float:
-    """Return how far Σβ may be from zero without moving a score. Only a linear kernel sets a limit.
+def harmless_sum(largest_diagonal: float, tol: float, *, moves_scores: bool) -> float:
+    """Return how far Σβ may drift without moving a score.
 
-    Its w is summed from an origin among the rows, and the solver, the model and `certify` each
-    choose their own. Their w differ by Σβ times the difference of the origins.
+    The drift `moves_scores` in two cases. SVDD's center is β over its sum. A linear kernel's w is
+    summed from an origin among the rows, and the solver, the model and `certify` each choose their
+    own. Their w differ by Σβ times the difference of the origins.
     """
-    return _HARMLESS_FRACTION * tol / largest_diagonal if is_linear and largest_diagonal else np.inf
+    is_limited = moves_scores and largest_diagonal
+    return _HARMLESS_FRACTION * tol / largest_diagonal if is_limited else np.inf
 
 
 def harmless_to_gap(harmless: float, l1: Any, total_bound: Any) -> Any:
@@ -75,21 +77,25 @@ def harmless_to_gap(harmless: float, l1: Any, total_bound: Any) -> Any:
     return harmless * np.where(total_bound < np.inf, l1 / total_bound, 1.0)
 
 
-def with_sum_restored(problem: DualProblem, beta: Floats, harmless: float) -> Floats | None:
-    """Return a point near β whose sum is zero, or None if β will do or cannot be repaired.
+def with_sum_restored(
+    problem: DualProblem, beta: Floats, total: float, harmless: float
+) -> Floats | None:
+    """Return a point near β whose sum is `total`, or None if β will do or cannot be repaired.
 
     Each SMO iteration rounds the sum, at the size that β then has, which may be far above its final
     size.
     """
+    if problem.kind == "novelty" and not problem.is_sphere:  # there the drift only changes ν
+        return None
     if harmless < np.inf and beta.any():
         harmless = harmless_to_gap(harmless, np.abs(beta).sum(), bounds_of(problem).sum())
-    if problem.kind == "novelty" or not has_lost_its_sum(beta, harmless):
+    if not is_sum_lost(beta.sum(dtype=np.longdouble) - total, np.abs(beta).sum(), harmless):
         return None
     room = np.minimum(np.abs(beta), np.minimum(problem.upper - beta, beta - problem.lower))
     restored, last = beta.copy(), np.inf
     # The smallest variable with room takes the excess, since its last digit is the finest. A still
     # smaller one then takes what that digit could not hold.
-    while 0 < abs(excess := math.fsum(restored)) < last / 2:
+    while 0 < abs(excess := math.fsum([*restored.tolist(), -total])) < last / 2:
         if not len(free := np.flatnonzero(room > 2 * abs(excess))):
             break
         smallest, last = free[np.abs(beta[free]).argmin()], abs(excess)
@@ -97,7 +103,7 @@ def with_sum_restored(problem: DualProblem, beta: Floats, harmless: float) -> Fl
         room[smallest] -= last
     if last < np.inf:
         return restored
-    if problem.split or not has_lost_its_sum(beta):
+    if problem.split or problem.is_sphere or not has_lost_its_sum(beta):
         return None
     return starting_near(replace(problem, start=np.zeros(problem.size)), beta).start
 

@@ -68,6 +68,16 @@ class DualProblem:
         return self.kind in SPLIT_KINDS
 
     @property
+    def is_sphere(self) -> bool:
+        """Whether it is SVDD's problem, the novelty detector that has targets."""
+        return self.kind == "novelty" and bool(np.count_nonzero(self.target))
+
+    @property
+    def total(self) -> float:
+        """The value of Σβ. It is zero except in a novelty detector."""
+        return float(self.start.sum(dtype=np.longdouble)) if self.kind == "novelty" else 0.0
+
+    @property
     def ridge(self) -> Floats:
         """What the smoothing adds to K's diagonal: itself over each variable's bound, if any."""
         bound = np.maximum(self.upper, -self.lower, dtype=float)

@@ -133,6 +133,18 @@ def test_a_smoothed_or_precomputed_problem_that_once_showed_a_fault(seed):
     assert hunt.judge(seed)[1] is None
 
 
+@pytest.mark.parametrize("path", ["one block", "blocks", "cached"])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(17003346, id="the drift of a sphere's sum moves its center"),
+        pytest.param(17004842, id="huge targets round each term of a residual"),
+    ],
+)
+def test_a_fault_of_one_path_is_absent_from_all(seed, path):
+    assert hunt.judge_case(hunt.draw(seed)._replace(path=path))[1] is None
+
+
 def test_a_device_leaves_terms_that_cancel_under_tanh_to_the_cpu():
     pytest.importorskip("torch")
     X, y = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40) % 2

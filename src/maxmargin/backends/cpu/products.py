@@ -95,6 +95,14 @@ class Updater:
             self._weights += (weights := tiles.rounding.weigh(sources[part], change[..., part]))
             self._skipped += weights[0] * self._targets.skipped
 
+    def negated_product(self, sources: Indices, change: Floats) -> Floats:
+        """Return −K(rows, sources) × change.
+
+        Added to large residuals it rounds them once, where `subtract` does for each batch.
+        """
+        self.subtract(product := np.zeros(len(self.rows)), sources, change)
+        return product
+
     def subtract_own(self, residual: Floats, positions: Indices, change: Floats) -> None:
         """Do as `subtract` for the sources ``rows[positions]``, through the kernel cache if any."""
         if not self.cached_rows or self.context.kernel.keeps_w:

@@ -103,8 +103,6 @@ class Verifier:
                 return
             part = variables[start : start + step]
             updater = Updater(context, context.kernel.float64(), rows[part])
-            values = self._residual[part]
-            updater.subtract(values, sources, amounts)
-            self._residual[part] = values
-            self._error[part] += updater.take_error()
+            self._residual[part] += updater.negated_product(sources, amounts)
+            self._error[part] += updater.take_error() + FLOAT64 * np.abs(self._residual[part])
             self._known[part] = True

@@ -139,9 +139,8 @@ class ClusterBackend(CpuBackend):
         context = CpuContext(rows, self._context.control, self._context.threads)
         context.skip, context.profile = rows.is_narrow(), self.profile
         tiles = (None if precise or self.precise else rows.float32()) or rows.float64()
-        updater, updated = Updater(context, tiles, np.arange(len(own))), values[at]
-        updater.subtract(updated, np.arange(len(own), rows.size), amounts)
-        values[at] = updated
+        updater = Updater(context, tiles, np.arange(len(own)))
+        values[at] += updater.negated_product(np.arange(len(own), rows.size), amounts)
         self._error[at] += updater.take_error()
 
     def advance(self, beta: Floats, effect: Floats, length: float, mass: float) -> None:
@@ -196,11 +195,11 @@ class ClusterBackend(CpuBackend):
         _, max_up, min_low = self.select_working_set()
         recompute(np.setdiff1d(self._doubtful(max_up, min_low), first))
 
-    def restore_sum(self, harmless: float) -> bool:
+    def restore_sum(self, total: float, harmless: float) -> bool:
         """Undo the drift that rounding has caused in Σβ. Return whether β changed."""
         own = replace(self.problem, start=self.beta).take(np.flatnonzero(self.beta))
         support = self._gathered(own)
-        restored = with_sum_restored(support, support.start, harmless)
+        restored = with_sum_restored(support, support.start, total, harmless)
         if restored is None or self.shard.communicator.is_late:
             return False
         self._assign(replace(support, start=restored))

@@ -108,14 +108,15 @@ def _solve_part(
         beta = SparseBeta(*map(np.concatenate, zip(*betas, strict=True)))
         communicator.report(Round(state.iterations, state.violation, beta))
 
-    is_linear = isinstance(kernel, Linear)
-    harmless = harmless_sum(backend.largest_diagonal, control.tol, is_linear=is_linear)
+    totals, spheres = zip(*communicator.gather((problem.total, problem.is_sphere)), strict=True)
+    moves_scores = isinstance(kernel, Linear) or any(spheres)
+    harmless = harmless_sum(backend.largest_diagonal, control.tol, moves_scores=moves_scores)
     solution = solve_by(
         ClusterSMO(replace(control, callback=report), iterations),
         backend,
         valid_kernel=kernel.is_valid,
         shifted=job.formulation.shifts_intercept or job.origin is not None,
-        tidy=partial(backend.restore_sum, harmless),
+        tidy=partial(backend.restore_sum, sum(totals), harmless),
     )
     sigmoids, whole = None, backend.snapshot()
     solution = solution.with_beta(*net_by_row(problem, backend.coefficients()), backend.profile)

@@ -25,7 +25,7 @@ from maxmargin.optim.control import Control, Profile
 from maxmargin.optim.duality import KKTReport
 from maxmargin.optim.duals import as_soft_margin
 from maxmargin.optim.feasible_points import harmless_sum, harmless_to_gap, is_sum_lost, with_sums
-from maxmargin.optim.problem import HARD_KINDS, Kind, ProblemBatch
+from maxmargin.optim.problem import HARD_KINDS, ProblemBatch
 from maxmargin.optim.solution import UNKNOWN_COSTS, Solution
 from maxmargin.solvers.smo.block_smo import WHOLE_PROBLEM_GOAL
 from maxmargin.solvers.smo.solve import FIRST_GOAL
@@ -127,7 +127,7 @@ class BatchedSolver:
         solved, columns = batch.starting_at(beta[0]).first(len(results)), results.T
         report = KKTReport(*columns[_REPORT])
         rows, coefficients, n_support = solved.net_by_row()
-        status, unfinished = self._statuses(kind, results, tol, valid_kernel)
+        status, unfinished = self._statuses(batch, results, tol, valid_kernel)
         solution = Solution(
             report,
             status,
@@ -144,7 +144,7 @@ class BatchedSolver:
         return solution, solved, residual[0, : solved.joined.size], unfinished
 
     def _statuses(
-        self, kind: Kind, results: Floats, tol: float, valid_kernel: bool
+        self, batch: ProblemBatch, results: Floats, tol: float, valid_kernel: bool
     ) -> tuple[np.ndarray, list[int]]:
         """Return each problem's status, from its result, and the positions of the unfinished."""
         is_single = len(results) == 1  # then numbers stand for arrays, and are far quicker
@@ -153,21 +153,24 @@ class BatchedSolver:
         # An overflow fails to certify, and the general solver reports it.
         with nullcontext() if is_single else np.errstate(all="ignore"):
             is_met = report.meets(tol)
-            is_lost = kind != "novelty" and self._has_lost_digits(kind, own, tol)
+            is_lost = self._has_lost_digits(batch, own, tol)
         codes = (is_met + 2 * (own.has_no_margin > 0)) * (1 - is_lost)
         codes = [codes] if is_single else codes
         unfinished = [] if 0 not in codes else np.flatnonzero(np.equal(codes, 0)).tolist()
         return _STATUSES[bool(valid_kernel)].take(codes), unfinished
 
-    def _has_lost_digits(self, kind: Kind, own: _Totals, tol: float) -> Any:
+    def _has_lost_digits(self, batch: ProblemBatch, own: _Totals, tol: float) -> Any:
         """Return whether rounding has spoiled Σβ, or ν-regression's α − α*."""
-        harmless = math.inf
-        if self._kernel.keeps_w:
-            harmless = harmless_sum(largest(self._kernel.diagonal()), tol, is_linear=True)
+        problem, harmless = batch.joined, math.inf
+        if problem.kind == "novelty" and not problem.is_sphere:
+            return False
+        if self._kernel.keeps_w or problem.is_sphere:
+            harmless = harmless_sum(largest(self._kernel.diagonal()), tol, moves_scores=True)
         if harmless < math.inf:
             harmless = harmless_to_gap(harmless, own.l1, own.total_bound)
-        is_lost = is_sum_lost(own.sum, own.l1, harmless)
-        if kind == "nu-tube":
+        # A novelty detector's batch has only one problem.
+        is_lost = is_sum_lost(own.sum - problem.total, own.l1, harmless)
+        if problem.kind == "nu-tube":
             is_lost |= own.net_l1 < LEAST_NET_IF_CONVERGED * own.l1
         return is_lost
 

@@ -74,8 +74,9 @@ def solve(
 
 
 def _restore_sum(backend: LocalBackend, harmless: float) -> bool:
-    """Put Σβ back to zero if rounding has moved it too far. Return whether β changed."""
-    restored = with_sum_restored(backend.given_problem, backend.coefficients(), harmless)
+    """Restore Σβ if rounding has moved it too far. Return whether β changed."""
+    problem = backend.given_problem
+    restored = with_sum_restored(problem, backend.coefficients(), problem.total, harmless)
     if restored is not None:
         backend.move_to(restored)
     return restored is not None

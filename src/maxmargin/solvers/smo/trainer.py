@@ -259,7 +259,7 @@ class Trainer:
             problem, steps = first if at == order[0] else task.problem(at, self.diagonal), 0
             if at in unfinished:
                 beta, steps = unfinished[at]
-                problem = replace(problem, start=beta) if np.isfinite(beta).all() else problem
+                problem = _resumed(problem, beta)
             else:
                 problem = self._started(job, at, problem)
             last_round, solution = _LastRound(), None
@@ -317,7 +317,8 @@ class Trainer:
         restart = Restart(
             backend, partial(low_rank_factor, rows, self.threads), memory, self.threads
         )
-        harmless = harmless_sum(backend.largest_diagonal, control.tol, is_linear=rows.keeps_w)
+        moves_scores = rows.keeps_w or problem.is_sphere
+        harmless = harmless_sum(backend.largest_diagonal, control.tol, moves_scores=moves_scores)
         solution = solve(
             backend,
             control,
@@ -364,6 +365,13 @@ class Trainer:
         if not (converged(net.status) or is_nearer) or np.abs(net.coefficients).sum() > budget:
             return None
         return replace(net.after(spent), profile=total([fit.profile, net.profile]))
+
+
+def _resumed(problem: DualProblem, beta: Floats) -> DualProblem:
+    """Return the problem at the β where a batch left it. SVDD's start must keep the right sum."""
+    if not np.isfinite(beta).all():
+        return problem
+    return starting_near(problem, beta) if problem.is_sphere else replace(problem, start=beta)
 
 
 def _started_batch(batch: ProblemBatch, outputs: Indices, starts: Sequence[Start]) -> ProblemBatch:
