@@ -110,9 +110,12 @@ def test_a_path_holds_the_cold_models(estimator):
 
 
 def test_a_path_takes_fewer_steps_than_cold_fits():
-    X, y = data(rows=600)
-    models = regularization_path(SVC(gamma=0.01), X, y, np.logspace(-1, 1, 5)).models
-    cold = [clone(model).fit(X, y) for model in models]
+    models, cold = [], []
+    for seed in range(5):  # one data set's counts move by several percent with the last bits
+        X, y = data(seed, rows=600)
+        path = regularization_path(SVC(gamma=0.01), X, y, np.logspace(-1, 1, 5)).models
+        models += path
+        cold += [clone(model).fit(X, y) for model in path]
     assert sum(m.n_iter_.sum() for m in models) < sum(m.n_iter_.sum() for m in cold) / 1.5
 
 
