@@ -26,9 +26,10 @@ CANCELLATION = 1000
 #: Under a Gaussian, a row with γ‖x − center‖² over this is an outlier. If `CANCELLATION` is
 #: exceeded, only the distances among outliers are summed from differences.
 _OUTLYING = 250
-#: Beyond this, a row's Gaussian with any row that is no outlier underflows to zero.
+#: Where γ‖x − center‖² is over this, the Gaussian of x with any row within `_OUTLYING` underflows.
 _OUT_OF_REACH = 2000
-#: With a larger fraction of outliers, it is quicker to sum every distance from differences.
+#: The largest fraction of rows beyond `_OUTLYING` at which distances are still expanded. With more,
+#: recomputing their pairs would be slower than summing every distance from differences.
 _MOST_OUTLIERS = 0.05
 #: The units of roundoff that a kernel value may lose to integer distances, since the features equal
 #: their levels only to within rounding.
@@ -45,7 +46,7 @@ _EXPANDED = {"squared_distance": "expanded_distance", "manhattan": "expanded_man
 _SKIPPING = ("dot", "minimum", *_EXPANDED.values())
 #: The roundings of an exact term in float32: the count, its unit, their product and one to spare.
 _EXACT_CHAIN = 4
-#: The roundings of any other term in float32 besides its additions, with some to spare.
+#: The roundings of an inexact term in float32 besides its additions, with some to spare.
 _OTHER_ROUNDINGS = 10
 
 

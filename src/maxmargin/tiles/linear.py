@@ -105,7 +105,7 @@ class LinearRows(tiles.KernelRows, tiles.Tiles):
         return Rounding(np.sqrt(self.diagonal()) * math.sqrt(FLOAT64))
 
     @lazy
-    def roundings(self) -> float:
+    def dot_roundings(self) -> float:
         """How many roundings ⟨x, w⟩ counts as. A dense row has at least four partial sums."""
         X = self.explicit
         additions = np.diff(X.indptr).max(initial=0) if sp.issparse(X) else X.shape[1] // 4
@@ -187,7 +187,7 @@ class _LinearTargets(tiles.PackedTargets):
             values += scores
         # ⟨x, w⟩ may cancel, so its error is bounded by ‖x‖ ‖w‖. The row's scale supplies ‖x‖.
         length = np.sqrt(FLOAT64 * (w * w).sum(axis=0))
-        mass += np.asarray(size + self._owner.roundings * length)[..., None]
+        mass += np.asarray(size + self._owner.dot_roundings * length)[..., None]
         return len(self._rows)
 
     def cache(self, capacity: int, diagonal: Floats) -> Any:

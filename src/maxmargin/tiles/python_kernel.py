@@ -121,7 +121,7 @@ class BatchRows(tiles.KernelRows, tiles.Tiles):
         self.rounding = summation_rounding(self.size)
         #: The values per second of the last call.
         self._speed = _INITIAL_SPEED
-        #: The same for a large call, once the function has passed `_check_consistency`.
+        #: The values per second of a large call, once `_check_consistency` has passed.
         self._batch_speed: float | None = None
 
     def between(self, A: Data, B: Data) -> Floats:

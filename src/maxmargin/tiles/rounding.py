@@ -2,9 +2,9 @@
 
 In float32 the bound is a worst case, found by interval arithmetic.
 
-In float64 every operation counts in full, with whatever magnifies it later. A sum over d features
-counts as fewer than d roundings, since the errors of its additions mostly cancel. So the result,
-the noise, is an estimate and not a worst case.
+In float64 every operation counts in full, with whatever magnifies it later. A sum over features
+counts as a quarter of its longest chain of additions (see `roundings_of`). So the result, the
+noise, is an estimate and not a worst case.
 """
 
 from __future__ import annotations
