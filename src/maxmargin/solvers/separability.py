@@ -36,7 +36,11 @@ class NotSeparableError(ValueError):
 
 
 def refuse_if_inseparable(
-    solution: Solution, problem: DualProblem, beta: Floats, linear_rows: Data | None
+    solution: Solution,
+    problem: DualProblem,
+    beta: Floats,
+    residual: Floats,
+    linear_rows: Data | None,
 ) -> None:
     """Raise `NotSeparableError` if SMO ended because β diverged along a ray with Kβ = 0.
 
@@ -52,10 +56,11 @@ def refuse_if_inseparable(
                 if ray is not None:
                     raise _not_separable_error(problem, problem.rows[variables], ray, "")
             return
-    raise _not_separable_error(problem, problem.rows, beta, ", to within float64")
+    if not _separates_clearly(problem, residual):
+        raise _not_separable_error(problem, problem.rows, beta, ", to within float64")
 
 
-def separates_clearly(problem: DualProblem, residual: Floats) -> bool:
+def _separates_clearly(problem: DualProblem, residual: Floats) -> bool:
     """Return whether a classifier's computed scores clear half of the margin in every row.
 
     The data is then not called inseparable, even if the bound on the rounding is too wide to prove

@@ -62,7 +62,9 @@ class Verifier:
         self._error[fresh] = FLOAT64 * np.abs(self._residual[fresh])
         self._subtract_among_support(fresh)
         self._subtract(fresh[~self._known[fresh]], self._beta)
-        self._subtract(variables[self._known_before[variables]], self._change)
+        updated = variables[self._known_before[variables]]
+        self._error[updated] += FLOAT64 * np.abs(self._residual[updated])
+        self._subtract(updated, self._change)
         done = variables[self._known[variables]]
         residual[done], error[done] = self._residual[done], self._error[done]
 
@@ -104,5 +106,5 @@ class Verifier:
             part = variables[start : start + step]
             updater = Updater(context, context.kernel.float64(), rows[part])
             self._residual[part] += updater.negated_product(sources, amounts)
-            self._error[part] += updater.take_error() + FLOAT64 * np.abs(self._residual[part])
+            self._error[part] += updater.take_error()
             self._known[part] = True

@@ -67,7 +67,7 @@ def solve_together(
     solution, problem = solutions[0], joined(problems)
     residual, error, diagonal = np.hstack(columns)
     if problem.kind in HARD_KINDS:
-        refuse_if_inseparable(solution, problem, problem.start, None)
+        refuse_if_inseparable(solution, problem, problem.start, residual, None)
     squares = None
     if isinstance(rows.kernel, Linear) and not converged(solution.status):
         squares = np.zeros(rows.shape[0])

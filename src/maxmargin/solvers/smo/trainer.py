@@ -39,7 +39,7 @@ from maxmargin.optim.solution import Solution
 from maxmargin.runtime.kernel_choice import fitted_kernel
 from maxmargin.runtime.settings import Settings
 from maxmargin.solvers.assembly import Space
-from maxmargin.solvers.separability import refuse_if_inseparable, separates_clearly
+from maxmargin.solvers.separability import refuse_if_inseparable
 from maxmargin.solvers.smo.batched import (
     LEAST_NET_IF_CONVERGED,
     BatchedSolver,
@@ -328,8 +328,8 @@ class Trainer:
             **self._options,
         )
         beta = backend.coefficients()
-        if problem.kind in HARD_KINDS and not separates_clearly(problem, backend.residuals()):
-            refuse_if_inseparable(solution, problem, beta, rows.explicit)
+        if problem.kind in HARD_KINDS:
+            refuse_if_inseparable(solution, problem, beta, backend.residuals(), rows.explicit)
         fit = solution.with_beta(*net_by_row(problem, beta), backend.profile)
         if problem.kind == "nu-tube" and (net := self._without_overlap(fit, problem, beta)):
             return net
