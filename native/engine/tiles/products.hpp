@@ -69,7 +69,8 @@ inline void add_run(Index column, std::span<const typename Coefficients<T>::Entr
     for (int v = 0; v < vectors; ++v) {
       const Vec<T> k = load(rows[entry.slot] + offset + v * lanes);
       value[v] += entry.value * k;
-      if constexpr (has_mass) mass[v] += entry.weight * abs(k);
+      // In float32 only the Gaussian has weights that are not zero, and its values are positive.
+      if constexpr (has_mass) mass[v] += entry.weight * (std::is_same_v<T, float> ? k : abs(k));
     }
   }
   alignas(64) T values[width], masses[width];
