@@ -34,6 +34,8 @@ _VALUE_TYPES: dict[DataType, Any] = {
 _NUMBERS = frozenset({type(None), int, float, *(np.dtype(code).type for code in "bBhHiIlLqQefd")})
 #: Likewise for truth values, which are numbers only in a column of their own.
 _TRUTHS = frozenset({type(None), bool, np.bool_})
+#: The classes of both that `float` converts.
+_PLAIN = (_NUMBERS | _TRUTHS) - {type(None)}
 _LISTS = frozenset({list, tuple})
 _SCALARS = _NUMBERS | _TRUTHS | {str}
 #: Up to this many rows, it is quicker to go through Python's objects than to convert each column.
@@ -168,13 +170,19 @@ def _values_in_blocks(frame: Any) -> list[Any]:
     blocks, length = [], len(frame)
     for block in manager.blocks:
         if isinstance(own := block.values, in_arrow):
-            blocks.append([own.__arrow_array__().to_pylist()])
+            blocks.append([_arrow_values(own)])
         elif own.dtype.kind in "Mm" or (own.ndim == 2 and not isinstance(own, np.ndarray)):
             blocks.append([[...] * length] * (own.size // length))
         else:
             blocks.append(own.tolist() if own.ndim == 2 else [own.tolist()])
     places = zip(manager.blknos.tolist(), manager.blklocs.tolist(), strict=True)
     return [value for block, column in places for value in blocks[block][column]]
+
+
+def _arrow_values(array: Any) -> list[Any]:
+    """Return the values of a pandas array that Arrow holds. A single chunk lists itself faster."""
+    chunks = array.__arrow_array__()
+    return (chunks.chunk(0) if chunks.num_chunks == 1 else chunks).to_pylist()
 
 
 class _Record(Mapping[Any, list[Any]]):
@@ -196,8 +204,7 @@ class _Record(Mapping[Any, list[Any]]):
 def plain_number(value: Any, missing: Sequence[float]) -> float:
     """Return what `ColumnsInMemory.numbers` does for one value."""
     try:
-        is_plain = type(value) in _NUMBERS or type(value) in _TRUTHS
-        number = math.nan if value is None else float(value) if is_plain else math.inf
+        number = float(value) if type(value) in _PLAIN else math.nan if value is None else math.inf
     except OverflowError:  # of an integer
         return math.inf
     return math.inf if missing and np.isclose(number, missing, *_HALF_PRECISION).any() else number
@@ -254,10 +261,19 @@ def keys_of(X: Any) -> list[Any]:
     """Return the labels of the columns of a frame, a dict of columns, or records."""
     X = by_columns(X)
     if is_pandas(X, "DataFrame"):
-        return np.asarray(X.columns, object).tolist()
+        return _labels_of(X.columns)
     if isinstance(X, Mapping):
         return list(X)
     return list(X.column_names if hasattr(type(X), "column_names") else X.columns)
+
+
+def _labels_of(index: Any) -> list[Any]:
+    """Return the labels in a pandas index. If Arrow holds them, it lists them faster."""
+    in_arrow = sys.modules["pandas"].arrays.ArrowExtensionArray
+    is_in_arrow = index.nlevels == 1 and isinstance(own := index.array, in_arrow)
+    if is_in_arrow and None not in (labels := _arrow_values(own)):
+        return labels
+    return np.asarray(index, object).tolist()
 
 
 def table_of_array(X: Data, names: Sequence[str] | None = None) -> Table:

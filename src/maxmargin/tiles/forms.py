@@ -148,7 +148,8 @@ def extent_of(features: Features, form: Form) -> Extent:
     rare = features.longest_rare_row
     width = features.most_departures if _skips_zeros(features, form) else features.dense.shape[1]
     is_plain = features.rare is None and form.primitive not in _EXPANDED.values()
-    return Extent(*norms, _additions(features, form) + _OTHER_ROUNDINGS, width + rare, is_plain)
+    chain = _additions(features, form) + _OTHER_ROUNDINGS
+    return Extent(*norms, chain, width + rare, is_plain, _longest_run(features, form))
 
 
 def _skips_zeros(features: Features, form: Form) -> bool:
@@ -159,10 +160,15 @@ def _additions(features: Features, form: Form) -> int:
     """Return the longest chain of rounded additions behind one value of the term."""
     if form.exact:
         return 0
+    runs = 0 if _skips_zeros(features, form) else features.dense.shape[1] // engine.FEATURE_RUN
+    return int(_longest_run(features, form) + 2 * runs)
+
+
+def _longest_run(features: Features, form: Form) -> int:
+    """Return the most summands that are added up before their sum joins the rest of the term."""
     if _skips_zeros(features, form):
         return features.most_departures + features.longest_rare_row
-    width, run = features.dense.shape[1], engine.FEATURE_RUN
-    return int(min(width, run) + 2 * (width // run) + features.longest_rare_row)
+    return int(min(features.dense.shape[1], engine.FEATURE_RUN) + features.longest_rare_row)
 
 
 def float32_primitive(program: Program, term: Term) -> str:

@@ -92,6 +92,8 @@ class Extent(NamedTuple):
     filled: int
     #: Whether a distance that is not expanded is summed from differences alone.
     is_plain: bool = True
+    #: The part of `chain` that adds up products alone, before an expanded distance's norms join.
+    dot_chain: int = 0
 
 
 def float32_rounding(
@@ -116,17 +118,20 @@ def is_accurate_enough(rounding: Rounding, diagonal: Floats) -> bool:
 def _gaussian_rounding(rate: float, own: Extent, reference: Extent, batch: int) -> Rounding | None:
     """Return the float32 rounding of exp(−rate × (‖x‖² + ‖y‖² − 2⟨x, y⟩)), or None if too large.
 
-    The exponent is off by δ ≤ growth × (‖x‖² + ‖y‖²), and so the value by the factor e^δ. Any a > 0
-    splits that sum into a product: it is at most (a + ‖x‖²)(a + ‖y‖²) / a.
+    The exponent is off by δ ≤ of_dot × 2‖x‖ ‖y‖ + of_norms × (‖x‖² + ‖y‖²), and so the value by the
+    factor e^δ. Any a > 0 makes the last sum a product too: it is at most (a + ‖x‖²)(a + ‖y‖²) / a.
     """
     if not _TINY < reference.largest_norm < HUGE or rate > HUGE:
         return None
-    growth = 1.1 * rate * FLOAT32 * (max(own.chain, reference.chain) + 4)
-    if growth * reference.largest_norm > _MOST_EXPONENT_ERROR:
+    unit, sides = 1.1 * rate * FLOAT32, (own, reference)
+    of_dot = unit * max(side.dot_chain for side in sides)
+    of_norms = unit * (max(side.chain - side.dot_chain for side in sides) + 4)
+    if (of_dot + of_norms) * reference.largest_norm > _MOST_EXPONENT_ERROR:
         return None
     # The exponential, the coefficient, and the sum over a batch of sources.
-    a = FLOAT32 * (batch + 8) + growth * reference.mean_norm
-    return Rounding((a + growth * own.norms) / math.sqrt(a), _EXP_FLOOR)
+    a = FLOAT32 * (batch + 8) + of_norms * reference.mean_norm
+    scales = np.sqrt(2 * of_dot * own.norms), (a + of_norms * own.norms) / math.sqrt(a)
+    return Rounding(np.hypot(*scales), _EXP_FLOOR)
 
 
 class _Interval(NamedTuple):

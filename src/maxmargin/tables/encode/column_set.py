@@ -87,12 +87,11 @@ class ColumnSet:
 
     def _encode_row(self, row: list[Any], table: Table, findings: Findings) -> Floats:
         """Return the features of a table's only row, given its values."""
-        starts, missing = self._starts.tolist(), table.origin.missing_numbers
-        features, spellings = np.zeros(starts[-1]), self._spellings
-        for at, position in enumerate(self.positions(table).tolist()):
-            column, value, start = self._columns[at], row[position], starts[at]
-            if at in spellings:
-                if (place := _category(spellings[at], value)) < 0:
+        features, missing = np.zeros(self._starts[-1]), table.origin.missing_numbers
+        values = map(row.__getitem__, self.positions(table).tolist())
+        for value, (at, column, start, end, spellings) in zip(values, self._layout, strict=True):
+            if spellings is not None:
+                if (place := _category(spellings, value)) < 0:
                     place = column.places(self._alone(table, at), findings).item()
                 if place >= 0:
                     features[start + place] = 1.0
@@ -101,13 +100,13 @@ class ColumnSet:
                     number = self._alone(table, at).numbers(column.name).item()
                 if math.isnan(number):
                     findings.add(_FILLED, 1, column=column.name)
-                    number, features[start + 1 : starts[at + 1]] = column.fill, 1.0
+                    number, features[start + 1 : end] = column.fill, 1.0
                 features[start] = scaled = (number - column.center) / column.scale
                 if math.isinf(scaled):
                     raise self._alone(table, at).error(0, column.name, TOO_LARGE)
             else:
                 encoded = column.encode(self._alone(table, at), findings)
-                features[start : starts[at + 1]] = dense(encoded)[0]
+                features[start:end] = dense(encoded)[0]
         return features
 
     def _blocks(self, table: Table, findings: Findings) -> Iterator[Block]:
@@ -184,6 +183,15 @@ class ColumnSet:
             at: self._columns[at].plain_spellings(self._missing, stripped=self._automatic)
             for at in own
         }
+
+    @lazy
+    def _layout(self) -> list[tuple[int, Any, int, int, dict[str | None, int] | None]]:
+        """Each column's index, its encoder, the range of its features, and any `_spellings`."""
+        starts = self._starts.tolist()
+        return [
+            (at, column, starts[at], starts[at + 1], self._spellings.get(at))
+            for at, column in enumerate(self._columns)
+        ]
 
     @lazy
     def _category_starts(self) -> Indices:
