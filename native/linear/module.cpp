@@ -285,6 +285,7 @@ void define(nb::module_& module) {
       .def("times", times, "w"_a, "width"_a, in_place("scores"), "threads"_a, ReleaseGil())
       .def("transposed_times", transposed_times, "beta"_a, "width"_a, in_place("w"), "threads"_a,
            ReleaseGil())
+      .def("chain_of_sum", &Rows::chain_of_sum, "size"_a)
       .def("among", among, in_place("chosen"))
       .def("compensated_transposed_times", compensated_transposed_times, "beta"_a, in_place("w"),
            ReleaseGil())

@@ -141,6 +141,9 @@ struct Rows {
     });
   }
 
+  // Returns the longest chain of additions in a `sum` of this size.
+  Index chain_of_sum(Index size) const { return ceil_div(count, parts(size)) + parts(size) - 1; }
+
   // total = Σᵢ term i, where add(i, sum) adds that term. The order does not depend on `threads`.
   template <class Add>
   void sum(double* total, Index size, int threads, Add&& add) const {

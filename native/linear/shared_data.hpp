@@ -96,7 +96,7 @@ class SharedData {
           values[j] += factor * x;
           errors[j] += std::abs(factor * x);
         });
-    const double unit = summation_error(rows.count);
+    const double unit = summation_error(rows.count, rows.count);
     for (double& error : sum.errors) error *= unit;
     return sum;
   }
@@ -119,8 +119,8 @@ class SharedData {
   // The most features of a narrow matrix.
   static constexpr Index kNarrow = 40;
 
-  static double summation_error(Index terms) {
-    return std::numeric_limits<double>::epsilon() * (4 + std::sqrt(terms));
+  static double summation_error(Index terms, Index chain = 0) {
+    return std::numeric_limits<double>::epsilon() * (4 + max(std::sqrt(terms), chain / 8.0));
   }
 
   // out = matrix × vector

@@ -145,6 +145,19 @@ def test_it_starts_where_the_problem_does(case):
     case.assert_consistent(1e-3)
 
 
+def test_verified_residuals_of_repeated_rows_are_within_their_errors(where, monkeypatch):
+    size, device = 240 if where == "interpreted" else 3000, device_for(where, monkeypatch)
+    two, coefficient = 0.3 * X[:2], 0.7
+    policy, problem = Policy(2**27), duals.one_class(np.arange(size), np.ones(size), 0.5)
+    factory = factory_for(RBF(1.0), two.repeat(size // 2, axis=0), device, policy, 1).in_float64()
+    backend = factory.load(replace(problem, start=np.full(size, coefficient)), Control(1e-12), 1)
+    backend.verify()
+    between = np.exp(-np.square(np.diff(two.astype(np.longdouble), axis=0)).sum())
+    found, exact = backend.snapshot(), -(1 + between) * coefficient * size / 2
+    assert (np.abs(found.residual - exact) <= found.error).all()
+    assert (found.error <= 1e-14 * abs(exact)).all()
+
+
 def test_a_working_set_holds_the_kept_variables_and_the_worst_pair(case):
     case.run_smo(0.5)
     kept = np.array([2000, 5, 1300])

@@ -65,7 +65,8 @@ class SmallKernelProblem {
         gram_{gram.values, gram.stride, gram.cache, Index(rows.size()), gram.last_row},
         rounding_(rounding),
         error_(round_up(v_.size, kLanes<double>)),
-        padded_residual_(round_up(gram_.size, kLanes<double>)) {
+        padded_residual_(round_up(gram_.size, kLanes<double>)),
+        carry_(padded_residual_) {
     for (Index i = 0; i < gram_.size; ++i) {
       largest_target = max(std::abs(target[i]), largest_target);
       largest_diagonal = max(std::abs(gram.diagonal(i)), largest_diagonal);
@@ -219,6 +220,7 @@ class SmallKernelProblem {
     gram_.fetch(support);
     // The target is added last, since a large one would round each term at its own size.
     std::fill_n(padded_residual_.data(), count, 0.0);
+    std::fill_n(carry_.data(), count, 0.0);
     std::fill_n(error_.data(), count, 0.0);
     std::size_t done = 0;
     for (; done + 4 <= support.size(); done += 4) subtract_rows<4>(&support[done]);
@@ -234,7 +236,8 @@ class SmallKernelProblem {
     std::copy_n(error_.data(), v_.size - count, error_.data() + count);
   }
 
-  // Subtracts a few kernel rows, times their coefficients, in one pass, and adds up their mass.
+  // Subtracts a few kernel rows, times their coefficients, in one pass, and adds up their mass. The
+  // sum is compensated by Kahan's method, since the roundings of repeated rows would add up.
   template <int few>
   void subtract_rows(const Index* which) {
     const double* row[few];
@@ -243,14 +246,16 @@ class SmallKernelProblem {
       row[k] = gram_.row(which[k]), beta[k] = net(which[k]);
       weight[k] = std::abs(beta[k]) * rounding_.scale[rows_[which[k]]];
     }
-    double *const residual = padded_residual_.data(), *const mass = error_.data();
+    double *const residual = padded_residual_.data(), *const carry = carry_.data(),
+                  *const mass = error_.data();
     for (Index i = 0, count = gram_.size; i < count; i += kLanes<double>) {
-      Vec<double> r = load(residual + i), m = load(mass + i);
+      Vec<double> rest = load(carry + i), m = load(mass + i);
       for (int k = 0; k < few; ++k) {
         const Vec<double> values = load(row[k] + i);
-        r -= beta[k] * values, m += weight[k] * abs(values);
+        rest -= beta[k] * values, m += weight[k] * abs(values);
       }
-      store(residual + i, r), store(mass + i, m);
+      const Vec<double> before = load(residual + i), after = before + rest;
+      store(residual + i, after), store(carry + i, rest - (after - before)), store(mass + i, m);
     }
   }
 
@@ -260,8 +265,8 @@ class SmallKernelProblem {
   const std::span<const Index> rows_;
   const Gram<double> gram_;
   const Rounding& rounding_;
-  // Both have room for whole vectors.
-  std::vector<double> error_, padded_residual_;
+  // They have room for whole vectors. `carry_` is what rounding has kept from the residuals.
+  std::vector<double> error_, padded_residual_, carry_;
 };
 
 }  // namespace maxmargin

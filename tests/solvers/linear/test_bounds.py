@@ -151,6 +151,15 @@ def test_timestamps_are_proved(name, monkeypatch):
     assert assert_honest("times", name, 0, monkeypatch) == "optimal"
 
 
+@pytest.mark.parametrize("rows", [400, 30_000, 200_000])
+def test_the_sum_of_repeated_rows_is_within_its_bound(rows):
+    X = np.tile(np.random.default_rng(0).uniform(0.1, 1, 6), (rows, 1))
+    beta = np.where(np.arange(rows) < 3 * rows // 4, 1.0, -3.0)  # so the exact sum is zero
+    total, slack, _ = bounds._bounded_combination(Design(X), beta, extended=False)
+    assert (np.abs(total) <= slack).all()
+    assert (slack <= 1e-11 * (np.abs(beta) @ X)).all()
+
+
 @pytest.mark.parametrize("storage", [np.asarray, sp.csr_array])
 def test_the_extended_sum_is_within_its_bound_of_the_exact_one(storage):
     rng = np.random.default_rng(0)

@@ -24,10 +24,16 @@ from maxmargin import (
     certify,
     regularization_path,
 )
+from maxmargin.backends.choice import factory_for
 from maxmargin.backends.cpu.factory import CpuBackendFactory
+from maxmargin.backends.policy import Policy
 from maxmargin.calibration import held_out
 from maxmargin.estimators.base import model_of
+from maxmargin.kernels.precomputed import Precomputed
+from maxmargin.optim import duals
 from maxmargin.optim.control import Control
+from maxmargin.optim.problem import ProblemBatch
+from maxmargin.solvers.smo.batched import BatchedSolver
 from maxmargin.training import linear_fit as fit
 from maxmargin.training import plan
 from tests.problems import blobs, force_general, scores, task, use_thresholds
@@ -294,3 +300,13 @@ def test_same_bits_for_any_n_jobs(model):
     answers = [scores(clone(model).set_params(n_jobs=n).fit(X, y), X) for n in (1, 2, 5)]
     assert_array_equal(answers[0], answers[1])
     assert_array_equal(answers[0], answers[2])
+
+
+@pytest.mark.parametrize("value", [0.1, 0.37, 0.9])
+def test_the_roundings_of_repeated_rows_do_not_add_up(value):
+    size, policy = 1500, Policy(2**27)
+    kernel = factory_for(Precomputed(), np.full((size, size), value), "cpu", policy, 1).rows
+    batch = ProblemBatch.single(duals.one_class(np.arange(size), np.ones(size), nu=1.0))
+    solver = BatchedSolver(kernel, policy, 1)
+    _, _, residual, _ = solver.solve(batch, Control(1e-3), valid_kernel=True, shifted=False)
+    assert_allclose(residual, -size * value, rtol=3e-16)

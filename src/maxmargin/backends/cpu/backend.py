@@ -93,6 +93,7 @@ class CpuBackend:
         context = CpuContext(kernel, control, threads, problem.start.shape[:-1])
         context.class_cache, order, given = class_cache, None, problem
         largest_diagonal = float(np.abs(kernel.diagonal()[problem.rows]).max(initial=0.0))
+        context.largest_diagonal = largest_diagonal
         tiles = policy.tiles(problem, kernel, largest_diagonal)
         if not policy.is_one_working_set(problem.size, kernel):
             context.stiff = policy.is_stiff(problem, largest_diagonal)

@@ -14,6 +14,7 @@ import numpy as np
 
 from maxmargin._idioms import lazy
 from maxmargin._types import Floats, Indices
+from maxmargin.backends import compensation
 from maxmargin.optim.control import Control, Profile
 from maxmargin.tiles.interface import (
     WORK_PER_CALL,
@@ -49,6 +50,14 @@ class CpuContext:
         self.class_cache: ClassCache | None = None
         #: Whether small working sets are solved in float64, whatever the precision of the updates.
         self.stiff = False
+        #: The largest |K(x, x)| of the problem.
+        self.largest_diagonal = 0.0
+
+    def needs_compensation(self, amounts: Floats) -> bool:
+        """Return whether Σ amounts × K must be compensated. A linear kernel's w always is."""
+        chain = len(amounts) // _LEAST_SOURCES + _LEAST_SOURCES
+        mass = self.largest_diagonal * float(np.abs(amounts).sum())
+        return not self.kernel.keeps_w and compensation.is_needed(chain, mass, self.control.tol)
 
     def sources_per_call(self, targets: int) -> int:
         """Return how many sources one native call may take, and still see Ctrl-C promptly."""
@@ -96,12 +105,19 @@ class Updater:
             self._skipped += weights[0] * self._targets.skipped
 
     def negated_product(self, sources: Indices, change: Floats) -> Floats:
-        """Return −K(rows, sources) × change.
+        """Return −K(rows, sources) × change, as a compensated sum if that is needed.
 
         Added to large residuals it rounds them once, where `subtract` does for each batch.
         """
-        self.subtract(product := np.zeros(len(self.rows)), sources, change)
-        return product
+
+        def of_part(part: slice) -> Floats:
+            self.subtract(product := np.zeros(len(self.rows)), sources[part], change[part])
+            return product
+
+        if not self.context.needs_compensation(change):
+            return of_part(slice(None))
+        parts = self._calls(len(sources), compensation.PART_SIZE)
+        return compensation.kahan_sum(map(of_part, parts))
 
     def subtract_own(self, residual: Floats, positions: Indices, change: Floats) -> None:
         """Do as `subtract` for the sources ``rows[positions]``, through the kernel cache if any."""

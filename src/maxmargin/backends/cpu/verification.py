@@ -74,14 +74,15 @@ class Verifier:
     def _subtract_among_support(self, variables: Indices) -> None:
         """Subtract Kβ for the support vectors among `variables`, at half the cost by symmetry.
 
-        Do nothing unless over two thirds of the support vectors are among them.
+        Do nothing unless over two thirds of the support vectors are among them, and their sums need
+        no compensation.
         """
         context, rows = self._context, self._problem.rows[variables]
         sources, amounts = net_by_row(self._problem, self._beta)
         place = np.full(context.kernel.size, -1)
         place[sources] = np.arange(len(sources))
         among = place[rows] >= 0
-        if 3 * np.count_nonzero(among) <= 2 * len(sources):
+        if 3 * np.count_nonzero(among) <= 2 * len(sources) or context.needs_compensation(amounts):
             return
         product = context.kernel.float64().symmetric_product(
             sources, amounts, context.threads, skip=context.skip, proceed=self._has_time

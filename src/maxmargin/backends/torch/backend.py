@@ -48,7 +48,6 @@ class DeviceContext:
     batcher: LaunchBatcher
     #: The host threads that SMO on a working set may use.
     threads: int
-    largest_diagonal: float
 
     def rounds(self, state: Variables, precision: Precision) -> Rounds:
         """Return the fused steps of a round if the kernel is fused, and else the plain ones."""
@@ -73,7 +72,8 @@ class DeviceBackend:
         self.working_set_sizes = (
             (self.size, self.size) if self.size <= LARGEST_WORKING_SET else WORKING_SET_SIZES
         )
-        self.largest_diagonal, self.profile = context.largest_diagonal, context.products.profile
+        self.largest_diagonal = context.products.largest_diagonal
+        self.profile = context.products.profile
         self.largest_target = float(np.abs(problem.target).max())
         self._rounds, self._precision, self._context = rounds, precision, context
         self._products, self._kernel = context.products, context.products.kernel
@@ -101,7 +101,7 @@ class DeviceBackend:
             residual=target.clone(),
             error=device.zeros(problem.size),
         )
-        is_moderate = context.policy.suits_float32(problem, context.largest_diagonal)
+        is_moderate = context.policy.suits_float32(problem, context.products.largest_diagonal)
         single = kernel.float32 if is_moderate and problem.size > LARGEST_WORKING_SET else None
         precision = single or kernel.float64
         backend = cls(problem, context.rounds(state, precision), precision, context)
@@ -312,10 +312,9 @@ class TorchBackendFactory(BackendFactory):
 
     def load(self, problem: DualProblem, control: Control, threads: int) -> DeviceBackend:
         largest = float(np.abs(self.rows.diagonal()[problem.rows]).max())
-        products = DeviceProducts(self.on_device, control)
-        return DeviceBackend.load(
-            problem, DeviceContext(products, self.policy, self.batcher, threads, largest)
-        )
+        products = DeviceProducts(self.on_device, control, largest)
+        context = DeviceContext(products, self.policy, self.batcher, threads)
+        return DeviceBackend.load(problem, context)
 
     def n_workers(self, sizes: Sizes, threads: int) -> int:
         """Return how many problems to solve at once, within the device's and the host's memory.

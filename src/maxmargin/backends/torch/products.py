@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from maxmargin.backends import compensation
 from maxmargin.backends.torch.rows import DeviceRows
-from maxmargin.backends.torch.tiles import Precision
+from maxmargin.backends.torch.tiles import FLOAT32_BATCH, MOST_SOURCES, Precision
 from maxmargin.backends.torch.variables import Variables, nonzero_positions
 from maxmargin.optim.control import Control, Profile
 from maxmargin.tiles.rounding import FLOAT64
@@ -36,6 +37,8 @@ class DeviceProducts:
 
     kernel: DeviceRows
     control: Control
+    #: The largest |K(x, x)| of the problem.
+    largest_diagonal: float
     profile: Profile = field(default_factory=Profile)
 
     def terms(self, state: Variables, amounts: Tensor) -> SumTerms:
@@ -48,6 +51,19 @@ class DeviceProducts:
         """Return the kernel sums at the target rows, and their error bounds."""
         self.profile.kernel_values += len(targets) * (self.kernel.is_linear or len(terms.rows))
         return self.kernel.product(precision, targets, *terms)
+
+    def in_float64(self, targets: Tensor, terms: SumTerms) -> tuple[Tensor, Tensor]:
+        """Do as `at` in float64, with compensated sums if that is needed."""
+        precision, count = self.kernel.float64, len(terms.rows)
+        mass = self.largest_diagonal * terms.amounts.abs().sum().item()
+        chain = min(count, MOST_SOURCES) + count // FLOAT32_BATCH
+        if self.kernel.is_linear or not compensation.is_needed(chain, mass, self.control.tol):
+            return self.at(precision, targets, terms)
+        parts = map(SumTerms, *(each.split(compensation.PART_SIZE) for each in terms))
+        sums, error = compensation.kahan_sum(
+            torch.stack(self.at(precision, targets, part)) for part in parts
+        )
+        return sums, error
 
     def at_once(self, count: int) -> int:
         """Return how many rows to pair with `count` others between two checks of the clock."""
@@ -97,7 +113,7 @@ def verify(
         for variables in due.split(products.at_once(len(since.rows))) if len(due) else ():
             if products.out_of_time() and not products.control.has_time_to_verify(started):
                 return
-            sums, error = products.at(products.kernel.float64, state.rows[variables], since)
+            sums, error = products.in_float64(state.rows[variables], since)
             sums, error = sums + before.sums[variables], error + before.error[variables]
             found.sums[variables], found.error[variables] = sums, error
             found.known.index_fill_(0, variables, True)

@@ -150,7 +150,8 @@ class DeviceRows:
             )
         table, w = self.float64.table.features, self.device.zeros(self.width)
         for part in self.plain.strips(len(sources), self.width):
-            w += amounts[part] @ table.index_select(0, sources[part])
+            # `sum` adds pairwise, where a matrix product would let the roundings add up.
+            w += table.index_select(0, sources[part]).mul_(amounts[part, None]).sum(dim=0)
         # ⟨x, y⟩ may be small by cancellation, so its rounding goes by ‖x‖ ‖y‖.
         mass = (amounts.abs() * self._lengths[sources]).sum()
         return (table @ w)[targets], FLOAT64 * mass * self._lengths[targets]

@@ -25,7 +25,7 @@ FLOAT32_BATCH = 64
 #: The forms of a pairwise term that are computed by a matrix product.
 PRODUCT_FORMS = frozenset({"dot", "expanded_distance"})
 #: The most sources in a tile.
-_MOST_SOURCES = 2048
+MOST_SOURCES = 2048
 
 #: A slice of the sources, a slice of the targets, and the kernel values between them.
 Tile = tuple[slice, slice, Tensor]
@@ -156,7 +156,7 @@ class PlainTiles(DeviceTiles):
 
     def tiles(self, sources: RowSelection, targets: RowSelection) -> Iterator[Tile]:
         """Compute K(sources, targets), and yield it a tile at a time."""
-        for down in slices(len(sources.rows), _MOST_SOURCES):
+        for down in slices(len(sources.rows), MOST_SOURCES):
             left = _taken(sources, down)
             for across in self.strips(len(targets.rows), max(left.features.shape)):
                 yield down, across, self._values(left, _taken(targets, across))

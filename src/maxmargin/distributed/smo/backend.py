@@ -138,6 +138,7 @@ class ClusterBackend(CpuBackend):
         rows = bind(self.shard.settings.kernel, X, self._context.threads)
         context = CpuContext(rows, self._context.control, self._context.threads)
         context.skip, context.profile = rows.is_narrow(), self.profile
+        context.largest_diagonal = self.largest_diagonal
         tiles = (None if precise or self.precise else rows.float32()) or rows.float64()
         updater = Updater(context, tiles, np.arange(len(own)))
         values[at] += updater.negated_product(np.arange(len(own), rows.size), amounts)

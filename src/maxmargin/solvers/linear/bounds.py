@@ -173,7 +173,8 @@ def _bounded_combination(
     squares = np.square(beta, dtype=float).reshape(design.n_rows, -1).max(axis=1)
     terms = np.sqrt(design.n_rows * design.gram_diagonal(squares))
     terms = terms if beta.ndim == 1 else terms[:, None]
-    float64_slack = _summation_error(np.float64, design.n_rows) * terms
+    chain = design.rows.chain_of_sum(design.n_features * beta[0].size)
+    float64_slack = _summation_error(np.float64, design.n_rows, chain) * terms
     if not extended:
         return design.transposed_times(beta), float64_slack, float64_slack
     combination = _extended_combination(design, beta, terms)
@@ -202,9 +203,10 @@ def _extended_combination(design: Design, beta: Floats, bound: Floats) -> Floats
     return total
 
 
-def _summation_error(dtype: Any, count: int) -> float:
+def _summation_error(dtype: Any, count: int, chain: int = 0) -> float:
     """Estimate the rounding error of a sum of `count` terms, relative to the sum of their sizes.
 
-    The roundings are taken to accumulate as a random walk.
+    The roundings of unequal terms accumulate as a random walk. Those of repeated rows add up, to
+    about half of the worst case for the longest `chain` of additions.
     """
-    return float(np.finfo(dtype).eps) * (4 + count**0.5)
+    return float(np.finfo(dtype).eps) * (4 + max(count**0.5, chain / 8))
