@@ -1,4 +1,4 @@
-"""Hunts for a false bound on a model on few centers, on the hostile data of `false_certificates`.
+"""Hunts for a false bound on a model on few centers, on the data of `hostile_problems`.
 
 python -m tests.stress.false_bounds [COUNT] [FIRST_SEED] [interpreted|cuda]
 """
@@ -16,7 +16,7 @@ from tests import oracle
 from tests.backends.torch.places import device_for
 from tests.extended import Extended
 from tests.problems import use_thresholds
-from tests.stress import false_certificates
+from tests.stress import hostile_problems
 from tests.stress.hunt import hunt_as_asked
 
 METHODS = ("exactly", "by sets", "by Newton")
@@ -26,7 +26,7 @@ def draw(seed):
     """The next case of SVC or SVR with a valid kernel, a number of centers, and a method."""
     random = np.random.default_rng([seed, 1])
     while True:
-        case = false_certificates.draw(int(random.integers(2**40)))
+        case = hostile_problems.draw(int(random.integers(2**40)))
         if case.name in ("SVC", "SVR") and case.truth.kernel.is_valid and case.path != "large":
             return case, int(random.choice([1, 3, 10, 30, 200])), str(random.choice(METHODS))
 
@@ -46,12 +46,12 @@ def objective(model, case):
 
 def judge(seed, fused=None):
     case, count, method = draw(seed)
-    X, make = false_certificates.given(case, case.X), getattr(maxmargin, f"Approximate{case.name}")
+    X, make = hostile_problems.given(case, case.X), getattr(maxmargin, f"Approximate{case.name}")
     model = make(n_centers=count, random_state=0, n_jobs=1, **case.params)
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("error", RuntimeWarning)
         warnings.filterwarnings("error", ".*fused kernels cannot be used")
-        if fused and case.family not in false_certificates.IN_PYTHON:
+        if fused and case.family not in hostile_problems.IN_PYTHON:
             model.set_params(device=device_for(fused, patch))
         if method != "exactly":
             use_thresholds(patch, largest_exact_on_centers=4)

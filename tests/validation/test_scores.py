@@ -11,7 +11,8 @@ from sklearn import metrics
 from sklearn.metrics import precision_score, recall_score
 
 from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
-from maxmargin.validation.scores import Evaluation, ScoreEstimate, by_class, estimates
+from maxmargin.validation.estimates import ScoreEstimate, by_class, estimates
+from maxmargin.validation.scores import Evaluation
 
 
 def test_the_estimates_agree_with_peers():

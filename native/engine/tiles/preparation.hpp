@@ -7,6 +7,7 @@
 
 #include "common/threads.hpp"
 #include "engine/tiles/bits.hpp"
+#include "engine/tiles/primitives.hpp"
 
 namespace maxmargin {
 
@@ -32,7 +33,7 @@ void for_each_row(const MatrixOf<Value>& matrix, int threads, Visit visit) {
 // rounding errors grow slowly.
 inline std::vector<double> squared_distances(const Matrix& matrix, const double* center,
                                              int threads) {
-  constexpr Index lanes = kLanes<double>, kRun = 128;
+  constexpr Index lanes = kLanes<double>;
   const Index whole = matrix.width / lanes * lanes;
   std::vector<double> result(matrix.rows);
   for_each_row(matrix, threads, [&](Index row) {
@@ -41,7 +42,7 @@ inline std::vector<double> squared_distances(const Matrix& matrix, const double*
     Index k = 0;
     while (k < whole) {
       Vec<double> sum{};
-      for (const Index end = min(k + kRun, whole); k < end; k += lanes) {
+      for (const Index end = min(k + kFeatureRun, whole); k < end; k += lanes) {
         const Vec<double> gap = load(x + k) - load(center + k);
         sum += gap * gap;
       }

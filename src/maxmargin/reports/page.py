@@ -25,7 +25,8 @@ from maxmargin.formats.bundle import Search
 from maxmargin.reports.summary import SHOWN, Ranking, Summary, rankings, title_of
 from maxmargin.tables.cells import quote, quote_some
 from maxmargin.tables.encode.columns import ClassTarget, NumericTarget
-from maxmargin.validation.scores import Evaluation, by_class, estimates, proportion_of
+from maxmargin.validation.estimates import by_class, estimates, proportion_of
+from maxmargin.validation.scores import Evaluation
 
 #: A larger confusion matrix could not be read, so its largest errors are listed instead.
 _MAX_CLASSES = 30

@@ -226,7 +226,7 @@ def noise_of(program: Program, term: Term, form: Form, own: Features, sources: F
         additions = max(additions, _additions(own, form))
     match form.primitive:
         case "dot" if sources.signed and sources.largest_norm > form.guarded_above:
-            count = 1 + rounding.roundings_of(additions)
+            count = rounding.dot_roundings(additions)
             return Noise(own.norms, count * engine.DOT_LOSS, count * form.guarded_above, True)
         case "dot":
             return rounding.dot_noise(own.norms, additions, signed=sources.signed)

@@ -247,12 +247,17 @@ def roundings_of(additions: int) -> float:
     return max(additions / 4, 1.0)
 
 
+def dot_roundings(additions: int) -> float:
+    """Return the number of roundings that a sum of products counts as."""
+    return 1 + roundings_of(additions)
+
+
 def dot_noise(norms: Floats, additions: int, *, signed: bool) -> Noise:
     """Return the noise of a dot product between rows with these squared norms.
 
     With `signed` features it can cancel, so its error is proportional to ‖x‖ ‖y‖.
     """
-    count = 1 + roundings_of(additions)
+    count = dot_roundings(additions)
     return Noise(norms, 0.0, count * norms, signed=True) if signed else Noise(norms, count)
 
 

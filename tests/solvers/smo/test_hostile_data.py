@@ -12,25 +12,26 @@ from maxmargin.kernels import Sigmoid
 from tests import extended
 from tests.stress import false_certificates as hunt
 from tests.stress import hostile_data
+from tests.stress.hostile_problems import FUSED, NEEDS, NEW_ROWS, Case, draw, fit
 
 ROWS = 92
 
 
 def case(kind, family, path="one block", name="SVC", sparse=False):
     random = np.random.default_rng(3)
-    X = random.normal(size=(ROWS + hunt.NEW_ROWS, 3))
+    X = random.normal(size=(ROWS + NEW_ROWS, 3))
     y = 1.0 * (X[:ROWS, 0] * X[:ROWS, 1] > 0)
     X, truth = kind(random, X), extended.families(rate=0.5)[family]
     params = {"kernel": truth.kernel, **({"nu": 0.3} if name == "SVDD" else {"C": 10})}
     arrays = X[:ROWS], y, np.ones(ROWS), X[ROWS:]
-    return hunt.Case(name, params, family, kind.__name__, path, sparse, truth, *arrays)
+    return Case(name, params, family, kind.__name__, path, sparse, truth, *arrays)
 
 
 def assert_optimal(case):
-    if case.path in hunt.NEEDS:
-        pytest.importorskip(hunt.NEEDS[case.path])
+    if case.path in NEEDS:
+        pytest.importorskip(NEEDS[case.path])
     with ExitStack() as stack:
-        model = hunt.fit(case, stack)
+        model = fit(case, stack)
         assert hunt.faults_of(case, model) == []
     assert model.certificate_.status == "optimal"
 
@@ -44,21 +45,19 @@ def distant_origin(random, X):
     return X + 1.7e9
 
 
-@pytest.mark.parametrize(
-    "path", ["one block", "blocks", "cached", "device", "cluster", *hunt.FUSED]
-)
+@pytest.mark.parametrize("path", ["one block", "blocks", "cached", "device", "cluster", *FUSED])
 @pytest.mark.parametrize("kind", [one_fill, hostile_data.many_fills, hostile_data.far_clusters])
 def test_huge_cells_leave_the_other_rows_alone(kind, path):
     assert_optimal(case(kind, "rbf", path))
 
 
-@pytest.mark.parametrize("path", ["one block", "blocks", "device", *hunt.FUSED])
+@pytest.mark.parametrize("path", ["one block", "blocks", "device", *FUSED])
 @pytest.mark.parametrize("family", ["rbf", "scaled", "shifted", "matern 0.5", "rational"])
 def test_large_values_in_rare_columns(family, path):
     assert_optimal(case(hostile_data.rare_large_values, family, path, sparse=True))
 
 
-@pytest.mark.parametrize("path", ["blocks", "device", *hunt.FUSED])
+@pytest.mark.parametrize("path", ["blocks", "device", *FUSED])
 def test_a_huge_cell_does_not_blur_features_that_are_scaled(path):
     assert_optimal(case(one_fill, "Laplacian per feature", path))
 
@@ -142,7 +141,7 @@ def test_a_smoothed_or_precomputed_problem_that_once_showed_a_fault(seed):
     ],
 )
 def test_a_fault_of_one_path_is_absent_from_all(seed, path):
-    assert hunt.judge_case(hunt.draw(seed)._replace(path=path))[1] is None
+    assert hunt.judge_case(draw(seed)._replace(path=path))[1] is None
 
 
 def test_a_device_leaves_terms_that_cancel_under_tanh_to_the_cpu():
@@ -160,12 +159,12 @@ def test_a_device_leaves_terms_that_cancel_under_tanh_to_the_cpu():
 def test_a_slice_of_the_hunt(first):
     for seed in range(first, first + 25):
         status, fault = hunt.judge(seed)
-        assert fault is None, f"seed {seed}: {hunt.draw(seed)} is {status}"
+        assert fault is None, f"seed {seed}: {draw(seed)} is {status}"
 
 
-@pytest.mark.parametrize("fused", hunt.FUSED)
+@pytest.mark.parametrize("fused", FUSED)
 @pytest.mark.parametrize("first", range(0, 60, 10))
 def test_a_slice_of_the_hunt_on_the_fused_kernels(first, fused):
     for seed in range(first, first + 10):
         status, fault = hunt.judge(seed, fused)
-        assert fault is None, f"seed {seed}: {hunt.draw(seed, fused)} is {status}"
+        assert fault is None, f"seed {seed}: {draw(seed, fused)} is {status}"

@@ -137,6 +137,16 @@ class _KnownTexts:
         return positions
 
 
+def center_and_scale(
+    table: Table, name: str, values: Floats, weights: Floats | None, scale: bool
+) -> tuple[float, float]:
+    """Return the mean and standard deviation, or (0, 1) without `scale`. Raise on a huge value."""
+    if np.abs(values).max() > LARGEST_VALUE:
+        row = int(np.nanargmax(np.abs(table.numbers(name))))
+        raise table.error(row, name, "is too large; correct it, or name it with --missing")
+    return mean_and_deviation(values, weights) if scale else (0.0, 1.0)
+
+
 def mean_and_deviation(values: Floats, weights: Floats | None) -> tuple[float, float]:
     """Return the weighted mean and standard deviation. The latter is 1 for constant values."""
     weights = None if weights is None else weights / weights.max()

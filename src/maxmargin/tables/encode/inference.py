@@ -12,21 +12,18 @@ from maxmargin.tables import cells
 from maxmargin.tables.cells import quote, quote_some
 from maxmargin.tables.encode import column_types
 from maxmargin.tables.encode.columns import (
-    LARGEST_VALUE,
-    NAIVE_DATE,
     CategoricalColumn,
     ClassTarget,
     IndexedFeatures,
     NumericColumn,
-    NumericTarget,
     TextColumn,
     automatic_center,
-    mean_and_deviation,
+    center_and_scale,
     median,
-    spelling_key,
 )
 from maxmargin.tables.encode.encoding import AnyColumn, DroppedColumn, TableEncoding
 from maxmargin.tables.encode.matrices import MatrixFeatures
+from maxmargin.tables.encode.targets import learn_target
 from maxmargin.tables.encode.times import DateColumn, TimeColumn
 from maxmargin.tables.encode.words import WordsColumn, is_free_text
 from maxmargin.tables.options import EncodingOptions
@@ -35,8 +32,6 @@ from maxmargin.tables.table import NUMERIC_TYPES, DataType, Table
 
 #: A column keeps at most this many categories, the most frequent, which bounds its features.
 _MAX_CATEGORIES = 200
-#: A target of whole numbers with more distinct values than this is taken for regression.
-_MAX_NUMERIC_CLASSES = 30
 #: Phrases are categories, and not free text, if they are few and have this many rows each.
 _ROWS_PER_CATEGORY = 10
 #: The roles that exclude a column from the features, with the reason to report.
@@ -66,7 +61,7 @@ def _learn(
     """Learn the encoding, given the roles that some columns must have, by position."""
     (table,), target = drop_zero_weights([table], options), None
     if options.target is not None:
-        target, table = _learn_target(table, table.names[table.position(options.target)], options)
+        target, table = learn_target(table, table.names[table.position(options.target)], options)
     missing, weights = tuple(sorted(table.origin.missing)), table.weights(options.weight)
     columns: tuple[AnyColumn, ...] = ()
     indexed: IndexedFeatures | MatrixFeatures | None = None
@@ -239,7 +234,7 @@ def learn_like(encoding: TableEncoding, table: Table) -> TableEncoding:
     if not encoding.automatic:
         return _learn(table, options, dict(enumerate(roles)), [])
     (table,) = drop_zero_weights([table], options)
-    return replace(encoding, target=target and _learn_target(table, target.name, options)[0])
+    return replace(encoding, target=target and learn_target(table, target.name, options)[0])
 
 
 def _roles(table: Table, options: EncodingOptions) -> dict[int, str]:
@@ -265,64 +260,6 @@ def _roles(table: Table, options: EncodingOptions) -> dict[int, str]:
     return roles
 
 
-def _center_and_scale(
-    table: Table, name: str, values: Floats, weights: Floats | None, scale: bool
-) -> tuple[float, float]:
-    """Return the mean and standard deviation, or (0, 1) without `scale`. Raise on a huge value."""
-    if np.abs(values).max() > LARGEST_VALUE:
-        row = int(np.nanargmax(np.abs(table.numbers(name))))
-        raise table.error(row, name, "is too large; correct it, or name it with --missing")
-    return mean_and_deviation(values, weights) if scale else (0.0, 1.0)
-
-
-def _learn_target(
-    table: Table, name: str, options: EncodingOptions
-) -> tuple[ClassTarget | NumericTarget, Table]:
-    """Return the target's encoder, inferring the task if needed, and the rows with a target."""
-    column = table.column(name)
-    task = options.task or ("classification" if column.is_nominal else None)
-    if task == "regression" or (
-        task is None and column_types.type_of(table, name, is_target=True) in NUMERIC_TYPES
-    ):
-        values = table.numbers(name, advice=", or give --task classification")
-        present = ~np.isnan(values)
-        if present.any() and (task or not _are_classes(values[present])):
-            table = table.where(present)
-            values, weights = values[present], table.weights(options.weight)
-            if options.automatic:  # The same bits for rows in any order, weighted or repeated.
-                values, places = np.unique(values, return_inverse=True)
-                weights = np.bincount(places, weights).astype(float)
-            scale = options.scale or options.automatic
-            return NumericTarget(
-                name, *_center_and_scale(table, name, values, weights, scale)
-            ), table
-        # A spelling that means missing among numbers must not become a class.
-        missing = np.flatnonzero(~present)
-        table = table.with_missing(
-            filter(None, table.take(missing).texts(name)) if len(missing) else ()
-        )
-    codes, texts = column_types.distinct_values(table, name)
-    if not any(texts):
-        raise ValueError(f"{table.origin.name}: the target {quote(name)} is missing in every row")
-    texts_in_order = [texts[at] for at in np.argsort(np.unique(codes, return_index=True)[1])]
-    labels = _distinct_labels(table, name, list(filter(None, texts_in_order)))
-    if len(labels) < 2:
-        raise ValueError(
-            f"{table.origin.name}: the target {quote(name)} has fewer than two distinct values"
-        )
-    if task is None and len(labels) > max(_MAX_NUMERIC_CLASSES, len(table) / 2):
-        raise ValueError(
-            f"{table.origin.name}: the target {quote(name)} has {len(labels):,} distinct labels in "
-            f"{len(table):,} rows; check --target, or give --task classification or regression"
-        )
-    target = ClassTarget(name, labels)
-    if column.dtype == "string" and target.typed_labels().dtype != object:
-        target = replace(target, are_strings=True)
-    if column.dtype == "date" and all(map(NAIVE_DATE.fullmatch, labels)):
-        target = replace(target, are_dates=True)
-    return target, table.where(np.array(list(map(bool, texts)))[codes])
-
-
 def _lookalikes(values: dict[str, Collection[str]], kind: str) -> list[str]:
     """Return a note if some column has values that differ only in case or spacing.
 
@@ -340,32 +277,6 @@ def _lookalikes(values: dict[str, Collection[str]], kind: str) -> list[str]:
         f"are separate {kind}, such as {quote(first)} and {quote(second)}."
         for first, second in list(pairs.values())[:1]
     ]
-
-
-def _are_classes(values: Floats) -> bool:
-    """Return whether numeric targets look like classes: two values, or a few repeated integers."""
-    distinct = np.unique(values)
-    are_few = len(distinct) <= min(_MAX_NUMERIC_CLASSES, len(values) / 3)
-    return len(distinct) <= 2 or (are_few and bool((distinct == np.round(distinct)).all()))
-
-
-def _distinct_labels(table: Table, name: str, texts: list[str]) -> tuple[str, ...]:
-    """Return the sorted class labels, numbers first and then words.
-
-    Equal numbers are one label, in their first spelling, unless the file declares the column to
-    hold strings or categories.
-    """
-    column, mark = table.column(name), table.decimal_mark(name)
-    keeps_spellings = column.dtype == "string" or column.is_nominal
-    numbers: dict[tuple[float, str], str] = {}
-    words = []
-    for text in texts:
-        if isinstance(key := spelling_key(text, mark), str):
-            words.append(text)
-        else:
-            spelling = repr(float(text)) if column.dtype == "real" else text
-            numbers.setdefault((key, text * keeps_spellings), spelling)
-    return (*(numbers[key] for key in sorted(numbers)), *sorted(words))
 
 
 def _learn_column(
@@ -437,7 +348,7 @@ def _learn_numbers(
         return DroppedColumn(name, why)
     # Standardizing would make a rare flag dwarf the other features, and Tanimoto needs 0 and 1.
     is_flag = not ((values != 0) & (values != 1)).any()
-    center, deviation = _center_and_scale(table, name, values, weights, scale and not is_flag)
+    center, deviation = center_and_scale(table, name, values, weights, scale and not is_flag)
     return NumericColumn(name, center, deviation, float(median(values, weights)), has_indicator)
 
 
