@@ -171,6 +171,9 @@ class Cholesky : public Triangle {
       StripTile tile(b + row * kStripWidth);
       for (Index k = row + kTileRows, end; k < size; k = end) {
         end = min(size, (k / kStripWidth + 1) * kStripWidth);
+        // Each strip is read upwards in short pieces, which the hardware does not prefetch.
+        const double* above = at(max<Index>(row - kTileRows, 0), k);
+        for (Index i = 0; i < kTileRows * kStripWidth; i += 8) __builtin_prefetch(above + i, 0, 2);
         tile.add<-1>(at(row, k), 1, kStripWidth, b + k * kStripWidth, end - k);
       }
       const double* u = at(row, row);
