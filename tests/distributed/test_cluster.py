@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from sklearn.base import clone, is_classifier
+from sklearn.datasets import load_breast_cancer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss
 
@@ -141,6 +142,13 @@ def test_hard_margins():
     with pytest.raises(NotSeparableError) as caught:
         model.fit(in_chunks(np.array([[0.0], [1], [5], [1]]), 2), [0, 0, 1, 1])
     assert set(caught.value.rows[:2]) == {1, 3}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_hard_margin_at_the_edge_of_float64_is_not_refused():
+    X, y = load_breast_cancer(return_X_y=True)
+    X = np.tile(X, 4)
+    assert SVC(C=np.inf, kernel="poly", degree=1).fit(in_chunks(X), y).score(X, y) == 1
 
 
 def test_prediction_is_lazy():

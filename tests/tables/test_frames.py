@@ -96,6 +96,21 @@ def test_a_later_frame_may_have_its_columns_in_another_order():
     assert "lacks 'x'" in outcome(encoding, table_of(row.drop(columns="x")))
 
 
+@pytest.mark.parametrize("labels", [["a", "b"], ["a", None], [3, 1.5], [("a", "b"), ("a", "c")]])
+def test_a_frame_is_read_whatever_its_labels(labels):
+    frame = pd.DataFrame([[1.0, 2.0]], columns=pd.Index(labels))
+    table = table_of(frame)
+    assert table.names == tuple(map(str, frame.columns))
+    assert [table.numbers(name).item() for name in table.names] == [1, 2]
+
+
+def test_a_row_may_lie_in_any_chunk_of_its_strings():
+    parts = [pd.DataFrame({"word": pd.array(own, "string")}) for own in ([], ["a"], ["b"])]
+    encoding, frame = encoding_of(["word"], automatic=False, n_unused=0), pd.concat(parts)
+    assert outcome(encoding, table_of(frame[1:])) == outcome(encoding, table_of({"word": "b"}))
+    assert outcome(encoding, table_of(frame[:1])) == outcome(encoding, table_of({"word": "a"}))
+
+
 def test_warps_of_any_lengths_interpolate_as_numpy_does():
     random = np.random.default_rng(0)
     knots = [np.sort(random.normal(size=count)) for count in (1, 2, 13, 40, 300)]
