@@ -6,10 +6,12 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
-from maxmargin import SVC, certify
+from maxmargin import SVC, OneClassSVM, certify
 from maxmargin import kernels as k
+from maxmargin.estimators.base import model_of
 from maxmargin.tiles import native as native_tiles
 from maxmargin.verify.reference import ROUNDOFF, formula
+from maxmargin.verify.scores import in_extended_precision
 from tests import extended
 from tests.problems import blobs
 
@@ -87,3 +89,14 @@ def test_a_fault_in_the_solvers_rows_does_not_fool_certify(monkeypatch):
     model = SVC(gamma=0.5).fit(X, y)
     assert model.certificate_.status == "optimal"
     assert certify(model, X, y).status == "suboptimal"
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="there is no extended precision")
+def test_the_extended_scores_of_repeated_rows_are_within_their_errors():
+    size, matrix = 600, np.full((600, 600), 0.37)
+    model = OneClassSVM(kernel="precomputed", nu=1.0).fit(matrix, sample_weight=np.full(size, 0.7))
+    scores = in_extended_precision(model_of(model), matrix, model.support_, 1)
+    found = scores.at(np.arange(size), np.arange(1))
+    exact = size * np.longdouble(0.7) * 0.37
+    assert (np.abs(found.value - exact) <= ROUNDOFF * found.error).all()
+    assert (found.error <= 4 * exact).all()

@@ -17,7 +17,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from maxmargin._arrays import dense, largest
-from maxmargin._types import Data, Floats, Indices
+from maxmargin._types import Floats, Indices
 from maxmargin.formulations.base import Formulation, Task
 from maxmargin.formulations.data import Dataset
 from maxmargin.kernels.precomputed import Precomputed
@@ -39,6 +39,7 @@ from maxmargin.verify.feasibility import (
 )
 from maxmargin.verify.reference import ROUNDOFF, Rounded, one_rounding
 from maxmargin.verify.scores import (
+    KernelScores,
     LinearScores,
     OutputSums,
     Scores,
@@ -82,13 +83,11 @@ def verify_kernel_model(
         raise ValueError("The model's coefficients are not finite. Fit it again.")
     X = data.X if isinstance(model.kernel, Precomputed) else data.only(task.weight > 0).X
 
-    def verify_on(rows: Data) -> tuple[list[Certificate], bool]:
-        scores = scores_of(model, rows, support, threads, movable=formulation.ignores_origin)
-        return _verify_outputs(task, model, support, scores, w, tol)
-
-    certificates, rounding_matters = verify_on(X)
-    if rounding_matters and (extended := in_extended_precision(model.kernel, X)) is not None:
-        return verify_on(extended)[0]
+    scores = scores_of(model, X, support, threads, movable=formulation.ignores_origin)
+    certificates, rounding_matters = _verify_outputs(task, model, support, scores, w, tol)
+    if rounding_matters and isinstance(scores, KernelScores):  # a linear w is extended already
+        scores = in_extended_precision(model, X, support, threads)
+        return _verify_outputs(task, model, support, scores, w, tol)[0]
     return certificates
 
 

@@ -30,7 +30,7 @@ _MOST_DENSE_COEFFICIENTS = 1 << 18
 class KernelScores:
     """The scores Σⱼ coefficients[j] K(X[support[j]], ·), with a column for each output.
 
-    The kernel is computed in extended precision if X is in it.
+    The kernel is computed in the precision of X, and summed in that of the coefficients.
     """
 
     def __init__(
@@ -131,16 +131,20 @@ class OutputSums:
         return Rounded(*self._table[:, rows, self._columns[outputs, sides]])
 
 
-def in_extended_precision(kernel: Kernel, X: Data) -> Data | None:
-    """Convert X to extended precision for `KernelScores`, or return None if it cannot use that."""
+def in_extended_precision(
+    model: FittedModel[Any], X: Data, centers: Indices, threads: int
+) -> KernelScores:
+    """Return scores that are summed in extended precision, with the kernel in it too if it can be.
+
+    In float64 the roundings of repeated rows add up to more than the sums' error allows for.
+    """
+    kernel, coefficients = model.kernel, model.expansion.coefficients.astype(np.longdouble)
     is_table = getattr(X, "dtype", None) == np.float64 and X.ndim == 2
     parts = [kernel, *kernel.get_params().values()]
     calls_user = any(isinstance(each, FromFeatures | Precomputed) for each in parts)
-    if not is_table or calls_user or not Program(lowered(kernel)).is_native:
-        return None
-    if isinstance(kernel, Linear):  # `LinearScores` has already summed w in it
-        return None
-    return X.astype(np.longdouble)
+    if is_table and not calls_user and Program(lowered(kernel)).is_native:
+        X = X.astype(np.longdouble)
+    return KernelScores(kernel, X, centers, coefficients, threads)
 
 
 def _in_float64(found: Rounded) -> Rounded:
