@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 from maxmargin._idioms import public
 from maxmargin._types import Data, Floats, Indices
+from maxmargin.optim.duality import KKTReport
 from maxmargin.optim.problem import DualProblem
 from maxmargin.optim.solution import Solution
 
@@ -18,6 +19,8 @@ from maxmargin.optim.solution import Solution
 _MOST_WORK = 3e8
 #: The time limit that HiGHS gets for it.
 _MOST_SECONDS = 1.0
+#: If the bound on the rounding of ‖w‖² is over this many times ‖w‖², the scores are only rounding.
+_MOST_NORM_ERROR = 16
 
 
 @public
@@ -56,20 +59,20 @@ def refuse_if_inseparable(
                 if ray is not None:
                     raise _not_separable_error(problem, problem.rows[variables], ray, "")
             return
-    if not _separates_clearly(problem, residual):
+    if not _separates_clearly(problem, residual, solution.report):
         raise _not_separable_error(problem, problem.rows, beta, ", to within float64")
 
 
-def _separates_clearly(problem: DualProblem, residual: Floats) -> bool:
+def _separates_clearly(problem: DualProblem, residual: Floats, report: KKTReport) -> bool:
     """Return whether a classifier's computed scores clear half of the margin in every row.
 
-    The data is then not called inseparable, even if the bound on the rounding is too wide to prove
-    otherwise.
+    The data is then not called inseparable, even if the bound on the rounding is a little too wide
+    to prove otherwise. Scores that are only rounding may clear it by chance, and do not count.
     """
+    if problem.kind != "hard" or report.norm_error > _MOST_NORM_ERROR * report.squared_norm:
+        return False
     is_positive = problem.upper > 0
-    return problem.kind == "hard" and bool(
-        residual[is_positive].max() - residual[~is_positive].min() < 1
-    )
+    return bool(residual[is_positive].max() - residual[~is_positive].min() < 1)
 
 
 def _linear_ray(X: Data, problem: DualProblem) -> Floats | None:
