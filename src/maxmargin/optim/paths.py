@@ -21,7 +21,7 @@ Method = Literal[
     "proximal Newton",
 ]
 #: The starts that are computed from the data alone.
-ColdStart = Literal["zero", "interior point", "coordinate descent", "projection"]
+ColdStart = Literal["zero", "interior point", "coordinate descent", "projection", "greedy"]
 #: The starts that carry on from earlier work.
 EarlierWork = Literal["checkpoint", "warm start"]
 #: The starts that guess the support vectors from a simpler model.

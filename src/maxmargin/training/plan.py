@@ -21,6 +21,7 @@ import numpy as np
 
 from maxmargin._types import Data, Floats, Indices
 from maxmargin.formulations.base import Formulation, Task
+from maxmargin.formulations.classification import NuClassification
 from maxmargin.formulations.linear import LinearFormulation
 from maxmargin.formulations.novelty import OneClass
 from maxmargin.optim.paths import ColdStart, EarlierWork, FoldPath, Guess, Method, Plan
@@ -183,11 +184,13 @@ def _smo_plan(formulation: Formulation, workload: Workload, settings: Settings) 
     is_batched, earlier = workload.largest <= largest_small, workload.earlier
     cold: ColdStart = "projection" if is_projected else "zero"
     if not (is_batched or is_projected):
-        cold = _cold_start(formulation, workload, settings)
+        is_greedy = _suits_greedy_start(formulation, workload)
+        cold = "greedy" if is_greedy else _cold_start(formulation, workload, settings)
     # An interior point solves for every row, and so beats a guess that leaves some out.
     if earlier == ("warm start",) and workload.has_new_rows and cold == "interior point":
         earlier = ()
-    guess: ColdStart | Guess = "outlying rows" if workload.ranks_outliers else cold
+    is_ranked = workload.ranks_outliers and cold != "greedy"
+    guess: ColdStart | Guess = "outlying rows" if is_ranked else cold
     if _suits_reduced_set_start(formulation, workload, settings):
         guess = "reduced-set model"
     return Plan(
@@ -250,6 +253,17 @@ def _cold_start(formulation: Formulation, workload: Workload, settings: Settings
     is_wide = linear.features >= _LEAST_NU_DESCENT_FEATURES
     is_worthwhile = formulation.is_soft_margin or is_one_class or is_wide
     return "coordinate descent" if is_worthwhile and has_room_for_w else "zero"
+
+
+def _suits_greedy_start(formulation: Formulation, workload: Workload) -> bool:
+    """Return whether β cannot start at zero, and each non-zero costs the host a kernel row."""
+    return (
+        isinstance(formulation, NuClassification | OneClass)
+        and workload.linear_kernel is None
+        and workload.is_native
+        and workload.is_valid_kernel
+        and not workload.least_device_size
+    )
 
 
 def _suits_reduced_set_start(

@@ -15,7 +15,7 @@ import numpy as np
 
 from maxmargin._native import engine
 from maxmargin._types import Floats, Indices
-from maxmargin.backends.cpu.products import CpuContext, Updater
+from maxmargin.backends.cpu.products import CpuContext, SharedRowsUpdater, Updater
 from maxmargin.backends.cpu.verification import Verifier
 from maxmargin.backends.policy import LARGEST_NEWTON_SET, Policy
 from maxmargin.optim.backend import Extremes, Snapshot, Totals, WorkingSet, WorkingSetProblem
@@ -162,8 +162,20 @@ class CpuBackend:
     def _use(self, tiles: Tiles) -> None:
         """Compute with these kernel tiles from here on, with an empty kernel cache."""
         self.precise = tiles.dtype is np.float64
-        cached_rows = self._policy.cached_rows(self.size, self._context.kernel, tiles)
-        self._updater = Updater(self._context, tiles, self.problem.rows, cached_rows)
+        self._updater = self._updater_for(self.problem.rows, tiles, may_cache=True)
+
+    def _updater_for(
+        self, rows: Indices, tiles: Tiles, *, may_cache: bool
+    ) -> Updater | SharedRowsUpdater:
+        """Return an updater for the variables on these rows."""
+        context, distinct = self._context, rows
+        if self.kind == "nu-tube" and not self._policy.is_one_working_set(
+            len(rows), context.kernel
+        ):
+            distinct = rows[np.sort(np.unique(rows, return_index=True)[1])]
+        cached_rows = may_cache and self._policy.cached_rows(len(distinct), context.kernel, tiles)
+        updater = Updater(context, tiles, distinct, int(cached_rows))
+        return updater if len(distinct) == len(rows) else SharedRowsUpdater(updater, rows)
 
     def _apply_start(self) -> None:
         """Subtract Kβ of the start from the residuals.
@@ -199,6 +211,7 @@ class CpuBackend:
     def working_set_problem(self, variables: Indices) -> WorkingSetProblem:
         problem, updater, threads = self.problem, self._updater, self._context.threads
         if len(variables) == updater.cached_rows == self.size:
+            assert isinstance(updater, Updater)
             arrays = self.residual, self.beta.copy(), problem.lower, problem.upper
             return WorkingSetProblem(updater.cache, *arrays, threads, problem.smoothing)
         started = time.perf_counter()
@@ -269,7 +282,7 @@ class CpuBackend:
             return self.update(part.positions[moved], part.beta.take(moved, axis=-1))
         started = time.perf_counter()
         rest = self._copy_back(part)
-        updater = Updater(self._context, self._updater.tiles, self.problem.rows[rest])
+        updater = self._updater_for(self.problem.rows[rest], self._updater.tiles, may_cache=False)
         residual = self.residual.take(rest, axis=-1)
         updater.subtract(residual, *net_by_row(part.problem, part.beta - part.problem.start))
         self.residual[..., rest] = residual

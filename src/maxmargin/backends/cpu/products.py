@@ -182,3 +182,43 @@ class Updater:
         for start in range(0, count, step):
             self.context.control.out_of_time()
             yield slice(start, start + step)
+
+
+class SharedRowsUpdater:
+    """Does as `Updater` for variables that share rows, as α and α* do in ν-regression.
+
+    Each kernel value is computed and cached once for both.
+    """
+
+    def __init__(self, by_row: Updater, rows: Indices) -> None:
+        """`by_row` has each of the variables' `rows` once."""
+        self._by_row, self.tiles, self.cached_rows = by_row, by_row.tiles, by_row.cached_rows
+        order = by_row.rows.argsort()
+        #: Each variable's position in `by_row`.
+        self._places = order[by_row.rows.searchsorted(rows, sorter=order)]
+
+    def subtract(self, residual: Floats, sources: Indices, change: Floats) -> None:
+        self._by_row.subtract(product := np.zeros(len(self._by_row.rows)), sources, change)
+        residual += product[self._places]
+
+    def subtract_own(self, residual: Floats, positions: Indices, change: Floats) -> None:
+        places, place_of = np.unique(self._places[positions], return_inverse=True)
+        net, product = np.bincount(place_of, change).astype(float), np.zeros(len(self._by_row.rows))
+        self._by_row.subtract_own(product, places, net)
+        residual += product[self._places]
+
+    def gram(self, positions: Indices, tiles: Tiles) -> Floats:
+        return self._by_row.gram(self._places[positions], tiles)
+
+    def uncached(self, positions: Indices) -> int:
+        return self._by_row.uncached(self._places[positions])
+
+    def gathered(self, positions: Indices, tiles: Tiles) -> Updater:
+        return self._by_row.gathered(self._places[positions], tiles)
+
+    @property
+    def has_error(self) -> bool:
+        return self._by_row.has_error
+
+    def take_error(self) -> Floats:
+        return self._by_row.take_error()[self._places]

@@ -31,6 +31,8 @@ _MOST_SETBACKS = 8
 _MOST_RETRIES = 3
 #: The fraction of tol to aim at, so that the verified violation does not miss tol by a rounding.
 FIRST_GOAL = 0.9
+#: ν-SVC's margin is first estimated from a solution to this tolerance.
+_ROUGH_TOL = 1e-3
 #: With noise over this fraction of tol, even float64 residuals may have drifted enough to matter.
 _NOISE_TO_VERIFY = 1e-4
 
@@ -97,7 +99,7 @@ def solve_by(
     a run and its verification, and returns whether it did.
     """
     control, tol = smo.control, smo.control.tol
-    goal = FIRST_GOAL * tol * _violation_unit(backend)
+    goal = FIRST_GOAL * tol * (_rough_margin(smo, backend) if backend.kind == "nu-margin" else 1)
     best, setbacks, retries = math.inf, 0, 0
     status: Status | None
     while True:
@@ -135,18 +137,29 @@ def _needs_verification(state: KKTReport, tol: float) -> bool:
     return not state.meets(tol) or state.noise > _NOISE_TO_VERIFY * tol or state.gap_excess(tol) > 1
 
 
-def _violation_unit(backend: Certifiable) -> float:
-    """Estimate the margin ρ by which ν-SVC's violation will be divided. Otherwise return 1."""
-    if backend.kind != "nu-margin":
-        return 1.0
+def _rough_margin(smo: Optimizer, backend: Certifiable) -> float:
+    """Run SMO until it shows the margin ρ, by which ν-SVC's violation will be divided. Return ρ.
+
+    The start says little of ρ, and a goal that is too loose would waste a verification. If no
+    margin shows, return the start's upper estimate.
+    """
     # With a goal of zero, a start that has no margin would be followed into the rounding errors.
     least = 1e-12 * backend.largest_diagonal * backend.totals((0.0, 0.0)).l1
-    return max(assess(backend, 0.0).margin, least)
+    at_most = max(assess(backend, 0.0).margin + _violation(backend), least)
+    goal = max(smo.control.tol, _ROUGH_TOL) * at_most
+    if smo.run(backend, goal) and (margin := assess(backend, 0.0).margin) > _violation(backend):
+        return float(max(margin, least))
+    return float(at_most)
+
+
+def _violation(backend: Certifiable) -> float:
+    """Return the KKT violation of the residuals as they stand."""
+    return backend.select_working_set(1, np.empty(0, np.int64)).violation
 
 
 def _next_goal(backend: Certifiable, state: KKTReport, goal: float, tol: float) -> float:
     """Return the violation for SMO to aim at next, after a verification that fell short."""
-    reached = backend.select_working_set(1, np.empty(0, np.int64)).violation
+    reached = _violation(backend)
     if state.violation == math.inf:  # no margin yet
         return min(goal, reached) / 10
     if state.violation > tol:

@@ -198,20 +198,25 @@ class LinearStarts:
     def __init__(self, factory: BackendFactory) -> None:
         self._factory = factory
 
-    def of(self, problem: DualProblem, start: ColdStart, control: Control) -> DualProblem:
+    def of(
+        self, problem: DualProblem, start: ColdStart, control: Control, threads: int = 1
+    ) -> DualProblem:
         """Return the problem with that start, or the same object if it is too easy to need one."""
         rows = self._factory.rows
         if start == "projection":
             if (beta := projection_start(dense(rows.explicit), problem, control)) is not None:
                 return replace(problem, start=beta)
             start = "coordinate descent"
-        if start == "zero" or self._factory.policy.is_one_working_set(problem.size, rows):
+        if start in ("zero", "greedy") or self._factory.policy.is_one_working_set(
+            problem.size, rows
+        ):
             return problem
         if start == "coordinate descent":
             return descent_start(self._design, rows.diagonal(), problem, control)
         if is_quick_from_zero(problem, rows.diagonal()):
             return problem
-        return starting_near(problem, interior_point_start(dense(rows.explicit), problem, control))
+        beta = interior_point_start(dense(rows.explicit), problem, control, threads)
+        return starting_near(problem, beta)
 
     @lazy
     def _design(self) -> Design:

@@ -48,6 +48,7 @@ from maxmargin.solvers.smo.batched import (
     rows_to_share,
 )
 from maxmargin.solvers.smo.block_smo import approximate
+from maxmargin.solvers.smo.greedy_start import load_greedily
 from maxmargin.solvers.smo.interior_point_start import Restart
 from maxmargin.solvers.smo.solve import solve
 from maxmargin.solvers.smo.starts import LinearStarts, Start
@@ -249,23 +250,30 @@ class Trainer:
         factory = self.factory.in_float64() if job.plan.precision == "float64" else self.factory
         factory = factory.for_pairs_of(task.groups, sizes[order[0]])
         n_workers = min(job.plan.workers, len(outputs))
+        threads = max(self.threads // n_workers, 1)
         first = task.problem(order[0], self.diagonal)
         unproven = Solution.unproven(epsilon=first.epsilon)
+
+        def load(problem: DualProblem) -> LocalBackend:
+            return factory.load(problem, self.control, threads)
 
         def work(at: int) -> Solution:
             has_work = at in unfinished or any(start.covers[at] for start in job.starts)
             if at != order[0] and not has_work and self.control.out_of_time():
                 return unproven
-            problem, steps = first if at == order[0] else task.problem(at, self.diagonal), 0
+            posed, steps = first if at == order[0] else task.problem(at, self.diagonal), 0
             if at in unfinished:
                 beta, steps = unfinished[at]
-                problem = _resumed(problem, beta)
+                problem = _resumed(posed, beta)
             else:
-                problem = self._started(job, at, problem)
+                problem = self._started(job, at, posed, threads)
             last_round, solution = _LastRound(), None
             control = self._observed(job.observers, at, problem, last_round)
             with limited_by(lambda: self._cutoff - time.monotonic()), suppress(TimeIsUp):
-                backend = factory.load(problem, self.control, max(self.threads // n_workers, 1))
+                if problem is posed and job.plan.cold_start == "greedy":
+                    backend = load_greedily(problem, load, factory.rows.cost, self.control)
+                else:
+                    backend = load(problem)
                 limited = replace(control, max_iter=control.max_iter - steps)
                 solution = self.solve(backend, limited).after(steps)
                 if job.calibrator is not None:
@@ -280,12 +288,12 @@ class Trainer:
         by_output = dict(zip(order, found, strict=True))
         return Solution.of([by_output[at] for at in outputs])
 
-    def _started(self, job: _Job, output: int, problem: DualProblem) -> DualProblem:
+    def _started(self, job: _Job, output: int, problem: DualProblem, threads: int) -> DualProblem:
         """Return the problem at the first guess that a start has, or else at the cold start."""
         for start in job.starts:
             if start.covers[output] and (guess := start.guess(output, problem)) is not None:
                 return starting_near(problem, guess)
-        return self.linear_starts.of(problem, job.plan.cold_start, self.control)
+        return self.linear_starts.of(problem, job.plan.cold_start, self.control, threads)
 
     def _observed(
         self, observers: Sequence[Observer], output: int, problem: DualProblem, last: _LastRound
