@@ -74,8 +74,6 @@ TABLE = [
     ("SVC", {}, [2000], {"linear_kernel": NARROW}, {"start": "zero"}),
     ("SVC", {"max_iter": 50_000}, [5000], {"linear_kernel": NARROW}, {"start": "zero"}),
     ("SVC", {"C": math.inf}, [5000], {"linear_kernel": NARROW}, {"start": "zero"}),
-    ("SVC", {}, [5000], {"linear_kernel": NARROW._replace(is_quick_from_zero=True)},
-        {"start": "zero"}),
     ("SVC", {}, [5000], {"linear_kernel": NARROW._replace(stiffness=20)},
         {"start": "coordinate descent"}),
     ("SVC", {}, [5000], {"linear_kernel": WIDE}, {"start": "coordinate descent"}),

@@ -171,7 +171,7 @@ class ChainedFoldsPath:
         # Calibration takes every variable for a training row, and holds out rows of its own.
         self._keep &= stage.calibrator is None
         backend = self._start(problem, self._solved.get(fold), stage)
-        solution = self._trainer.solve(backend, self._trainer.control)
+        solution = self._trainer.solve(backend, self._trainer.control, stage.cold_start)
         if stage.calibrator is not None:
             stage.calibrator.calibrate(SolvedProblem(backend, solution, self._trainer.control))
         solution = _on_bounds(solution, problem)

@@ -5,6 +5,8 @@ solver learns from its own progress is decided elsewhere:
 
 - SMO rises to float64 when float32 stops helping (`solvers.smo.solve`), and restarts from a
   low-rank interior point when it is very slow (`solvers.smo.interior_point_start`).
+- An interior-point start is left out if coordinate descent shows few support vectors
+  (`solvers.smo.starts`). SMO restarts from one if it is slow after all.
 - A problem that a batch leaves unfinished goes on in the general solver.
 - The linear methods hand over to one another (`solvers.linear.solve`).
 - Smoothed Newton turns to working sets if few rows are support vectors (`solvers.reduced_set`).
@@ -27,13 +29,13 @@ from maxmargin.formulations.novelty import OneClass
 from maxmargin.optim.paths import ColdStart, EarlierWork, FoldPath, Guess, Method, Plan
 from maxmargin.runtime.settings import CenterSettings, Limits, Settings
 from maxmargin.solvers.linear.batched import MOST_WORK
-from maxmargin.solvers.smo.starts import is_quick_from_zero, stiffness_of
+from maxmargin.solvers.smo.starts import stiffness_of
 from maxmargin.solvers.smo.trainer import Trainer
 from maxmargin.tiles.interface import KernelRows
 from maxmargin.tiles.native import NativeRows
 
 #: An interior-point step is cubic in the features, so it takes at most this many.
-_MOST_INTERIOR_FEATURES = 512
+_MOST_INTERIOR_FEATURES = 2048
 #: A linear ν problem starts by coordinate descent from this many features on. Below, SMO is faster.
 _LEAST_NU_DESCENT_FEATURES = 200
 #: For a linear start, dense rows or w may take this many times the data's memory.
@@ -78,7 +80,6 @@ class LinearKernel(NamedTuple):
     stored: int
     #: From `stiffness_of`.
     stiffness: float
-    is_quick_from_zero: bool = False
 
 
 class CPathLoad(NamedTuple):
@@ -248,7 +249,7 @@ def _cold_start(formulation: Formulation, workload: Workload, settings: Settings
     is_narrow = linear.features <= _MOST_INTERIOR_FEATURES and linear.cells <= room
     is_one_class = not formulation.ignores_origin
     if is_narrow and not is_one_class and linear.stiffness > linear.features:
-        return "zero" if linear.is_quick_from_zero else "interior point"
+        return "interior point"
     has_room_for_w = linear.features <= min(room, np.iinfo(np.int32).max)
     is_wide = linear.features >= _LEAST_NU_DESCENT_FEATURES
     is_worthwhile = formulation.is_soft_margin or is_one_class or is_wide
@@ -409,8 +410,8 @@ def workload_of(task: Task, trainer: Trainer, outputs: Indices | None = None) ->
         is_moderate = factory.policy.suits_float32(problem, np.abs(diagonal[problem.rows]).max())
         suits_float32 = is_moderate and bool(on_device or kernel.float32())
         if (X := kernel.explicit) is not None and formulation.effective_C < math.inf:
-            hardness = stiffness_of(problem, diagonal), is_quick_from_zero(problem, diagonal)
-            linear = LinearKernel(X.shape[1], X.shape[0] * X.shape[1], X.size, *hardness)
+            stiffness = stiffness_of(problem, diagonal)
+            linear = LinearKernel(X.shape[1], X.shape[0] * X.shape[1], X.size, stiffness)
     return Workload(
         sizes,
         rows=len(task.grouped_rows),

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import maxmargin
 from maxmargin import SVC, SVDD, SVR, NuSVC, NuSVR
-from maxmargin.solvers.smo import starts
+from maxmargin.solvers.smo import interior_point_start, starts
 from tests import oracle
 from tests.problems import blobs, force_blocks, scores, task
 from tests.stress.random_problems import draw
@@ -208,13 +208,34 @@ def test_newton_steps_on_many_free_variables_give_the_same_bits_on_any_threads(n
     assert oracle.kkt_violation("SVR", params, K, y, np.ones(n), beta) <= alone.tol
 
 
-@pytest.mark.parametrize(("rare", "needs_start"), [(20, False), (1000, True)])
-def test_a_rare_class_needs_no_interior_point(rare, needs_start, monkeypatch):
-    calls, start = [], starts.interior_point_start
+def counted_interior_points(monkeypatch, module):
+    calls, start = [], module.interior_point_start
     monkeypatch.setattr(
-        starts, "interior_point_start", lambda *given: calls.append(1) or start(*given)
+        module, "interior_point_start", lambda *given: calls.append(1) or start(*given)
     )
-    X, y = np.random.default_rng(0).normal(size=(3000, 5)), np.arange(3000) < rare
-    X[y, 0] += 2
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("first_class", "gap", "needs_start"), [(20, 2, False), (1000, 8, False), (1000, 2, True)]
+)
+def test_few_support_vectors_need_no_interior_point(first_class, gap, needs_start, monkeypatch):
+    calls = counted_interior_points(monkeypatch, starts)
+    X, y = np.random.default_rng(0).normal(size=(3000, 5)), np.arange(3000) < first_class
+    X[y, 0] += gap
     assert maxmargin.SVC(kernel="linear", C=100).fit(X, y).certificate_.status == "optimal"
     assert bool(calls) == needs_start
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sp.csr_array])
+def test_slow_smo_on_few_support_vectors_restarts_from_an_interior_point(layout, monkeypatch):
+    at_first = counted_interior_points(monkeypatch, starts)
+    later = counted_interior_points(monkeypatch, interior_point_start)
+    monkeypatch.setattr(interior_point_start, "_LINEAR_STEPS", 0)
+    X, y = np.random.default_rng(0).normal(size=(6000, 20)), np.arange(6000) < 3000
+    X[y, 0] += 3.7
+    X *= np.logspace(0, -1, 20)
+    model = maxmargin.SVC(kernel="linear", C=1e4).fit(layout(X), y)
+    assert (len(at_first), len(later)) == (0, 1)
+    assert maxmargin.certify(model, X, y).status == "optimal"
+    assert model.n_iter_ < 2 * len(y)

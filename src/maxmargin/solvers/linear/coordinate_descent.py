@@ -11,6 +11,7 @@ rows have much in common, as word counts do. `FreeRows` speeds that up with Newt
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -76,12 +77,17 @@ def coordinate_descent(
 
 
 def descent_start(
-    design: Design, norms: Floats, problem: DualProblem, control: Control
+    design: Design,
+    norms: Floats,
+    problem: DualProblem,
+    control: Control,
+    most_support: float = math.inf,
 ) -> DualProblem:
     """Return a linear kernel's problem, whose box is finite, with a start near its optimum.
 
     The start comes from a few passes of coordinate descent, with the method of multipliers for the
-    constraints on the sums of β. `norms` are the squared norms of the rows.
+    constraints on the sums of β. `norms` are the squared norms of the rows. It returns the problem
+    itself if the first passes leave more than `most_support` support vectors.
     """
     chosen, norms = np.ascontiguousarray(problem.rows, np.int64), norms[problem.rows]
     rows, sweeps = design.rows.among(chosen), native.Sweeps(problem.size, control.tol / 4, 0)
@@ -95,6 +101,8 @@ def descent_start(
         unit = abs(intercepts[0] - intercepts[1]) / 2 if problem.kind == "nu-margin" else 1.0
         if not violation > unit * control.tol / 4 or control.out_of_time():
             break
+        if passes == _START_PASSES and np.count_nonzero(beta) > most_support:
+            return problem
         if passes >= _START_PASSES and passes * _FREE_PER_PASS >= is_free(problem, beta).sum():
             break
     return starting_near(problem, beta) if np.isfinite(w).all() else problem

@@ -31,7 +31,7 @@ from maxmargin.solvers.reduced_set.working_set import NO_BETA, Exact
 from maxmargin.solvers.smo.interior_point_start import Restart
 from maxmargin.solvers.smo.solve import solve
 from maxmargin.solvers.smo.starts import LinearStarts
-from maxmargin.tiles.basis import Basis, low_rank_factor
+from maxmargin.tiles.basis import Basis
 
 #: Up to this many rows, solving to the last digits costs next to nothing.
 _TINY = 128
@@ -288,8 +288,7 @@ class Problems:
         renumbered = replace(problem, rows=np.arange(problem.size))
         started = LinearStarts(factory).of(renumbered, "coordinate descent", control)
         backend = factory.load(started, control, self.threads)
-        factor = partial(low_rank_factor, factory.rows, self.threads)
-        restart = Restart(backend, factor, _CACHE_BYTES, self.threads)
+        restart = Restart(backend, factory.rows, _CACHE_BYTES, self.threads)
         state = solve(backend, control, valid_kernel=True, shrinking=True, restart=restart).report
         beta = backend.coefficients()
         w = np.einsum("ik,i->k", features, beta)

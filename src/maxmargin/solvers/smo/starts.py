@@ -35,10 +35,10 @@ from maxmargin.solvers.linear.interior_point import interior_point_start
 from maxmargin.solvers.linear.zero_optimum import projection_start
 from maxmargin.tiles.interface import KernelRows
 
-#: SMO needs no start if at most about this many rows can reach their bounds.
-_FEW_AT_BOUND = 100
-#: That holds up to this C × K(x, x), beyond which SMO is slow even on few rows.
-_MODERATE_STIFFNESS = 1e5
+#: SMO beats an interior point if at most this fraction of the variables are support vectors.
+_FEW_SUPPORT = 0.2
+#: So many more are allowed for each feature, since an interior point costs more with each.
+_SUPPORT_PER_FEATURE = 1.5
 #: The rows from which a novelty detector's start estimates the density: one batch of a tile.
 _DENSITY_SAMPLE = 24
 
@@ -184,14 +184,6 @@ def stiffness_of(problem: DualProblem, diagonal: Floats) -> float:
     return float(np.mean((problem.upper - problem.lower) * diagonal[problem.rows]))
 
 
-def is_quick_from_zero(problem: DualProblem, diagonal: Floats) -> bool:
-    """Return whether one class is so rare that, with Σβ = 0, few rows can reach their bounds."""
-    if problem.kind != "soft" or stiffness_of(problem, diagonal) > _MODERATE_STIFFNESS:
-        return False
-    least_side = min(problem.upper.sum(), -problem.lower.sum())
-    return bool(least_side <= _FEW_AT_BOUND * np.median(problem.upper - problem.lower))
-
-
 class LinearStarts:
     """Computes cold starts under the linear kernel, by the solvers that keep w."""
 
@@ -201,7 +193,10 @@ class LinearStarts:
     def of(
         self, problem: DualProblem, start: ColdStart, control: Control, threads: int = 1
     ) -> DualProblem:
-        """Return the problem with that start, or the same object if it is too easy to need one."""
+        """Return the problem with that start, or the same object if it is too easy to need one.
+
+        Coordinate descent takes the place of an interior point if it shows few support vectors.
+        """
         rows = self._factory.rows
         if start == "projection":
             if (beta := projection_start(dense(rows.explicit), problem, control)) is not None:
@@ -213,8 +208,10 @@ class LinearStarts:
             return problem
         if start == "coordinate descent":
             return descent_start(self._design, rows.diagonal(), problem, control)
-        if is_quick_from_zero(problem, rows.diagonal()):
-            return problem
+        few = _FEW_SUPPORT * problem.size + _SUPPORT_PER_FEATURE * self._design.n_features
+        near = descent_start(self._design, rows.diagonal(), problem, control, few)
+        if near is not problem:
+            return near
         beta = interior_point_start(dense(rows.explicit), problem, control, threads)
         return starting_near(problem, beta)
 

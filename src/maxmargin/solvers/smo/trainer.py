@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +32,7 @@ from maxmargin.optim.duality import assess
 from maxmargin.optim.duals import as_soft_margin, without_tube
 from maxmargin.optim.fallback import no_worse_than_constant
 from maxmargin.optim.feasible_points import harmless_sum, starting_near
-from maxmargin.optim.paths import Plan
+from maxmargin.optim.paths import ColdStart, Plan
 from maxmargin.optim.problem import HARD_KINDS, DualProblem, ProblemBatch, net_by_row
 from maxmargin.optim.solution import Solution
 from maxmargin.runtime.kernel_choice import fitted_kernel
@@ -52,7 +51,6 @@ from maxmargin.solvers.smo.greedy_start import load_greedily
 from maxmargin.solvers.smo.interior_point_start import Restart
 from maxmargin.solvers.smo.solve import solve
 from maxmargin.solvers.smo.starts import LinearStarts, Start
-from maxmargin.tiles.basis import low_rank_factor
 from maxmargin.tiles.linear import distant_origin, moved
 
 #: A kernel still at work this many seconds after `max_time` is abandoned.
@@ -275,7 +273,7 @@ class Trainer:
                 else:
                     backend = load(problem)
                 limited = replace(control, max_iter=control.max_iter - steps)
-                solution = self.solve(backend, limited).after(steps)
+                solution = self.solve(backend, limited, job.plan.cold_start).after(steps)
                 if job.calibrator is not None:
                     job.calibrator.calibrate(SolvedProblem(backend, solution, self.control))
             return solution or last_round.salvaged(problem)
@@ -314,17 +312,19 @@ class Trainer:
         steps = min(observer.steps_per_round for observer in observers)
         return replace(self.control, callback=callback, steps_per_round=steps, cautious=cautious)
 
-    def solve(self, backend: LocalBackend, control: Control) -> Solution:
+    def solve(
+        self, backend: LocalBackend, control: Control, cold_start: ColdStart = "zero"
+    ) -> Solution:
         """Solve a loaded problem by SMO, and return its fit, or the fallback if that is better.
 
-        Raise `NotSeparableError` if a hard margin has no solution.
+        If the plan's `cold_start` is an interior point, slow SMO restarts from one. Raise
+        `NotSeparableError` if a hard margin has no solution.
         """
         rows, problem = self.factory.rows, backend.given_problem
         may_factor = self.factory.holds_several and self.space.kernel.is_valid
         memory = self.factory.policy.cache_bytes if may_factor else 0.0
-        restart = Restart(
-            backend, partial(low_rank_factor, rows, self.threads), memory, self.threads
-        )
+        on_features = cold_start == "interior point"
+        restart = Restart(backend, rows, memory, self.threads, on_features=on_features)
         moves_scores = rows.keeps_w or problem.is_sphere
         harmless = harmless_sum(backend.largest_diagonal, control.tol, moves_scores=moves_scores)
         solution = solve(
