@@ -128,6 +128,13 @@ class Design:
     def transposed(self) -> Design:
         return Design(self.matrix.T.tocsr() if self.sparse else self.matrix.T, self.threads)
 
+    def block(self, rows: Indices, columns: Indices) -> Design:
+        """Return these rows and columns, both distinct and in order. If that is all, copy none."""
+        matrix = self.matrix if len(rows) == self.n_rows else self.matrix[rows]
+        if len(columns) < self.n_features:  # indexing an array's columns would give Fortran order
+            matrix = matrix[:, columns] if self.sparse else matrix.take(columns, axis=1)
+        return self if matrix is self.matrix else Design(matrix, self.threads)
+
     def compact(self, rows: Indices) -> tuple[Design, Indices]:
         """Return these rows without the sparse columns that they leave empty, and those kept."""
         return Design(self.matrix[rows], self.threads).without_empty_columns()

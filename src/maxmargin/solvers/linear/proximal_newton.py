@@ -92,19 +92,22 @@ def proximal_newton(
         # After a short step, most new features would only have to leave again.
         newcomers = max(_LEAST_NEWCOMERS, len(support)) // (1 if length > 0.9 else 8)
         chosen = np.union1d(support, ranked[:newcomers])
-        part = design if len(chosen) == len(w) else Design(design.matrix[:, chosen], design.threads)
         weights = loss.curvature(beta, rate).weights
+        # Only the rows with curvature enter the model. Near a hard margin they are few.
+        rows = np.flatnonzero(weights)
+        part = design.block(rows, chosen)
         model = _QuadraticModel(w[chosen], correlation[chosen], 0.1 * violation, control, random)
         passes = direct_passes(part)
-        if passes <= _CHEAP_PASSES or (descent_failed and np.isfinite(passes)):
-            hessian = part.gram(weights, control)
+        # Each step takes a few passes over all of X anyway.
+        cheap = max(_CHEAP_PASSES, design.product_work / (part.product_work + 1))
+        if passes <= cheap or (descent_failed and np.isfinite(passes)):
+            hessian = part.gram(weights[rows], control)
             added_diagonal = damping * hessian.diagonal()
             model.solve_directly(hessian + np.diag(added_diagonal))
             if largest(added_diagonal * (model.v - model.start)) > model.goal:
                 damping = max(damping / 1e4, _LEAST_DAMPING)
         else:
-            rows = np.flatnonzero(weights)
-            scaled = Design(sp.diags_array(np.sqrt(weights[rows])) @ part.matrix[rows])
+            scaled = Design(sp.diags_array(np.sqrt(weights[rows])) @ part.matrix)
             descent_failed |= not model.solve_iteratively(scaled.transposed(), descent_failed)
 
         step = np.zeros_like(w)
@@ -112,7 +115,8 @@ def proximal_newton(
         change = design.times(step)
         length = _step_length(w, step, correlation, loss_growth(respond, scores, beta, change))
         w = w + length * step
-        predicted = loss.repair(beta - weights * (change + part.times(model.lost)))
+        change[rows] += part.times(model.lost)
+        predicted = loss.repair(beta - weights * change)
 
 
 class _QuadraticModel:
