@@ -168,13 +168,12 @@ class CpuBackend:
         self, rows: Indices, tiles: Tiles, *, may_cache: bool
     ) -> Updater | SharedRowsUpdater:
         """Return an updater for the variables on these rows."""
-        context, distinct = self._context, rows
-        if self.kind == "nu-tube" and not self._policy.is_one_working_set(
-            len(rows), context.kernel
-        ):
+        kernel, distinct = self._context.kernel, rows
+        # One working set reads the kernel cache directly, and needs a row for each variable.
+        if self.kind == "nu-tube" and not self._policy.is_one_working_set(len(rows), kernel):
             distinct = rows[np.sort(np.unique(rows, return_index=True)[1])]
-        cached_rows = may_cache and self._policy.cached_rows(len(distinct), context.kernel, tiles)
-        updater = Updater(context, tiles, distinct, int(cached_rows))
+        cached_rows = self._policy.cached_rows(len(distinct), kernel, tiles) if may_cache else 0
+        updater = Updater(self._context, tiles, distinct, cached_rows)
         return updater if len(distinct) == len(rows) else SharedRowsUpdater(updater, rows)
 
     def _apply_start(self) -> None:

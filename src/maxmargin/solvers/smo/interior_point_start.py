@@ -2,7 +2,8 @@
 
 Their kernel matrix is often nearly of low rank: a polynomial, or a wide Gaussian, on few features.
 With K ≈ GGᵀ the problem is a linear SVM, which an interior-point method solves in a few dozen steps
-whatever its conditioning. That answer is only a start: SMO finishes it on the true kernel.
+whatever its conditioning. That answer is only a start: SMO finishes it on the true kernel. Under
+the linear kernel, G may be the data itself.
 
 Fine and Scheinberg (2001), "Efficient SVM training using low-rank kernel representations".
 """

@@ -202,9 +202,8 @@ class LinearStarts:
             if (beta := projection_start(dense(rows.explicit), problem, control)) is not None:
                 return replace(problem, start=beta)
             start = "coordinate descent"
-        if start in ("zero", "greedy") or self._factory.policy.is_one_working_set(
-            problem.size, rows
-        ):
+        is_small = self._factory.policy.is_one_working_set(problem.size, rows)
+        if is_small or start not in ("coordinate descent", "interior point"):
             return problem
         if start == "coordinate descent":
             return descent_start(self._design, rows.diagonal(), problem, control)
