@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from maxmargin import SVDD, SVR, NuSVC, NuSVR, OneClassSVM, certify
 from maxmargin.backends.cpu.backend import CpuBackend
 from maxmargin.estimators.base import model_of
+from maxmargin.solvers.smo import greedy_start
 from maxmargin.training import plan
 
 ROWS = 3000
@@ -51,7 +52,9 @@ def test_a_greedy_start_fills_any_sum(nu):
     assert_allclose(model.dual_coef_.sum(), nu * ROWS, rtol=1e-12)
 
 
-def test_a_greedy_start_that_runs_out_of_time_is_feasible():
+@pytest.mark.parametrize("work_per_call", [0, np.inf], ids=["cut short", "finished"])
+def test_a_greedy_start_that_runs_out_of_time_is_feasible(work_per_call, monkeypatch):
+    monkeypatch.setattr(greedy_start, "WORK_PER_CALL", work_per_call)
     X, _ = noisy_classes()
     with pytest.warns(ConvergenceWarning):
         model = OneClassSVM(nu=0.4, max_time=1e-9).fit(X)

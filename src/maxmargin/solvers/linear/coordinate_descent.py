@@ -34,6 +34,8 @@ from maxmargin.optim.problem import DualProblem
 
 #: The passes spent on a start for SMO. Beyond these, SMO itself makes faster progress.
 _START_PASSES = 10
+#: After this many passes, a start shows about how many support vectors there will be.
+_TRIAL_PASSES = 10
 #: A start gets at least one pass for this many free variables, since SMO is slow among many.
 _FREE_PER_PASS = 12
 #: The most passes, however many variables are free.
@@ -101,7 +103,7 @@ def descent_start(
         unit = abs(intercepts[0] - intercepts[1]) / 2 if problem.kind == "nu-margin" else 1.0
         if not violation > unit * control.tol / 4 or control.out_of_time():
             break
-        if passes == _START_PASSES and np.count_nonzero(beta) > most_support:
+        if passes == _TRIAL_PASSES and np.count_nonzero(beta) > most_support:
             return problem
         if passes >= _START_PASSES and passes * _FREE_PER_PASS >= is_free(problem, beta).sum():
             break

@@ -21,6 +21,7 @@ from maxmargin.optim.backend import LocalBackend
 from maxmargin.optim.control import Control
 from maxmargin.optim.feasible_points import bounds_of, starting_near
 from maxmargin.optim.problem import DualProblem
+from maxmargin.tiles.interface import WORK_PER_CALL
 
 #: The rows that the first steps add to each group: one batch of a tile.
 _LEAST_STEP = 24
@@ -46,8 +47,9 @@ def load_greedily(
     most = max(_STEP_WORK / kernel_cost, _LEAST_STEP)
     backend, filled = load(replace(problem, start=beta)), 0.0
     while filled < total:
-        if control.out_of_time():
-            return load(starting_near(problem, beta))
+        work_left = (total - filled) / typical * problem.size * kernel_cost
+        if work_left > WORK_PER_CALL and control.out_of_time():
+            return load(starting_near(problem, beta))  # a load heeds the deadline
         step = typical * min(max(_GROWTH * filled / typical, _LEAST_STEP), most)
         filled = min(filled + step, total)
         # SVDD's targets are in proportion to the sum.
