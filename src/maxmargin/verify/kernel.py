@@ -141,7 +141,11 @@ def _claims(
         scales = np.array([formulation.scale(*each) for each in _parts(batch, coefficients)])
         multipliers = scales * formulation.multiplier(intercepts[outputs], task.summary, outputs)
         sums = all_sums.at(joined.rows, segments.spread(outputs))
-        sums += Rounded(0.0, diagonal.errors(joined.rows) / 2 + canceled)
+        # A regression's targets and intercept were rounded if their median was taken from them.
+        is_shifted = formulation.multiplier(np.zeros(len(outputs)), task.summary, outputs) != 0
+        of_shift = np.abs(joined.target) + segments.spread(np.abs(multipliers))
+        of_shift = np.where(segments.spread(is_shifted), of_shift, 0.0)
+        sums += Rounded(0.0, diagonal.errors(joined.rows) / 2 + canceled + of_shift)
         sums = Rounded(*segments.spread(scales) * np.array([sums.value, sums.error]))
 
         # `max_time` skipped an output, or left a subsample fit, whose Σβ is not this problem's.

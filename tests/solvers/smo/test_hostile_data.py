@@ -126,6 +126,7 @@ def test_a_problem_that_once_showed_a_fault(seed):
         pytest.param(3113, id="the best constant is zero"),
         pytest.param(11000976, id="a matrix's asymmetry makes a model worse than a constant"),
         pytest.param(15003338, id="the roundings of equal summands add up"),
+        pytest.param(19009144, id="certify counts what a huge median takes from small targets"),
     ],
 )
 def test_a_smoothed_or_precomputed_problem_that_once_showed_a_fault(seed):
