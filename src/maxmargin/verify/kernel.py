@@ -143,7 +143,7 @@ def _claims(
         sums = all_sums.at(joined.rows, segments.spread(outputs))
         # A regression's targets and intercept were rounded if their median was taken from them.
         is_shifted = formulation.multiplier(np.zeros(len(outputs)), task.summary, outputs) != 0
-        of_shift = np.abs(joined.target) + segments.spread(np.abs(multipliers))
+        of_shift = np.abs(joined.target) + segments.spread(np.abs(multipliers).astype(float))
         of_shift = np.where(segments.spread(is_shifted), of_shift, 0.0)
         sums += Rounded(0.0, diagonal.errors(joined.rows) / 2 + canceled + of_shift)
         sums = Rounded(*segments.spread(scales) * np.array([sums.value, sums.error]))
